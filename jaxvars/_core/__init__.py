@@ -1,0 +1,13 @@
+"""Variables, scopes, state and the transformations that thread it.
+
+The vocabulary, from the ground up:
+
+- A *spec* is what a declaration fixes about a variable: name, shape, dtype and modes.
+- A `Variable` is a *handle*: a spec and no value.
+- A *frame* holds the values that handles read and write. A store has one, and so has each
+  running transformation.
+- The *context* is the current frame together with the open scopes.
+- To *stage* a function is to trace it once into a pure program from the variables it reads to
+  those it writes. Every transformation is `stage` plus one JAX primitive.
+- A *block* is one array of a `State` or a store. Small variables share a block.
+"""

@@ -1,0 +1,53 @@
+"""Combining the replicas' values, whether they lie along a mapped axis or in one stack."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxvars._core.convert import is_key
+
+
+def first_replica(value: jax.Array, axis: str) -> jax.Array:
+    """Replica 0's `value`, on every replica."""
+    if is_key(value.dtype):
+        data = first_replica(jax.random.key_data(value), axis)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
+    # Select rather than multiply by a mask: 0 * NaN is NaN, so an ignored replica would leak in.
+    kept = jnp.where(lax.axis_index(axis) == 0, value, jnp.zeros_like(value))
+    return lax.psum(kept, axis).astype(value.dtype)
+
+
+class Combiner(NamedTuple):
+    """One way to combine: over a mapped axis name, and over an axis of an array."""
+
+    mapped: Callable[[Any, str], Any]
+    stacked: Callable[[jax.Array, int], jax.Array]
+
+
+def _sum(stack: jax.Array, axis: int) -> jax.Array:
+    return stack.sum(axis, dtype=None if stack.dtype == bool else stack.dtype)
+
+
+#: Keyed by the values of `Aggregation` and `ReduceOp`.
+COMBINERS: dict[str, Combiner] = {
+    "sum": Combiner(lax.psum, _sum),
+    "mean": Combiner(lax.pmean, jnp.mean),
+    "min": Combiner(lax.pmin, jnp.min),
+    "max": Combiner(lax.pmax, jnp.max),
+    "only_first_replica": Combiner(first_replica, lambda x, axis: jnp.take(x, 0, axis)),
+}
+
+
+def varying(value: jax.Array, axis: str | None) -> jax.Array:
+    """`value`, typed as differing along `axis` where JAX tracks that (`check_vma=True`).
+
+    Gradients are then each replica's own, as they are where JAX does not track it.
+    """
+    if axis is None or axis not in jax.sharding.get_abstract_mesh().manual_axes:
+        return value
+    if axis in jax.typeof(value).manual_axis_type.varying:
+        return value
+    return lax.pcast(value, axis, to="varying")

@@ -1,0 +1,99 @@
+"""Turning what users pass into arrays of a variable's dtype, without silent truncation."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def is_key(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def canonical_dtype(dtype: Any) -> Any:
+    return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
+
+
+def as_array(value: Any, name: str) -> jax.Array | np.ndarray:
+    """`value` as an array. Python and NumPy values stay on the host, at their full width."""
+    if isinstance(value, jax.Array):
+        return value
+    if hasattr(value, "__jax_array__"):
+        return value.__jax_array__()
+    if isinstance(value, list | tuple):
+        value = jax.tree.map(lambda leaf: leaf, value)  # Reads the handles in it.
+        if any(map(is_traced, jax.tree.leaves(value))):
+            return jnp.asarray(value)
+    array = np.asarray(value)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in _KINDS):
+        raise TypeError(
+            f"The value for {name!r} must be a number or an array of numbers, not {value!r}. "
+            "A per-replica value must be reduced first, with `strategy.reduce`."
+        )
+    return array
+
+
+def convert(value: Any, dtype: Any, name: str, *, cast: bool = False) -> jax.Array:
+    """`value` as an array of `dtype`, or an error if part of it would be lost.
+
+    `cast` says that the user asked for this dtype, so that rounding to a narrower float is
+    intended, and whole floats may become integers.
+    """
+    array = as_array(value, name)
+    if is_key(dtype) and cast and array.dtype == np.uint32:
+        array = jax.random.wrap_key_data(
+            jnp.asarray(array), impl=jax.random.key_impl(jnp.zeros((), dtype))
+        )
+    if array.dtype != dtype:
+        _check_lossless(array, dtype, name, cast)
+    if is_key(dtype):
+        return jnp.asarray(array)
+    # A host array is copied here: its owner may change it before JAX reads it.
+    return jnp.asarray(array.astype(dtype) if isinstance(array, np.ndarray) else array, dtype)
+
+
+def _check_lossless(array: Any, dtype: Any, name: str, cast: bool) -> None:
+    refusal = TypeError(
+        f"{name!r} holds {dtype} values, so a {array.dtype} value would be truncated. Convert it "
+        "with `.astype(...)` if that is intended, or declare the variable with a wider dtype."
+    )
+    if is_key(dtype) or is_key(array.dtype):
+        raise refusal
+    if array.size == 0:
+        return
+    if _kind(array.dtype) > _kind(dtype):
+        if not cast or is_traced(array) or np.any(np.asarray(array).astype(dtype) != array):
+            raise refusal
+    elif jnp.issubdtype(dtype, jnp.integer) and not is_traced(array):
+        low, high, limits = int(array.min()), int(array.max()), jnp.iinfo(dtype)
+        if low < limits.min or high > limits.max:
+            raise _overflow(name, dtype, low if low < limits.min else high)
+    elif isinstance(array, np.ndarray):
+        with np.errstate(over="ignore"):
+            overflows = np.isinf(array.astype(dtype)) & np.isfinite(array)
+        if overflows.any():
+            raise _overflow(name, dtype, array[overflows][0])
+    elif not (cast or jax.typeof(array).weak_type or _widens(array.dtype, dtype)):
+        raise refusal
+
+
+def _widens(source: Any, target: Any) -> bool:
+    return _kind(source) < _kind(target) or np.can_cast(source, target)
+
+
+def _kind(dtype: Any) -> int:
+    return next(rank for rank, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind))
+
+
+def _overflow(name: str, dtype: Any, value: Any) -> OverflowError:
+    return OverflowError(
+        f"{name!r} holds {dtype} values, and {value} does not fit in one. Declare it with a wider "
+        "dtype; 64-bit dtypes need `jax.config.update('jax_enable_x64', True)`."
+    )

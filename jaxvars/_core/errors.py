@@ -1,0 +1,30 @@
+"""Helpers that make an error point at the user's code."""
+
+import contextlib
+import difflib
+import os
+import sys
+from collections.abc import Iterable
+
+import jax
+from jax.extend import source_info_util
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = (_PACKAGE, os.path.dirname(jax.__file__) + os.sep, contextlib.__file__)
+
+# JAX's own messages and source maps then name the user's line, not ours.
+source_info_util.register_exclusion(_PACKAGE)
+
+
+def user_line() -> str:
+    """The innermost `file:line` on the stack that belongs to neither jaxvars nor JAX."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def did_you_mean(name: object, known: Iterable[str]) -> str:
+    """A sentence that suggests the nearest of `known`, or nothing if none is near."""
+    nearest = difflib.get_close_matches(str(name), list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -1,0 +1,101 @@
+"""`function`: compiling against the current store."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import jax
+
+from jaxvars._core import context
+from jaxvars._core.executable import Executable
+from jaxvars._core.staging import stage
+from jaxvars._core.store import StoreFrame, current_frame
+from jaxvars._core.trees import Skeleton, is_data, partition
+from jaxvars._core.variable import Variable
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_TRACES_KEPT = 64
+
+
+class _Trace(NamedTuple):
+    executable: Executable
+    #: The number of variables in the store, if the trace depends on which ones exist.
+    population: int | None
+    made_unnamed: bool
+
+
+def function(fn: Callable[P, T]) -> Callable[P, T]:
+    """Compile `fn` against the current store: `jax.jit` for code that uses variables.
+
+    Arrays and Python numbers are traced. Other arguments are static, and must be hashable.
+    `fn` may declare named variables on every call, or create them on its first call only.
+
+    >>> @jv.function
+    ... def accumulate(x):
+    ...     return jv.variable(0.0, name="total").assign_add(x).read_value()
+    >>> float(accumulate(1.0)), float(accumulate(2.0))
+    (1.0, 3.0)
+    """
+
+    @functools.wraps(fn)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        store = current_frame()
+        if not isinstance(store, StoreFrame) or not store.is_current():
+            return fn(*args, **kwargs)  # Whatever encloses this call compiles it.
+        data, skeleton = partition((args, kwargs), is_data)
+        key = _signature(data, skeleton)
+        with store.lock:
+            known = store.traces.setdefault(call, {})
+            try:
+                trace = known.get(key)
+            except TypeError as error:
+                raise TypeError(
+                    f"An argument of {fn!r} is neither an array nor hashable ({error}). Register "
+                    "its class as a pytree, or close over it."
+                ) from None
+            if trace is not None and trace.population in (None, len(store.known)):
+                out, new = trace.executable(store.arrays, data)
+                store.keep(trace.executable, new)
+                return out
+            out, known[key] = _first_call(store, fn, data, skeleton, trace)
+            if len(known) > _TRACES_KEPT:
+                del known[next(iter(known))]
+            return out
+
+    return call
+
+
+def _first_call(
+    store: StoreFrame,
+    fn: Callable[..., T],
+    data: list[Any],
+    skeleton: Skeleton,
+    previous: _Trace | None,
+) -> tuple[T, _Trace]:
+    def flat(*data: Any) -> T:
+        args, kwargs = skeleton.fill(data)
+        return fn(*args, **kwargs)
+
+    store.browsed = False
+    staged = stage(store, flat, data, keep_handles=True)
+    population = len(store.known) if store.browsed else None
+    unnamed = staged.frame.notes.get(("unnamed", None))
+    if unnamed and previous is not None and previous.made_unnamed:
+        raise ValueError(
+            f"The unnamed variable at {unnamed} would be made anew on every call of {fn!r}. Give "
+            "it a name, or create it on the first call only."
+        )
+    out, executable = store.first_call(staged, data, jit=True)
+    return out, _Trace(executable, population, bool(unnamed))
+
+
+def _signature(data: list[Any], skeleton: Skeleton) -> Hashable:
+    static = [
+        (leaf._spec, leaf._home, leaf.constraint) if isinstance(leaf, Variable) else leaf
+        for leaf in skeleton.leaves
+    ]
+    settings = (jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision)  # type: ignore[attr-defined]
+    scopes = context.current().fingerprint()
+    return (skeleton.treedef, settings, scopes, *static, *map(jax.typeof, data))

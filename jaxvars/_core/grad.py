@@ -1,0 +1,170 @@
+"""Gradients with respect to variables."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Literal
+
+from jaxvars._core.collectives import varying
+from jaxvars._core.errors import did_you_mean
+from jaxvars._core.frame import Frame
+from jaxvars._core.lookup import handle_for
+from jaxvars._core.staging import Staged, Values, stage
+from jaxvars._core.store import atomic, current_frame
+from jaxvars._core.variable import Variable
+
+VarList = Variable | str | Iterable[Variable | str] | Callable[[Variable], bool] | None
+
+
+def value_and_grad(
+    fn: Callable[..., Any], var_list: VarList = None, has_aux: bool = False
+) -> Callable[..., tuple[Any, dict[str, jax.Array]]]:
+    """Wrap `fn` to return its result and the gradient for each trainable that it read, by name.
+
+    `fn` may declare and write variables. Inside `strategy.run`, gradients are the replica's own.
+
+    Args:
+        fn: Returns a scalar loss, or `(loss, aux)` if `has_aux`.
+        var_list: Which trainables: handles or names, a scope prefix, or a predicate on handles.
+        has_aux: Whether `fn` returns a pair.
+
+    >>> w = jv.variable(3.0, name="w")
+    >>> loss, gradients = jv.value_and_grad(lambda x: x * w**2)(2.0)
+    >>> float(loss), float(gradients["w"])
+    (18.0, 12.0)
+    """
+    if isinstance(var_list, Iterable) and not isinstance(var_list, str | Variable):
+        var_list = list(var_list)
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> tuple[Any, dict[str, jax.Array]]:
+        return atomic(lambda: differentiate(lambda: fn(*args, **kwargs), var_list, has_aux)[:2])
+
+    return call
+
+
+def grad(
+    fn: Callable[..., Any], var_list: VarList = None, has_aux: bool = False
+) -> Callable[..., Any]:
+    """Like `value_and_grad`, but returns the gradients, or `(gradients, aux)` if `has_aux`."""
+    with_value = value_and_grad(fn, var_list, has_aux)
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        out, gradients = with_value(*args, **kwargs)
+        return (gradients, out[1]) if has_aux else gradients
+
+    return call
+
+
+class Differentiated(NamedTuple):
+    out: Any
+    gradients: Values
+    #: The loss at other values of the trainables. It makes no writes.
+    loss_at: Callable[[Values], jax.Array]
+
+
+def differentiate(
+    fn: Callable[[], Any], var_list: VarList, has_aux: bool, scale: jax.Array | None = None
+) -> Differentiated:
+    """Call `fn`, and differentiate its loss times `scale`."""
+    frame = current_frame()
+    staged = stage(frame, lambda: check_loss(fn(), has_aux))
+    names = _select(frame, staged, var_list)
+    staged.create()
+    values = staged.inputs()
+
+    def scaled_loss(trainables: Values) -> tuple[jax.Array, list[Any]]:
+        outputs = staged.main({**values, **trainables})
+        loss = varying(outputs[0], frame.axis)
+        return loss if scale is None else loss * scale, outputs
+
+    gradients, outputs = jax.grad(scaled_loss, has_aux=True)(staged.inputs(names))
+    out, writes = staged.unflatten(outputs)
+    staged.commit(writes)
+    for name, gradient in gradients.items():
+        if staged.spec(name).per_replica and frame.axis is None:
+            gradients[name] = gradient.sum(0)
+    return Differentiated(out, gradients, lambda trainables: scaled_loss(trainables)[1][0])
+
+
+def check_loss(out: Any, has_aux: bool) -> Any:
+    """`out`, if it is a scalar loss, or with `has_aux` a pair that starts with one."""
+    if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
+        raise TypeError("With has_aux=True, the function must return a pair `(loss, aux)`.")
+    loss = out[0] if has_aux else out
+    if isinstance(loss, tuple | list | dict) or loss is None or jnp.shape(loss) != ():
+        raise TypeError(
+            f"A gradient needs a scalar loss, but the function returned {loss!r}. Reduce it, as "
+            "with `.mean()`; to return more, return `(loss, aux)` and pass has_aux=True."
+        )
+    return out
+
+
+def _select(frame: Frame, staged: Staged, var_list: VarList) -> list[str]:
+    """The names of the trainables to differentiate."""
+    matches = _matcher(staged, var_list)
+    read = {name: note for (kind, name), note in staged.frame.notes.items() if kind == "read"}
+    _check_nothing_captured(frame, staged, read, matches, named=var_list is not None)
+    names = [name for name, handle in read.items() if handle.trainable and matches(handle)]
+    for name in names:
+        if not jnp.issubdtype(read[name].dtype, jnp.inexact):
+            raise TypeError(
+                f"{name!r} is trainable, but {read[name].dtype} values have no gradient. Declare "
+                "it with a float dtype, or with trainable=False."
+            )
+    if not names:
+        trainables = [name for name, handle in read.items() if handle.trainable]
+        which = "" if var_list is None else f" that var_list={var_list!r} matches"
+        raise ValueError(
+            f"There is nothing to differentiate: the function read no trainable{which}. It read "
+            f"these trainables: {trainables}. Variables must be read inside the function."
+        )
+    return names
+
+
+def _matcher(staged: Staged, var_list: VarList) -> Callable[[Variable], bool]:
+    if var_list is None:
+        return lambda variable: True
+    if isinstance(var_list, str):
+        prefix = var_list.removesuffix("/") + "/"
+        return lambda variable: f"{variable.name}/".startswith(prefix)
+    if callable(var_list):
+        return var_list
+    names = set()
+    for entry in [var_list] if isinstance(var_list, Variable) else var_list:
+        if isinstance(entry, Variable):
+            staged.frame.root.admit(entry, staged.frame)
+        elif not isinstance(entry, str):
+            raise TypeError(f"var_list holds handles or names, not {type(entry).__name__} values.")
+        elif staged.frame.find(entry) is None:
+            hint = did_you_mean(entry, (spec.name for spec in staged.frame.specs()))
+            raise ValueError(f"var_list names {entry!r}, but there is no such variable.{hint}")
+        names.add(entry if isinstance(entry, str) else entry.name)
+    return lambda variable: variable.name in names
+
+
+def _check_nothing_captured(
+    frame: Frame,
+    staged: Staged,
+    read: dict[str, Variable],
+    matches: Callable[[Variable], bool],
+    *,
+    named: bool,
+) -> None:
+    """Refuse a trainable that reaches the function as a value, for it would get no gradient."""
+    atoms = (atom for eqn in staged.main.jaxpr.eqns for atom in eqn.invars)
+    captured = {id(atom.val) for atom in atoms if isinstance(atom, Literal)}
+    captured.update(map(id, staged.main.consts))
+    for outer in frame.lineage():
+        for name, references in list(outer.lent.items()):
+            is_captured = any(id(reference()) in captured for reference in references)
+            if (is_captured or (named and name not in read)) and matches(handle_for(name)):
+                raise ValueError(
+                    f"{name!r} was read before the differentiated function, which so sees a "
+                    "constant and gives it no gradient. Read it inside the function. If a constant "
+                    "is meant, leave it out of var_list or capture `jnp.copy(value)`."
+                )

@@ -1,0 +1,104 @@
+"""The ten ways to write a variable, as pure functions of one copy's value."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxvars._core.convert import as_array, convert, is_traced
+from jaxvars._core.spec import Spec
+
+# A traced index outside the variable is dropped. JAX's default would wrap a negative one.
+_DROP: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+
+
+@jax.jit
+def _scatter_update(old: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
+    # XLA lets any of several updates to one row win. Keep only the last, on every backend.
+    order = jnp.arange(len(indices))
+    last = jnp.full(len(old), -1).at[indices].max(order, **_DROP)
+    return old.at[jnp.where(last[indices] == order, indices, -1)].set(updates, **_DROP)
+
+
+@jax.jit
+def _scatter_div(old: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
+    # One at a time: `.at[].divide` multiplies the divisors first, which can overflow, and it
+    # returns floats for integers.
+    def divide(value: jax.Array, item: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        index, divisor = item
+        return value.at[index].set(lax.div(value[index], divisor), **_DROP), None
+
+    return lax.scan(divide, old, (indices, updates))[0]
+
+
+OPERATIONS: dict[str, Callable[..., jax.Array]] = {
+    "assign": lambda old, value: jnp.broadcast_to(value, old.shape),
+    "assign_add": lambda old, value: old + value,
+    "assign_sub": lambda old, value: old - value,
+    "scatter_add": lambda old, indices, updates: old.at[indices].add(updates, **_DROP),
+    "scatter_sub": lambda old, indices, updates: old.at[indices].subtract(updates, **_DROP),
+    "scatter_mul": lambda old, indices, updates: old.at[indices].multiply(updates, **_DROP),
+    "scatter_min": lambda old, indices, updates: old.at[indices].min(updates, **_DROP),
+    "scatter_max": lambda old, indices, updates: old.at[indices].max(updates, **_DROP),
+    "scatter_div": _scatter_div,
+    "scatter_update": _scatter_update,
+}
+
+
+def dense_operands(spec: Spec, operation: str, value: Any) -> tuple[jax.Array]:
+    """The checked operand of `assign`, `assign_add` or `assign_sub`."""
+    _check_arithmetic(spec, operation)
+    array = convert(value, spec.dtype, spec.name)
+    if array.shape != spec.shape:
+        raise ValueError(
+            f"Cannot {operation} a value of shape {array.shape} to {spec.name!r}, whose shape is "
+            f"fixed at {spec.shape}. Reshape the value, or broadcast it with `jnp.broadcast_to`."
+        )
+    return (array,)
+
+
+def scatter_operands(
+    spec: Spec, operation: str, indices: Any, updates: Any
+) -> tuple[jax.Array, jax.Array]:
+    """A scatter's checked operands: a vector of indices, and one row of updates for each."""
+    _check_arithmetic(spec, operation)
+    indices = row_indices(spec, indices)
+    updates = as_array(updates, spec.name)
+    exact_division = operation == "scatter_div" and jnp.issubdtype(spec.dtype, jnp.integer)
+    if exact_division and not is_traced(updates) and not np.all(updates):
+        raise ZeroDivisionError(f"scatter_div would divide the integers of {spec.name!r} by zero.")
+    rows = (*indices.shape, *spec.shape[1:])
+    if updates.shape not in (rows, ()) and (updates.size or indices.size):
+        raise ValueError(
+            f"{operation} on {spec.name!r} of shape {spec.shape} with indices of shape "
+            f"{indices.shape} needs updates of shape {rows} or a scalar, not {updates.shape}."
+        )
+    updates = convert(updates, spec.dtype, spec.name)
+    updates = updates if updates.ndim else jnp.broadcast_to(updates, rows)
+    return indices.reshape(-1), updates.reshape(indices.size, *spec.shape[1:])
+
+
+def row_indices(spec: Spec, indices: Any) -> jax.Array:
+    """`indices` into the variable's first axis. Those known now must lie inside it."""
+    if not spec.shape:
+        raise ValueError(f"{spec.name!r} is a scalar, so it has no rows to index. Use `assign`.")
+    array = as_array(indices, spec.name)
+    if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"Indices into {spec.name!r} must be integers, not {array.dtype}.")
+    if not is_traced(array):
+        known = np.asarray(array)
+        outside = known[(known < 0) | (known >= spec.shape[0])]
+        if outside.size:
+            raise IndexError(
+                f"Index {outside[0]} is outside {spec.name!r}, which has {spec.shape[0]} rows. "
+                "Indices count from 0, and negative ones do not wrap."
+            )
+    return jnp.asarray(array, int)
+
+
+def _check_arithmetic(spec: Spec, operation: str) -> None:
+    if operation not in ("assign", "scatter_update") and not jnp.issubdtype(spec.dtype, jnp.number):
+        raise TypeError(f"{operation} needs numbers, but {spec.name!r} holds {spec.dtype} values.")

@@ -1,0 +1,159 @@
+"""Packing small variables into shared flat arrays.
+
+On small models, a step's time goes to per-array costs: argument handling, kernel launches and
+collectives. One flat array for many variables pays them once.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxvars._core.convert import is_key, is_traced
+from jaxvars._core.spec import Spec
+
+#: Arrays of up to this many elements are packed. The tests also run with -1, which packs nothing.
+LIMIT = 4096
+
+
+def is_small(array: Any) -> bool:
+    """Whether an array, or a variable of this spec, is worth packing."""
+    return array.size <= LIMIT and not is_key(array.dtype)
+
+
+class Block:
+    """The variables that share one array. A block of one keeps the variable's own shape.
+
+    Its methods accept arrays with extra leading axes, as `jax.vmap` makes them.
+    """
+
+    def __init__(self, specs: Iterable[Spec]) -> None:
+        self.specs = tuple(specs)
+        self.index = {spec.name: position for position, spec in enumerate(self.specs)}
+        self._starts = [0, *itertools.accumulate(spec.size for spec in self.specs)]
+        self._hash = hash(self.specs)
+        first = self.specs[0]
+        self.packed = len(self.specs) > 1
+        self.mesh, self.per_replica = first.mesh, first.per_replica
+        copies = (first.replicas,) if self.per_replica else ()
+        self.shape = (*copies, self._starts[-1]) if self.packed else first.stored_shape
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Block) and self.specs == other.specs)
+
+    def read(self, array: jax.Array, name: str) -> jax.Array:
+        """One variable's stored value. It is a copy, so it outlives a donated `array`."""
+        if not self.packed:
+            return jnp.copy(array)
+        position = self.index[name]
+        return _cut(array, self._starts[position], self.specs[position].shape)
+
+    def split(self, array: jax.Array) -> Sequence[jax.Array]:
+        """Each variable's part of a packed array, still flat."""
+        return lax.split(array, [spec.size for spec in self.specs], axis=array.ndim - 1)
+
+    def join(self, values: Sequence[Any], leading: tuple[int, ...] = ()) -> jax.Array:
+        """A new array that holds `values`, one for each variable."""
+        if not self.packed:
+            return jnp.array(values[0], copy=True)
+        outer = (*leading, *self.shape[:-1])
+        # On the host, because XLA would compile a concatenation for each set of shapes.
+        xp: Any = jnp if any(map(is_traced, values)) else np
+        parts = [
+            xp.asarray(value).reshape(*outer, spec.size)
+            for spec, value in zip(self.specs, values, strict=True)
+        ]
+        return (
+            lax.concatenate(parts, len(outer)) if xp is jnp else jnp.asarray(np.concat(parts, -1))
+        )
+
+    def write(self, array: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
+        """A new array like `array`, in which the variables in `values` are replaced."""
+        leading = array.shape[: array.ndim - len(self.shape)]
+        if len(values) == len(self.specs):
+            return self.join([values[spec.name] for spec in self.specs], leading)
+        if len(values) == 1:
+            ((name, value),) = values.items()
+            if is_traced(array) or is_traced(value) or value.sharding == array.sharding:
+                return _paste(array, self._starts[self.index[name]], value)
+        if is_traced(array):
+            parts: Sequence[Any] = self.split(array)
+        else:
+            parts = np.split(np.asarray(array), self._starts[1:-1], axis=-1)
+        merged = [values.get(spec.name, part) for spec, part in zip(self.specs, parts, strict=True)]
+        return self.join(merged, leading)
+
+
+# The offset is an argument, so that eager reads and writes compile once per shape.
+@functools.partial(jax.jit, static_argnames="shape")
+def _cut(array: jax.Array, start: int, shape: tuple[int, ...]) -> jax.Array:
+    part = lax.dynamic_slice_in_dim(array, start, int(np.prod(shape)), axis=-1)
+    return part.reshape((*array.shape[:-1], *shape))
+
+
+@jax.jit
+def _paste(array: jax.Array, start: int, value: jax.Array) -> jax.Array:
+    size = int(np.prod(value.shape[array.ndim - 1 :]))
+    return lax.dynamic_update_slice_in_dim(array, value.reshape(*array.shape[:-1], size), start, -1)
+
+
+def plan_blocks(specs: Iterable[Spec]) -> list[Block]:
+    """The blocks for `specs`, whatever order they come in.
+
+    Each kind of optimizer slot gets a block in the same order as the weights'. The optimizer joins
+    its operands in that order too, so XLA cancels the splits and joins in between.
+    """
+    groups: dict[Any, list[Spec]] = {}
+    for spec in sorted(
+        specs, key=lambda spec: (spec.slot[1] if spec.slot else spec.name, spec.name)
+    ):
+        family = (
+            spec.dtype,
+            spec.mesh,
+            spec.per_replica,
+            spec.trainable,
+            spec.slot and spec.slot[0],
+        )
+        groups.setdefault(family if is_small(spec) else spec.name, []).append(spec)
+    return [Block(group) for group in groups.values()]
+
+
+class Buffers:
+    """Reads and writes by name on the arrays of some blocks. Writes wait for `flush`."""
+
+    def __init__(self, places: Mapping[str, Block], arrays: Mapping[Block, jax.Array]) -> None:
+        self._places, self._arrays = places, arrays
+        self._parts: dict[Block, Sequence[jax.Array]] = {}
+        self.written: dict[str, jax.Array] = {}
+
+    def original(self, name: str) -> jax.Array:
+        """The stored value before any write."""
+        block = self._places[name]
+        array = self._arrays[block]
+        if not is_traced(array):
+            return block.read(array, name)
+        if not block.packed:
+            return array
+        # One split, not a slice per variable: its derivative is then one concatenation.
+        if block not in self._parts:
+            self._parts[block] = block.split(array)
+        position = block.index[name]
+        return self._parts[block][position].reshape(block.specs[position].stored_shape)
+
+    def get(self, name: str) -> jax.Array:
+        return self.written[name] if name in self.written else self.original(name)
+
+    def flush(self) -> dict[Block, jax.Array]:
+        """The new array of each block that was written."""
+        changes: dict[Block, dict[str, jax.Array]] = {}
+        for name, value in self.written.items():
+            changes.setdefault(self._places[name], {})[name] = value
+        return {block: block.write(self._arrays[block], new) for block, new in changes.items()}

@@ -1,0 +1,106 @@
+"""Cutting pure programs out of one trace.
+
+A staged function is traced once, with a marker wherever it reads a variable. Two programs are cut
+from that trace: the step itself, and the initial values of the variables that it declares. They
+differ only in what the markers stand for.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+#: Stands for an input of the program, named by `key`.
+input_p = core.Primitive("jaxvars_input")
+input_p.def_abstract_eval(lambda *, key, aval: aval)
+
+#: Stands for its first operand in the step, and for its second in initial values.
+either_p = core.Primitive("jaxvars_either")
+either_p.def_abstract_eval(lambda now, start: now)
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A jaxpr whose inputs are `consts`, the values named by `keys`, then some arguments."""
+
+    jaxpr: core.Jaxpr
+    consts: list[Any]
+    keys: list[str]
+    positions: list[int]
+
+    def __call__(self, values: Mapping[str, Any], args: Sequence[Any] = ()) -> list[Any]:
+        inputs = [*(values[key] for key in self.keys), *(args[i] for i in self.positions)]
+        outputs = jax.core.eval_jaxpr(self.jaxpr, (), *self.consts, *inputs)
+        # A constant output comes back as the NumPy value that the trace recorded.
+        return [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs]
+
+    def with_consts(self, consts: Sequence[Any]) -> "Program":
+        return dataclasses.replace(self, consts=list(consts))
+
+
+def cut(trace: core.ClosedJaxpr, outputs: Sequence[int], *, initial: bool) -> Program:
+    """The part of `trace` that computes the outputs at these positions.
+
+    The step keeps equations with effects, such as `jax.debug.print`. Initial values do not.
+    """
+    jaxpr = trace.jaxpr
+    consts = dict(zip(jaxpr.constvars, trace.consts, strict=True))
+    aliases: dict[core.Var, Any] = {}
+    inputs: dict[core.Var, str] = {}
+
+    def resolve(atom: Any) -> Any:
+        if not isinstance(atom, core.Literal):
+            return aliases.get(atom, atom)
+        if not np.ndim(atom.val):
+            return atom
+        # An array that the trace inlined becomes an input, like any other that it closed over.
+        var = core.Var(atom.aval)
+        consts[var] = atom.val
+        return var
+
+    eqns = []
+    for eqn in jaxpr.eqns:
+        if eqn.primitive is input_p:
+            inputs[eqn.outvars[0]] = eqn.params["key"]
+        elif eqn.primitive is either_p:
+            aliases[eqn.outvars[0]] = resolve(eqn.invars[initial])
+        else:
+            eqns.append(eqn.replace(invars=[resolve(atom) for atom in eqn.invars]))
+
+    outvars = [resolve(jaxpr.outvars[position]) for position in outputs]
+    live = set(variables_in(outvars))
+    kept = []
+    for eqn in reversed(eqns):
+        if (has_side_effects(eqn) and not initial) or not live.isdisjoint(eqn.outvars):
+            kept.append(eqn)
+            live.update(variables_in(eqn.invars))
+
+    consts = {var: value for var, value in consts.items() if var in live}
+    inputs = {var: key for var, key in inputs.items() if var in live}
+    positions = [position for position, var in enumerate(jaxpr.invars) if var in live]
+    invars = [*consts, *inputs, *(jaxpr.invars[position] for position in positions)]
+    part = jaxpr.replace(
+        constvars=[], invars=invars, outvars=outvars, eqns=kept[::-1], effects=set()
+    )
+    return Program(part, list(consts.values()), list(inputs.values()), positions)
+
+
+def has_side_effects(eqn: core.JaxprEqn) -> bool:
+    # JAX also records the use of a mapped axis as an effect, but an unused collective can go.
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
+def variables_in(atoms: Sequence[Any]) -> Iterator[core.Var]:
+    return (atom for atom in atoms if not isinstance(atom, core.Literal))
+
+
+def all_equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """The equations of `jaxpr` and of every jaxpr nested in it."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from all_equations(inner)

@@ -1,0 +1,93 @@
+"""What a declaration fixes about a variable."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxvars._core.modes import Aggregation, Synchronization
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Spec:
+    """A variable's name, type and modes."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: Any
+    trainable: bool = False
+    synchronization: Synchronization = Synchronization.ON_WRITE
+    aggregation: Aggregation = Aggregation.NONE
+    collections: tuple[str, ...] = ("global",)
+    #: The devices of the strategy that the variable belongs to.
+    mesh: Mesh | None = None
+    #: For an optimizer's slot: the kind of slot, and the variable that it accompanies.
+    slot: tuple[str, str] | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def replicas(self) -> int:
+        return 1 if self.mesh is None else self.mesh.size
+
+    @property
+    def per_replica(self) -> bool:
+        """Whether each replica keeps a copy of its own, stored along a leading axis."""
+        return self.mesh is not None and self.synchronization is Synchronization.ON_READ
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return (self.replicas, *self.shape) if self.per_replica else self.shape
+
+    def belongs_to(self, collection: str) -> bool:
+        return self.trainable if collection == "trainable" else collection in self.collections
+
+
+def check_modes(spec: Spec) -> None:
+    """Refuse a combination of modes that could never work."""
+    if spec.aggregation is Aggregation.MEAN and not jnp.issubdtype(spec.dtype, jnp.inexact):
+        raise ValueError(
+            f"{spec.name!r} cannot have aggregation='mean': a mean of {spec.dtype} values would "
+            "be truncated. Use a float dtype, or aggregation='sum' or 'only_first_replica'."
+        )
+    if spec.aggregation is Aggregation.SUM and not jnp.issubdtype(spec.dtype, jnp.number):
+        raise ValueError(
+            f"{spec.name!r} cannot have aggregation='sum': {spec.dtype} values do not add up. "
+            "Use a numeric dtype, or aggregation='only_first_replica'."
+        )
+    if spec.mesh is not None and spec.synchronization is Synchronization.NONE:
+        raise ValueError(
+            f"{spec.name!r} cannot have synchronization='none' under a strategy, which must know "
+            "how its copies relate. Use 'on_write' for one value, or 'on_read' for one per replica."
+        )
+
+
+def check_same_variable(existing: Spec, declared: Spec) -> None:
+    """Refuse a declaration that contradicts the variable of its name."""
+    for field in ("shape", "dtype", "synchronization", "aggregation"):
+        has, wants = getattr(existing, field), getattr(declared, field)
+        if has != wants:
+            raise ValueError(
+                f"{existing.name!r} is declared with {field} {wants}, but the existing variable "
+                f"has {field} {has}. Declare it as it was made, or give it another name."
+            )
+
+
+def check_same_replicas(existing: Spec, mesh: Mesh) -> None:
+    """Refuse a variable that was made for other devices than those of `mesh`."""
+    if existing.mesh == mesh:
+        return
+    if existing.mesh is None:
+        made = "outside any strategy"
+    elif existing.replicas == mesh.size:
+        made = "for other devices"
+    else:
+        made = f"for {existing.replicas} replica(s)"
+    raise ValueError(
+        f"{existing.name!r} was made {made}, but this strategy has {mesh.size} replica(s). Move a "
+        "state with `init_from(state, key, ...)`, or create the variable in `strategy.scope()`."
+    )

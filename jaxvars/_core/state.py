@@ -1,0 +1,149 @@
+"""`State`: the values of all variables, as an immutable mapping and a pytree."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxvars._core import rules
+from jaxvars._core.convert import convert, is_key
+from jaxvars._core.errors import did_you_mean
+from jaxvars._core.layout import Layout, replace_array, uncommitted
+from jaxvars._core.modes import Aggregation
+from jaxvars._core.packing import Block, Buffers
+from jaxvars._core.spec import Spec
+
+
+@jax.tree_util.register_pytree_node_class
+class State(Mapping[str, jax.Array]):
+    """An immutable mapping from variable name to value, and a pytree.
+
+    States come from `init`, `apply` and `Store.state`. Their leaves are private, because small
+    variables share an array. Elementwise and leading-axis maps over the leaves work, and lookups
+    keep leading axes.
+
+    >>> state = jv.transform(lambda: jv.variable([1.0, 2.0], name="w")).init(jax.random.key(0))
+    >>> jax.tree.map(lambda leaf: 10 * leaf, state)["w"].tolist()
+    [10.0, 20.0]
+    """
+
+    __slots__ = ("_arrays", "_layout", "_table")
+
+    def __init__(self, layout: Layout, arrays: Sequence[jax.Array]) -> None:
+        self._layout = layout
+        self._arrays = arrays
+        self._table: dict[Block, jax.Array] | None = None
+
+    def tree_flatten(self) -> tuple[Sequence[jax.Array], Layout]:
+        return self._arrays, self._layout
+
+    @classmethod
+    def tree_unflatten(cls, layout: Layout, arrays: Sequence[jax.Array]) -> Self:
+        return cls(layout, arrays)
+
+    def __getitem__(self, name: str) -> jax.Array:
+        """The value that a cross-replica read gives."""
+        spec = self._spec(name)
+        if isinstance(self._by_block()[self._layout.places[name]], jax.ShapeDtypeStruct):
+            return jax.eval_shape(lambda state: state[name], self)
+        stored = self._stored(name)
+        return rules.aggregate(spec, stored) if spec.per_replica else stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._layout.specs)
+
+    def __len__(self) -> int:
+        return len(self._layout.specs)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._layout.specs
+
+    # Mapping's `==` would ask arrays for one truth value.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        specs = self._layout.specs.values()
+        return f"State({', '.join(f'{s.name!r}: {s.dtype}{list(s.shape)}' for s in specs)})"
+
+    def components(self, name: str) -> tuple[jax.Array, ...]:
+        """Each replica's copy of a variable."""
+        spec, stored = self._spec(name), self._stored(name)
+        if spec.per_replica:
+            return jnp.unstack(stored, axis=stored.ndim - len(spec.stored_shape))
+        return (stored,) * spec.replicas
+
+    def trainable(self) -> dict[str, jax.Array]:
+        """The trainable variables as a plain dict, for `jax.grad` and Optax."""
+        return self.collection("trainable")
+
+    def collection(self, name: str) -> dict[str, jax.Array]:
+        """One collection as a plain dict: trainable, global, local, metric or your own."""
+        return {s.name: self[s.name] for s in self._layout.specs.values() if s.belongs_to(name)}
+
+    def replace(self, values: Mapping[str, Any]) -> "State":
+        """A new state with copies of `values`, each as if assigned in cross-replica context."""
+        buffers = self._buffers()
+        for name, value in values.items():
+            spec, block = self._spec(name), self._layout.places[name]
+            array = self._by_block()[block]
+            buffers.written[name] = stored_value(
+                spec, value, array.shape[: -len(block.shape) or None]
+            )
+        return self._with(buffers)
+
+    def to_dict(self) -> dict[str, np.ndarray]:
+        """NumPy copies of all values, which `replace` and `init_from` accept.
+
+        A PRNG key gives its key data. An `on_read` variable with no aggregation gives the stack
+        of its copies.
+        """
+        host = jax.tree.map(uncommitted, self)
+        values = {}
+        for name, spec in self._layout.specs.items():
+            value = host._stored(name) if spec.aggregation is Aggregation.NONE else host[name]
+            values[name] = np.array(jax.random.key_data(value) if is_key(spec.dtype) else value)
+        return values
+
+    def _spec(self, name: str) -> Spec:
+        if name not in self._layout.specs:
+            raise KeyError(f"The state has no variable {name!r}.{did_you_mean(name, self)}")
+        return self._layout.specs[name]
+
+    def _by_block(self) -> dict[Block, jax.Array]:
+        if self._table is None:
+            self._table = dict(zip(self._layout.blocks, self._arrays, strict=True))
+        return self._table
+
+    def _stored(self, name: str) -> jax.Array:
+        block = self._layout.places[name]
+        return block.read(self._by_block()[block], name)
+
+    def _buffers(self) -> Buffers:
+        arrays = {block: jnp.asarray(array) for block, array in self._by_block().items()}
+        return Buffers(self._layout.places, arrays)
+
+    def _with(self, buffers: Buffers) -> "State":
+        arrays = dict(self._by_block())
+        for block, new in buffers.flush().items():
+            arrays[block] = replace_array(new, jnp.asarray(arrays[block]), block, self._layout.mesh)
+        return State(self._layout, tuple(arrays.values()))
+
+
+def stored_value(spec: Spec, value: Any, leading: tuple[int, ...] = ()) -> jax.Array:
+    """A value from outside, checked and converted to the form in which `spec` is stored."""
+    array = uncommitted(convert(value, spec.dtype, spec.name, cast=True))
+    if spec.aggregation is Aggregation.NONE and array.shape == (*leading, *spec.stored_shape):
+        return array
+    if array.shape != (*leading, *spec.shape):
+        raise ValueError(
+            f"The value for {spec.name!r} has shape {array.shape}, but the variable's shape is "
+            f"fixed at {(*leading, *spec.shape)}."
+        )
+
+    def spread(array: jax.Array) -> jax.Array:
+        return rules.spread(spec, array) if array.shape == spec.shape else jax.vmap(spread)(array)
+
+    return spread(array) if spec.per_replica else array
