@@ -1,0 +1,1 @@
+"""Mirrored replicas: strategies, per-replica values, and the checks that keep copies equal."""

@@ -1,0 +1,79 @@
+"""`MirroredStrategy`: synchronous data parallelism."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxvars._core import context
+from jaxvars._core.layout import put, sharding
+from jaxvars._core.store import atomic, current_frame
+from jaxvars._distribute.replicate import replicate
+from jaxvars._distribute.strategy import Strategy, checked_args
+from jaxvars._distribute.values import PerReplica
+
+
+class MirroredStrategy(Strategy):
+    """One replica on each of `devices`, by default all devices of all processes.
+
+    >>> strategy = jv.MirroredStrategy(jax.devices()[:2])
+    >>> with strategy.scope():
+    ...     total = jv.variable(0, name="total", aggregation="sum")
+    >>> _ = strategy.run(total.assign_add, args=(strategy.distribute_values([3, 4]),))
+    >>> int(total)
+    7
+    """
+
+    def __init__(self, devices: Sequence[Any] | None = None) -> None:
+        chosen = jax.devices() if devices is None else devices
+        listed = isinstance(chosen, Sequence | np.ndarray) and len(chosen) > 0
+        if not listed or not all(isinstance(device, jax.Device) for device in chosen):
+            raise ValueError(
+                f"devices must be a non-empty list of JAX devices, not {devices!r}. For the first "
+                "two, pass `jax.devices()[:2]`."
+            )
+        if len(set(chosen)) != len(chosen):
+            raise ValueError(
+                f"Each replica needs a device of its own, but {devices!r} repeats one."
+            )
+        self._mesh = Mesh(np.array(chosen), (self.axis_name,))
+
+    @property
+    def num_replicas_in_sync(self) -> int:
+        return self._mesh.size
+
+    @property
+    def axis_name(self) -> str:
+        return "replica"
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[Self]:
+        self._check_no_other()
+        current_frame().note("mesh", None, self._mesh)
+        with context.scope("strategy.scope()", strategy=self, mesh=self._mesh):
+            yield self
+
+    def run(
+        self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if current_frame().axis is not None:
+            raise RuntimeError(
+                "`strategy.run` cannot be nested: this code already runs on each replica. Call the "
+                "function directly."
+            )
+
+        def call() -> Any:
+            with self.scope():
+                return replicate(self._mesh, fn, checked_args(args), kwargs or {})
+
+        return atomic(call)
+
+    def _scatter(self, stack: Any) -> PerReplica:
+        if current_frame().axis is not None:
+            self._check_cross_replica("distribute_batch", "merge_call")
+            return PerReplica(self._own_part(PerReplica(jax.numpy.asarray(stack))), local=True)
+        current_frame().note("mesh", None, self._mesh)
+        return PerReplica(put(stack, sharding(self._mesh, axis=0)))

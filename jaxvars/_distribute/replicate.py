@@ -1,0 +1,177 @@
+"""Running a function on every replica of a mesh, as one `shard_map`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Literal, jaxprs_in_params
+from jax.sharding import Mesh, PartitionSpec
+
+from jaxvars._core.collectives import first_replica
+from jaxvars._core.keys import STREAM, branch_stream, split_stream
+from jaxvars._core.program import Program
+from jaxvars._core.staging import INITIAL, Staged, Values, stage
+from jaxvars._core.store import current_frame
+from jaxvars._core.trees import is_array, partition
+from jaxvars._core.variable import has_copies
+from jaxvars._distribute.uniformity import may_differ, uses_axis
+from jaxvars._distribute.values import PerReplica, is_value
+
+
+def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call `fn` on each replica, and return its arrays as `PerReplica` values."""
+    frame, (axis,) = current_frame(), mesh.axis_names
+    reachable = frame.is_current()
+    operands, skeleton = partition(
+        (args, kwargs), lambda leaf: isinstance(leaf, PerReplica) or is_array(leaf), is_value
+    )
+    for operand in operands:
+        if isinstance(operand, PerReplica):
+            check_replica_count(operand, mesh.size)
+
+    def call(*arrays: jax.Array) -> Any:
+        args, kwargs = skeleton.fill(arrays)
+        return fn(*args, **kwargs)
+
+    # Staged inside a `shard_map` that is only traced, so that `fn` sees the axis and the types that
+    # it will run with. The real one needs to know first which variables go in and out.
+    found: list[Staged] = []
+
+    def probe(arrays: Sequence[jax.Array]) -> None:
+        options = {"axis": axis, "mesh": mesh}
+        found.append(stage(frame, call, arrays, keep_handles=True, reachable=reachable, **options))
+
+    jax.eval_shape(lambda: _shard_map(mesh, probe, operands))
+    (staged,) = found
+    check_no_drift(staged, axis, [isinstance(operand, PerReplica) for operand in operands])
+    staged.create_from(_initial_values(staged, mesh, operands))
+
+    values: dict[str, Any] = staged.inputs()
+    for key, value in values.items():
+        if INITIAL not in key and staged.spec(key).per_replica:
+            values[key] = PerReplica(value)
+    if STREAM in staged.writes:
+        values[STREAM] = split_stream(frame)
+    count, kept = staged.skeleton.count, [name for name in staged.writes if name != STREAM]
+
+    def step(inputs: Any) -> tuple[Any, Any]:
+        consts, values, arrays = inputs
+        if STREAM in values:
+            values[STREAM] = branch_stream(values[STREAM], lax.axis_index(axis))
+        outputs = staged.main.with_consts(consts)(values, arrays)
+        writes = staged.unflatten(outputs)[1]
+        own = {name: writes[name] for name in kept if staged.spec(name).per_replica}
+        return (outputs[:count], own), {name: writes[name] for name in kept if name not in own}
+
+    (outputs, own), shared = _shard_map(mesh, step, (staged.main.consts, values, operands))
+    staged.commit({**own, **shared})
+    return staged.skeleton.fill([PerReplica(output) for output in outputs])
+
+
+def check_replica_count(value: PerReplica, replicas: int) -> None:
+    if jnp.shape(value._array)[:1] != (replicas,):
+        raise ValueError(
+            f"A PerReplica value of stacked shape {jnp.shape(value._array)} was given to a "
+            f"strategy with {replicas} replica(s). Distribute it with the strategy that uses it."
+        )
+
+
+def check_no_drift(
+    staged: Staged, axis: str, arguments: Sequence[bool], consts: Sequence[bool] | None = None
+) -> None:
+    """Refuse a step that could leave mirrored copies unequal, or hang.
+
+    `arguments` and `consts` say which of the step's may differ between replicas.
+    """
+    program = staged.main
+
+    def is_own(key: str) -> bool:
+        return INITIAL not in key and (key == STREAM or has_copies(staged.spec(key), staged.frame))
+
+    inputs = [
+        *(consts or [False] * len(program.consts)),
+        *map(is_own, program.keys),
+        *(arguments[position] for position in program.positions),
+    ]
+    outputs = may_differ(program.jaxpr, inputs, axis)[staged.skeleton.count :]
+    for name, differs in zip(staged.writes, outputs, strict=True):
+        if differs and not is_own(name):
+            raise ValueError(
+                f"The value written to {name!r} at {staged.frame.lines[name]} may differ between "
+                "replicas, or is written under a condition that may, so its mirrored copies would "
+                "drift apart. Combine the value with `all_reduce` first, declare an aggregation "
+                "('sum', 'mean' or 'only_first_replica'), or use synchronization='on_read'."
+            )
+
+
+def _shard_map(mesh: Mesh, fn: Callable[[Any], Any], inputs: Any) -> Any:
+    """`fn(inputs)` on each replica, which sees its own part of each `PerReplica` in them.
+
+    `fn` returns None or a pair of pytrees: its own results, which are stacked, and shared ones.
+    """
+    split, whole = PartitionSpec(*mesh.axis_names), PartitionSpec()
+
+    def body(inputs: Any) -> Any:
+        local = jax.tree.map(
+            lambda x: x._array[0] if isinstance(x, PerReplica) else x, inputs, is_leaf=is_value
+        )
+        own, shared = fn(local) or ((), ())
+        return jax.tree.map(lambda x: jnp.expand_dims(x, 0), own), shared
+
+    specs = jax.tree.map(
+        lambda x: split if isinstance(x, PerReplica) else whole, inputs, is_leaf=is_value
+    )
+    mapped = jax.shard_map(
+        body, mesh=mesh, in_specs=(specs,), out_specs=(split, whole), check_vma=False
+    )
+    # Outside `jit`, `shard_map` would compile each operation by itself. Inside, this costs nothing.
+    return jax.jit(mapped)(inputs)
+
+
+def _initial_values(staged: Staged, mesh: Mesh, operands: Sequence[Any]) -> Values:
+    """Replica 0's initial value for each variable that the step creates."""
+    names, (axis,) = list(staged.frame.starts), mesh.axis_names
+    if not names:
+        return {}
+    bound = _needs_replicas(staged.initializer(names), axis)
+    # Compiling hundreds of random initializers as one program takes a hundred times longer than
+    # evaluating them one by one, so only those that must go through `shard_map` do.
+    free = [name for name, is_bound in zip(names, bound, strict=True) if not is_bound]
+    program = staged.initializer(free)
+    values = dict(zip(free, program(staged.inputs(program.keys)), strict=True))
+    if rest := [name for name in names if name not in values]:
+        program = staged.initializer(rest)
+
+        def compute(inputs: Any) -> tuple[Any, Any]:
+            consts, reads, arrays = inputs
+            outputs = program.with_consts(consts)(reads, arrays)
+            return (), [first_replica(jnp.asarray(output), axis) for output in outputs]
+
+        inputs = (program.consts, staged.inputs(program.keys), operands)
+        values.update(zip(rest, _shard_map(mesh, compute, inputs)[1], strict=True))
+    return values
+
+
+def _needs_replicas(program: Program, axis: str) -> list[bool]:
+    """For each output, whether it depends on an argument or on an operation tied to the mesh."""
+    jaxpr = program.jaxpr
+    bound = set(jaxpr.invars[len(jaxpr.invars) - len(program.positions) :])
+
+    def is_bound(atom: Any) -> bool:
+        return not isinstance(atom, Literal) and atom in bound
+
+    def is_tied(eqn: Any) -> bool:
+        on_mesh = any(
+            var.aval.sharding.mesh.manual_axes
+            for var in eqn.outvars
+            if hasattr(var.aval, "sharding")
+        )
+        inner = (e for jaxpr in jaxprs_in_params(eqn.params) for e in jaxpr.eqns)
+        return on_mesh or uses_axis(eqn, axis) or any(map(is_tied, inner))
+
+    for eqn in jaxpr.eqns:
+        if any(map(is_bound, eqn.invars)) or is_tied(eqn):
+            bound.update(eqn.outvars)
+    return list(map(is_bound, jaxpr.outvars))

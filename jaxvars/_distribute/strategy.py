@@ -1,0 +1,263 @@
+"""What every strategy offers, and the default one: a single replica."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxvars._core import context
+from jaxvars._core.collectives import COMBINERS
+from jaxvars._core.control_flow import scan
+from jaxvars._core.modes import Aggregation, ReduceOp
+from jaxvars._core.scopes import variable_creator_scope
+from jaxvars._core.store import current_frame
+from jaxvars._core.variable import Variable, has_copies
+from jaxvars._distribute import batches
+from jaxvars._distribute.replicate import check_replica_count
+from jaxvars._distribute.values import PerReplica, is_value, map_values
+
+
+class Strategy:
+    """How a step is spread over replicas. This base class has one, and runs a step directly.
+
+    It is what `get_strategy` returns outside any scope, so code written for a strategy also works
+    without one.
+    """
+
+    @property
+    def num_replicas_in_sync(self) -> int:
+        return 1
+
+    @property
+    def axis_name(self) -> str | None:
+        """The name of the replica axis, for `jax.lax` collectives. None if there is no axis."""
+        return None
+
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        """A scope whose variables belong to this strategy. It may be entered again."""
+        self._check_no_other()
+        return contextlib.nullcontext(self)
+
+    @contextlib.contextmanager
+    def replica_local_scope(self, aggregation: str = "none") -> Iterator[None]:
+        """A scope whose variables keep one copy per replica, and are not trainable.
+
+        `aggregation` applies to those that declare none.
+        """
+        default = Aggregation(aggregation)
+
+        def local(next_creator: Callable[..., Any], **kwargs: Any) -> Any:
+            kwargs.update(synchronization="on_read", trainable=False)
+            if Aggregation(kwargs["aggregation"]) is Aggregation.NONE:
+                kwargs["aggregation"] = default
+            return next_creator(**kwargs)
+
+        with self.scope(), variable_creator_scope(local):
+            yield
+
+    def run(
+        self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        """Call `fn(*args, **kwargs)` on each replica.
+
+        A replica gets its own part of each `PerReplica` argument, and the whole of any other.
+        Arrays in the result come back as `PerReplica`.
+        """
+        with self.scope():
+            return fn(*checked_args(args), **(kwargs or {}))
+
+    def run_steps(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+        *,
+        steps: int | None = None,
+    ) -> Any:
+        """`run` on many batches in one loop, so that one dispatch takes many steps.
+
+        Each array in `args` has shape `(steps, global batch, ...)`; `kwargs` go whole to every
+        step. Each replica's results are stacked over the steps. `steps` is needed without `args`.
+        """
+
+        def step(_: None, batch: Any) -> tuple[None, Any]:
+            parts = self.distribute_batch(batch) if jax.tree.leaves(batch) else batch
+            return None, self.run(fn, parts, kwargs)
+
+        def replicas_first(x: Any) -> Any:
+            return PerReplica(x._array.swapaxes(0, 1)) if isinstance(x, PerReplica) else x
+
+        return map_values(replicas_first, scan(step, None, checked_args(args), steps)[1])
+
+    def reduce(self, op: str, per_replica: Any, axis: int | None = None) -> Any:
+        """The "sum", "mean", "min" or "max" over replicas, and over `axis` of their values too."""
+        op = ReduceOp(op)
+        combiner = COMBINERS[op]
+        self._check_cross_replica("reduce", "all_reduce")
+
+        def combine(value: Any) -> jax.Array:
+            value = self._as_per_replica(value)
+            if not isinstance(value, PerReplica):
+                if op is ReduceOp.SUM and self.axis_name is not None:
+                    raise ValueError(
+                        "Cannot sum a value that is not a PerReplica: whether it counts once or "
+                        "once per replica is unclear. Pass what `run` returned."
+                    )
+                array = jnp.asarray(value)
+            elif value._local:
+                array = combiner.mapped(value._array, self._axis)
+            else:
+                array = combiner.stacked(value._array, 0)
+            return array if axis is None else combiner.stacked(array, axis)
+
+        return map_values(combine, per_replica)
+
+    def local_results(self, value: Any) -> tuple[Any, ...]:
+        """One entry per replica, of a `PerReplica`, a variable, or a pytree of them."""
+        self._check_cross_replica("local_results", "all_gather")
+
+        def parts(leaf: Any) -> Sequence[Any]:
+            leaf = self._as_per_replica(leaf)
+            if not isinstance(leaf, PerReplica):
+                return [leaf] * self.num_replicas_in_sync
+            return (
+                jnp.unstack(lax.all_gather(leaf._array, self._axis)) if leaf._local else leaf.values
+            )
+
+        leaves, treedef = jax.tree.flatten(value, is_leaf=is_value)
+        columns = [parts(leaf) for leaf in leaves]
+        return tuple(
+            jax.tree.unflatten(treedef, [column[replica] for column in columns])
+            for replica in range(self.num_replicas_in_sync)
+        )
+
+    def update(
+        self,
+        variable: Variable,
+        fn: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        """Apply `fn(variable, *args)` to each copy of `variable`, with no aggregation.
+
+        A mirrored variable takes plain arguments. An `on_read` one also takes `PerReplica` ones.
+        """
+        self._check_cross_replica("update", "merge_call")
+        frame, spec = variable._resolve()
+        args = (variable, *checked_args(args))
+        if not has_copies(spec, frame):
+            if any(isinstance(x, PerReplica) for x in jax.tree.leaves((args, kwargs), is_value)):
+                raise ValueError(
+                    f"Cannot update the mirrored {variable.name!r} with a PerReplica value: its "
+                    "copies would drift apart. Combine the value with `strategy.reduce` first."
+                )
+            return fn(*args, **(kwargs or {}))
+        if frame.axis is None:
+            return self.run(fn, args, kwargs)
+        args, kwargs = map_values(self._own_part, (args, kwargs or {}))
+        with context.scope("update", merging=False):
+            out = fn(*args, **kwargs)
+        return map_values(lambda x: PerReplica(x, True) if isinstance(x, jax.Array) else x, out)
+
+    def distribute_batch(self, batch: Any) -> Any:
+        """Split each array of a global batch along axis 0, inside or outside `jit`."""
+        batch = batches.as_arrays(batch)
+        rows, replicas = batches.count_rows(batch), self.num_replicas_in_sync
+        if rows % replicas:
+            raise ValueError(
+                f"A batch of {rows} rows does not split evenly over {replicas} replicas. Pad it "
+                "with `strategy.pad_batch`, and weight the rows by the mask that it returns."
+            )
+        shape = (replicas, rows // replicas)
+        return jax.tree.map(lambda x: self._scatter(x.reshape(*shape, *x.shape[1:])), batch)
+
+    def distribute_values(self, values: Sequence[Any]) -> Any:
+        """Give replica `i` the array, or the pytree of arrays, `values[i]`."""
+        if len(values) != self.num_replicas_in_sync:
+            raise ValueError(
+                f"Got {len(values)} value(s) for {self.num_replicas_in_sync} replica(s). Give "
+                "`distribute_values` one for each."
+            )
+
+        def stack(*parts: Any) -> Any:
+            shapes = [jnp.shape(part) for part in parts]
+            if len(set(shapes)) > 1:
+                raise ValueError(
+                    f"The replicas' values have shapes {shapes}, but one program runs on all "
+                    "replicas, so they must be equal. Pad them, and pass a mask."
+                )
+            return self._scatter(jnp.stack([jnp.asarray(part) for part in parts]))
+
+        return jax.tree.map(stack, *values, is_leaf=_is_list_of_numbers)
+
+    def pad_batch(self, batch: Any, size: int | None = None) -> tuple[Any, Any]:
+        """Pad a batch to `size` rows, by default the next multiple of the number of replicas.
+
+        Returns the batch and a mask of its real rows. Padding repeats the last row.
+        """
+        return batches.pad(batch, self.num_replicas_in_sync, size)
+
+    @property
+    def _axis(self) -> str:
+        assert self.axis_name is not None
+        return self.axis_name
+
+    def _scatter(self, stack: Any) -> Any:
+        """One value per replica, from their stack."""
+        return jnp.asarray(stack[0])
+
+    def _own_part(self, value: Any) -> Any:
+        """Inside replicated code, this replica's part of a value."""
+        if not isinstance(value, PerReplica):
+            return value
+        return value._array if value._local else value._array[lax.axis_index(self._axis)]
+
+    def _as_per_replica(self, value: Any) -> Any:
+        if isinstance(value, Variable):
+            frame, spec = value._resolve()
+            if not has_copies(spec, frame):
+                return value.read_value()
+            value = PerReplica(frame.get(spec.name), local=frame.axis is not None)
+        if isinstance(value, PerReplica) and not value._local:
+            check_replica_count(value, self.num_replicas_in_sync)
+        return value
+
+    def _check_no_other(self) -> None:
+        if get_strategy() not in (self, _DEFAULT):
+            raise RuntimeError(
+                f"Cannot enter {self!r} inside the scope of another strategy, {get_strategy()!r}. "
+                "Leave that scope first, or use `jv.get_strategy()`."
+            )
+
+    def _check_cross_replica(self, method: str, instead: str) -> None:
+        if current_frame().axis is not None and not context.current().merging:
+            raise RuntimeError(
+                f"`strategy.{method}` works across replicas, but was called inside one. Call it "
+                f"outside `run`, or use `jv.get_replica_context().{instead}`."
+            )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(replicas={self.num_replicas_in_sync})"
+
+
+_DEFAULT = Strategy()
+
+
+def get_strategy() -> Strategy:
+    """The strategy whose scope or `run` is open, or else the default one, with one replica."""
+    return context.current().strategy or _DEFAULT
+
+
+def checked_args(args: Any) -> tuple[Any, ...]:
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"`args` must be a tuple, not a {type(args).__name__}. Pass `args=(x,)`.")
+    return tuple(args)
+
+
+def _is_list_of_numbers(node: Any) -> bool:
+    return isinstance(node, list) and all(
+        isinstance(item, int | float | complex) or _is_list_of_numbers(item) for item in node
+    )
