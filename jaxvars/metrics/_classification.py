@@ -1,0 +1,166 @@
+"""Metrics that count right and wrong predictions."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxvars.metrics._base import Metric, check_same_shape, ratio, refuse_outside
+from jaxvars.metrics._means import Averaged, averaged, weighted_sum
+
+
+class Accuracy(Averaged):
+    """How often predictions equal labels: `update(labels, predictions, weights=None)`."""
+
+    def measure(
+        self, labels: jax.Array, predictions: jax.Array, weights: jax.Array
+    ) -> dict[str, Any]:
+        check_same_shape(self, labels, predictions)
+        return averaged(labels == predictions, weights)
+
+
+class ConfusionMatrix(Metric):
+    """The weight of each label (row) and prediction (column), among `num_classes` classes."""
+
+    def __init__(self, num_classes: int, name: str | None = None) -> None:
+        super().__init__(name)
+        if not isinstance(num_classes, int) or num_classes < 1:
+            raise ValueError(f"num_classes must be a positive integer, not {num_classes!r}.")
+        self._classes = num_classes
+
+    def measure(
+        self, labels: jax.Array, predictions: jax.Array, weights: jax.Array
+    ) -> dict[str, Any]:
+        check_same_shape(self, labels, predictions)
+        pairs = jnp.stack([labels, predictions])
+        cells = pairs.astype(jnp.int32)
+        valid = ((cells == pairs) & (cells >= 0) & (cells < self._classes)).all(0)
+        matrix = jnp.zeros(self._shape_of("matrix"), weights.dtype)
+        return {"matrix": matrix.at[*cells].add(weights * valid), "outside": (~valid).sum()}
+
+    def compute(self, matrix: Any, outside: Any) -> Any:
+        return refuse_outside(self, matrix, outside, f"classes from 0 to {self._classes - 1}")
+
+    def _shape_of(self, field: str) -> tuple[int, ...]:
+        return (self._classes, self._classes) if field == "matrix" else ()
+
+
+class _Outcomes(Metric):
+    """Counts those of the four outcomes of a yes-or-no prediction that `compute` takes."""
+
+    def measure(
+        self, labels: jax.Array, predictions: jax.Array, weights: jax.Array
+    ) -> dict[str, Any]:
+        check_same_shape(self, labels, predictions)
+        # A cast would do for booleans, but would take a probability of 0.01 for true.
+        actual, predicted = labels > 0.5, predictions > 0.5
+        outcomes = {
+            "true_positives": actual & predicted,
+            "false_positives": ~actual & predicted,
+            "true_negatives": ~actual & ~predicted,
+            "false_negatives": actual & ~predicted,
+        }
+        return {field: weighted_sum(outcomes[field], weights) for field in self._fields()}
+
+
+class TruePositives(_Outcomes):
+    """The weight of true labels predicted true. Values above 0.5 are true."""
+
+    def compute(self, true_positives: Any) -> Any:
+        return true_positives
+
+
+class FalsePositives(_Outcomes):
+    """The weight of false labels predicted true."""
+
+    def compute(self, false_positives: Any) -> Any:
+        return false_positives
+
+
+class TrueNegatives(_Outcomes):
+    """The weight of false labels predicted false."""
+
+    def compute(self, true_negatives: Any) -> Any:
+        return true_negatives
+
+
+class FalseNegatives(_Outcomes):
+    """The weight of true labels predicted false."""
+
+    def compute(self, false_negatives: Any) -> Any:
+        return false_negatives
+
+
+class Precision(_Outcomes):
+    """The share of true predictions whose label is true."""
+
+    def compute(self, true_positives: Any, false_positives: Any) -> Any:
+        return ratio(true_positives, true_positives + false_positives)
+
+
+class Recall(_Outcomes):
+    """The share of true labels that are predicted true."""
+
+    def compute(self, true_positives: Any, false_negatives: Any) -> Any:
+        return ratio(true_positives, true_positives + false_negatives)
+
+
+class F1(_Outcomes):
+    """The harmonic mean of precision and recall."""
+
+    def compute(self, true_positives: Any, false_positives: Any, false_negatives: Any) -> Any:
+        return ratio(2 * true_positives, 2 * true_positives + false_positives + false_negatives)
+
+
+class _Spans(Metric):
+    """Counts outcomes over spans, of which only an exact match is a true positive."""
+
+    def measure(
+        self, labels: jax.Array, predictions: jax.Array, weights: jax.Array
+    ) -> dict[str, Any]:
+        shapes = (labels.shape, predictions.shape)
+        if any(len(s) < 2 or s[-1] != 2 for s in shapes) or shapes[0][:-2] != shapes[1][:-2]:
+            raise ValueError(
+                f"{self.name!r} needs labels and predictions of shape (rows, spans, 2), each span "
+                f"a (begin, end) pair padded with -1, but got {shapes[0]} and {shapes[1]}."
+            )
+        actual, predicted = _distinct(labels), _distinct(predictions)
+        matched = (predicted & _equal(predictions, labels).any(-1)).sum(-1)
+        outcomes = {
+            "true_positives": matched,
+            "false_positives": predicted.sum(-1) - matched,
+            "false_negatives": actual.sum(-1) - matched,
+        }
+        return {field: weighted_sum(outcomes[field], weights) for field in self._fields()}
+
+    def _weight_shape(self, first: jax.Array) -> tuple[int, ...]:
+        return first.shape[:-2]
+
+
+def _equal(these: jax.Array, those: jax.Array) -> jax.Array:
+    return (these[..., :, None, :] == those[..., None, :, :]).all(-1)
+
+
+def _distinct(spans: jax.Array) -> jax.Array:
+    """Which spans are neither padding nor a repeat of an earlier one in their row."""
+    return (spans >= 0).all(-1) & ~jnp.tril(_equal(spans, spans), -1).any(-1)
+
+
+class SpanPrecision(_Spans, Precision):
+    """The share of predicted (begin, end) spans that exactly match a labelled one.
+
+    Labels and predictions have shape `(rows, spans, 2)`, padded with -1. A weight covers a row.
+
+    >>> precision = jv.metrics.SpanPrecision()
+    >>> precision.update([[[0, 2], [-1, -1]]], [[[0, 2], [3, 4]]])
+    >>> float(precision.result())
+    0.5
+    """
+
+
+class SpanRecall(_Spans, Recall):
+    """The share of labelled spans that are predicted exactly. Inputs are as for `SpanPrecision`."""
+
+
+class SpanF1(_Spans, F1):
+    """The harmonic mean of `SpanPrecision` and `SpanRecall`."""

@@ -1,0 +1,151 @@
+"""Named rules, which give TensorFlow's numbers for TensorFlow's hyperparameters.
+
+Each takes a learning rate, as a number or a function of the step, and the keywords of `Optimizer`.
+"""
+
+import functools
+import numbers
+from typing import Any
+
+import optax
+
+from jaxvars.optim._optimizer import Optimizer
+from jaxvars.optim._transformations import (
+    Scheduled,
+    add_decay,
+    scale_by_adam,
+    scale_by_nadam,
+    scale_by_rate,
+)
+from jaxvars.optim._update import Rule
+
+_lazy_rule = functools.partial(Rule, elementwise=True, lazy_weights=True, lazy_slots=True)
+
+
+def _descend(learning_rate: Scheduled, *steps: Any, then: Any = None) -> Any:
+    if not (
+        callable(learning_rate)
+        or hasattr(learning_rate, "dtype")
+        or isinstance(learning_rate, numbers.Real)
+    ):
+        raise TypeError(
+            f"learning_rate must be a number or a function of the step, not {learning_rate!r}."
+        )
+    last = then or optax.identity()
+    return optax.chain(*steps, scale_by_rate(learning_rate), last, optax.scale(-1))
+
+
+def _check_decays(**decays: float) -> None:
+    for name, value in decays.items():
+        if isinstance(value, numbers.Real) and not 0 <= float(value) < 1:
+            raise ValueError(f"{name} must be at least 0 and less than 1, not {value}.")
+
+
+class SGD(Optimizer):
+    """Gradient descent. With momentum, it has the slot `momentum`."""
+
+    _RULE = _lazy_rule(slot_names={"trace": "momentum"})
+
+    def __init__(
+        self,
+        learning_rate: Scheduled,
+        momentum: float = 0.0,
+        nesterov: bool = False,
+        **options: Any,
+    ) -> None:
+        steps = [optax.trace(momentum, nesterov)] if momentum else []
+        super().__init__(_descend(learning_rate, *steps), **options)
+
+
+class Adagrad(Optimizer):
+    """Adagrad, with the slot `accumulator`."""
+
+    _RULE = _lazy_rule(slot_names={"sum_of_squares": "accumulator"})
+
+    def __init__(
+        self, learning_rate: Scheduled, initial_accumulator_value: float = 0.1, **options: Any
+    ) -> None:
+        scale = optax.scale_by_rss(initial_accumulator_value, eps=0.0)
+        super().__init__(_descend(learning_rate, scale), **options)
+
+
+class RMSProp(Optimizer):
+    """RMSProp, with the slots `rms` (which starts at 1), `momentum` and, if centered, `mg`."""
+
+    _RULE = _lazy_rule(slot_names={"nu": "rms", "mu": "mg", "trace": "momentum"})
+
+    def __init__(
+        self,
+        learning_rate: Scheduled,
+        decay: float = 0.9,
+        momentum: float = 0.0,
+        epsilon: float = 1e-10,
+        centered: bool = False,
+        **options: Any,
+    ) -> None:
+        _check_decays(decay=decay)
+        scale_by = optax.scale_by_stddev if centered else optax.scale_by_rms
+        scale = scale_by(decay, epsilon, initial_scale=1.0)
+        super().__init__(_descend(learning_rate, scale, then=optax.trace(momentum)), **options)
+
+
+class Adam(Optimizer):
+    """Adam, with the slots `m`, `v` and, with `amsgrad`, `vhat`."""
+
+    _RULE = Rule(elementwise=True)
+
+    def __init__(
+        self,
+        learning_rate: Scheduled = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        amsgrad: bool = False,
+        **options: Any,
+    ) -> None:
+        _check_decays(beta1=beta1, beta2=beta2)
+        scale = scale_by_adam(beta1, beta2, epsilon, amsgrad)
+        super().__init__(_descend(learning_rate, scale), **options)
+
+
+class Nadam(Optimizer):
+    """Adam with Nesterov momentum, which warms up by `schedule_decay`. Slots: `m` and `v`."""
+
+    _RULE = Rule(elementwise=True, lazy_weights=True)
+
+    def __init__(
+        self,
+        learning_rate: Scheduled = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-7,
+        schedule_decay: float = 0.004,
+        **options: Any,
+    ) -> None:
+        _check_decays(beta1=beta1, beta2=beta2)
+        scale = scale_by_nadam(beta1, beta2, epsilon, schedule_decay)
+        super().__init__(_descend(learning_rate, scale), **options)
+
+
+class AdamW(Optimizer):
+    """Adam, after which each weight also shrinks by `learning_rate * weight_decay` of itself.
+
+    A learning-rate schedule, such as `cosine_decay_restarts`, therefore anneals both together.
+    `weight_decay` may be a function of the step too.
+    """
+
+    _RULE = Rule(elementwise=True)
+
+    def __init__(
+        self,
+        learning_rate: Scheduled = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-7,
+        weight_decay: Scheduled = 0.004,
+        amsgrad: bool = False,
+        **options: Any,
+    ) -> None:
+        _check_decays(beta1=beta1, beta2=beta2)
+        scale = scale_by_adam(beta1, beta2, epsilon, amsgrad)
+        super().__init__(_descend(learning_rate, scale, add_decay(weight_decay)), **options)

@@ -1,0 +1,250 @@
+"""`Optimizer`: any Optax transformation, applied to variables."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxvars._core import context
+from jaxvars._core.collectives import COMBINERS
+from jaxvars._core.convert import convert
+from jaxvars._core.errors import did_you_mean
+from jaxvars._core.fusing import Arrays, Fuser
+from jaxvars._core.grad import VarList, check_loss, differentiate
+from jaxvars._core.lookup import claim, handle_for
+from jaxvars._core.scopes import full_name
+from jaxvars._core.store import atomic, current_frame
+from jaxvars._core.variable import Variable
+from jaxvars._distribute.strategy import get_strategy
+from jaxvars._distribute.values import PerReplica
+from jaxvars.optim._accumulation import Step, accumulate, with_weight
+from jaxvars.optim._loss_scale import LossScale, adjust_scale, checked_loss_scale, current_scale
+from jaxvars.optim._slots import Slots, read, write
+from jaxvars.optim._sparse import IndexedSlices, densify
+from jaxvars.optim._update import Rule, update
+
+
+class Optimizer:
+    """Updates variables with an Optax transformation, whose state it keeps in variables.
+
+    An update unscales the gradients, aggregates them over replicas, checks that they are finite
+    (under loss scaling), accumulates, runs `tx`, applies the result once, and constrains it.
+
+    Args:
+        tx: The transformation. Its parameters are a dict from variable name to value.
+        name: The prefix of its variables: `<name>/<variable>/<slot>` and `<name>/iterations`.
+        gradient_aggregation: How replicas' and micro-batches' gradients combine: "mean", for a
+            loss that is a mean, or "sum". With "none", each replica keeps its own.
+        accumulate: The number of calls that make one update.
+        loss_scale: A number, "dynamic" or a `DynamicLossScale`. A step whose gradients are not
+            finite is then skipped.
+
+    >>> w = jv.variable(1.0, name="w")
+    >>> optimizer = jv.optim.Optimizer(optax.sgd(0.25, momentum=0.9))
+    >>> float(optimizer.minimize(lambda: w**2)), float(w), float(optimizer.get_slot(w, "trace"))
+    (1.0, 0.5, 2.0)
+    """
+
+    #: What a named rule knows about its transformation.
+    _RULE: ClassVar[Rule] = Rule()
+
+    def __init__(
+        self,
+        tx: optax.GradientTransformation,
+        *,
+        name: str = "optimizer",
+        gradient_aggregation: str = "mean",
+        accumulate: int = 1,
+        loss_scale: LossScale | str | None = None,
+    ) -> None:
+        if not (hasattr(tx, "init") and hasattr(tx, "update")):
+            raise TypeError(
+                f"tx must be an Optax transformation, like optax.adam(1e-3), not {tx!r}."
+            )
+        self._aggregation = str(gradient_aggregation).lower()
+        if self._aggregation not in ("mean", "sum", "none"):
+            raise ValueError(
+                f"gradient_aggregation is 'mean', 'sum' or 'none', not {gradient_aggregation!r}."
+            )
+        if not isinstance(accumulate, int) or accumulate < 1:
+            raise ValueError(f"accumulate must be a positive integer, not {accumulate!r}.")
+        self._name = full_name("", name)
+        self._tx = optax.with_extra_args_support(tx)
+        self._accumulate = accumulate
+        self._loss_scale = checked_loss_scale(loss_scale)
+        self._slots = Slots(name, self._RULE.slot_names)
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def iterations(self) -> Variable:
+        """The number of updates applied. Skipped steps and micro-batches do not count."""
+        return self._slots.scalar("iterations", jnp.int32)
+
+    def minimize(
+        self,
+        loss_fn: Callable[..., Any],
+        *args: Any,
+        var_list: VarList = None,
+        has_aux: bool = False,
+        global_step: Variable | None = None,
+        weight: Any = None,
+    ) -> Any:
+        """Take a step on the trainables that `loss_fn(*args)` reads, and return what it returned.
+
+        Args:
+            loss_fn: Returns a scalar loss, or `(loss, aux)` if `has_aux`.
+            *args: Its arguments.
+            var_list: Which trainables: handles or names, a scope prefix, or a predicate.
+            has_aux: Whether `loss_fn` returns a pair.
+            global_step: A variable to advance with each applied update.
+            weight: Under accumulation, what this replica's micro-batch weighs. By default, the
+                weight of the loss's `global_mean`, or else the rows of the first array in `args`.
+        """
+
+        def loss() -> Any:
+            return check_loss(loss_fn(*args), has_aux)
+
+        def run() -> Any:
+            claim(self._name, self)
+            scale = self._scale()
+            if weight is None and self._accumulate > 1 and self._aggregation != "sum":
+                result = differentiate(with_weight(loss, has_aux, args), var_list, True, scale)
+                out, total = result.out[1]
+            else:
+                result = differentiate(loss, var_list, has_aux, scale)
+                out, total = result.out, self._total_weight(weight)
+            # For line searches. Averaging the parameters changes nothing but their gradient.
+            extra = {
+                "value": self._aggregated(out[0] if has_aux else out),
+                "value_fn": lambda p: self._aggregated(result.loss_at(self._aggregated(p, "mean"))),
+            }
+            self._apply(result.gradients, total, global_step, extra)
+            return out
+
+        return atomic(run)
+
+    def apply_gradients(
+        self,
+        gradients: Mapping[Any, Any],
+        *,
+        global_step: Variable | None = None,
+        weight: Any = None,
+        **extra_args: Any,
+    ) -> None:
+        """Take a step on `{name: gradient}`, where a gradient is an array or an `IndexedSlices`.
+
+        Inside `run`, these are the replica's own. Under loss scaling, they are those of
+        `scale_loss(loss)`. `extra_args` go to the Optax transformation.
+        """
+        if not isinstance(gradients, Mapping) or not gradients:
+            raise ValueError(f"Expected a dict from variable name to gradient, not {gradients!r}.")
+
+        def run() -> None:
+            claim(self._name, self)
+            self._apply(gradients, self._total_weight(weight), global_step, extra_args)
+
+        atomic(run)
+
+    def scale_loss(self, loss: Any) -> jax.Array:
+        """`loss` times the loss scale, for gradients that you give to `apply_gradients`."""
+        scale = self._scale()
+        return jnp.asarray(loss) if scale is None else loss * scale
+
+    def get_slot(self, variable: Variable | str, slot: str) -> Variable:
+        """A variable's slot. It exists once an update of the variable has been traced."""
+        name = variable if isinstance(variable, str) else variable.name
+        frame, prefix = current_frame(), self._slots.name_of(name, "")
+        if frame.find(prefix + slot) is None:
+            known = [
+                s.name.removeprefix(prefix) for s in frame.specs() if s.name.startswith(prefix)
+            ]
+            raise KeyError(
+                f"{self._name!r} has no slot {slot!r} for {name!r}.{did_you_mean(slot, known)} It "
+                f"has {known}; slots are made by the first update."
+            )
+        return handle_for(prefix + slot)
+
+    def _apply(
+        self,
+        given: Mapping[Any, Any],
+        weight: Any,
+        global_step: Variable | None,
+        extra: dict[str, Any],
+    ) -> None:
+        variables, gradients, rows = self._checked(given)
+        fuser = Fuser(list(variables.values()))
+        gradients, finite = fuser.join(gradients), None
+        if (scale := self._scale()) is not None:
+            gradients = {key: gradient / scale for key, gradient in gradients.items()}
+        gradients, rows = self._aggregated((gradients, rows))
+        if self._loss_scale is not None:
+            finite = jnp.stack([jnp.isfinite(g).all() for g in gradients.values()]).all()
+            if self._aggregation == "none":
+                finite = _over_replicas("min", finite)
+            adjust_scale(self._loss_scale, self._slots, finite)
+        step = Step(gradients, rows, finite)
+        if self._accumulate > 1:
+            weight = None if self._aggregation == "sum" else jnp.float32(weight)
+            step = accumulate(step, weight, self._accumulate, self._slots, variables, fuser)
+
+        iterations = self.iterations
+        update(self._tx, self._RULE, self._slots, variables, fuser, step, read(iterations), extra)
+        for counter in [iterations] if global_step is None else [iterations, global_step]:
+            write(counter, read(counter) + (1 if step.applies is None else step.applies))
+
+    def _checked(self, given: Mapping[Any, Any]) -> tuple[dict[str, Variable], Arrays, Arrays]:
+        """The variables by name, their dense gradients, and the rows that sparse ones touch."""
+        variables, gradients, rows = {}, {}, {}
+        for key, gradient in given.items():
+            variable = key if isinstance(key, Variable) else handle_for(key)
+            frame, spec = variable._resolve()
+            name = spec.name
+            if not variable.trainable:
+                raise ValueError(
+                    f"There is a gradient for {name!r}, which is frozen or not trainable. Leave it "
+                    "out, or declare it with trainable=True."
+                )
+            if spec.per_replica and frame.axis is None:
+                raise ValueError(f"Each replica has its own {name!r}: update it in `strategy.run`.")
+            if isinstance(gradient, PerReplica):
+                gradient = get_strategy().reduce(self._aggregation, gradient)
+            if isinstance(gradient, IndexedSlices):
+                gradient, touched = densify(spec, gradient)
+                if self._RULE.lazy_weights:
+                    rows[name] = touched
+            gradients[name] = convert(gradient, spec.dtype, name, cast=True)
+            variables[name] = variable
+            if gradients[name].shape != spec.shape:
+                raise ValueError(
+                    f"The gradient for {name!r} has shape {gradients[name].shape}, but the "
+                    f"variable has shape {spec.shape}."
+                )
+        return variables, gradients, rows
+
+    def _scale(self) -> jax.Array | None:
+        return None if self._loss_scale is None else current_scale(self._loss_scale, self._slots)
+
+    def _aggregated(self, tree: Any, how: str | None = None) -> Any:
+        if self._aggregation == "none":
+            return tree
+        return _over_replicas(how or self._aggregation, tree)
+
+    def _total_weight(self, weight: Any) -> Any:
+        if weight is not None and (self._accumulate == 1 or self._aggregation == "sum"):
+            raise ValueError(
+                "`weight` weighs the micro-batches of an accumulated mean, and would do nothing "
+                "here. To weigh rows or replicas, compute the loss with `jv.global_mean`."
+            )
+        return 1.0 if weight is None else _over_replicas("sum", jnp.float32(weight))
+
+
+def _over_replicas(how: str, tree: Any) -> Any:
+    axis = current_frame().axis
+    if axis is None or context.current().merging:
+        return tree
+    return COMBINERS[how].mapped(tree, axis)

@@ -1,0 +1,116 @@
+"""An optimizer's variables, and how an Optax state maps onto them."""
+
+import collections
+import functools
+from collections.abc import Callable, Container, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxvars._core.declare import library_variable
+from jaxvars._core.modes import Aggregation, Synchronization
+from jaxvars._core.variable import Variable, overwrite
+
+#: Identifies a leaf of an Optax state: its variable's name (None if it has none), and its slot.
+Place = tuple[str | None, str]
+
+_declare = functools.partial(library_variable, collections=("global", "optimizer"))
+
+
+def read(variable: Variable) -> jax.Array:
+    """This replica's copy."""
+    frame, spec = variable._resolve()
+    return frame.get(spec.name)
+
+
+def write(variable: Variable, value: jax.Array) -> None:
+    """Replace this replica's copy, whatever the variable's aggregation."""
+    frame, spec = variable._resolve()
+    if jnp.shape(value) != spec.shape:
+        raise ValueError(
+            f"The update would change the shape of {spec.name!r} from {spec.shape} to "
+            f"{jnp.shape(value)}. A constraint or an Optax rule must keep shapes."
+        )
+    overwrite(frame, spec, jnp.asarray(value, spec.dtype))
+
+
+class Slots:
+    """Declares the variables of the optimizer called `name`. `aliases` renames Optax's fields."""
+
+    def __init__(self, name: str, aliases: Mapping[str, str]) -> None:
+        self._name, self._aliases = name, aliases
+
+    def scalar(self, field: str, dtype: Any, start: float = 0) -> Variable:
+        return _declare(f"{self._name}/{field}", (), dtype, lambda: start)
+
+    def name_of(self, variable: str, slot: str) -> str:
+        return f"{self._name}/{variable}/{slot}"
+
+    def slot(
+        self, variable: Variable, slot: str, like: Any, start: Callable[[], Any] | None = None
+    ) -> Variable:
+        """A slot with the shape and dtype of `like`. It is replica-local if `variable` is."""
+        modes = {}
+        if variable.synchronization is Synchronization.ON_READ:
+            floats = jnp.issubdtype(like.dtype, jnp.inexact)
+            aggregation = variable.aggregation if floats else Aggregation.ONLY_FIRST_REPLICA
+            modes = {"synchronization": Synchronization.ON_READ, "aggregation": aggregation}
+        family = (f"{self._name}/{slot}", variable.name)
+        name = self.name_of(variable.name, slot)
+        return _declare(name, like.shape, like.dtype, start, slot=family, **modes)
+
+    def for_state(
+        self, tx: optax.GradientTransformation, variables: Mapping[str, Variable]
+    ) -> dict[Place, Variable]:
+        """A variable for each leaf of the state that `tx` keeps for `variables`."""
+
+        @functools.cache
+        def initial() -> dict[Place, Any]:
+            values = {name: v.initialized_value() for name, v in variables.items()}
+            return self.flatten(tx.init(values), variables)
+
+        shapes = {name: jax.ShapeDtypeStruct(v.shape, v.dtype) for name, v in variables.items()}
+        declared = {}
+        for place, like in self.flatten(jax.eval_shape(tx.init, shapes), variables).items():
+            owner, field = place
+            start = functools.partial(lambda place: initial()[place], place)
+            if owner is None:
+                name = f"{self._name}/{field}"
+                declared[place] = _declare(name, like.shape, like.dtype, start)
+            else:
+                declared[place] = self.slot(variables[owner], field, like, start)
+        return declared
+
+    def flatten(self, state: Any, names: Container[str]) -> dict[Place, Any]:
+        """The leaves of an Optax state, in order. A slot is named after the field that holds it.
+
+        Fields of one name, such as two steps' `count`, are told apart by their whole path.
+        """
+        leaves = [(*_split(path, names), leaf) for path, leaf in jax.tree.leaves_with_path(state)]
+        fields = collections.Counter(short for short, _ in {found[1:3] for found in leaves})
+        flat = {}
+        for owner, short, long, leaf in leaves:
+            field = self._aliases.get(short, short) if fields[short] == 1 else long
+            flat[owner, f"state_{field}" if field in _RESERVED else field] = leaf
+        return flat
+
+
+_RESERVED = frozenset(
+    "iterations loss_scale good_steps bad_steps micro_steps accumulated_weight "
+    "accumulated_gradient accumulated_rows".split()
+)
+
+
+def _split(path: tuple[Any, ...], names: Container[str]) -> tuple[str | None, str, str]:
+    """The variable that a path into an Optax state names, and a short and a long slot name."""
+    owners = [i for i, key in enumerate(path) if getattr(key, "key", None) in names]
+    rest = [key for i, key in enumerate(path) if i not in owners[-1:]]
+    fields = [i for i, key in enumerate(rest) if isinstance(key, jax.tree_util.GetAttrKey)]
+
+    def joined(keys: list[Any]) -> str:
+        return jax.tree_util.keystr(tuple(keys), simple=True, separator=".") or "state"
+
+    owner = path[owners[-1]].key if owners else None
+    return owner, joined(rest[fields[-1] if fields else 0 :]), joined(rest)

@@ -1,0 +1,31 @@
+"""Sparse gradients."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxvars._core.operations import OPERATIONS, scatter_operands
+from jaxvars._core.spec import Spec
+
+
+class IndexedSlices(NamedTuple):
+    """A gradient that is `values[i]` in row `indices[i]`, summed over repeats, and else zero.
+
+    >>> table = jv.variable(jnp.zeros((3, 1)), name="table")
+    >>> gradient = jv.IndexedSlices(jnp.array([2, 2]), jnp.array([[1.0], [3.0]]))
+    >>> jv.optim.SGD(1.0).apply_gradients({"table": gradient})
+    >>> table.tolist()
+    [[0.0], [0.0], [-4.0]]
+    """
+
+    indices: Any
+    values: Any
+
+
+def densify(spec: Spec, gradient: IndexedSlices) -> tuple[jax.Array, jax.Array]:
+    """The dense gradient, and how often each row is touched."""
+    indices, rows = scatter_operands(spec, "scatter_add", *gradient)
+    add = OPERATIONS["scatter_add"]
+    dense = add(jnp.zeros(spec.shape, spec.dtype), indices, rows)
+    return dense, add(jnp.zeros(spec.shape[0], jnp.float32), indices, 1.0)

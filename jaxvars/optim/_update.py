@@ -1,0 +1,99 @@
+"""Running an Optax transformation on variables, and writing what it gives."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxvars._core.fusing import Arrays, Fuser
+from jaxvars._core.variable import Variable
+from jaxvars.optim._accumulation import Step
+from jaxvars.optim._slots import Place, Slots, read, write
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """What is known about a transformation. Of an arbitrary one, nothing is."""
+
+    #: It treats each element alone, so it may run on joined arrays. It takes the keyword `step`.
+    elementwise: bool = False
+    #: Whether a sparse gradient leaves the rows that it does not touch as they are: in the
+    #: variable, and in its slots. Otherwise those rows have a gradient of zero.
+    lazy_weights: bool = False
+    lazy_slots: bool = False
+    #: Slot names for the fields of its state.
+    slot_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+def update(
+    tx: optax.GradientTransformationExtraArgs,
+    rule: Rule,
+    slots: Slots,
+    variables: Mapping[str, Variable],
+    fuser: Fuser,
+    step: Step,
+    iterations: jax.Array,
+    extra: dict[str, Any],
+) -> None:
+    """Update `variables` and their slots, if the step applies."""
+    declared = slots.for_state(tx, variables)
+    weights = {name: read(variable) for name, variable in variables.items()}
+    state = {place: read(variable) for place, variable in declared.items()}
+    if rule.elementwise:
+        joined = fuser.join(weights), _by_slot(fuser.join, state)
+        new_weights, new_state = _run(tx, slots, step.gradients, *joined, {"step": iterations})
+        new_weights, new_state = fuser.split(new_weights), _by_slot(fuser.split, new_state)
+    else:
+        gradients = fuser.split(step.gradients)
+        extra = {"grad": gradients, **extra} if "value_fn" in extra else extra
+        new_weights, new_state = _run(tx, slots, gradients, weights, state, extra)
+
+    def touched_rows(name: str | None, new: jax.Array, old: jax.Array) -> jax.Array:
+        if name not in step.rows:
+            return new
+        return jnp.where((step.rows[name] > 0).reshape(-1, *[1] * (new.ndim - 1)), new, old)
+
+    def keep(variable: Variable, new: jax.Array, old: jax.Array) -> None:
+        # Selected, not branched on, so that a rule or a constraint may hold collectives.
+        write(variable, new if step.applies is None else jnp.where(step.applies, new, old))
+
+    for name, variable in variables.items():
+        new = touched_rows(name, new_weights[name], weights[name])
+        keep(variable, variable.constraint(new) if variable.constraint else new, weights[name])
+    for place, variable in declared.items():
+        new = touched_rows(place[0] if rule.lazy_slots else None, new_state[place], state[place])
+        keep(variable, new, state[place])
+
+
+def _run(
+    tx: optax.GradientTransformationExtraArgs,
+    slots: Slots,
+    gradients: Arrays,
+    weights: Arrays,
+    state: Mapping[Place, jax.Array],
+    extra: dict[str, Any],
+) -> tuple[Arrays, dict[Place, jax.Array]]:
+    template = jax.eval_shape(tx.init, weights)
+    leaves = [state[place] for place in slots.flatten(template, weights)]
+    gradients = {key: gradients[key].astype(weight.dtype) for key, weight in weights.items()}
+    updates, new = tx.update(
+        gradients, jax.tree.unflatten(jax.tree.structure(template), leaves), weights, **extra
+    )
+    return optax.apply_updates(weights, updates), slots.flatten(new, weights)
+
+
+def _by_slot(convert: Any, state: Mapping[Place, jax.Array]) -> dict[Place, jax.Array]:
+    """Join or split each kind of slot. Values that belong to no variable pass through."""
+    kinds: dict[str, Arrays] = {}
+    result: dict[Place, jax.Array] = {}
+    for (owner, slot), value in state.items():
+        if owner is None:
+            result[owner, slot] = value
+        else:
+            kinds.setdefault(slot, {})[owner] = value
+    for slot, arrays in kinds.items():
+        result.update({(owner, slot): value for owner, value in convert(arrays).items()})
+    return result
