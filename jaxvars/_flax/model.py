@@ -1,0 +1,95 @@
+"""What the Linen and NNX bridges share."""
+
+import abc
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxvars._core import context
+from jaxvars._core.collectives import COMBINERS
+from jaxvars._core.convert import convert
+from jaxvars._core.declare import library_variable
+from jaxvars._core.fusing import Fuser
+from jaxvars._core.lookup import claim, handle_for
+from jaxvars._core.modes import Aggregation, Synchronization
+from jaxvars._core.scopes import full_name
+from jaxvars._core.store import atomic, current_frame
+from jaxvars._core.variable import Variable
+
+PARAMS, BATCH_STATS = "params", "batch_stats"
+
+
+class FlaxModel(abc.ABC):
+    """A Flax module whose variables are jaxvars variables. `from_flax` makes one."""
+
+    def __init__(self, module: Any, name: str) -> None:
+        self._module, self._name = module, full_name("", name)
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def __call__(self, *args: Any, method: Any = None, **kwargs: Any) -> Any:
+        """Call the module, or the one of its methods that `method` names."""
+
+        def run() -> Any:
+            claim(self._name, self)
+            return self._call(method, args, kwargs)
+
+        return atomic(run)
+
+    @abc.abstractmethod
+    def to_flax(self, state: Mapping[str, Any] | None = None) -> Any:
+        """The values in `state`, or else in the current store, as plain Flax has them.
+
+        That is a dict of collections for Linen, and a new module for NNX.
+        """
+
+    @abc.abstractmethod
+    def _call(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def _name_of(self, path: Iterable[Any]) -> str:
+        return "/".join([self._name, *map(str, path)])
+
+    def _declare(self, name: str, kind: str, like: Any, start: Callable[[], Any]) -> Any:
+        """Declare a variable of the Flax collection `kind`."""
+        floats = jnp.issubdtype(like.dtype, jnp.inexact)
+        # Other collections, such as a decoder's cache, may hold rows, which must not be averaged.
+        aggregation = Aggregation.MEAN if kind == BATCH_STATS and floats else Aggregation.NONE
+        return library_variable(
+            name,
+            like.shape,
+            like.dtype,
+            start,
+            trainable=kind == PARAMS and floats,
+            aggregation=aggregation,
+            collections=("global", f"flax/{kind}"),
+        )
+
+
+def value_in(state: Mapping[str, Any] | None, name: str) -> jax.Array:
+    return handle_for(name).read_value() if state is None else jnp.asarray(state[name])
+
+
+def write_back(changes: Iterable[tuple[Any, jax.Array]]) -> None:
+    """Assign what a module changed. Its averaged statistics share one collective."""
+    axis, averaged, values = current_frame().axis, [], {}
+    for variable, value in changes:
+        if (
+            axis is not None
+            and isinstance(variable, Variable)
+            and variable.aggregation is Aggregation.MEAN
+            and variable.synchronization is Synchronization.ON_WRITE
+        ):
+            averaged.append(variable)
+            values[variable.name] = convert(value, variable.dtype, variable.name, cast=True)
+        else:
+            variable.assign(jnp.asarray(value, variable.dtype))
+    if axis is not None and averaged:
+        fuser = Fuser(averaged)
+        means = fuser.split(COMBINERS["mean"].mapped(fuser.join(values), axis))
+        with context.scope("batch statistics", merging=True):
+            for variable in averaged:
+                variable.assign(means[variable.name])

@@ -1,0 +1,77 @@
+"""Creators that observe, share, freeze and cast."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxvars._core.context import Creator
+from jaxvars._core.declare import get_variable
+from jaxvars._core.store import current_frame
+from jaxvars.creators._support import Derived, Match, is_weight, matcher
+
+
+def observe(callback: Callable[[Any], Any]) -> Creator:
+    """Call `callback(variable)` for each variable that is created, and not merely found.
+
+    >>> seen = []
+    >>> with jv.variable_creator_scope(jv.creators.observe(seen.append)):
+    ...     _ = jv.variable(1.0, name="w")
+    >>> [v.name for v in seen]
+    ['w']
+    """
+
+    def creator(next_creator: Creator, **kwargs: Any) -> Any:
+        is_new = current_frame().find(kwargs["name"]) is None
+        variable = next_creator(**kwargs)
+        if is_new:
+            callback(variable)
+        return variable
+
+    return creator
+
+
+def share(names: Mapping[str, str] | Callable[[str], str] | None = None) -> Creator:
+    """Give declarations of one name one variable, after renaming them by `names`.
+
+    >>> with jv.variable_creator_scope(jv.creators.share({"decoder/table": "encoder/table"})):
+    ...     [jv.get_variable(f"{part}/table", (2,)).name for part in ("decoder", "encoder")]
+    ['encoder/table', 'encoder/table']
+    """
+
+    def creator(next_creator: Creator, *, name: str, initial_value: Any, **kwargs: Any) -> Any:
+        name = names(name) if callable(names) else (names or {}).get(name, name)
+        # A creator's own declarations are shared when repeated.
+        return get_variable(name, initializer=lambda *_: initial_value(), **kwargs)
+
+    return creator
+
+
+def freeze(match: Match = None) -> Creator:
+    """Declare the matching variables as not trainable. It works on an existing state too."""
+    matches = matcher(match)
+
+    def creator(next_creator: Creator, **kwargs: Any) -> Any:
+        if matches(kwargs["name"]):
+            kwargs["trainable"] = False
+        return next_creator(**kwargs)
+
+    return creator
+
+
+def cast(dtype: Any, match: Match = None) -> Creator:
+    """Compute with the matching trainables in `dtype`. They are stored and updated as declared.
+
+    >>> with jv.variable_creator_scope(jv.creators.cast(jnp.float16)):
+    ...     print((jv.variable(1.0, name="w") * 2).dtype)
+    float16
+    """
+    matches, dtype = matcher(match), jnp.dtype(dtype)
+
+    def creator(next_creator: Creator, **kwargs: Any) -> Any:
+        variable = next_creator(**kwargs)
+        if not (is_weight(kwargs) and matches(kwargs["name"])):
+            return variable
+        return Derived(variable, dtype, lambda: jnp.asarray(variable))
+
+    return creator
