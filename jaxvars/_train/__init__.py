@@ -1,0 +1,1 @@
+"""The `jaxvars train` command: config, data, loop and run folder."""

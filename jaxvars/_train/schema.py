@@ -1,0 +1,95 @@
+"""The keys of a training config, with their types and defaults."""
+
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import Field, PositiveInt
+
+from jaxvars._core.errors import did_you_mean
+
+
+class ConfigError(ValueError):
+    """A mistake in what the user asked for. The command prints it and exits with status 2."""
+
+
+class _Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False
+    )
+
+
+class DataConfig(_Section):
+    name: Literal["digits"] = "digits"
+    holdout: Annotated[float, Field(gt=0, lt=1)] = 0.2
+
+
+class ModelConfig(_Section):
+    name: Literal["mlp"] = "mlp"
+    hidden: list[PositiveInt] = [128, 128]
+
+
+class OptimizerConfig(_Section):
+    name: Literal["adam", "adamw", "sgd"] = "adam"
+    learning_rate: Annotated[float, Field(gt=0)] = 1e-3
+    schedule: Literal["constant", "cosine"] = "constant"
+    momentum: Annotated[float, Field(ge=0, lt=1)] | None = None
+    weight_decay: Annotated[float, Field(ge=0)] | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _keys_fit_the_rule(self) -> "OptimizerConfig":
+        for key, rule in (("momentum", "sgd"), ("weight_decay", "adamw")):
+            if getattr(self, key) is not None and self.name != rule:
+                raise ValueError(f"{key} applies only to {rule}, but the name is {self.name}")
+        return self
+
+
+class Config(_Section):
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    steps: Annotated[int, Field(ge=0, lt=2**31)] = 1000
+    replicas: Annotated[int, Field(ge=1, le=1024)] = 1
+    batch_size: PositiveInt = 64
+    log_every: PositiveInt = 100
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+
+
+def validate(values: dict[Any, Any]) -> Config:
+    """`values` as a config, or an error with a line for each mistake."""
+    try:
+        return Config.model_validate(values)
+    except pydantic.ValidationError as error:
+        raise ConfigError("\n".join(map(_explain, error.errors()))) from None
+
+
+def keys_of(section: type[_Section] = Config, prefix: str = "") -> list[str]:
+    """Every valid key, dotted."""
+    keys = []
+    for name, field in section.model_fields.items():
+        keys.append(prefix + name)
+        if isinstance(field.default, _Section):
+            keys += keys_of(type(field.default), f"{prefix}{name}.")
+    return keys
+
+
+def _explain(problem: Any) -> str:
+    key, value = ".".join(map(str, problem["loc"])), problem["input"]
+    if problem["type"] in ("extra_forbidden", "invalid_key"):
+        while isinstance(value, dict) and len(value) == 1:  # A misspelt section, with its key.
+            ((inner, value),) = value.items()
+            key += f".{inner}"
+        return f"Unknown key {key!r}.{_suggestion(key)}"
+    if problem["type"] == "model_type":
+        inside = [known for known in keys_of() if known.startswith(f"{key}.")]
+        return f"{key!r} is a section, not a value. Its keys are {', '.join(inside)}."
+    if problem["type"] == "value_error":
+        return f"In {key!r}: {problem['ctx']['error']}."
+    return f"Bad value {value!r:.60} for {key!r}. {problem['msg']}."
+
+
+def _suggestion(key: str) -> str:
+    keys = keys_of()
+    misplaced = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    if len(misplaced) == 1:
+        return f" Did you mean {misplaced[0]!r}?"
+    return did_you_mean(key.lower(), keys) or f" The keys are {', '.join(keys)}."
