@@ -15,5 +15,6 @@ model:
 
 optimizer:
   name: adam
-  learning_rate: 0.003
+  learning_rate: 0.01
+  weight_decay: 0.1
   schedule: cosine

@@ -87,7 +87,7 @@ def _cond(eqn: core.JaxprEqn, inputs: Marks, axis: str) -> Marks:
     outputs = [choice] * len(eqn.outvars)
     for branch in eqn.params["branches"]:
         if choice:
-            _refuse_collectives(branch.jaxpr, axis, "cond")
+            _refuse_collectives(branch.jaxpr, axis, eqn)
         outputs = _either(outputs, may_differ(branch.jaxpr, operands, axis))
     return outputs
 
@@ -121,22 +121,23 @@ def _while(eqn: core.JaxprEqn, inputs: Marks, axis: str) -> Marks:
         carry = merged
     if not any(may_differ(test, test_consts + carry, axis)):
         return carry
-    _refuse_collectives(test, axis, "while_loop")
-    _refuse_collectives(body, axis, "while_loop")
+    _refuse_collectives(test, axis, eqn)
+    _refuse_collectives(body, axis, eqn)
     return [True] * carried
 
 
 _CONTROL_FLOW = {"cond": _cond, "scan": _scan, "while": _while}
 
 
-def _refuse_collectives(jaxpr: core.Jaxpr, axis: str, construct: str) -> None:
+def _refuse_collectives(jaxpr: core.Jaxpr, axis: str, construct: core.JaxprEqn) -> None:
     for eqn in all_equations(jaxpr):
         if uses_axis(eqn, axis) and eqn.primitive.name not in _SILENT:
             write = re.search(f"{WRITE_SCOPE}([^:]+):", str(eqn.source_info.name_stack))
             what = f"The aggregated write to {write[1]!r}" if write else f"`{eqn.primitive.name}`"
+            lines = (source_info_util.summarize(e.source_info) for e in (eqn, construct))
             raise ValueError(
-                f"{what} at {source_info_util.summarize(eqn.source_info)} needs every replica, but "
-                f"is under a `{construct}` whose condition may differ between them, so it could "
-                "hang. Make the condition the same everywhere with `all_reduce`, or move this "
-                "outside and select its operand with `jnp.where`."
+                f"{what} at {next(filter(None, lines), 'an unknown line')} needs every replica, "
+                f"but is under a `{construct.primitive.name}` whose condition may differ between "
+                "them, so it could hang. Make the condition the same everywhere with `all_reduce`, "
+                "or move this outside and select its operand with `jnp.where`."
             )

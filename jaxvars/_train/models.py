@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import jax
+import optax
 from flax import linen
 
 from jaxvars import optim
@@ -16,7 +17,8 @@ class MLP(linen.Module):
     @linen.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         for width in self.hidden:
-            x = linen.relu(linen.Dense(width)(x))
+            # Smooth: at a ReLU's kink, rounding would set runs on 1 and N replicas apart.
+            x = linen.gelu(linen.Dense(width)(x))
         return linen.Dense(self.classes)(x)
 
 
@@ -25,5 +27,8 @@ def make_optimizer(config: OptimizerConfig, steps: int) -> optim.Optimizer:
     rate = (
         optim.schedules.cosine_decay(peak, max(steps, 1)) if config.schedule == "cosine" else peak
     )
-    rule = {"adam": optim.Adam, "adamw": optim.AdamW, "sgd": optim.SGD}[config.name]
-    return rule(rate, **config.model_dump(include={"momentum", "weight_decay"}, exclude_none=True))
+    if config.name == "adam":
+        return optim.AdamW(rate, beta1=config.momentum, weight_decay=config.weight_decay)
+    decay = optax.add_decayed_weights(config.weight_decay)
+    steps_down = optax.scale_by_learning_rate(rate)
+    return optim.Optimizer(optax.chain(optax.trace(config.momentum), decay, steps_down))

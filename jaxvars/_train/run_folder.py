@@ -23,7 +23,7 @@ class RunFolder:
             self.previous = _new_folder(self.path / "previous") if earlier else None
             for file in earlier:
                 (self.path / file).rename(Path(self.previous or "", file))
-            resolved = config.model_dump(exclude_none=True)
+            resolved = config.model_dump()
             (self.path / CONFIG).write_text(yaml.safe_dump(resolved, sort_keys=False))
             (self.path / CURVE).touch()
         except OSError as error:

@@ -29,18 +29,11 @@ class ModelConfig(_Section):
 
 
 class OptimizerConfig(_Section):
-    name: Literal["adam", "adamw", "sgd"] = "adam"
+    name: Literal["adam", "sgd"] = "adam"
     learning_rate: Annotated[float, Field(gt=0)] = 1e-3
     schedule: Literal["constant", "cosine"] = "constant"
-    momentum: Annotated[float, Field(ge=0, lt=1)] | None = None
-    weight_decay: Annotated[float, Field(ge=0)] | None = None
-
-    @pydantic.model_validator(mode="after")
-    def _keys_fit_the_rule(self) -> "OptimizerConfig":
-        for key, rule in (("momentum", "sgd"), ("weight_decay", "adamw")):
-            if getattr(self, key) is not None and self.name != rule:
-                raise ValueError(f"{key} applies only to {rule}, but the name is {self.name}")
-        return self
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
 
 
 class Config(_Section):
@@ -82,8 +75,6 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "model_type":
         inside = [known for known in keys_of() if known.startswith(f"{key}.")]
         return f"{key!r} is a section, not a value. Its keys are {', '.join(inside)}."
-    if problem["type"] == "value_error":
-        return f"In {key!r}: {problem['ctx']['error']}."
     return f"Bad value {value!r:.60} for {key!r}. {problem['msg']}."
 
 
