@@ -1,0 +1,135 @@
+"""The trace-time check that mirrored copies never drift, and replicas never hang."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxvars as jv
+from tests.helpers import KEY, mirrored
+
+AXIS = "replica"
+
+
+def index():
+    return lax.axis_index(AXIS).astype(jnp.float32)
+
+
+def groups():
+    return [[replica] for replica in range(lax.axis_size(AXIS))]
+
+
+def shifted(x):
+    """A value that only reaches the first part of the carry on the loop's third turn."""
+    return lax.scan(lambda c, _: ((c[1], c[2], x), None), (0.0, 0.0, 0.0), length=3)[0][0]
+
+
+DIFFERING = {
+    "data": lambda x: x,
+    "grouped psum": lambda x: lax.psum(x, AXIS, axis_index_groups=groups()),
+    "psum over a vmap axis": lambda x: jax.vmap(lambda y: lax.psum(y, "i"), axis_name="i")(x[None])[
+        0
+    ],
+    "axis_index in scan": lambda x: lax.scan(lambda c, _: (c + index(), None), 0.0, length=2)[0],
+    "late in a scan": shifted,
+    "ppermute": lambda x: lax.ppermute(jnp.float32(1), AXIS, [(0, 0)]),
+    "callback": lambda x: jax.pure_callback(lambda: np.float32(0), jnp.float32(0)),
+    "cond on data": lambda x: lax.cond(x > 0, lambda: 1.0, lambda: 2.0),
+    "while on data": lambda x: lax.while_loop(lambda c: c < x, lambda c: c + 1, 0.0),
+    "custom derivative": jax.nn.relu,
+    "random": lambda x: jax.random.uniform(jv.next_key()),
+    "on_read": lambda x: jv.variable(0.0, name="own", synchronization="on_read").read_value(),
+}
+UNIFORM = {
+    "constant": (lambda x: 3.0, 3),
+    "scan counter": (
+        lambda x: lax.scan(lambda c, _: ((c[0] + 1, c[1] + x), x), (0.0, x), length=3)[0][0],
+        3,
+    ),
+    "while counter": (
+        lambda x: lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] + x), (0.0, x))[0],
+        3,
+    ),
+    "pmean in cond": (
+        lambda x: lax.cond(lax.psum(x, AXIS) > 0, lambda: lax.pmean(x, AXIS), lambda: 0.0),
+        2.5,
+    ),
+    "pmean in remat": (jax.checkpoint(lambda x: lax.pmean(x, AXIS)), 2.5),
+    "pmax in jit": (lambda x: jax.jit(lambda x: (x, lax.pmax(x, AXIS)))(x)[1], 4),
+    "all_gather": (lambda x: lax.all_gather(x, AXIS)[1], 2),
+}
+
+
+def assigning(strategy, compute):
+    def step(x):
+        jv.variable(0.0, name="v").assign(compute(x))
+
+    x = np.arange(1.0, strategy.num_replicas_in_sync + 1)
+    return jv.transform(lambda: strategy.run(step, (strategy.distribute_values(list(x)),)))
+
+
+@pytest.mark.parametrize("replicas", [1, 4])
+@pytest.mark.parametrize("source", DIFFERING)
+def test_a_value_that_may_differ_is_refused(source, replicas):
+    with pytest.raises(
+        ValueError, match=r"'v' at .*test_drift.py:\d+ may differ.*all_reduce.*aggreg"
+    ):
+        assigning(mirrored(replicas), DIFFERING[source]).init(KEY)
+
+
+@pytest.mark.parametrize("source", UNIFORM)
+def test_a_value_that_cannot_differ_is_written_with_no_added_collective(source, strategy):
+    compute, expected = UNIFORM[source]
+    t = assigning(strategy, compute)
+    state = jax.jit(t.apply)(t.init(KEY))[1]
+    assert [float(shard.data) for shard in state["v"].addressable_shards] == [expected] * 4
+    alone = jax.make_jaxpr(compute, axis_env=[(AXIS, 4)])(1.0)
+    assert str(jax.make_jaxpr(t.apply)(state)).count("psum") == str(alone).count("psum")
+
+
+def total():
+    return jv.variable(0.0, name="total", aggregation="sum")
+
+
+HANGING = {
+    "psum in cond": (lambda x: lax.cond(x > 1, lambda: lax.psum(x, AXIS), lambda: x), "`psum`"),
+    "psum in while": (
+        lambda x: lax.while_loop(lambda c: c < x, lambda c: c + lax.psum(x, AXIS), 0.0),
+        "`psum`",
+    ),
+    "nested": (
+        lambda x: lax.cond(x > 1, jax.jit(jax.checkpoint(jv.global_mean)), lambda x: x, x),
+        "`psum`",
+    ),
+    "write in cond": (
+        lambda x: jv.cond(x > 1, lambda: total().assign(x), lambda: x),
+        "write to 'total'",
+    ),
+    "write in while": (
+        lambda x: jv.while_loop(lambda c: c < x, lambda c: c + total().assign(x), 0.0),
+        "write to 'total'",
+    ),
+}
+
+
+@pytest.mark.parametrize("replicas", [1, 4])
+@pytest.mark.parametrize("case", HANGING)
+def test_a_collective_under_a_differing_condition_is_refused(case, replicas):
+    strategy, (step, culprit) = mirrored(replicas), HANGING[case]
+    with pytest.raises(ValueError, match=rf"{culprit} at .*test_drift.py:\d+.* could hang"):
+        strategy.run(step, (strategy.distribute_values([1.0] * replicas),))
+
+
+def test_a_constant_written_under_a_differing_condition_is_refused(strategy):
+    v = jv.variable(0.0, name="v")
+    parts = strategy.distribute_values([True, False, True, True])
+    with pytest.raises(ValueError, match=r"'v'.*under a condition"):
+        strategy.run(lambda flag: jv.cond(flag, lambda: v.assign(1.0), lambda: v), (parts,))
+
+
+def test_a_local_write_under_a_differing_condition_is_allowed(strategy):
+    hits = jv.metrics.Sum()
+    parts = strategy.distribute_values([True, False, True, True])
+    strategy.run(lambda flag: jv.cond(flag, lambda: hits.update(1), lambda: None), (parts,))
+    assert hits.result() == 3

@@ -1,0 +1,127 @@
+"""The ready-made creators, on a model that knows nothing of them."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxvars as jv
+from tests.helpers import KEY
+
+X = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
+
+
+def model(x):
+    for name in ("encoder", "decoder"):
+        with jv.variable_scope(name):
+            x = jnp.tanh(x @ jv.get_variable("w", (4, 4)) + jv.get_variable("b", (4,)))
+    return x
+
+
+def trainer(strategy, net, after=lambda: None):
+    optimizer = jv.optim.AdamW(0.1, weight_decay=0.5)
+
+    def step(x):
+        optimizer.minimize(lambda: ((net(x) - x) ** 2).mean())
+        after()
+
+    return jv.transform(lambda: strategy.run(step, (strategy.distribute_batch(X),)))
+
+
+def changed(before, after):
+    names = [name for name in before if name.startswith(("encoder", "decoder"))]
+    return sorted(name for name in names if (before[name] != after[name]).any())
+
+
+def test_observe_reports_each_new_variable_once():
+    seen = []
+    observed = jv.function(jv.with_creator(model, jv.creators.observe(seen.append)))
+    observed(X), observed(X), observed(X[:2])
+    assert [v.name for v in seen] == ["encoder/w", "encoder/b", "decoder/w", "decoder/b"]
+
+
+def test_share_ties_weights_and_sums_their_gradients():
+    tied = jv.with_creator(model, jv.creators.share(lambda name: name.partition("/")[2]))
+    t = jv.transform(jv.grad(lambda: tied(X).sum()))
+    state = t.init(KEY)
+
+    def plain(p):
+        return jnp.tanh(jnp.tanh(X @ p["w"] + p["b"]) @ p["w"] + p["b"]).sum()
+
+    chex.assert_trees_all_close(t.apply(state)[0], jax.grad(plain)(dict(state)), rtol=1e-5)
+
+
+def test_freezing_an_existing_state_stops_weight_decay_too(strategy):
+    train = trainer(strategy, model)
+    before = jax.jit(train.apply)(train.init(KEY))[1]
+    frozen = trainer(strategy, jv.with_creator(model, jv.creators.freeze("encoder")))
+    assert changed(before, jax.jit(frozen.apply)(before)[1]) == ["decoder/b", "decoder/w"]
+    assert list(frozen.init_from(before, KEY).trainable()) == ["decoder/b", "decoder/w"]
+
+
+def test_cast_computes_in_one_dtype_and_stores_in_another(store):
+    half = jv.with_creator(model, jv.creators.cast(jnp.bfloat16))
+    x = X.astype(jnp.bfloat16)
+    assert jv.function(half)(x).dtype == jnp.bfloat16
+    gradients = jv.grad(lambda: half(x).sum())()
+    assert {g.dtype for g in (*gradients.values(), *store.state.values())} == {jnp.dtype("float32")}
+
+
+def test_a_cast_variable_is_never_stale():
+    with jv.variable_creator_scope(jv.creators.cast(jnp.float16)):
+        w = jv.variable(1.0, name="w")
+    jv.optim.SGD(0.25).minimize(lambda: w * w)
+    assert float(w) == 0.5
+    with pytest.raises(AttributeError, match="'w' with a value derived"):
+        w.assign(0.0)
+
+
+def test_lora_trains_only_its_factors_and_merges_for_export(strategy):
+    plain, lora = jv.transform(model), jv.creators.LoRA(rank=2, alpha=4)
+    pretrained, adapted = plain.init(jax.random.key(5), X), jv.with_creator(model, lora)
+    train = trainer(strategy, adapted)
+    first = train.init_from(pretrained.to_dict(), KEY)
+    predict = jv.transform(adapted).apply
+    chex.assert_trees_all_close(
+        np.asarray(predict(first, X)[0]), plain.apply(pretrained, X)[0], atol=1e-6
+    )
+
+    last = jax.jit(train.apply)(first)[1]
+    assert changed(first, last) == [f"{p}/w/lora_{f}" for p in ("decoder", "encoder") for f in "ab"]
+    merged, values = plain.init_from(lora.merge(last), KEY, X), last.to_dict()
+    expected = values["encoder/w"] + 2 * values["encoder/w/lora_a"] @ values["encoder/w/lora_b"]
+    np.testing.assert_allclose(merged["encoder/w"], expected, atol=1e-6)
+    np.testing.assert_allclose(plain.apply(merged, X)[0], predict(last, X)[0], atol=1e-6)
+
+
+def test_moving_averages_start_at_loaded_weights_and_evaluate_in_their_scope(strategy):
+    plain, average = jv.transform(model), jv.creators.MovingAverage(0.75)
+    expected = plain.init(jax.random.key(5), X).to_dict()
+    train = trainer(strategy, jv.with_creator(model, average), average.update)
+    state, apply = train.init_from(expected, KEY), jax.jit(train.apply)
+    for _ in range(3):
+        state = apply(state)[1]
+        expected = {n: 0.75 * old + 0.25 * np.asarray(state[n]) for n, old in expected.items()}
+
+    @jv.transform
+    def evaluate():
+        with average.scope():
+            return model(X)
+
+    reference = plain.apply(plain.init_from(expected, KEY, X), X)[0]
+    np.testing.assert_allclose(evaluate.apply(state)[0], reference, atol=1e-6)
+    with pytest.raises(ValueError, match="'encoder/w' has no moving average"):
+        evaluate.init(KEY)
+
+
+def test_the_averaging_scope_is_read_only():
+    average = jv.creators.MovingAverage(0.5)
+    with jv.variable_creator_scope(average):
+        w = jv.variable(1.0, name="w")
+    with average.scope():
+        with pytest.raises(ValueError, match="'w' in a read-only scope"):
+            w.assign(2.0)
+        with pytest.raises(ValueError, match="read-only scope"):
+            jv.optim.SGD(1.0).apply_gradients({"w": 1.0})
+    assert float(w) == 1
