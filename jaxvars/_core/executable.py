@@ -44,7 +44,8 @@ class Executable:
             new = buffers.flush()
             return outputs[:count], [place(new[block], block, mesh) for block in written]
 
-        binding = (tuple(program.keys), tuple(program.positions), writes, blocks, mesh)
+        contents = tuple(block.specs for block in blocks)
+        binding = (tuple(program.keys), tuple(program.positions), writes, contents, mesh)
         self._step = compile_once(step, program.jaxpr, binding) if jit else step
 
     def __call__(
@@ -54,7 +55,9 @@ class Executable:
         for block in self._visitors:
             if arrays[block].sharding != self._destination:
                 arrays[block] = jax.device_put(arrays[block], self._destination)
-        outputs, new = self._step([arrays[block] for block in self._blocks], self._consts, args)
+        outputs, new = self._step(
+            [arrays[block] for block in self._blocks], self._consts, tuple(args)
+        )
         if self._may_fail:  # A callback's error surfaces late, and must not end up in the store.
             jax.block_until_ready((outputs, new))
         return self._skeleton.fill(outputs), dict(zip(self._written, new, strict=True))

@@ -1,7 +1,7 @@
 """`function`: compiling against the current store."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
@@ -10,13 +10,14 @@ from jaxvars._core import context
 from jaxvars._core.executable import Executable
 from jaxvars._core.staging import stage
 from jaxvars._core.store import StoreFrame, current_frame
-from jaxvars._core.trees import Skeleton, is_data, partition
+from jaxvars._core.trees import is_data, partition
 from jaxvars._core.variable import Variable
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _TRACES_KEPT = 64
+_config: Any = jax.config
 
 
 class _Trace(NamedTuple):
@@ -44,8 +45,7 @@ def function(fn: Callable[P, T]) -> Callable[P, T]:
         store = current_frame()
         if not isinstance(store, StoreFrame) or not store.is_current():
             return fn(*args, **kwargs)  # Whatever encloses this call compiles it.
-        data, skeleton = partition((args, kwargs), is_data)
-        key = _signature(data, skeleton)
+        data, key = _split(args, kwargs)
         with store.lock:
             known = store.traces.setdefault(call, {})
             try:
@@ -59,7 +59,7 @@ def function(fn: Callable[P, T]) -> Callable[P, T]:
                 out, new = trace.executable(store.arrays, data)
                 store.keep(trace.executable, new)
                 return out
-            out, known[key] = _first_call(store, fn, data, skeleton, trace)
+            out, known[key] = _first_call(store, fn, (args, kwargs), trace)
             if len(known) > _TRACES_KEPT:
                 del known[next(iter(known))]
             return out
@@ -70,10 +70,11 @@ def function(fn: Callable[P, T]) -> Callable[P, T]:
 def _first_call(
     store: StoreFrame,
     fn: Callable[..., T],
-    data: list[Any],
-    skeleton: Skeleton,
+    arguments: Any,
     previous: _Trace | None,
 ) -> tuple[T, _Trace]:
+    data, skeleton = partition(arguments, is_data)
+
     def flat(*data: Any) -> T:
         args, kwargs = skeleton.fill(data)
         return fn(*args, **kwargs)
@@ -91,11 +92,20 @@ def _first_call(
     return out, _Trace(executable, population, bool(unnamed))
 
 
-def _signature(data: list[Any], skeleton: Skeleton) -> Hashable:
+def _split(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Sequence[Any], Hashable]:
+    """The arguments to trace, and all that a trace depends on. This runs on every call."""
+    ambient = (
+        context.current().fingerprint(),
+        _config.jax_enable_x64,
+        _config.jax_default_matmul_precision,
+    )
+    if not kwargs:
+        types = [x.aval for x in args if isinstance(x, jax.Array)]  # type: ignore[attr-defined]
+        if len(types) == len(args):
+            return args, (*ambient, *types)
+    data, skeleton = partition((args, kwargs), is_data)
     static = [
         (leaf._spec, leaf._home, leaf.constraint) if isinstance(leaf, Variable) else leaf
         for leaf in skeleton.leaves
     ]
-    settings = (jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision)  # type: ignore[attr-defined]
-    scopes = context.current().fingerprint()
-    return (skeleton.treedef, settings, scopes, *static, *map(jax.typeof, data))
+    return data, (*ambient, skeleton.treedef, *static, *map(jax.typeof, data))

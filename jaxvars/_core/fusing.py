@@ -32,10 +32,12 @@ class Fuser:
             for key, block in self.blocks.items()
         }
 
-    def split(self, joined: Mapping[str, jax.Array]) -> Arrays:
+    def split(self, joined: Mapping[str, jax.Array], *, rejoined: bool = True) -> Arrays:
+        """The inverse of `join`. `rejoined` says that the parts will only be joined again."""
         arrays = {}
         for key, block in self.blocks.items():
-            parts = block.split(joined[key]) if block.packed else [joined[key]]
+            split = block.split if rejoined else block.unpack
+            parts = split(joined[key]) if block.packed else [joined[key]]
             for spec, part in zip(block.specs, parts, strict=True):
                 arrays[spec.name] = part.reshape(spec.shape)
         return arrays

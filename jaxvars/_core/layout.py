@@ -21,7 +21,8 @@ class Layout:
         self.blocks = tuple(plan_blocks(self.specs.values()))
         self.places = {name: block for block in self.blocks for name in block.index}
         self.mesh = mesh or mesh_of(self.blocks)
-        self._hash = hash((self.blocks, self.mesh))
+        self._contents = (tuple(block.specs for block in self.blocks), self.mesh)
+        self._hash = hash(self._contents)
         self._identity = object()
 
     def __hash__(self) -> int:
@@ -33,7 +34,7 @@ class Layout:
         if not isinstance(other, Layout) or self._hash != other._hash:
             return False
         if self._identity is not other._identity:
-            if (self.blocks, self.mesh) != (other.blocks, other.mesh):
+            if self._contents != other._contents:
                 return False
             self._identity = other._identity = min(self._identity, other._identity, key=id)
         return True

@@ -19,6 +19,8 @@ from jaxvars._core.spec import Spec
 
 #: Arrays of up to this many elements are packed. The tests also run with -1, which packs nothing.
 LIMIT = 4096
+#: From this many variables on, a block is worth `_split_at_hidden_offsets`.
+_MANY = 16
 
 
 def is_small(array: Any) -> bool:
@@ -35,30 +37,29 @@ class Block:
     def __init__(self, specs: Iterable[Spec]) -> None:
         self.specs = tuple(specs)
         self.index = {spec.name: position for position, spec in enumerate(self.specs)}
-        self._starts = [0, *itertools.accumulate(spec.size for spec in self.specs)]
-        self._hash = hash(self.specs)
+        self.starts = [0, *itertools.accumulate(spec.size for spec in self.specs)]
         first = self.specs[0]
         self.packed = len(self.specs) > 1
         self.mesh, self.per_replica = first.mesh, first.per_replica
         copies = (first.replicas,) if self.per_replica else ()
-        self.shape = (*copies, self._starts[-1]) if self.packed else first.stored_shape
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Block) and self.specs == other.specs)
+        self.shape = (*copies, self.starts[-1]) if self.packed else first.stored_shape
 
     def read(self, array: jax.Array, name: str) -> jax.Array:
         """One variable's stored value. It is a copy, so it outlives a donated `array`."""
         if not self.packed:
             return jnp.copy(array)
         position = self.index[name]
-        return _cut(array, self._starts[position], self.specs[position].shape)
+        return _cut(array, self.starts[position], self.specs[position].shape)
 
     def split(self, array: jax.Array) -> Sequence[jax.Array]:
         """Each variable's part of a packed array, still flat."""
         return lax.split(array, [spec.size for spec in self.specs], axis=array.ndim - 1)
+
+    def unpack(self, array: jax.Array) -> Sequence[jax.Array]:
+        """Like `split`, for parts that are used one by one. It compiles faster if they are many."""
+        if len(self.specs) < _MANY or self.specs[0].slot or jax.default_backend() != "cpu":
+            return self.split(array)
+        return _split_at_hidden_offsets(self, array) if array.size else self.split(array)
 
     def join(self, values: Sequence[Any], leading: tuple[int, ...] = ()) -> jax.Array:
         """A new array that holds `values`, one for each variable."""
@@ -83,13 +84,33 @@ class Block:
         if len(values) == 1:
             ((name, value),) = values.items()
             if is_traced(array) or is_traced(value) or value.sharding == array.sharding:
-                return _paste(array, self._starts[self.index[name]], value)
+                return _paste(array, self.starts[self.index[name]], value)
         if is_traced(array):
             parts: Sequence[Any] = self.split(array)
         else:
-            parts = np.split(np.asarray(array), self._starts[1:-1], axis=-1)
+            parts = np.split(np.asarray(array), self.starts[1:-1], axis=-1)
         merged = [values.get(spec.name, part) for spec, part in zip(self.specs, parts, strict=True)]
         return self.join(merged, leading)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _split_at_hidden_offsets(block: Block, array: jax.Array) -> list[jax.Array]:
+    # On CPU, XLA compiles equal kernels once, but a slice's constant offset makes each layer's
+    # kernels differ from the next one's: 49 layers then take six times as long to compile. It does
+    # not look into a conditional for constants. (In JAX 0.10 it does look through a barrier.)
+    def offsets() -> list[jax.Array]:
+        return [jnp.int32(start) for start in block.starts[:-1]]
+
+    starts = lax.cond(array.ravel()[0] == 0, offsets, offsets)
+    return [
+        lax.dynamic_slice_in_dim(array, start, spec.size, -1, allow_negative_indices=False)
+        for start, spec in zip(starts, block.specs, strict=True)
+    ]
+
+
+_split_at_hidden_offsets.defjvp(
+    lambda block, primals, tangents: (list(block.split(*primals)), list(block.split(*tangents)))
+)
 
 
 # The offset is an argument, so that eager reads and writes compile once per shape.
@@ -144,7 +165,7 @@ class Buffers:
             return array
         # One split, not a slice per variable: its derivative is then one concatenation.
         if block not in self._parts:
-            self._parts[block] = block.split(array)
+            self._parts[block] = block.unpack(array)
         position = block.index[name]
         return self._parts[block][position].reshape(block.specs[position].stored_shape)
 

@@ -23,7 +23,7 @@ class Spec:
     collections: tuple[str, ...] = ("global",)
     #: The devices of the strategy that the variable belongs to.
     mesh: Mesh | None = None
-    #: For an optimizer's slot: the kind of slot, and the variable that it accompanies.
+    #: For a slot that is updated jointly with others: its kind, and the variable it accompanies.
     slot: tuple[str, str] | None = None
 
     @property

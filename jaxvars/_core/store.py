@@ -12,6 +12,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
+from jax.extend.core import get_opaque_trace_state
 from jax.extend.source_info_util import current_name_stack
 
 from jaxvars._core import context
@@ -69,7 +70,8 @@ class StoreFrame(Frame):
 
     def is_current(self) -> bool:
         # An eager backward pass runs outside any trace, long after the frame that it belongs to.
-        return super().is_current() and "transpose(" not in str(current_name_stack())
+        names = current_name_stack()
+        return get_opaque_trace_state() == UNTRACED and not (names and "transpose(" in str(names))
 
     def find(self, name: str) -> Spec | None:
         self.browsed |= name not in self.known
@@ -135,7 +137,7 @@ class StoreFrame(Frame):
     def keep(self, executable: Executable, new: dict[Block, jax.Array]) -> None:
         """Keep the writes of a call that succeeded."""
         self.arrays.update(new)
-        for name in executable.writes.intersection(self.lent):
+        for name in executable.writes.intersection(self.lent) if self.lent else ():
             del self.lent[name]
 
     def _add(self, arrays: dict[Block, jax.Array]) -> None:

@@ -74,7 +74,7 @@ class Optimizer:
         self._tx = optax.with_extra_args_support(tx)
         self._accumulate = accumulate
         self._loss_scale = checked_loss_scale(loss_scale)
-        self._slots = Slots(name, self._RULE.slot_names)
+        self._slots = Slots(name, self._RULE.slot_names, self._RULE.elementwise)
 
     @property
     def name(self) -> str:

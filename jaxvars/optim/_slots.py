@@ -37,10 +37,13 @@ def write(variable: Variable, value: jax.Array) -> None:
 
 
 class Slots:
-    """Declares the variables of the optimizer called `name`. `aliases` renames Optax's fields."""
+    """Declares the variables of the optimizer called `name`.
 
-    def __init__(self, name: str, aliases: Mapping[str, str]) -> None:
-        self._name, self._aliases = name, aliases
+    `aliases` renames Optax's fields. `joined` says that the rule runs on joined arrays.
+    """
+
+    def __init__(self, name: str, aliases: Mapping[str, str], joined: bool) -> None:
+        self._name, self._aliases, self._joined = name, aliases, joined
 
     def scalar(self, field: str, dtype: Any, start: float = 0) -> Variable:
         return _declare(f"{self._name}/{field}", (), dtype, lambda: start)
@@ -57,7 +60,8 @@ class Slots:
             floats = jnp.issubdtype(like.dtype, jnp.inexact)
             aggregation = variable.aggregation if floats else Aggregation.ONLY_FIRST_REPLICA
             modes = {"synchronization": Synchronization.ON_READ, "aggregation": aggregation}
-        family = (f"{self._name}/{slot}", variable.name)
+        joined = self._joined or slot == "accumulated_gradient"
+        family = (f"{self._name}/{slot}", variable.name) if joined else None
         name = self.name_of(variable.name, slot)
         return _declare(name, like.shape, like.dtype, start, slot=family, **modes)
 

@@ -47,7 +47,7 @@ def update(
         new_weights, new_state = _run(tx, slots, step.gradients, *joined, {"step": iterations})
         new_weights, new_state = fuser.split(new_weights), _by_slot(fuser.split, new_state)
     else:
-        gradients = fuser.split(step.gradients)
+        gradients = fuser.split(step.gradients, rejoined=False)
         extra = {"grad": gradients, **extra} if "value_fn" in extra else extra
         new_weights, new_state = _run(tx, slots, gradients, weights, state, extra)
 

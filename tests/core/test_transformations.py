@@ -219,7 +219,7 @@ def test_initial_values_drawn_with_next_key_differ():
         return jax.random.uniform(jv.next_key())
 
     def fn():
-        for name, start in dict(a=draw(), b=draw(), c=draw, d=draw).items():
+        for name, start in {"a": draw(), "b": draw(), "c": draw, "d": draw}.items():
             jv.variable(start, name=name)
 
     values = jv.transform(fn).init(KEY).trainable().values()
