@@ -1,0 +1,241 @@
+"""One training step, written in each library.
+
+A contender takes initial weights, a batch and devices. It returns a function that takes one step
+and returns the loss. Batches are on their devices beforehand, so that only the step is timed.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jobs import LEARNING_RATE, cross_entropy, loss
+
+import jaxvars as jv
+
+Weights = dict[str, np.ndarray]
+Step = Callable[[], Any]
+ADAM = optax.adam(LEARNING_RATE)
+
+
+class Replicas:
+    """Data parallelism as one writes it by hand."""
+
+    def __init__(self, devices: Sequence[Any]) -> None:
+        self.mesh = Mesh(np.array(devices), ("data",))
+
+    def put(self, tree: Any, *axes: str) -> Any:
+        return jax.device_put(tree, NamedSharding(self.mesh, P(*axes)))
+
+    def mean(self, tree: Any) -> Any:
+        return lax.pmean(tree, "data")
+
+    def map(self, fn: Callable[..., Any], shard_map: Any = jax.shard_map) -> Callable[..., Any]:
+        """`fn(state, batch)` on each device."""
+        specs = {"in_specs": (P(), P("data")), "out_specs": P()}
+        return shard_map(fn, mesh=self.mesh, check_vma=False, **specs)
+
+
+def threaded(step: Callable[..., Any], state: Any, *args: Any) -> Step:
+    def call() -> Any:
+        nonlocal state
+        value, state = step(state, *args)
+        return value
+
+    return call
+
+
+def _plain_jax(loss_fn: Any, params: Any, batch: Any, devices: Sequence[Any]) -> Step:
+    replicas = Replicas(devices)
+
+    def step(state: Any, batch: Any) -> Any:
+        params, slots = state
+        value, gradients = replicas.mean(jax.value_and_grad(loss_fn)(params, *batch))
+        updates, slots = ADAM.update(gradients, slots)
+        return value, (optax.apply_updates(params, updates), slots)
+
+    state = replicas.put((params, ADAM.init(params)))
+    return threaded(
+        jax.jit(replicas.map(step), donate_argnums=0), state, replicas.put(batch, "data")
+    )
+
+
+def baseline(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
+    return _plain_jax(loss, weights, batch, devices)
+
+
+def unmapped(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
+    """The baseline on one device, without `shard_map` and `pmean`."""
+
+    def step(state: Any, batch: Any) -> Any:
+        value, gradients = jax.value_and_grad(loss)(state[0], *batch)
+        updates, slots = ADAM.update(gradients, state[1])
+        return value, (optax.apply_updates(state[0], updates), slots)
+
+    state, batch = jax.tree.map(jnp.array, ((weights, ADAM.init(weights)), batch))
+    return threaded(jax.jit(step, donate_argnums=0), state, batch)
+
+
+def hand_packed(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
+    """The limit: small weights, their gradients and their slots each lie in one flat array."""
+    small = {name: weight for name, weight in weights.items() if weight.size <= 4096}
+    large = {name: weight for name, weight in weights.items() if name not in small}
+
+    def packed_loss(params: Any, x: Any, y: Any) -> Any:
+        parts = lax.split(params[0], [weight.size for weight in small.values()])
+        unpacked = {
+            name: part.reshape(small[name].shape) for name, part in zip(small, parts, strict=True)
+        }
+        return loss({**unpacked, **params[1]}, x, y)
+
+    flat = np.concatenate([weight.ravel() for weight in small.values()])
+    return _plain_jax(packed_loss, (flat, large), batch, devices)
+
+
+def _jaxvars(weights: Weights, batch: Any, devices: Sequence[Any]) -> tuple[Any, Any]:
+    strategy, optimizer = jv.MirroredStrategy(devices), jv.optim.Adam(LEARNING_RATE)
+
+    def loss_fn(x: Any, y: Any) -> Any:
+        return loss({name: jv.variable(value, name=name) for name, value in weights.items()}, x, y)
+
+    def train(x: Any, y: Any) -> Any:
+        losses = strategy.run(optimizer.minimize, (loss_fn, *strategy.distribute_batch((x, y))))
+        return strategy.reduce("mean", losses)
+
+    return train, Replicas(devices).put(batch, "data")
+
+
+def jaxvars_apply(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
+    fn, batch = _jaxvars(weights, batch, devices)
+    train = jv.transform(fn)
+    state = train.init(jax.random.key(0), *batch)
+    return threaded(jax.jit(train.apply, donate_argnums=0), state, *batch)
+
+
+def jaxvars_function(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
+    fn, batch = _jaxvars(weights, batch, devices)
+    step = jv.function(fn)
+    return lambda: step(*batch)
+
+
+def _nnx(weights: Weights, replicas: Replicas) -> tuple[Any, Any]:
+    from flax import nnx
+
+    class Model(nnx.Module):
+        def __init__(self) -> None:
+            self.layers = nnx.List()
+            for kernel in list(weights.values())[::2]:
+                self.layers.append(nnx.Linear(*kernel.shape, rngs=nnx.Rngs(0)))
+                self.layers[-1].kernel.set_value(jnp.array(kernel))
+
+        def __call__(self, x: Any) -> Any:
+            for position, layer in enumerate(self.layers):
+                x = layer(jnp.tanh(x) if position else x)
+            return x
+
+    def step(objects: Any, batch: Any) -> Any:
+        model, optimizer = objects
+        result = nnx.value_and_grad(lambda model: cross_entropy(model(batch[0]), batch[1]))(model)
+        value, gradients = replicas.mean(result)
+        optimizer.update(model, gradients)
+        return value
+
+    model = Model()
+    objects = (model, nnx.Optimizer(model, ADAM, wrt=nnx.Param))
+    nnx.update(objects, replicas.put(nnx.state(objects)))
+    return step, objects
+
+
+def nnx_jit(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
+    from flax import nnx
+
+    replicas = Replicas(devices)
+    step, objects = _nnx(weights, replicas)
+    compiled, batch = nnx.jit(replicas.map(step, nnx.shard_map)), replicas.put(batch, "data")
+    return lambda: compiled(objects, batch)
+
+
+def nnx_functional(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
+    """The fastest form in Flax's performance guide: split once, and use `jax.jit`."""
+    from flax import nnx
+
+    replicas = Replicas(devices)
+    step, objects = _nnx(weights, replicas)
+    graph, state = nnx.split(objects)
+    leaves, structure = jax.tree.flatten(state)
+
+    def pure(leaves: Any, batch: Any) -> Any:
+        objects = nnx.merge(graph, structure.unflatten(leaves))
+        return step(objects, batch), jax.tree.leaves(nnx.state(objects))
+
+    compiled = jax.jit(replicas.map(pure), donate_argnums=0)
+    return threaded(compiled, leaves, replicas.put(batch, "data"))
+
+
+def equinox(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
+    import equinox as eqx
+
+    replicas, layers = Replicas(devices), []
+    for kernel in list(weights.values())[::2]:
+        layer = eqx.nn.Linear(*kernel.shape, key=jax.random.key(0))
+        values = (jnp.array(kernel.T), jnp.zeros(kernel.shape[1]))
+        layers.append(eqx.tree_at(lambda layer: (layer.weight, layer.bias), layer, values))
+
+    def loss_fn(layers: Any, x: Any, y: Any) -> Any:
+        for position, layer in enumerate(layers):
+            x = jax.vmap(layer)(jnp.tanh(x) if position else x)
+        return cross_entropy(x, y)
+
+    def step(state: Any, batch: Any) -> Any:
+        value, gradients = replicas.mean(eqx.filter_value_and_grad(loss_fn)(state[0], *batch))
+        updates, slots = ADAM.update(gradients, state[1])
+        return value, (eqx.apply_updates(state[0], updates), slots)
+
+    mapped, batch = replicas.map(step), replicas.put(batch, "data")
+    compiled = eqx.filter_jit(lambda batch, state: mapped(state, batch), donate="all-except-first")
+    return threaded(lambda state: compiled(batch, state), replicas.put((layers, ADAM.init(layers))))
+
+
+def tensorflow(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
+    import tensorflow as tf
+
+    logical = [tf.config.LogicalDeviceConfiguration()] * len(devices)
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], logical)
+    strategy = tf.distribute.MirroredStrategy([f"CPU:{i}" for i in range(len(devices))])
+    with strategy.scope():
+        variables = [tf.Variable(weight) for weight in weights.values()]
+        optimizer = tf.compat.v1.train.AdamOptimizer(LEARNING_RATE)
+    rows = tf.data.Dataset.from_tensor_slices(batch).batch(len(batch[1]))
+    parts = next(iter(strategy.experimental_distribute_dataset(rows)))
+
+    def step(x: Any, y: Any) -> Any:
+        with tf.GradientTape() as tape:
+            for position in range(0, len(variables), 2):
+                x = (tf.tanh(x) if position else x) @ variables[position] + variables[position + 1]
+            value = tf.reduce_sum(tf.nn.sparse_softmax_cross_entropy_with_logits(y, x)) / len(
+                batch[1]
+            )
+        optimizer.apply_gradients(zip(tape.gradient(value, variables), variables, strict=True))
+        return value
+
+    compiled = tf.function(lambda parts: strategy.reduce("sum", strategy.run(step, parts), None))
+    return lambda: compiled(parts).numpy()
+
+
+#: Each contender, and the package that it needs.
+CONTENDERS: dict[str, tuple[Callable[..., Step], str]] = {
+    "baseline": (baseline, "jax"),
+    "jaxvars": (jaxvars_apply, "jaxvars"),
+    "jv.function": (jaxvars_function, "jaxvars"),
+    "hand-packed": (hand_packed, "jax"),
+    "no-shard_map": (unmapped, "jax"),
+    "nnx.jit": (nnx_jit, "flax"),
+    "nnx-functional": (nnx_functional, "flax"),
+    "equinox": (equinox, "equinox"),
+    "tensorflow": (tensorflow, "tensorflow"),
+}
