@@ -1,0 +1,85 @@
+"""`jaxvars train`, end to end."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import sklearn.metrics
+
+import jaxvars as jv
+from jaxvars._train import config, data
+from jaxvars._train.cli import main
+from jaxvars._train.loop import Trainer
+from jaxvars._train.progress import progress
+from tests.helpers import mirrored
+
+
+def read(folder):
+    curve = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return json.loads((folder / "result.json").read_text()), curve
+
+
+def test_digits_reaches_97_percent_and_four_replicas_follow_one(tmp_path):
+    command = [sys.executable, "-m", "jaxvars", "train", "digits", "replicas=4"]
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
+    output = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+    assert "step 2000/2000" in output
+    assert "360 held-out rows" in output
+    assert main(["train", "digits", "--out", str(tmp_path / "one")]) == 0
+    (one, one_curve), (four, four_curve) = read(tmp_path / "one"), read(tmp_path / "runs/digits")
+    assert four == {"step": 2000, "replicas": 4, "metrics": pytest.approx(one["metrics"], rel=1e-3)}
+    assert one["metrics"]["accuracy"] >= 0.97
+    assert four_curve == [pytest.approx(point, rel=1e-3) for point in one_curve]
+
+
+def test_held_out_metrics_match_scikit_learn_when_nothing_divides_evenly():
+    settings = config.load("digits", ["steps=7", "log_every=3", "batch_size=10", "model.hidden=[]"])
+    dataset, curves = data.load(settings.data), {1: [], 3: []}
+    for replicas, curve in curves.items():
+        trainer = Trainer(settings, dataset, mirrored(replicas))
+        state = trainer.train(lambda *point, curve=curve: curve.append(point))
+    assert [step for step, _ in curves[3]] == [3, 6, 7]
+    np.testing.assert_allclose(curves[3], curves[1], rtol=1e-5)
+    values, (x, y) = state.to_dict(), dataset.holdout
+    scores = np.exp(x @ values["model/Dense_0/kernel"].astype(float) + values["model/Dense_0/bias"])
+    assert trainer.evaluate(state) == pytest.approx(
+        {
+            "accuracy": sklearn.metrics.accuracy_score(y, scores.argmax(1)),
+            "loss": sklearn.metrics.log_loss(y, scores / scores.sum(1, keepdims=True)),
+        },
+        rel=1e-5,
+    )
+
+
+def test_an_earlier_run_in_the_folder_is_kept(tmp_path):
+    for seed in (1, 2):
+        assert main(["train", "digits", "steps=2", "--out", str(tmp_path), f"seed={seed}"]) == 0
+    assert read(tmp_path) != read(tmp_path / "previous")
+    assert config.load(str(tmp_path / "previous/config.resolved.yaml")).seed == 1
+
+
+def test_a_diverging_run_exits_1_and_names_the_step(tmp_path, capsys):
+    overrides = ["optimizer.name=sgd", "optimizer.learning_rate=1e30", "steps=5"]
+    assert main(["train", "digits", *overrides, "--out", str(tmp_path)]) == 1
+    assert "not finite at step 2" in capsys.readouterr().err
+    assert not (tmp_path / "result.json").exists()
+
+
+def test_a_terminal_gets_a_bar(monkeypatch):
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setattr(sys, "stdout", terminal)
+    with progress(10) as show:
+        show(10, 0.5)
+    assert "100%" in terminal.getvalue()
+    assert "loss 0.5000" in terminal.getvalue()
+
+
+def test_the_version_is_the_packages(capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert jv.__version__ in capsys.readouterr().out
