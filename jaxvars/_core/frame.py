@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 from jax.sharding import Mesh
 
@@ -176,4 +177,4 @@ def first_copy(spec: Spec, stored: jax.Array) -> jax.Array:
 
 
 def all_copies(spec: Spec, value: jax.Array) -> jax.Array:
-    return jax.numpy.broadcast_to(value, spec.stored_shape) if spec.per_replica else value
+    return jnp.broadcast_to(value, spec.stored_shape) if spec.per_replica else value

@@ -1,6 +1,6 @@
 """Which array holds each variable of a state, and on which devices it lies."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -42,10 +42,10 @@ class Layout:
     def __repr__(self) -> str:
         return f"Layout({', '.join(self.specs)})"
 
-    def pack(self, stored: Mapping[str, jax.Array]) -> list[jax.Array]:
+    def pack(self, stored: Callable[[str], jax.Array]) -> list[jax.Array]:
         """New arrays, on their devices, that hold each variable's stored value."""
         return [
-            place(block.join([stored[name] for name in block.index]), block, self.mesh)
+            place(block.join([stored(name) for name in block.index]), block, self.mesh)
             for block in self.blocks
         ]
 

@@ -198,8 +198,7 @@ class Store:
         frame = self._frame
         with frame.lock:
             layout = Layout(frame.known.values())
-            stored = {name: uncommitted(frame.get(name)) for name in frame.known}
-        return State(layout, layout.pack(stored))
+            return State(layout, layout.pack(lambda name: uncommitted(frame.get(name))))
 
     def clear(self) -> None:
         """Forget every variable and name. Handles made so far stop working."""

@@ -31,6 +31,8 @@ class Transformed(Generic[T]):
 
     def __init__(self, fn: Callable[..., T]) -> None:
         self._fn = fn
+        # `jax.jit` caches by identity, and each lookup of a method would make a new object.
+        vars(self).update(init=self.init, init_from=self.init_from, apply=self.apply)
 
     def init(self, key: jax.Array, /, *args: Any, **kwargs: Any) -> State:
         """The initial values of the variables that the function uses. It is traced, not run."""
@@ -219,7 +221,13 @@ class _InitFrame(Frame):
                 if spec.mesh is not None and name in self._inherited:
                     self._specs[name] = dataclasses.replace(spec, mesh=mesh)
         layout = Layout(self._specs.values(), mesh)
-        return State(layout, layout.pack({name: self.get(name) for name in self._specs}))
+        return State(layout, layout.pack(self._take))
+
+    def _take(self, name: str) -> jax.Array:
+        # Each value is let go once it is copied, so that the whole state is never held twice.
+        value = self.get(name)
+        del self._sources[name]
+        return value
 
     def _add(self, spec: Spec, fetch: Callable[[], jax.Array]) -> None:
         self._specs[spec.name] = spec

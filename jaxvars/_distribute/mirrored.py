@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -74,6 +75,6 @@ class MirroredStrategy(Strategy):
     def _scatter(self, stack: Any) -> PerReplica:
         if current_frame().axis is not None:
             self._check_cross_replica("distribute_batch", "merge_call")
-            return PerReplica(self._own_part(PerReplica(jax.numpy.asarray(stack))), local=True)
+            return PerReplica(self._own_part(PerReplica(jnp.asarray(stack))), local=True)
         current_frame().note("mesh", None, self._mesh)
         return PerReplica(put(stack, sharding(self._mesh, axis=0)))

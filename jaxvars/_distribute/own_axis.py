@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxvars._core import context, rules
@@ -78,7 +79,7 @@ class _OwnAxisStrategy(Strategy):
         raise RuntimeError(f"This code already runs on each replica of {self._name!r}.")
 
     def _scatter(self, stack: Any) -> PerReplica:
-        return PerReplica(jax.numpy.asarray(stack)[lax.axis_index(self._name)], local=True)
+        return PerReplica(jnp.asarray(stack)[lax.axis_index(self._name)], local=True)
 
 
 def _is_bound(axis: str) -> bool:

@@ -134,6 +134,13 @@ def test_one_compilation_through_init_replace_and_reset(replicas):
         assert not compiled
 
 
+def test_jitting_apply_again_reuses_the_compilation(state):
+    jax.jit(linear.apply)(state, X)
+    with compilations() as compiled:
+        jax.jit(linear.apply)(state, X)
+    assert not compiled
+
+
 def test_init_adopts_a_copy_of_the_store_variables_that_it_uses():
     used, _ = jv.variable(1.0, name="used"), jv.variable(1.0, name="unused")
     used.assign(2.0)
