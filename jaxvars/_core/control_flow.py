@@ -40,7 +40,6 @@ def scan(
         rows = jax.tree.map(jnp.asarray, xs)
         first = jax.tree.map(functools.partial(_slice, index=-1 if reverse else 0), rows)
         staged, start = _stage_loop(f, lambda out: out[0], init, first)
-        staged.create(start, first)
         loop = _LoopState(staged)
 
         def body(carry: Any, x: Any) -> Any:
@@ -66,7 +65,6 @@ def while_loop(
 
     def run() -> Carry:
         body, start = _stage_loop(body_fun, lambda out: out, init_val)
-        body.create(start)
         why = "in the condition of `while_loop`, whose writes would be lost. Write it in the body"
         test = stage(current_frame(), cond_fun, (start,), read_only=why)
         if test.writes:
@@ -227,21 +225,30 @@ def _slice(rows: jax.Array, index: int = 0) -> jax.Array:
 def _stage_loop(
     body: Callable[..., Any], carry_of: Callable[[Any], Any], init: Any, *rest: Any
 ) -> tuple[Staged, Any]:
-    """Stage a loop's body, promoting Python scalars in the carry as `jax.lax` does."""
+    """Stage a loop's body and create its variables. Also returns the carry to start from."""
     frame = current_frame()
-    treedef: Any
-    start, treedef = jax.tree.flatten(jax.tree.map(jnp.asarray, init))
-    staged = stage(frame, body, (jax.tree.unflatten(treedef, start), *rest))
+    start = jax.tree.map(jnp.asarray, init)
+    staged = stage(frame, body, (start, *rest))
     out = carry_of(staged.unflatten([var.aval for var in staged.main.jaxpr.outvars])[0])
-    if treedef == jax.tree.structure(out):  # If not, `jax.lax` explains the difference.
-        dtypes = [
-            jnp.result_type(old, new.dtype) if jax.typeof(old).weak_type else old.dtype
-            for old, new in zip(start, jax.tree.leaves(out), strict=True)
-        ]
-        if dtypes != [old.dtype for old in start]:
-            start = [old.astype(dtype) for old, dtype in zip(start, dtypes, strict=True)]
-            staged = stage(frame, body, (jax.tree.unflatten(treedef, start), *rest))
-    return staged, jax.tree.unflatten(treedef, start)
+    given = jax.tree.leaves(start)
+    structure: Any = jax.tree.structure(start)
+    if structure == jax.tree.structure(out):  # If not, `jax.lax` will explain.
+        start = jax.tree.map(_promoted, start, out)
+    if any(a is not b for a, b in zip(given, jax.tree.leaves(start), strict=True)):
+        staged = stage(frame, body, (start, *rest))
+    staged.create(start, *rest)
+    if staged.frame.created and ("browsed", None) in staged.frame.notes:
+        # It looked for variables before it made them, as a metric's reset before its first update
+        # does. Later iterations must find them.
+        staged = stage(frame, body, (start, *rest))
+        staged.create(start, *rest)
+    return staged, start
+
+
+def _promoted(start: jax.Array, out: Any) -> jax.Array:
+    """A Python scalar in a loop's carry takes the dtype that the body gives it, as in `jax.lax`."""
+    dtype = jnp.result_type(start, out.dtype) if jax.typeof(start).weak_type else start.dtype
+    return start if dtype == start.dtype else start.astype(dtype)
 
 
 class _LoopState:

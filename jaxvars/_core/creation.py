@@ -123,6 +123,7 @@ def _create(frame: Frame, request: Request, spec: Spec, initial_value: Any) -> N
             f"{value.shape}. Make the two agree; a creator that changes one must change both."
         )
     frame.create(spec, value)
+    frame.births.append(name)
     if isinstance(frame, StoreFrame):
         if request.always_new:
             frame.note("unshared", name, True)

@@ -50,6 +50,8 @@ class Frame(abc.ABC):
         #: Facts about the running call, keyed by (kind, subject). A staged frame passes its own
         #: to its parent when it succeeds.
         self.notes: dict[tuple[str, Any], Any] = {}
+        #: The names of the variables that declarations in this very frame created, in order.
+        self.births: list[str] = []
         #: The values that users read from each trainable since this frame last wrote it.
         self.lent: dict[str, list[weakref.ref[jax.Array]]] = {}
 

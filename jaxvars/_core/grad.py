@@ -1,7 +1,7 @@
 """Gradients with respect to variables."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +12,10 @@ from jaxvars._core.collectives import varying
 from jaxvars._core.errors import did_you_mean
 from jaxvars._core.frame import Frame
 from jaxvars._core.lookup import handle_for
+from jaxvars._core.program import sources_of_first_output
 from jaxvars._core.staging import Staged, Values, stage
 from jaxvars._core.store import atomic, current_frame
+from jaxvars._core.trees import is_handle
 from jaxvars._core.variable import Variable
 
 VarList = Variable | str | Iterable[Variable | str] | Callable[[Variable], bool] | None
@@ -36,7 +38,7 @@ def value_and_grad(
     >>> float(loss), float(gradients["w"])
     (18.0, 12.0)
     """
-    if isinstance(var_list, Iterable) and not isinstance(var_list, str | Variable):
+    if isinstance(var_list, Iterator):
         var_list = list(var_list)
 
     @functools.wraps(fn)
@@ -63,6 +65,10 @@ def grad(
 class Differentiated(NamedTuple):
     out: Any
     gradients: Values
+    #: The handle through which each of those variables was read.
+    handles: dict[str, Variable]
+    #: For each array in `out`, whether the loss is computed from it.
+    feeds_loss: Callable[[], list[bool]]
     #: The loss at other values of the trainables. It makes no writes.
     loss_at: Callable[[Values], jax.Array]
 
@@ -88,7 +94,9 @@ def differentiate(
     for name, gradient in gradients.items():
         if staged.spec(name).per_replica and frame.axis is None:
             gradients[name] = gradient.sum(0)
-    return Differentiated(out, gradients, lambda trainables: scaled_loss(trainables)[1][0])
+    handles = {name: staged.frame.notes["read", name] for name in names}
+    feeds_loss = functools.partial(sources_of_first_output, staged.main.jaxpr)
+    return Differentiated(out, gradients, handles, feeds_loss, lambda at: scaled_loss(at)[1][0])
 
 
 def check_loss(out: Any, has_aux: bool) -> Any:
@@ -135,12 +143,13 @@ def _matcher(staged: Staged, var_list: VarList) -> Callable[[Variable], bool]:
     if callable(var_list):
         return var_list
     names = set()
-    for entry in [var_list] if isinstance(var_list, Variable) else var_list:
+    entries: Any = [var_list] if is_handle(var_list) else var_list
+    for entry in entries:
         if isinstance(entry, Variable):
             staged.frame.root.admit(entry, staged.frame)
-        elif not isinstance(entry, str):
+        elif not (isinstance(entry, str) or is_handle(entry)):
             raise TypeError(f"var_list holds handles or names, not {type(entry).__name__} values.")
-        elif staged.frame.find(entry) is None:
+        elif isinstance(entry, str) and staged.frame.find(entry) is None:
             hint = did_you_mean(entry, (spec.name for spec in staged.frame.specs()))
             raise ValueError(f"var_list names {entry!r}, but there is no such variable.{hint}")
         names.add(entry if isinstance(entry, str) else entry.name)

@@ -16,8 +16,19 @@ def collection(name: str) -> list[Variable]:
     >>> [v.name for v in jv.collection("trainable")]
     ['w']
     """
-    handles = (handle_for(spec.name) for spec in current_frame().specs())
+    frame = current_frame()
+    frame.note("browsed", None, True)
+    handles = (handle_for(spec.name) for spec in frame.specs())
     return [handle for handle in handles if handle._spec.belongs_to(name)]
+
+
+def exists(name: str) -> bool:
+    """Whether there is a variable of this name, for code that acts differently if not."""
+    frame = current_frame()
+    if frame.find(name) is None:
+        frame.note("browsed", None, True)
+        return False
+    return True
 
 
 def handle_for(name: str) -> Variable:

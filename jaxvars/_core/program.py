@@ -89,6 +89,15 @@ def cut(trace: core.ClosedJaxpr, outputs: Sequence[int], *, initial: bool) -> Pr
     return Program(part, list(consts.values()), list(inputs.values()), positions)
 
 
+def sources_of_first_output(jaxpr: core.Jaxpr) -> list[bool]:
+    """For each output, whether the first one is computed from it."""
+    sources = set(variables_in(jaxpr.outvars[:1]))
+    for eqn in reversed(jaxpr.eqns):
+        if not sources.isdisjoint(eqn.outvars):
+            sources.update(variables_in(eqn.invars))
+    return [not isinstance(atom, core.Literal) and atom in sources for atom in jaxpr.outvars]
+
+
 def has_side_effects(eqn: core.JaxprEqn) -> bool:
     # JAX also records the use of a mapped axis as an effect, but an unused collective can go.
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)

@@ -56,7 +56,7 @@ class StoreFrame(Frame):
 
     def _reset(self) -> None:
         self.home = Home(self)
-        self.notes, self.lent = {}, {}
+        self.notes, self.lent, self.births = {}, {}, []
         self.known: dict[str, Spec] = {}
         self.places: dict[str, Block] = {}
         self.arrays: dict[Block, jax.Array] = {}

@@ -102,28 +102,23 @@ def global_mean(values: Any, weights: Any = None) -> jax.Array:
     if frame.axis is not None and not context.current().merging:
         sums = lax.psum(sums, frame.axis)
     total, weight = sums
-    _note_weight(weight)
-    return jnp.where(weight == 0, 0, total / jnp.where(weight == 0, 1, weight))
-
-
-def _note_weight(weight: jax.Array) -> None:
-    frame = current_frame()
-    listener = frame.recall("mean weights", None)
-    if listener is not None:
-        owner, weights = listener
-        # A weight from a nested trace cannot leave it.
-        weights.append(weight if owner is frame and frame.is_current() else None)
+    mean = jnp.where(weight == 0, 0, total / jnp.where(weight == 0, 1, weight))
+    if listener := frame.recall("global means", None):
+        owner, means = listener
+        # A value from a nested trace cannot leave it.
+        means.append((mean, weight) if owner is frame and frame.is_current() else None)
+    return mean
 
 
 @contextlib.contextmanager
-def mean_weights() -> Iterator[list[jax.Array | None]]:
-    """Collects the total weight of each `global_mean`: None for one in a nested transformation."""
-    frame, weights = current_frame(), list[jax.Array | None]()
-    frame.notes["mean weights", None] = (frame, weights)
+def recording_means() -> Iterator[list[Any]]:
+    """Collects each `global_mean` with its total weight: None for one in a nested trace."""
+    frame, means = current_frame(), list[Any]()
+    frame.notes["global means", None] = (frame, means)
     try:
-        yield weights
+        yield means
     finally:
-        del frame.notes["mean weights", None]
+        del frame.notes["global means", None]
 
 
 def row_weights(weights: Any, shape: tuple[int, ...]) -> jax.Array:

@@ -5,12 +5,17 @@ from typing import Any
 from jaxvars._flax.model import FlaxModel
 
 
-def from_flax(module: Any, name: str = "model") -> FlaxModel:
+def from_flax(module: Any, name: str = "model", *, variables: Any = None) -> FlaxModel:
     """Wrap a Linen or NNX module, so that calling it declares and uses jaxvars variables.
 
     Its variables are named `<name>/<Flax path>`, and pass through creators. Batch statistics are
     averaged over replicas, and random streams draw from `next_key()`. Calls share the variables.
     `method=` selects a method other than `__call__`. `to_flax` gives the values back.
+
+    Args:
+        module: The module. It is never changed.
+        name: The prefix of its variables.
+        variables: For Linen, existing collections to start from, in place of `module.init`.
 
     >>> import flax.linen as nn
     >>> model = jv.from_flax(nn.Dense(3))
@@ -23,8 +28,10 @@ def from_flax(module: Any, name: str = "model") -> FlaxModel:
     if isinstance(module, linen.Module):
         from jaxvars._flax.linen import LinenModel
 
-        return LinenModel(module, name)
+        return LinenModel(module, name, variables)
     if isinstance(module, nnx.Module):
+        if variables is not None:
+            raise TypeError("An NNX module holds its own values, so it takes no `variables`.")
         from jaxvars._flax.nnx import NnxModel
 
         return NnxModel(module, name)

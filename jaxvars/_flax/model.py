@@ -1,6 +1,7 @@
 """What the Linen and NNX bridges share."""
 
 import abc
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from jaxvars._core.collectives import COMBINERS
 from jaxvars._core.convert import convert
 from jaxvars._core.declare import library_variable
 from jaxvars._core.fusing import Fuser
-from jaxvars._core.lookup import claim, handle_for
+from jaxvars._core.lookup import claim, exists, handle_for
 from jaxvars._core.modes import Aggregation, Synchronization
 from jaxvars._core.scopes import full_name
 from jaxvars._core.store import atomic, current_frame
@@ -26,6 +27,8 @@ class FlaxModel(abc.ABC):
 
     def __init__(self, module: Any, name: str) -> None:
         self._module, self._name = module, full_name("", name)
+        #: The name that creators gave each variable.
+        self._renamed: dict[str, str] = {}
 
     @property
     def name(self) -> str:
@@ -51,14 +54,21 @@ class FlaxModel(abc.ABC):
     def _call(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
     def _name_of(self, path: Iterable[Any]) -> str:
-        return "/".join([self._name, *map(str, path)])
+        keys = (".".join(map(str, key)) if isinstance(key, tuple) else str(key) for key in path)
+        # A slash within a key becomes ">", so that a name can be split into its path again.
+        return "/".join(
+            [
+                self._name,
+                *(re.sub(r"[^\w.>-]", "_", key.replace("/", ">"), flags=re.ASCII) for key in keys),
+            ]
+        )
 
     def _declare(self, name: str, kind: str, like: Any, start: Callable[[], Any]) -> Any:
         """Declare a variable of the Flax collection `kind`."""
         floats = jnp.issubdtype(like.dtype, jnp.inexact)
         # Other collections, such as a decoder's cache, may hold rows, which must not be averaged.
         aggregation = Aggregation.MEAN if kind == BATCH_STATS and floats else Aggregation.NONE
-        return library_variable(
+        variable = library_variable(
             name,
             like.shape,
             like.dtype,
@@ -67,10 +77,18 @@ class FlaxModel(abc.ABC):
             aggregation=aggregation,
             collections=("global", f"flax/{kind}"),
         )
+        self._renamed[name] = getattr(variable, "name", name)
+        return variable
 
-
-def value_in(state: Mapping[str, Any] | None, name: str) -> jax.Array:
-    return handle_for(name).read_value() if state is None else jnp.asarray(state[name])
+    def _value(self, state: Mapping[str, Any] | None, name: str) -> jax.Array:
+        name = self._renamed.get(name, name)
+        factor = f"{name}/lora_a"
+        if exists(factor) if state is None else factor in state:
+            raise ValueError(
+                f"{name!r} has a LoRA update that would be left out. Export "
+                "`to_flax(lora.merge(state))`."
+            )
+        return handle_for(name).read_value() if state is None else jnp.asarray(state[name])
 
 
 def write_back(changes: Iterable[tuple[Any, jax.Array]]) -> None:

@@ -22,9 +22,10 @@ def observe(callback: Callable[[Any], Any]) -> Creator:
     """
 
     def creator(next_creator: Creator, **kwargs: Any) -> Any:
-        is_new = current_frame().find(kwargs["name"]) is None
+        births = current_frame().births
+        before = len(births)
         variable = next_creator(**kwargs)
-        if is_new:
+        if getattr(variable, "name", kwargs["name"]) in births[before:]:
             callback(variable)
         return variable
 

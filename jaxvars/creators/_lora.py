@@ -46,6 +46,7 @@ class LoRA:
         if not (is_weight(kwargs) and len(shape or ()) > 1 and self._matches(name)):
             return next_creator(**(frozen if self._freeze_rest else kwargs))
         base = next_creator(**frozen)
+        name = base.name  # An outer creator may have tied it to another weight.
         lecun = jax.nn.initializers.lecun_normal()
         a = get_variable(f"{name}/lora_a", (math.prod(shape[:-1]), self._rank), dtype, lecun)
         b = get_variable(f"{name}/lora_b", (self._rank, shape[-1]), dtype, 0.0)

@@ -32,12 +32,14 @@ class Derived(ArrayLike):
 
     def __init__(self, source: Any, dtype: Any, compute: Callable[[], jax.Array]) -> None:
         self.name, self.shape, self.dtype = source.name, source.shape, jnp.dtype(dtype)
-        self._compute = compute
+        self._source, self._compute = source, compute
 
     def read_value(self) -> jax.Array:
         return self._compute().astype(self.dtype)
 
     def __getattr__(self, attribute: str) -> Any:
+        if attribute in ("trainable", "synchronization", "aggregation", "constraint"):
+            return getattr(self._source, attribute)
         if attribute.startswith(("assign", "scatter_")):
             self._refuse_write()
         return super().__getattr__(attribute)

@@ -2,6 +2,7 @@
 
 import abc
 import inspect
+import operator
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, overload
@@ -10,11 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxvars._core.convert import as_array, canonical_dtype, convert, is_traced
 from jaxvars._core.declare import library_variable
-from jaxvars._core.lookup import claim, handle_for
+from jaxvars._core.lookup import claim, exists, handle_for
 from jaxvars._core.scopes import full_name
 from jaxvars._core.state import State
-from jaxvars._core.store import atomic, current_frame
+from jaxvars._core.store import atomic
 from jaxvars._core.variable import Variable
 from jaxvars._distribute.replica import row_weights
 from jaxvars.metrics import _totals
@@ -68,11 +70,15 @@ class Streaming(abc.ABC):
             collections=("local", "metric"),
         )
 
+    def _array(self, value: Any) -> jax.Array:
+        array = as_array(value, self._name)
+        return convert(array, canonical_dtype(array.dtype), self._name)
+
     def _names(self, state: State | None) -> list[str]:
         """The names of the fields' variables. There are none before the first update."""
         names = [f"{self._name}/{field}" for field in self._fields()]
         if state is None:
-            return names if current_frame().find(names[0]) else []
+            return names if exists(names[0]) else []
         if names[0] not in state:
             raise KeyError(
                 f"The state has no metric {self._name!r}. Pass the state of the function that "
@@ -89,7 +95,8 @@ class Metric(Streaming):
     """The base class of metrics that are a function of totals. A subclass defines two methods.
 
     `measure` takes the arguments of `update`, with `weights` broadcast to the shape of the first,
-    and returns what the batch adds to each total. `compute` takes the totals by name.
+    and returns what the batch adds to each total. `compute` takes the totals by name. Unless the
+    weights are floats, `measure` is traced twice, with floats and with integers, for exact counts.
 
     >>> class MeanAbsoluteError(jv.metrics.Metric):
     ...     def measure(self, labels, predictions, weights):
@@ -112,13 +119,16 @@ class Metric(Streaming):
         """
         bound = inspect.signature(self.measure).bind_partial(*args, **kwargs).arguments
         weights = bound.pop("weights", None)
-        atomic(lambda: self._add({name: jnp.asarray(x) for name, x in bound.items()}, weights))
+        atomic(lambda: self._add({name: self._array(x) for name, x in bound.items()}, weights))
 
     def result(self, state: State | None = None) -> Any:
         """The metric over all replicas since the last reset, in `state` or else right here.
 
         It is computed in NumPy float64, or in float32 under a trace.
         """
+        if state is not None and (members := _members(state)):
+            results = [self.result(member) for member in members]
+            return jnp.stack(results) if is_traced(results[0]) else np.stack(results)
         totals = [_totals.value(total) for total in self._read(state)]
         fields = self._fields()
         totals = totals or [np.zeros(self._shape_of(field))[()] for field in fields]
@@ -137,12 +147,14 @@ class Metric(Streaming):
     def _add(self, inputs: dict[str, jax.Array], weights: Any) -> None:
         if not inputs:
             raise TypeError(f"`update` of {self._name!r} needs a batch of values.")
-        weights = row_weights(weights, self._weight_shape(next(iter(inputs.values()))))
-        inputs = {name: _blanked(array, weights) for name, array in inputs.items()}
-        whole = not jnp.issubdtype(weights.dtype, jnp.inexact)
-        floats = weights.astype(jnp.promote_types(weights.dtype, jnp.float32))
-        rounded = self.measure(**inputs, weights=floats)
-        wrapped = self.measure(**inputs, weights=weights.astype(jnp.int32)) if whole else rounded
+        shape = self._weight_shape(next(iter(inputs.values())))
+        weights = as_array(True if weights is None else weights, self._name)
+        # Both are cast on the host if they are there, where a weight may be too large for int32.
+        floats = row_weights(weights.astype(float), shape)
+        inputs = {name: _blanked(array, floats) for name, array in inputs.items()}
+        wrapped = rounded = self.measure(**inputs, weights=floats)
+        if not jnp.issubdtype(weights.dtype, jnp.inexact):
+            wrapped = self.measure(**inputs, weights=row_weights(weights.astype(np.int32), shape))
         if set(rounded) != set(self._fields()):
             raise TypeError(
                 f"{type(self).__name__}.measure returns the totals {sorted(rounded)}, but its "
@@ -154,8 +166,16 @@ class Metric(Streaming):
                 parts = _totals.from_float(amount)
             else:
                 parts = _totals.from_integer(exact, amount)
-            total = self._declare(field, parts.shape, jnp.float32, "sum")
+            total = self._declare(field, parts.shape, parts.dtype, "sum")
             total.assign(_totals.add(total.read_value(), parts))
+
+
+def _members(state: State) -> list[State]:
+    """The states stacked in one that has a leading axis, as `jax.vmap` makes it."""
+    blocks, arrays = state._layout.blocks, jax.tree.leaves(state)
+    if not blocks or arrays[0].ndim == len(blocks[0].shape):
+        return []
+    return [jax.tree.map(operator.itemgetter(i), state) for i in range(len(arrays[0]))]
 
 
 def _blanked(array: jax.Array, weights: jax.Array) -> jax.Array:

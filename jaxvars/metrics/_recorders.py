@@ -21,7 +21,7 @@ class Last(Streaming):
         """Remember `value`. Its shape and dtype are fixed by the first update."""
 
         def remember() -> None:
-            array = jnp.asarray(value)
+            array = self._array(value)
             how = "mean" if jnp.issubdtype(array.dtype, jnp.inexact) else "only_first_replica"
             self._declare("value", array.shape, array.dtype, how).assign(array)
 
@@ -53,7 +53,7 @@ class Buffer(Streaming):
 
     def update(self, values: Any, weights: Any = None) -> None:
         """Append the rows of `values` whose weight is not 0."""
-        atomic(lambda: self._append(jnp.atleast_1d(jnp.asarray(values)), weights))
+        atomic(lambda: self._append(jnp.atleast_1d(self._array(values)), weights))
 
     def result(self, state: State | None = None) -> np.ndarray:
         """The rows, as a NumPy array. Their number is not static, so this cannot be traced."""

@@ -7,10 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxvars._core.fusing import Arrays, Fuser
-from jaxvars._core.trees import is_array
+from jaxvars._core.grad import Differentiated, VarList, differentiate
+from jaxvars._core.lookup import handle_for
+from jaxvars._core.store import current_frame
+from jaxvars._core.trees import is_array, is_handle
 from jaxvars._core.variable import Variable
-from jaxvars._distribute.replica import mean_weights
-from jaxvars.optim._slots import Slots, read, write
+from jaxvars._distribute.replica import recording_means
+from jaxvars.optim._slots import ACCUMULATOR, Slots, read, wide, write
 
 
 class Step(NamedTuple):
@@ -58,8 +61,8 @@ def accumulate(
         divisor = jnp.where(total_weight == 0, 1, total_weight)
     sums = {}
     for name, variable in variables.items():
-        like = jax.ShapeDtypeStruct(variable.shape, jnp.promote_types(variable.dtype, jnp.float32))
-        sums[name] = slots.slot(variable, "accumulated_gradient", like)
+        like = jax.ShapeDtypeStruct(variable.shape, wide(variable.dtype))
+        sums[name] = slots.slot(variable, ACCUMULATOR, like)
     gradients, kept = {}, {}
     for key, old in fuser.join({name: read(slot) for name, slot in sums.items()}).items():
         gradient = step.gradients[key]
@@ -69,29 +72,59 @@ def accumulate(
         gradients[key] = total / divisor
     for name, value in fuser.split(kept).items():
         write(sums[name], value)
-    rows = {
-        name: add_to(slots.slot(variables[name], "accumulated_rows", touched), touched)
-        for name, touched in step.rows.items()
-    }
+    rows, totals = {}, fuser.split(gradients) if step.rows else {}
+    for name, variable in variables.items():
+        if name in step.rows:
+            counted = add_to(
+                slots.slot(variable, "accumulated_rows", step.rows[name]), step.rows[name]
+            )
+            # An earlier micro-batch may have been dense.
+            rows[name] = counted + (totals[name] != 0).reshape(len(variable), -1).any(1)
+        elif current_frame().find(counter := slots.name_of(name, "accumulated_rows")):
+            add_to(handle_for(counter), 1)
     return Step(gradients, rows, complete)
 
 
-def with_weight(fn: Callable[[], Any], has_aux: bool, args: Sequence[Any]) -> Callable[[], Any]:
-    """Wrap a loss to return `(loss, (its result, the micro-batch's weight))`.
+def pending(slots: Slots) -> list[str]:
+    """The variables for which earlier micro-batches may have left a gradient."""
+    specs = current_frame().specs()
+    return [s.slot[1] for s in specs if s.slot and s.name == slots.name_of(s.slot[1], ACCUMULATOR)]
 
-    The weight is that of the loss's `global_mean`, or else the number of rows in `args`.
+
+def differentiate_and_weigh(
+    fn: Callable[[], Any], var_list: VarList, has_aux: bool, scale: Any, args: Sequence[Any]
+) -> tuple[Differentiated, Any]:
+    """Differentiate a micro-batch's loss, and find the batch's weight.
+
+    That is the weight of the `global_mean` that the loss is made of, or else the rows in `args`.
     """
 
-    def weighed() -> Any:
-        with mean_weights() as weights:
+    def with_means() -> Any:
+        with recording_means() as means:
             out = fn()
-        if len(weights) > 1 or any(weight is None for weight in weights):
-            raise ValueError(
-                "Accumulation weights each micro-batch by the `global_mean` of its loss, but this "
-                "loss has several, or one inside another transformation. Pass `weight=` to "
-                "`minimize`: the number of rows or tokens that the loss averages."
-            )
-        rows = (len(x) for x in jax.tree.leaves(args) if is_array(x) and x.ndim)
-        return out[0] if has_aux else out, (out, weights[0] if weights else next(rows, 1))
+        if any(mean is None for mean in means):
+            raise _ambiguous("has a `global_mean` inside another transformation")
+        return out[0] if has_aux else out, (means, out)
 
-    return weighed
+    result = differentiate(with_means, var_list, True, scale)
+    means, out = result.out[1]
+    feeds_loss = result.feeds_loss()[1::2]  # The outputs are the loss, then (mean, weight) pairs.
+    weights = [weight for (_, weight), feeds in zip(means, feeds_loss, strict=False) if feeds]
+    if len(weights) > 1:
+        raise _ambiguous("is made of several `global_mean`s")
+    return result._replace(out=out), weights[0] if weights else _rows(args)
+
+
+def _rows(args: Sequence[Any]) -> int:
+    arrays = [x for x in jax.tree.leaves(args, is_handle) if is_array(x) and x.ndim]
+    rows = {len(x) for x in arrays if (x.shape, x.dtype) != ((2,), jnp.uint32)}  # Not a raw key.
+    if len(rows) > 1:
+        raise _ambiguous(f"takes arrays with different numbers of rows, {sorted(rows)}")
+    return rows.pop() if rows else 1
+
+
+def _ambiguous(why: str) -> ValueError:
+    return ValueError(
+        f"Accumulation needs the weight of each micro-batch, but this loss {why}. Pass `weight=` "
+        "to `minimize`: the number of rows or tokens that the loss averages."
+    )

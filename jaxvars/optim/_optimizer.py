@@ -14,14 +14,15 @@ from jaxvars._core.errors import did_you_mean
 from jaxvars._core.fusing import Arrays, Fuser
 from jaxvars._core.grad import VarList, check_loss, differentiate
 from jaxvars._core.lookup import claim, handle_for
+from jaxvars._core.modes import ReduceOp
 from jaxvars._core.scopes import full_name
 from jaxvars._core.store import atomic, current_frame
 from jaxvars._core.variable import Variable
 from jaxvars._distribute.strategy import get_strategy
 from jaxvars._distribute.values import PerReplica
-from jaxvars.optim._accumulation import Step, accumulate, with_weight
+from jaxvars.optim._accumulation import Step, accumulate, differentiate_and_weigh, pending
 from jaxvars.optim._loss_scale import LossScale, adjust_scale, checked_loss_scale, current_scale
-from jaxvars.optim._slots import Slots, read, write
+from jaxvars.optim._slots import Slots, read, wide, write
 from jaxvars.optim._sparse import IndexedSlices, densify
 from jaxvars.optim._update import Rule, update
 
@@ -103,7 +104,7 @@ class Optimizer:
             has_aux: Whether `loss_fn` returns a pair.
             global_step: A variable to advance with each applied update.
             weight: Under accumulation, what this replica's micro-batch weighs. By default, the
-                weight of the loss's `global_mean`, or else the rows of the first array in `args`.
+                weight of the loss's `global_mean`, or else the rows of the arrays in `args`.
         """
 
         def loss() -> Any:
@@ -113,18 +114,21 @@ class Optimizer:
             claim(self._name, self)
             scale = self._scale()
             if weight is None and self._accumulate > 1 and self._aggregation != "sum":
-                result = differentiate(with_weight(loss, has_aux, args), var_list, True, scale)
-                out, total = result.out[1]
+                result, total = differentiate_and_weigh(loss, var_list, has_aux, scale, args)
             else:
-                result = differentiate(loss, var_list, has_aux, scale)
-                out, total = result.out, self._total_weight(weight)
+                result, total = (
+                    differentiate(loss, var_list, has_aux, scale),
+                    self._total_weight(weight),
+                )
             # For line searches. Averaging the parameters changes nothing but their gradient.
-            extra = {
-                "value": self._aggregated(out[0] if has_aux else out),
+            offer = {
+                "value": self._aggregated(result.out[0] if has_aux else result.out),
                 "value_fn": lambda p: self._aggregated(result.loss_at(self._aggregated(p, "mean"))),
             }
-            self._apply(result.gradients, total, global_step, extra)
-            return out
+            # JAX's gradient for a complex weight is the conjugate of the way up.
+            gradients = {result.handles[name]: g.conj() for name, g in result.gradients.items()}
+            self._apply(gradients, total, global_step, {}, offer if self._accumulate == 1 else {})
+            return result.out
 
         return atomic(run)
 
@@ -146,7 +150,7 @@ class Optimizer:
 
         def run() -> None:
             claim(self._name, self)
-            self._apply(gradients, self._total_weight(weight), global_step, extra_args)
+            self._apply(gradients, self._total_weight(weight), global_step, extra_args, {})
 
         atomic(run)
 
@@ -175,10 +179,17 @@ class Optimizer:
         weight: Any,
         global_step: Variable | None,
         extra: dict[str, Any],
+        on_demand: dict[str, Any],
     ) -> None:
         variables, gradients, rows = self._checked(given)
+        if self._accumulate > 1:
+            for variable in map(handle_for, pending(self._slots)):
+                if variable.trainable and variable.name not in variables:
+                    variables[variable.name] = variable
+                    gradients[variable.name] = jnp.zeros(variable.shape, variable.dtype)
         fuser = Fuser(list(variables.values()))
-        gradients, finite = fuser.join(gradients), None
+        gradients = {key: g.astype(wide(g.dtype)) for key, g in fuser.join(gradients).items()}
+        finite = None
         if (scale := self._scale()) is not None:
             gradients = {key: gradient / scale for key, gradient in gradients.items()}
         gradients, rows = self._aggregated((gradients, rows))
@@ -193,7 +204,17 @@ class Optimizer:
             step = accumulate(step, weight, self._accumulate, self._slots, variables, fuser)
 
         iterations = self.iterations
-        update(self._tx, self._RULE, self._slots, variables, fuser, step, read(iterations), extra)
+        update(
+            self._tx,
+            self._RULE,
+            self._slots,
+            variables,
+            fuser,
+            step,
+            read(iterations),
+            extra,
+            on_demand,
+        )
         for counter in [iterations] if global_step is None else [iterations, global_step]:
             write(counter, read(counter) + (1 if step.applies is None else step.applies))
 
@@ -211,7 +232,9 @@ class Optimizer:
                 )
             if spec.per_replica and frame.axis is None:
                 raise ValueError(f"Each replica has its own {name!r}: update it in `strategy.run`.")
-            if isinstance(gradient, PerReplica):
+            if isinstance(gradient, PerReplica) and not gradient._local:
+                gradient = COMBINERS[ReduceOp(self._aggregation)].stacked(gradient._array, 0)
+            elif isinstance(gradient, PerReplica):
                 gradient = get_strategy().reduce(self._aggregation, gradient)
             if isinstance(gradient, IndexedSlices):
                 gradient, touched = densify(spec, gradient)

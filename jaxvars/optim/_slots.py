@@ -16,7 +16,14 @@ from jaxvars._core.variable import Variable, overwrite
 #: Identifies a leaf of an Optax state: its variable's name (None if it has none), and its slot.
 Place = tuple[str | None, str]
 
+ACCUMULATOR = "accumulated_gradient"
+
 _declare = functools.partial(library_variable, collections=("global", "optimizer"))
+
+
+def wide(dtype: Any) -> Any:
+    """At least float32. In half precision, sums overflow and second moments vanish."""
+    return jnp.promote_types(dtype, jnp.float32)
 
 
 def read(variable: Variable) -> jax.Array:
@@ -39,7 +46,8 @@ def write(variable: Variable, value: jax.Array) -> None:
 class Slots:
     """Declares the variables of the optimizer called `name`.
 
-    `aliases` renames Optax's fields. `joined` says that the rule runs on joined arrays.
+    `aliases` renames Optax's fields. `joined` says that the rule runs on joined arrays, of at least
+    float32.
     """
 
     def __init__(self, name: str, aliases: Mapping[str, str], joined: bool) -> None:
@@ -60,7 +68,7 @@ class Slots:
             floats = jnp.issubdtype(like.dtype, jnp.inexact)
             aggregation = variable.aggregation if floats else Aggregation.ONLY_FIRST_REPLICA
             modes = {"synchronization": Synchronization.ON_READ, "aggregation": aggregation}
-        joined = self._joined or slot == "accumulated_gradient"
+        joined = self._joined or slot == ACCUMULATOR
         family = (f"{self._name}/{slot}", variable.name) if joined else None
         name = self.name_of(variable.name, slot)
         return _declare(name, like.shape, like.dtype, start, slot=family, **modes)
@@ -70,12 +78,15 @@ class Slots:
     ) -> dict[Place, Variable]:
         """A variable for each leaf of the state that `tx` keeps for `variables`."""
 
+        def dtype(variable: Variable) -> Any:
+            return wide(variable.dtype) if self._joined else variable.dtype
+
         @functools.cache
         def initial() -> dict[Place, Any]:
-            values = {name: v.initialized_value() for name, v in variables.items()}
+            values = {name: v.initialized_value().astype(dtype(v)) for name, v in variables.items()}
             return self.flatten(tx.init(values), variables)
 
-        shapes = {name: jax.ShapeDtypeStruct(v.shape, v.dtype) for name, v in variables.items()}
+        shapes = {name: jax.ShapeDtypeStruct(v.shape, dtype(v)) for name, v in variables.items()}
         declared = {}
         for place, like in self.flatten(jax.eval_shape(tx.init, shapes), variables).items():
             owner, field = place

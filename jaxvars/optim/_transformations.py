@@ -55,7 +55,7 @@ def scale_by_adam(
         t = step + 1.0
         correction = jnp.sqrt(1 - beta2**t) / (1 - beta1**t)
         updates = jax.tree.map(
-            lambda m, v: correction * m / (_root(v) + epsilon), m, vhat if amsgrad else v
+            lambda m, v: correction * m / (jnp.sqrt(v) + epsilon), m, vhat if amsgrad else v
         )
         return updates, AdamState(m, v, vhat)
 
@@ -89,13 +89,8 @@ def scale_by_nadam(
 
         def direction(gradient: jax.Array, m: jax.Array, v: jax.Array) -> jax.Array:
             ahead = (1 - now) / (1 - product) * gradient + later / (1 - product * later) * m
-            return ahead / (_root(v) / jnp.sqrt(1 - beta2**t) + epsilon)
+            return ahead / (jnp.sqrt(v) / jnp.sqrt(1 - beta2**t) + epsilon)
 
         return jax.tree.map(direction, gradients, m, v), NadamState(m, v, product)
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _root(v: jax.Array) -> jax.Array:
-    # At least float32: in float16, a typical epsilon added to it would round to zero.
-    return jnp.sqrt(v.astype(jnp.promote_types(v.dtype, jnp.float32)))

@@ -11,7 +11,7 @@ import optax
 from jaxvars._core.fusing import Arrays, Fuser
 from jaxvars._core.variable import Variable
 from jaxvars.optim._accumulation import Step
-from jaxvars.optim._slots import Place, Slots, read, write
+from jaxvars.optim._slots import Place, Slots, read, wide, write
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,19 +37,30 @@ def update(
     step: Step,
     iterations: jax.Array,
     extra: dict[str, Any],
+    on_demand: dict[str, Any],
 ) -> None:
-    """Update `variables` and their slots, if the step applies."""
+    """Update `variables` and their slots, if the step applies.
+
+    `extra` are keywords for `tx.update`. It gets `on_demand` instead if it requires more.
+    """
     declared = slots.for_state(tx, variables)
     weights = {name: read(variable) for name, variable in variables.items()}
     state = {place: read(variable) for place, variable in declared.items()}
     if rule.elementwise:
-        joined = fuser.join(weights), _by_slot(fuser.join, state)
+        widened = {key: x.astype(wide(x.dtype)) for key, x in fuser.join(weights).items()}
+        joined = widened, _by_slot(fuser.join, state)
         new_weights, new_state = _run(tx, slots, step.gradients, *joined, {"step": iterations})
         new_weights, new_state = fuser.split(new_weights), _by_slot(fuser.split, new_state)
     else:
         gradients = fuser.split(step.gradients, rejoined=False)
-        extra = {"grad": gradients, **extra} if "value_fn" in extra else extra
-        new_weights, new_state = _run(tx, slots, gradients, weights, state, extra)
+        try:
+            new_weights, new_state = _run(tx, slots, gradients, weights, state, extra)
+        except TypeError as error:
+            # Offered only on demand, since some transformations refuse unknown keywords.
+            if not on_demand or "keyword-only argument" not in str(error):
+                raise
+            offer = {"grad": gradients, **on_demand}
+            new_weights, new_state = _run(tx, slots, gradients, weights, state, offer)
 
     def touched_rows(name: str | None, new: jax.Array, old: jax.Array) -> jax.Array:
         if name not in step.rows:
@@ -61,7 +72,7 @@ def update(
         write(variable, new if step.applies is None else jnp.where(step.applies, new, old))
 
     for name, variable in variables.items():
-        new = touched_rows(name, new_weights[name], weights[name])
+        new = touched_rows(name, new_weights[name].astype(variable.dtype), weights[name])
         keep(variable, variable.constraint(new) if variable.constraint else new, weights[name])
     for place, variable in declared.items():
         new = touched_rows(place[0] if rule.lazy_slots else None, new_state[place], state[place])

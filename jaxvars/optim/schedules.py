@@ -41,7 +41,8 @@ def natural_exp_decay(
     learning_rate: float, decay_steps: int, decay_rate: float, staircase: bool = False
 ) -> _Schedule:
     """`learning_rate * exp(-decay_rate * step / decay_steps)`."""
-    return exponential_decay(learning_rate, decay_steps, math.exp(-decay_rate), staircase)
+    periods = _periods(decay_steps, staircase)
+    return lambda step: learning_rate * jnp.exp(-decay_rate * periods(step))
 
 
 def inverse_time_decay(

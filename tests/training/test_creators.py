@@ -71,8 +71,8 @@ def test_cast_computes_in_one_dtype_and_stores_in_another(store):
 def test_a_cast_variable_is_never_stale():
     with jv.variable_creator_scope(jv.creators.cast(jnp.float16)):
         w = jv.variable(1.0, name="w")
-    jv.optim.SGD(0.25).minimize(lambda: w * w)
-    assert float(w) == 0.5
+    jv.optim.SGD(0.25).minimize(lambda: w * w, var_list=[w])
+    assert (float(w), w.trainable) == (0.5, True)
     with pytest.raises(AttributeError, match="'w' with a value derived"):
         w.assign(0.0)
 
@@ -125,3 +125,17 @@ def test_the_averaging_scope_is_read_only():
         with pytest.raises(ValueError, match="read-only scope"):
             jv.optim.SGD(1.0).apply_gradients({"w": 1.0})
     assert float(w) == 1
+
+
+def test_creators_inside_share_see_one_variable():
+    seen, lora = [], jv.creators.LoRA(1, freeze_rest=False)
+    net = model
+    for creator in (
+        jv.creators.observe(seen.append),
+        lora,
+        jv.creators.share({"decoder/w": "encoder/w"}),
+    ):
+        net = jv.with_creator(net, creator)
+    state = jv.transform(net).init(KEY, X)
+    assert [v.name for v in seen] == ["encoder/w", "encoder/b", "decoder/b"]
+    assert [name for name in state if "lora" in name] == ["encoder/w/lora_a", "encoder/w/lora_b"]

@@ -1,5 +1,7 @@
 """`from_flax`, against plain Flax."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -131,6 +133,8 @@ def test_parameters_pass_through_creators_under_their_flax_paths(net, head):
     _, state = train(adapted, 2, 3)
     assert list(state.trainable()) == [f"{head}/kernel/lora_a", f"{head}/kernel/lora_b"]
     expected = jv.transform(adapted).apply(state, IMAGES, False)[0]
+    with pytest.raises(ValueError, match=r"lora\.merge"):
+        model.to_flax(state)
     exported = model.to_flax(lora.merge(state))
     np.testing.assert_allclose(plain(module, exported, IMAGES, False), expected, atol=1e-5)
 
@@ -158,3 +162,80 @@ def test_mistakes_are_explained():
     first, second = jv.from_flax(nn.Dense(1)), jv.from_flax(nn.Dense(1))
     with pytest.raises(ValueError, match="Two objects are named 'model'"):
         jv.function(lambda x: second(first(x)))(jnp.ones(1))
+
+
+def test_linen_dropout_differs_between_the_steps_of_a_scan():
+    class Cell(nn.Module):
+        @nn.compact
+        def __call__(self, carry, x):
+            return carry, nn.Dropout(0.5, deterministic=False)(x)
+
+    scanned = nn.scan(
+        Cell, variable_broadcast="params", split_rngs={"params": False, "dropout": True}
+    )
+    _, masks = jv.from_flax(scanned())(0.0, jnp.ones((3, 64)))
+    assert len(np.unique(masks, axis=0)) == 3
+
+
+def test_linen_returns_sown_values_on_request_and_ignores_partitioning(strategy, store):
+    class Sowing(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            self.sow("losses", "size", x.sum())
+            return x * self.param("w", nn.with_partitioning(nn.initializers.ones, ("model",)), (2,))
+
+    model = jv.from_flax(Sowing())
+    assert strategy.run(model, (jnp.ones(2),)).values[0].tolist() == [1, 1]
+    assert model(jnp.ones(2), mutable="losses")[1] == {"losses": {"size": (2,)}}
+    assert [name for name in store.state if name.startswith("model")] == ["model/w"]
+
+
+def test_linen_decodes_from_given_variables():
+    module, x = nn.SelfAttention(1, decode=True), IMAGES[:1, :3, :, 0]
+    variables = module.init(KEY, x)
+    model = jv.from_flax(module, variables=variables)
+    for token in np.split(x, 3, axis=1):
+        expected, cache = module.apply(variables, token, mutable="cache")
+        variables = {**variables, **cache}
+        np.testing.assert_allclose(model(token), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        nn.SpectralNorm(nn.Dense(2)),
+        nnx.SpectralNorm(nnx.Linear(1, 2, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0)),
+    ],
+)
+def test_unusual_keys_survive_the_way_back(module):
+    t = jv.transform(lambda: jv.from_flax(module)(IMAGES, update_stats=False))
+    state = t.init(KEY)
+    exported = jv.from_flax(module).to_flax(state)
+    call = functools.partial(module.apply, exported) if isinstance(exported, dict) else exported
+    np.testing.assert_allclose(call(IMAGES, update_stats=False), t.apply(state)[0], atol=1e-6)
+
+
+def test_no_change_to_an_nnx_module_is_lost():
+    class Counter(nnx.Module):
+        def __init__(self):
+            self.n, self.bare = nnx.BatchStat(jnp.zeros(())), jnp.zeros(())
+
+        def __call__(self):
+            self.n = nnx.BatchStat(self.n[...] + 1)
+            self.sow(nnx.Intermediate, "seen", 1.0)
+            return self.n[...]
+
+        def bump_bare(self):
+            self.bare += 1
+
+    model = jv.from_flax(Counter())
+    assert [float(model()) for _ in range(3)] == [1, 2, 3]
+    for changing, method in [(model, "bump_bare"), (jv.from_flax(NnxNet(), "net"), "eval")]:
+        with pytest.raises(ValueError, match="would be lost"):
+            changing(method=method)
+
+
+def test_nnx_streams_given_to_a_call_draw_from_next_key(strategy):
+    model, rngs = jv.from_flax(nnx.Dropout(0.5)), nnx.Rngs(0)
+    masks = strategy.run(lambda: model(jnp.ones(64), rngs=rngs))
+    assert len(np.unique(masks.values, axis=0)) == 4

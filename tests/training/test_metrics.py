@@ -141,3 +141,29 @@ def test_float16_values_are_summed_in_float32():
     mean = jv.metrics.Mean()
     mean.update(jnp.full(5000, 100, jnp.float16))
     assert mean.result() == 100
+
+
+def test_a_loop_that_first_declares_a_metric_resets_it_on_every_iteration(runner):
+    total = jv.metrics.Sum()
+
+    def body(carry, x):
+        before = total.result()
+        total.reset(), total.update(x)
+        return carry, before
+
+    assert runner(lambda: jv.scan(body, 0, jnp.arange(1, 4))[1])().tolist() == [0, 1, 2]
+
+
+def test_64_bit_weights_count_exactly_and_64_bit_values_are_refused():
+    hits = jv.metrics.TruePositives()
+    hits.update([1, 1], [1, 1], np.array([2**32, 5]))
+    assert hits.result() == 2**32 + 5
+    with pytest.raises(OverflowError, match="'sum'"):
+        jv.metrics.Sum().update(np.array([2**32 + 5]))
+
+
+def test_a_result_keeps_the_leading_axes_of_a_state():
+    total = jv.metrics.Sum()
+    t = jv.transform(total.update)
+    states = jax.vmap(t.apply, (None, 0))(t.init(KEY, 0.0), jnp.arange(3.0))[1]
+    assert total.result(states).tolist() == [0, 1, 2]

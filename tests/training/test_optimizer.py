@@ -259,3 +259,41 @@ def test_bad_input_is_explained_and_changes_nothing(store):
             jv.optim.Adam(**options)
     with pytest.raises(TypeError, match="Optax transformation"):
         jv.optim.Optimizer(optax.adam)
+
+
+def test_a_global_mean_beside_the_loss_does_not_weigh_a_micro_batch():
+    w, optimizer = jv.variable(0.0), jv.optim.SGD(1.0, accumulate=2)
+
+    def loss(key, x):
+        return (w * x).mean(), jv.global_mean(x, x > 5)
+
+    for x in ([1.0, 2.0, 3.0], [6.0]):
+        optimizer.minimize(loss, jax.random.PRNGKey(0), jnp.array(x), has_aux=True)
+    assert float(w) == -3
+
+
+def test_micro_batches_may_differ_in_their_variables_and_in_sparsity():
+    a, b, optimizer = jv.variable(0.0), jv.variable([0.0, 0.0]), jv.optim.SGD(1.0, accumulate=2)
+    optimizer.apply_gradients({a: 2.0, b: [1.0, 1.0]})
+    optimizer.apply_gradients({b: jv.IndexedSlices([0], [1.0])})
+    assert (float(a), b.tolist()) == (-1, [-1, -0.5])
+
+
+@pytest.mark.parametrize("gradient", [1e-3, 3e4])
+def test_a_float16_variable_gets_float32_moments_and_sums(strategy, gradient):
+    w, optimizer = jv.variable(0.0, dtype=jnp.float16), jv.optim.Adam(0.5)
+    strategy.run(optimizer.minimize, (lambda: w * gradient,))
+    assert float(w) == pytest.approx(-0.5, rel=1e-3)
+
+
+def test_a_complex_weight_descends():
+    w = jv.variable(1 + 1j)
+    jv.optim.SGD(0.25).minimize(lambda: abs(w) ** 2)
+    assert complex(w) == pytest.approx(0.5 + 0.5j)
+
+
+def test_a_transformation_that_refuses_extra_keywords_gets_none():
+    tx = optax.GradientTransformationExtraArgs(optax.init_empty_state, optax.scale(-1).update)
+    w = jv.variable(0.0)
+    jv.optim.Optimizer(tx).minimize(lambda: 2 * w)
+    assert float(w) == -2
