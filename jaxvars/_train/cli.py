@@ -6,6 +6,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import jax
+
 import jaxvars as jv
 from jaxvars._train import config, data
 from jaxvars._train.devices import devices_for
@@ -24,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unknown option {unknown[0]}. Set config keys as key=value.")
     try:
         _train(arguments.config, [*arguments.overrides, *rest], arguments.out)
-    except (ConfigError, Diverged, OSError) as error:
+    except (ConfigError, Diverged, OSError, MemoryError, jax.errors.JaxRuntimeError) as error:
         print(f"jaxvars: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
@@ -44,8 +46,16 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument(
         "overrides", nargs="*", default=[], metavar="key=value", help="such as replicas=4"
     )
-    train.add_argument("--out", type=Path, metavar="DIR", help="by default, a new folder in runs/")
+    train.add_argument(
+        "--out", type=_folder, metavar="DIR", help="by default, a new folder in runs/"
+    )
     return parser
+
+
+def _folder(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the folder's name is empty")
+    return Path(text)
 
 
 def _train(source: str, overrides: Sequence[str], out: Path | None) -> None:

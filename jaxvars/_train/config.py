@@ -48,6 +48,15 @@ _Loader.add_implicit_resolver(
 )
 
 
+def _decimal(loader: _Loader, node: Any) -> int | str:
+    # YAML 1.1 would read 010 as 8, and 1:30 as 90.
+    text = loader.construct_scalar(node)
+    return int(text) if re.fullmatch(r"[-+]?\d+(_\d+)*", text) else text
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _decimal)
+
+
 def presets() -> dict[str, Path]:
     """The bundled configs, by name."""
     package = Path(__file__).parent
@@ -60,12 +69,18 @@ def presets() -> dict[str, Path]:
 
 def load(source: str, overrides: Sequence[str] = ()) -> Config:
     """The config in the file or preset `source`, changed by `key=value` overrides."""
-    values = _parse(_read(source), source)
-    values = {} if values is None else values
-    if not isinstance(values, dict):
-        raise ConfigError(f"{source} must hold lines of `key: value`, not {values!r:.60}.")
+    given = _parse(_read(source), source)
+    if not isinstance(given, dict):
+        found = "nothing" if given is None else f"{given!r:.60}"
+        raise ConfigError(f"{source} must hold lines of `key: value`, but holds {found}.")
+    values: dict[Any, Any] = {}
+    for key, value in given.items():
+        _set(values, str(key), value, replace=False)
     for override in overrides:
-        _override(values, override)
+        key, equals, text = override.partition("=")
+        if not equals or not key:
+            raise ConfigError(f"Expected key=value, such as steps=100, not {override!r}.")
+        _set(values, key.strip(), _parse(text, override), replace=True)
     return validate(values)
 
 
@@ -104,13 +119,17 @@ def _parse(text: str, origin: str) -> Any:
         raise ConfigError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None
 
 
-def _override(values: dict[Any, Any], override: str) -> None:
-    key, equals, text = override.partition("=")
-    if not equals or not key:
-        raise ConfigError(f"Expected key=value, such as steps=100, not {override!r}.")
-    *sections, last = key.strip().split(".")
+def _set(values: dict[Any, Any], key: str, value: Any, *, replace: bool) -> None:
+    """Set a dotted key. A mapping is merged in, and keeps the section's other keys."""
+    if isinstance(value, dict):
+        for inner, item in value.items():
+            _set(values, f"{key}.{inner}", item, replace=replace)
+        return
+    *sections, last = key.split(".")
     for section in sections:
-        if not isinstance(values.get(section), dict):
-            values[section] = {}
-        values = values[section]
-    values[last] = _parse(text, override)
+        values = values.setdefault(section, {})
+        if not isinstance(values, dict):
+            raise ConfigError(f"Cannot set {key!r}, since {section!r} is set to {values!r:.60}.")
+    if last in values and not replace:
+        raise ConfigError(f"{key!r} is set twice. Keep one.")
+    values[last] = value

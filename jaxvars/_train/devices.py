@@ -12,7 +12,12 @@ def devices_for(replicas: int) -> list[Any]:
     """Accelerators if there are any, and otherwise as many CPU devices as there are replicas."""
     with contextlib.suppress(RuntimeError):  # Too late if this process has already used JAX.
         jax.config.update("jax_num_cpu_devices", replicas)
-    devices = jax.devices()
+    try:
+        devices = jax.devices()
+    except (RuntimeError, AssertionError) as error:
+        raise ConfigError(
+            f"JAX found no devices. Check JAX_PLATFORMS, or unset it. {error}"
+        ) from None
     if len(devices) < replicas:
         raise ConfigError(
             f"replicas={replicas}, but there are only {len(devices)} {devices[0].platform} "

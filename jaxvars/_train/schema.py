@@ -12,6 +12,9 @@ class ConfigError(ValueError):
     """A mistake in what the user asked for. The command prints it and exits with status 2."""
 
 
+_Size = Annotated[int, Field(ge=1, le=2**20)]
+
+
 class _Section(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(
         extra="forbid", frozen=True, strict=True, allow_inf_nan=False
@@ -25,7 +28,7 @@ class DataConfig(_Section):
 
 class ModelConfig(_Section):
     name: Literal["mlp"] = "mlp"
-    hidden: list[PositiveInt] = [128, 128]
+    hidden: list[_Size] = [128, 128]
 
 
 class OptimizerConfig(_Section):
@@ -40,7 +43,7 @@ class Config(_Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     steps: Annotated[int, Field(ge=0, lt=2**31)] = 1000
     replicas: Annotated[int, Field(ge=1, le=1024)] = 1
-    batch_size: PositiveInt = 64
+    batch_size: _Size = 64
     log_every: PositiveInt = 100
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
@@ -80,7 +83,8 @@ def _explain(problem: Any) -> str:
 
 def _suggestion(key: str) -> str:
     keys = keys_of()
-    misplaced = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    last = key.rpartition(".")[2]
+    misplaced = [k for k in keys if k.rpartition(".")[2] == {"lr": "learning_rate"}.get(last, last)]
     if len(misplaced) == 1:
         return f" Did you mean {misplaced[0]!r}?"
     return did_you_mean(key.lower(), keys) or f" The keys are {', '.join(keys)}."

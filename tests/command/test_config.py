@@ -18,6 +18,16 @@ def test_overrides_reach_nested_keys():
     assert config.optimizer.schedule == load("digits").optimizer.schedule == "cosine"
 
 
+def test_dotted_keys_mappings_and_leading_zeros_mean_what_they_look_like(tmp_path):
+    (tmp_path / "run.yaml").write_text("optimizer.schedule: cosine\nbatch_size: 064\n")
+    config = load(str(tmp_path / "run.yaml"), ["optimizer={name: sgd}"])
+    assert (config.optimizer.schedule, config.optimizer.name, config.batch_size) == (
+        "cosine",
+        "sgd",
+        64,
+    )
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
     path = tmp_path / "run.yaml"
@@ -40,6 +50,9 @@ def refusal(capsys, tmp_path, *arguments):
         ("optimiser.name=sgd", "'optimiser.name'. Did you mean 'optimizer.name'?"),
         ("learning_rate=0.1", "Did you mean 'optimizer.learning_rate'?"),
         ("steps=many", "Bad value 'many' for 'steps'"),
+        ("steps=1:30", "Bad value '1:30' for 'steps'"),
+        ("lr=0.1", "Did you mean 'optimizer.learning_rate'?"),
+        ("batch_size=100000000000000", "'batch_size'"),
         ("steps=true", "Bad value True for 'steps'"),
         ("replicas=0", "Bad value 0 for 'replicas'"),
         ("optimizer.learning_rate=.nan", "'optimizer.learning_rate'"),
@@ -58,6 +71,8 @@ def test_a_bad_override_exits_2_and_names_the_key(capsys, tmp_path, override, me
     ("text", "message"),
     [
         ("steps: 1\nsteps: 2\n", "line 2 is not valid YAML: the key 'steps' appears twice"),
+        ("", "holds nothing"),
+        ("model.name: mlp\nmodel: {name: mlp}\n", "'model.name' is set twice"),
         ("- steps\n", "must hold lines of `key: value`"),
         ("steps: !!python/name:os.getcwd\n", "not valid YAML"),
         ("steps: &a 1\nseed: *a\n", "aliases are not supported"),
