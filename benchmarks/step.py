@@ -48,27 +48,27 @@ def warm_times(job: str, count: int, names: Sequence[str], rounds: int) -> dict[
     steps = {name: CONTENDERS[name][0](*arguments) for name in names}
     losses = {name: [float(step()) for _ in range(CHECKED_STEPS)] for name, step in steps.items()}
     for name in names:
-        np.testing.assert_allclose(losses[name], losses["baseline"], rtol=0.01, err_msg=name)
+        np.testing.assert_allclose(losses[name], losses["baseline"], rtol=2e-4, err_msg=name)
     length = max(3, int(ROUND_SECONDS / seconds_per_step(steps["baseline"], 10)))
     times: dict[str, list[float]] = {name: [] for name in names}
-    for number in range(rounds):
-        shift = number % len(names)
-        for name in (*names[shift:], *names[:shift]):
+    order = np.random.default_rng(0)
+    for _ in range(rounds):
+        for name in order.permutation(names):  # So that none always follows the same one.
             times[name].append(seconds_per_step(steps[name], length))
     return times
 
 
-def cold_start(job: str, count: int, name: str) -> tuple[float, float]:
-    """The seconds from NumPy weights to the first loss, and the process's peak megabytes."""
+def cold_start(job: str, count: int, name: str) -> tuple[float, float, float]:
+    """The seconds from NumPy weights to the first loss, peak megabytes, and the job's share."""
     make, package = CONTENDERS[name]
     importlib.import_module({"flax": "flax.nnx"}.get(package, package))
     arguments = (JOBS[job].weights(), JOBS[job].batch(), devices(count))
-    start = time.perf_counter()
+    idle, start = peak_megabytes(), time.perf_counter()
     step = make(*arguments)
     float(step())
     first = time.perf_counter() - start
     seconds_per_step(step, 10)
-    return first, peak_megabytes()
+    return first, peak_megabytes(), peak_megabytes() - idle
 
 
 def peak_megabytes() -> float:
@@ -106,9 +106,11 @@ def main() -> None:
     parser.add_argument("--cold-runs", type=int, default=3, help="0 skips first steps and memory")
     options = parser.parse_args()
     names = list(dict.fromkeys(["baseline", *options.contenders]))
+    if missing := sorted(set(CONTENDERS) - set(installed)):
+        print(f"Left out, as not installed: {', '.join(missing)}")
     print(f"JAX {jax.__version__}, {os.cpu_count()} {platform.machine()} cores")
 
-    warm, first, memory = {}, {}, {}
+    warm, first, memory, added = {}, {}, {}, {}
     for job in options.jobs:
         for count in options.devices:
             label = f"{job}, {count}"
@@ -125,7 +127,7 @@ def main() -> None:
                 for _ in range(options.cold_runs)
             ]
             for table, values, unit in zip(
-                (first, memory), np.transpose(runs), ("s", "MB"), strict=False
+                (first, memory, added), np.transpose(runs), ("s", "MB", "MB"), strict=False
             ):
                 table[label] = {
                     n: ratios(v, values[0], False) for n, v in zip(names, values, strict=True)
@@ -135,6 +137,7 @@ def main() -> None:
     if options.cold_runs:
         print_table("Time to the first step over the baseline's", first)
         print_table("Peak memory over the baseline's", memory)
+        print_table("The same, less the peak after imports", added)
 
 
 if __name__ == "__main__":
