@@ -1,12 +1,13 @@
 """TensorFlow's model of state for JAX: named variables that declare how they synchronise."""
 
 from jaxvars import creators, metrics, optim
-from jaxvars._core.control_flow import cond, remat, scan, vmap, while_loop
+from jaxvars._core.control_flow import cond, remat, vmap
 from jaxvars._core.declare import get_variable, variable
 from jaxvars._core.function import function
 from jaxvars._core.grad import grad, value_and_grad
 from jaxvars._core.keys import next_key
 from jaxvars._core.lookup import collection, eval_step, global_step
+from jaxvars._core.loops import scan, while_loop
 from jaxvars._core.modes import Aggregation, ReduceOp, Synchronization
 from jaxvars._core.scopes import (
     init_scope,

@@ -20,6 +20,16 @@ def first_replica(value: jax.Array, axis: str) -> jax.Array:
     return lax.psum(kept, axis).astype(value.dtype)
 
 
+def _mean(tree: Any, axis: str) -> Any:
+    # In float16, the sum could overflow where the mean does not.
+    def mean(x: jax.Array) -> jax.Array:
+        if x.dtype != jnp.float16:
+            return lax.pmean(x, axis)
+        return lax.pmean(x.astype(jnp.float32), axis).astype(x.dtype)
+
+    return jax.tree.map(mean, tree)
+
+
 class Combiner(NamedTuple):
     """One way to combine: over a mapped axis name, and over an axis of an array."""
 
@@ -34,7 +44,7 @@ def _sum(stack: jax.Array, axis: int) -> jax.Array:
 #: Keyed by the values of `Aggregation` and `ReduceOp`.
 COMBINERS: dict[str, Combiner] = {
     "sum": Combiner(lax.psum, _sum),
-    "mean": Combiner(lax.pmean, jnp.mean),
+    "mean": Combiner(_mean, jnp.mean),
     "min": Combiner(lax.pmin, jnp.min),
     "max": Combiner(lax.pmax, jnp.max),
     "only_first_replica": Combiner(first_replica, lambda x, axis: jnp.take(x, 0, axis)),

@@ -54,7 +54,14 @@ class Context:
     def fingerprint(self) -> tuple[Any, ...]:
         """What a trace made in this context depends on."""
         naming = (self.name_scope, self.variable_scope, self.reuse, self.sharing)
-        return (*naming, self.repeated_template, self.creators, self.stand_in, self.strategy)
+        return (
+            *naming,
+            self.repeated_template,
+            self.creators,
+            self.stand_in,
+            self.strategy,
+            self.merging,
+        )
 
 
 @dataclasses.dataclass(slots=True, eq=False)

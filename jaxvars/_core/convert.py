@@ -75,17 +75,20 @@ def _check_lossless(array: Any, dtype: Any, name: str, cast: bool) -> None:
         low, high, limits = int(array.min()), int(array.max()), jnp.iinfo(dtype)
         if low < limits.min or high > limits.max:
             raise _overflow(name, dtype, low if low < limits.min else high)
-    elif isinstance(array, np.ndarray):
-        with np.errstate(over="ignore"):
-            overflows = np.isinf(array.astype(dtype)) & np.isfinite(array)
-        if overflows.any():
-            raise _overflow(name, dtype, array[overflows][0])
-    elif not (cast or jax.typeof(array).weak_type or _widens(array.dtype, dtype)):
-        raise refusal
-
-
-def _widens(source: Any, target: Any) -> bool:
-    return _kind(source) < _kind(target) or np.can_cast(source, target)
+    elif jnp.issubdtype(dtype, jnp.integer):
+        # A Python int that `jit` has traced: its value is unknown, so its type must fit.
+        if not (cast or np.can_cast(array.dtype, dtype)):
+            raise refusal
+    else:
+        narrows = _kind(array.dtype) == _kind(dtype) and not np.can_cast(array.dtype, dtype)
+        if narrows and isinstance(array, jax.Array) and not (cast or jax.typeof(array).weak_type):
+            raise refusal
+        if not is_traced(array):
+            known = np.asarray(array)
+            with np.errstate(over="ignore"):
+                overflows = np.isinf(known.astype(dtype)) & np.isfinite(known)
+            if overflows.any():
+                raise _overflow(name, dtype, known[overflows][0])
 
 
 def _kind(dtype: Any) -> int:

@@ -76,6 +76,8 @@ def find_or_create(
         frame.note("handle", name, handle)
         if not frame.recall("declared", name):
             frame.note("declared", name, request.line)
+        if not request.reuse:
+            frame.note("unshared declaration", name, request.line)
     return handle
 
 

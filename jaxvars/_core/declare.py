@@ -171,6 +171,7 @@ def duplicate(original: Variable) -> Variable:
         frame.put(spec.name, frame.get(original.name), user_line())
     copy = Variable(spec, frame.home, original.constraint)
     frame.note("handle", spec.name, copy)
+    frame.note("unnamed", None, user_line())
     return copy
 
 

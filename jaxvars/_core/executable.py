@@ -1,6 +1,6 @@
 """Running a staged function directly on a store's blocks."""
 
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxvars._core.compiling import compile_once
 from jaxvars._core.frame import first_copy
-from jaxvars._core.layout import mesh_of, place, sharding
+from jaxvars._core.layout import mesh_of, place, place_like, sharding
 from jaxvars._core.packing import Block, Buffers
 from jaxvars._core.program import all_equations
 from jaxvars._core.staging import INITIAL, Staged
@@ -28,8 +28,12 @@ class Executable:
         self._skeleton = staged.skeleton
         self._may_fail = any("callback" in e.primitive.name for e in all_equations(program.jaxpr))
         self._consts = [jnp.asarray(const) for const in program.consts]
-        # Variables of no strategy move to the devices of the step that uses them.
-        self._visitors = [block for block in blocks if mesh is not None and block.mesh is None]
+        # Variables of no strategy are copied to the step's devices, once for each value they take.
+        self._visitors: dict[int, tuple[Any, Any]] = {
+            position: (None, None)
+            for position, block in enumerate(blocks)
+            if mesh is not None and block.mesh is None
+        }
         self._destination = None if mesh is None else sharding(mesh)
         program = program.with_consts(())
 
@@ -49,15 +53,23 @@ class Executable:
         self._step = compile_once(step, program.jaxpr, binding) if jit else step
 
     def __call__(
-        self, arrays: MutableMapping[Block, jax.Array], args: Sequence[Any] = ()
+        self, arrays: Mapping[Block, jax.Array], args: Sequence[Any] = ()
     ) -> tuple[Any, dict[Block, jax.Array]]:
         """The function's result, and the new array of each block that it wrote."""
-        for block in self._visitors:
-            if arrays[block].sharding != self._destination:
-                arrays[block] = jax.device_put(arrays[block], self._destination)
-        outputs, new = self._step(
-            [arrays[block] for block in self._blocks], self._consts, tuple(args)
-        )
+        inputs = [arrays[block] for block in self._blocks]
+        for position, (source, moved) in self._visitors.items():
+            if inputs[position].sharding == self._destination:
+                continue
+            if source is not inputs[position]:
+                moved = jax.device_put(inputs[position], self._destination)
+                self._visitors[position] = (inputs[position], moved)
+            inputs[position] = moved
+        outputs, results = self._step(inputs, self._consts, tuple(args))
         if self._may_fail:  # A callback's error surfaces late, and must not end up in the store.
-            jax.block_until_ready((outputs, new))
-        return self._skeleton.fill(outputs), dict(zip(self._written, new, strict=True))
+            jax.block_until_ready((outputs, results))
+        new = dict(zip(self._written, results, strict=True))
+        if self._destination is None:  # Sharded arguments must not move the variables.
+            for block, array in new.items():
+                if array.sharding != arrays[block].sharding:
+                    new[block] = place_like(array, arrays[block])
+        return self._skeleton.fill(outputs), new

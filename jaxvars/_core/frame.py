@@ -42,6 +42,8 @@ class Frame(abc.ABC):
     mesh: Mesh | None = None
     #: If writes are refused here: why, and what to do instead.
     read_only: str | None = None
+    #: Whether this trace serves one eager call, and the next call will be traced anew.
+    once = False
     lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
 
     def __init__(self) -> None:

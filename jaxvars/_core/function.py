@@ -9,7 +9,7 @@ import jax
 from jaxvars._core import context
 from jaxvars._core.executable import Executable
 from jaxvars._core.staging import stage
-from jaxvars._core.store import StoreFrame, current_frame
+from jaxvars._core.store import StoreFrame, atomic, current_frame
 from jaxvars._core.trees import is_data, partition
 from jaxvars._core.variable import Variable
 
@@ -45,6 +45,8 @@ def function(fn: Callable[P, T]) -> Callable[P, T]:
         store = current_frame()
         if not isinstance(store, StoreFrame) or not store.is_current():
             return fn(*args, **kwargs)  # Whatever encloses this call compiles it.
+        if context.current().initial_keys is not None:  # A kept trace would keep these keys.
+            return atomic(lambda: fn(*args, **kwargs))
         data, key = _split(args, kwargs)
         with store.lock:
             known = store.traces.setdefault(call, {})
@@ -85,8 +87,8 @@ def _first_call(
     unnamed = staged.frame.notes.get(("unnamed", None))
     if unnamed and previous is not None and previous.made_unnamed:
         raise ValueError(
-            f"The unnamed variable at {unnamed} would be made anew on every call of {fn!r}. Give "
-            "it a name, or create it on the first call only."
+            f"The unnamed or copied variable at {unnamed} would be made anew on every call of "
+            f"{fn!r}. Give it a name, or create it on the first call only."
         )
     out, executable = store.first_call(staged, data, jit=True)
     return out, _Trace(executable, population, bool(unnamed))

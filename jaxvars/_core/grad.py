@@ -39,7 +39,7 @@ def value_and_grad(
     (18.0, 12.0)
     """
     if isinstance(var_list, Iterator):
-        var_list = list(var_list)
+        var_list = list[Any](var_list)
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> tuple[Any, dict[str, jax.Array]]:
@@ -116,7 +116,7 @@ def _select(frame: Frame, staged: Staged, var_list: VarList) -> list[str]:
     """The names of the trainables to differentiate."""
     matches = _matcher(staged, var_list)
     read = {name: note for (kind, name), note in staged.frame.notes.items() if kind == "read"}
-    _check_nothing_captured(frame, staged, read, matches, named=var_list is not None)
+    _check_nothing_captured(frame, staged, read, matches, var_list=var_list)
     names = [name for name, handle in read.items() if handle.trainable and matches(handle)]
     for name in names:
         if not jnp.issubdtype(read[name].dtype, jnp.inexact):
@@ -162,13 +162,16 @@ def _check_nothing_captured(
     read: dict[str, Variable],
     matches: Callable[[Variable], bool],
     *,
-    named: bool,
+    var_list: VarList,
 ) -> None:
     """Refuse a trainable that reaches the function as a value, for it would get no gradient."""
     atoms = (atom for eqn in staged.main.jaxpr.eqns for atom in eqn.invars)
     captured = {id(atom.val) for atom in atoms if isinstance(atom, Literal)}
     captured.update(map(id, staged.main.consts))
+    listed = not (var_list is None or isinstance(var_list, str) or callable(var_list))
     for outer in frame.lineage():
+        # A store remembers reads from long ago, which should not spoil a prefix or a predicate.
+        named = listed or (var_list is not None and not outer.eager)
         for name, references in list(outer.lent.items()):
             is_captured = any(id(reference()) in captured for reference in references)
             if (is_captured or (named and name not in read)) and matches(handle_for(name)):

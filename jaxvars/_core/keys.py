@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._core import context
+from jaxvars._core.collectives import first_replica
 from jaxvars._core.errors import user_line
 from jaxvars._core.frame import Frame
 from jaxvars._core.spec import Spec
@@ -62,6 +63,8 @@ def next_key() -> jax.Array:
         frame.root.note("draws", None, draw + 1)
         start = _key_data(frame, f"{STREAM}:{draw}")
         now = start if context.current().initializing else split_stream(frame)
+        if context.current().merging and frame.axis is not None:
+            now = first_replica(now, frame.axis)  # Cross-replica code draws one key for all.
         return jax.random.wrap_key_data(frame.either(now, start))
 
 

@@ -7,7 +7,7 @@ differ only in what the markers stand for.
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -42,10 +42,13 @@ class Program:
         return dataclasses.replace(self, consts=list(consts))
 
 
-def cut(trace: core.ClosedJaxpr, outputs: Sequence[int], *, initial: bool) -> Program:
+def cut(
+    trace: core.ClosedJaxpr, outputs: Sequence[int], *, initial: bool, lift_floats: bool = False
+) -> Program:
     """The part of `trace` that computes the outputs at these positions.
 
-    The step keeps equations with effects, such as `jax.debug.print`. Initial values do not.
+    The step keeps equations with effects, such as `jax.debug.print`. Initial values do not. With
+    `lift_floats`, traces that differ only in a float, such as a learning rate, give one program.
     """
     jaxpr = trace.jaxpr
     consts = dict(zip(jaxpr.constvars, trace.consts, strict=True))
@@ -55,11 +58,15 @@ def cut(trace: core.ClosedJaxpr, outputs: Sequence[int], *, initial: bool) -> Pr
     def resolve(atom: Any) -> Any:
         if not isinstance(atom, core.Literal):
             return aliases.get(atom, atom)
-        if not np.ndim(atom.val):
-            return atom
-        # An array that the trace inlined becomes an input, like any other that it closed over.
+        value, aval = atom.val, cast(Any, atom.aval)
+        if not np.ndim(value):
+            if not (lift_floats and jnp.issubdtype(aval.dtype, jnp.floating)):
+                return atom
+            if not isinstance(value, jax.Array):
+                value = float(value) if aval.weak_type else np.asarray(value, aval.dtype)
+        # What the trace inlined becomes an input, like the arrays that it closed over.
         var = core.Var(atom.aval)
-        consts[var] = atom.val
+        consts[var] = value
         return var
 
     eqns = []

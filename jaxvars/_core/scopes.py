@@ -138,14 +138,18 @@ def template(name: str, fn: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(fn)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         frame = current_frame()
-        first = frame.recall("template", call)
+        first, completed = frame.recall("template", call) or (None, False)
         prefix = first or full_name(context.current().variable_scope, name) + "/"
         changes: dict[str, Any] = {"name_scope": prefix, "variable_scope": prefix, "opened": {}}
         if first:
-            changes.update(reuse=None, sharing=True, repeated_template=description)
+            changes.update(reuse=None, sharing=True)
+        if completed:
+            changes.update(repeated_template=description)
+        # Noted beforehand too, so that a call that fails halfway can be made again.
+        frame.note("template", call, (prefix, completed))
         with context.scope(description, exact_names=True, **changes):
             out = fn(*args, **kwargs)
-        frame.note("template", call, prefix)
+        frame.note("template", call, (prefix, True))
         return out
 
     return call

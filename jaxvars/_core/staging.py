@@ -46,6 +46,7 @@ class StagingFrame(Frame):
         self.axis = options.get("axis", parent.axis)
         self.mesh = options.get("mesh", parent.mesh)
         self.read_only = options.get("read_only", parent.read_only)
+        self.once = options.get("once", parent.once)
         self.created: dict[str, Spec] = {}
         #: The initial values set here, the values written, and the user's line for each write.
         self.starts: Values = {}
@@ -100,6 +101,13 @@ class StagingFrame(Frame):
 
     def either(self, now: jax.Array, start: jax.Array) -> jax.Array:
         return either_p.bind(now, start)
+
+    def release(self) -> list[jax.Array]:
+        """The values written, then the initial values set. Only their names stay, so none leaks."""
+        values = [*self.written.values(), *self.starts.values()]
+        for traced in (self.written, self.starts, self._inputs, self._reads):
+            traced.update(dict.fromkeys(traced))  # type: ignore[arg-type]
+        return values
 
     def _input(self, key: str, spec: Spec, shape: tuple[int, ...]) -> jax.Array:
         if key not in self._inputs:
@@ -188,7 +196,7 @@ def stage(
     keep_handles: bool = False,
     axis_env: Sequence[tuple[Any, int]] | None = None,
     reachable: bool | None = None,
-    **options: str | Mesh,
+    **options: str | bool | Mesh,
 ) -> Staged:
     """Trace `fn(*args)` once, without changing `parent`.
 
@@ -199,7 +207,7 @@ def stage(
         keep_handles: Whether a handle in the result stays one, or gives its value.
         axis_env: The name and size of each mapped axis that `fn` will run under.
         reachable: `parent.is_current()`, for a caller that has entered a JAX trace since.
-        **options: `axis`, `mesh` and `read_only`, where they differ from the parent's.
+        **options: `axis`, `mesh`, `read_only` and `once`, where they differ from the parent's.
     """
     reachable = parent.is_current() if reachable is None else reachable
     frame: StagingFrame
@@ -210,9 +218,9 @@ def stage(
         frame = StagingFrame(parent, reachable, options)
         with context.scope("a jaxvars transformation", frame=frame, opened={}):
             outputs, skeleton = partition(fn(*args), is_data, is_handle if keep_handles else None)
-        return [*outputs, *frame.written.values(), *frame.starts.values()]
+        return [*outputs, *frame.release()]
 
     trace = jax.make_jaxpr(record, axis_env=axis_env)(*args)
     writes = list(frame.written)
-    main = cut(trace, range(skeleton.count + len(writes)), initial=False)
+    main = cut(trace, range(skeleton.count + len(writes)), initial=False, lift_floats=frame.once)
     return Staged(frame, trace, main, skeleton, writes)

@@ -175,7 +175,7 @@ def atomic(fn: Callable[[], Any]) -> Any:
     if frame.trace != UNTRACED or not frame.is_current():
         return fn()
     with frame.lock:
-        return frame.execute(stage(frame, fn, keep_handles=True))
+        return frame.execute(stage(frame, fn, keep_handles=True, once=True))
 
 
 class Store:

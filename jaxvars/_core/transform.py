@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxvars._core import context, rules
 from jaxvars._core.compiling import compile_once, needs_compiling
 from jaxvars._core.context import Context
-from jaxvars._core.convert import is_key
+from jaxvars._core.convert import is_key, is_traced
 from jaxvars._core.errors import did_you_mean
 from jaxvars._core.frame import Frame, all_copies, first_copy
 from jaxvars._core.keys import STREAM
@@ -57,7 +57,7 @@ class Transformed(Generic[T]):
         with context.scope("init", Context()):
             staged = stage(frame, call)
         staged.create()
-        return frame.finish(staged.frame.notes.get(("mesh", None)))
+        return frame.finish(staged.frame.notes.get(("mesh", None)), _mesh_in(skeleton.leaves))
 
     def apply(self, state: State, /, *args: Any, **kwargs: Any) -> tuple[T, State]:
         """The function's result, and the state after its writes. `state` is not changed."""
@@ -72,6 +72,19 @@ class Transformed(Generic[T]):
             if any(isinstance(x, Variable) for x in partition(out, is_array)[1].leaves):
                 out = values_of(out)
         return out, state._with(frame.buffers)
+
+
+def _mesh_in(arguments: Iterable[Any]) -> Mesh | None:
+    """The devices over which the caller has sharded an argument, for XLA to partition the step."""
+    for x in arguments:
+        mesh = (
+            None
+            if is_traced(x) or not is_array(x)
+            else getattr(getattr(x, "sharding", None), "mesh", None)
+        )
+        if isinstance(mesh, Mesh) and not mesh.explicit_axes:
+            return mesh
+    return None
 
 
 def _as_key(key: Any) -> jax.Array:
@@ -155,6 +168,8 @@ class _InitFrame(Frame):
             for spec in values._layout.specs.values():
                 self._add(spec, lambda name=spec.name: values._stored(name))  # type: ignore[misc]
         self._inherited = frozenset(self._specs)
+        # Numbered apart from the draws that made the inherited variables.
+        self.note("draws", None, len(self._inherited) << 32)
 
     def find(self, name: str) -> Spec | None:
         return self._specs.get(name)
@@ -208,8 +223,8 @@ class _InitFrame(Frame):
             store = home.frame
             self._add(store.known[name], lambda: store.get(name))
 
-    def finish(self, mesh: Mesh | None) -> State:
-        """The state, with every variable that belongs to a strategy on the devices of `mesh`."""
+    def finish(self, mesh: Mesh | None, fallback: Mesh | None) -> State:
+        """The state: on the function's `mesh`, or else where it was, or else on `fallback`."""
         for name in self._given:
             if name not in self._specs:
                 raise ValueError(
@@ -220,7 +235,8 @@ class _InitFrame(Frame):
             for name, spec in self._specs.items():
                 if spec.mesh is not None and name in self._inherited:
                     self._specs[name] = dataclasses.replace(spec, mesh=mesh)
-        layout = Layout(self._specs.values(), mesh)
+        owners = (spec.mesh for spec in self._specs.values() if spec.mesh is not None)
+        layout = Layout(self._specs.values(), mesh or next(owners, None) or self._mesh or fallback)
         return State(layout, layout.pack(self._take))
 
     def _take(self, name: str) -> jax.Array:

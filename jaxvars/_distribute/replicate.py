@@ -45,7 +45,8 @@ def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
 
     jax.eval_shape(lambda: _shard_map(mesh, probe, operands))
     (staged,) = found
-    check_no_drift(staged, axis, [isinstance(operand, PerReplica) for operand in operands])
+    split = [isinstance(operand, PerReplica) for operand in operands]
+    check_replicas_agree(staged, axis, split, const_differs=lambda const: False)
     staged.create_from(_initial_values(staged, mesh, operands))
 
     values: dict[str, Any] = staged.inputs()
@@ -78,25 +79,30 @@ def check_replica_count(value: PerReplica, replicas: int) -> None:
         )
 
 
-def check_no_drift(
-    staged: Staged, axis: str, arguments: Sequence[bool], consts: Sequence[bool] | None = None
-) -> None:
+def check_replicas_agree(
+    staged: Staged, axis: str, arguments: Sequence[bool], const_differs: Callable[[Any], bool]
+) -> list[bool]:
     """Refuse a step that could leave mirrored copies unequal, or hang.
 
-    `arguments` and `consts` say which of the step's may differ between replicas.
+    `arguments` and `const_differs` say which of its inputs may differ between replicas. Returns
+    which of its results may.
     """
-    program = staged.main
 
     def is_own(key: str) -> bool:
         return INITIAL not in key and (key == STREAM or has_copies(staged.spec(key), staged.frame))
 
-    inputs = [
-        *(consts or [False] * len(program.consts)),
-        *map(is_own, program.keys),
-        *(arguments[position] for position in program.positions),
-    ]
-    outputs = may_differ(program.jaxpr, inputs, axis)[staged.skeleton.count :]
-    for name, differs in zip(staged.writes, outputs, strict=True):
+    def check(program: Program) -> list[bool]:
+        inputs = [
+            *map(const_differs, program.consts),
+            *map(is_own, program.keys),
+            *(arguments[position] for position in program.positions),
+        ]
+        return may_differ(program.jaxpr, inputs, axis)
+
+    if staged.frame.starts:
+        check(staged.initializer(staged.frame.starts))
+    outputs, count = check(staged.main), staged.skeleton.count
+    for name, differs in zip(staged.writes, outputs[count:], strict=True):
         if differs and not is_own(name):
             raise ValueError(
                 f"The value written to {name!r} at {staged.frame.lines[name]} may differ between "
@@ -104,6 +110,7 @@ def check_no_drift(
                 "drift apart. Combine the value with `all_reduce` first, declare an aggregation "
                 "('sum', 'mean' or 'only_first_replica'), or use synchronization='on_read'."
             )
+    return outputs[:count]
 
 
 def _shard_map(mesh: Mesh, fn: Callable[[Any], Any], inputs: Any) -> Any:

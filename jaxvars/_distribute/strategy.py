@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxvars._core import context
 from jaxvars._core.collectives import COMBINERS
-from jaxvars._core.control_flow import scan
+from jaxvars._core.loops import scan
 from jaxvars._core.modes import Aggregation, ReduceOp
 from jaxvars._core.scopes import variable_creator_scope
 from jaxvars._core.store import current_frame
@@ -104,7 +104,7 @@ class Strategy:
                 if op is ReduceOp.SUM and self.axis_name is not None:
                     raise ValueError(
                         "Cannot sum a value that is not a PerReplica: whether it counts once or "
-                        "once per replica is unclear. Pass what `run` returned."
+                        "once per replica is unclear. Return an array from `run`, and pass that."
                     )
                 array = jnp.asarray(value)
             elif value._local:

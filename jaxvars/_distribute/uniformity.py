@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax.extend import core, source_info_util
+from jax.ref import AbstractRef
 
 from jaxvars._core.program import all_equations
 from jaxvars._core.rules import WRITE_SCOPE
@@ -71,7 +72,8 @@ def uses_axis(eqn: core.JaxprEqn, axis: str) -> bool:
 
 def _introduces_difference(eqn: core.JaxprEqn, axis: str) -> bool:
     name = eqn.primitive.name
-    if name in _UNPREDICTABLE:
+    # What a mutable reference holds is not followed, so it may be anything.
+    if name in _UNPREDICTABLE or any(isinstance(x.aval, AbstractRef) for x in eqn.invars):
         return True
     if not uses_axis(eqn, axis) or name == "pvary":
         return False

@@ -15,7 +15,10 @@ Scheduled = float | Callable[[jax.Array], Any]
 
 
 def _at(value: Scheduled, step: jax.Array) -> Any:
-    return value(step) if callable(value) else value
+    number = value(step) if callable(value) else value
+    if jnp.ndim(number):
+        raise ValueError(f"A learning rate or decay is one number, not shape {jnp.shape(number)}.")
+    return number
 
 
 def _stateless(fn: Callable[[Any, Any, jax.Array], Any]) -> optax.GradientTransformationExtraArgs:

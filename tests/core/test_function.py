@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxvars as jv
-from tests.helpers import compilations
+from tests.helpers import Runner, compilations
 
 
 def test_variables_may_be_created_on_the_first_call():
@@ -112,3 +112,19 @@ def test_a_call_that_fails_while_it_runs_leaves_the_store_as_it_was():
 def test_an_unhashable_argument_is_explained():
     with pytest.raises(TypeError, match="neither an array nor hashable"):
         jv.function(len)({1, 2})
+
+
+@pytest.mark.parametrize("mode", ["function", "jit"])
+def test_a_step_that_assigns_a_sharded_argument_compiles_once(mode, store):
+    split = NamedSharding(Mesh(np.array(jax.devices()), ("x",)), PartitionSpec("x"))
+    x = jax.device_put(jnp.arange(4.0), split)
+    step = Runner(mode, lambda x: jv.variable(np.zeros(4), name="w").assign_add(x), store)
+    step(x)
+    with compilations() as compiled:
+        step(x), step(x)
+    assert (compiled, step.state["w"].tolist()) == ([], [0, 3, 6, 9])
+
+
+def test_a_compiled_initializer_draws_anew_each_time():
+    draw = jv.function(lambda: jax.random.uniform(jv.next_key()))
+    assert len({float(x) for x in (jv.variable(draw), jv.variable(draw), draw(), draw())}) == 4

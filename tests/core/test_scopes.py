@@ -254,3 +254,10 @@ def test_init_scope_reads_initial_values_inside_nested_transformations(runner):
         return jv.remat(inner)()
 
     assert float(runner(fn)()) == 1
+
+
+def test_a_template_can_be_called_again_after_a_failure():
+    layer = jv.template("layer", lambda x: x @ jv.get_variable("w", (2,), initializer=1.0))
+    with pytest.raises(TypeError):
+        layer(jnp.ones(3))
+    assert layer(jnp.ones(2)) == 2

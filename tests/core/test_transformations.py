@@ -224,3 +224,30 @@ def test_initial_values_drawn_with_next_key_differ():
 
     values = jv.transform(fn).init(KEY).trainable().values()
     assert len({float(value) for value in values}) == 4
+
+
+def test_cond_refuses_two_declarations_of_one_name():
+    def other():
+        return jv.variable(2.0, name="w")
+
+    with pytest.raises(ValueError, match="'w' is declared in both branches"):
+        jv.cond(True, lambda: jv.variable(1.0, name="w"), other)
+
+
+def test_a_variable_made_on_the_first_call_survives_a_promoted_carry():
+    made = []
+
+    def body(carry, x):
+        made.extend([] if made else [jv.variable(2.0)])
+        return carry + made[0] * x, None
+
+    assert jv.scan(body, 0, jnp.ones(3))[0] == 6
+
+
+def test_no_tracer_leaks(strategy):
+    def loss():
+        return jv.scan(lambda c, _: (c * jv.get_variable("w", ()), None), 1.0, length=2)[0]
+
+    t = jv.transform(lambda: strategy.run(jv.optim.SGD(0.1).minimize, (loss,)))
+    with jax.checking_leaks():
+        assert jax.jit(t.apply)(t.init(KEY))[1]["optimizer/iterations"] == 1

@@ -98,6 +98,7 @@ def test_the_rule_table_covers_every_combination():
         (jnp.int32, np.int64(2**33 + 5), OverflowError),
         (jnp.uint8, -1, OverflowError),
         (jnp.int8, jnp.int32(300), OverflowError),
+        (jnp.float16, jnp.int32(70000), OverflowError),
         (jnp.float16, 1e6, OverflowError),
         (jnp.float16, jnp.float32(0.1), TypeError),
         (jnp.float32, 1j, TypeError),
@@ -113,10 +114,11 @@ def test_a_write_that_would_be_truncated_raises(dtype, value, error):
     assert v == 1
 
 
-def test_a_traced_float_is_refused_by_an_integer_variable():
-    v = jv.variable(1, name="v")
+@pytest.mark.parametrize(("dtype", "value"), [("int32", 0.9), ("int8", 300), ("uint32", -1)])
+def test_a_traced_number_that_might_not_fit_is_refused(dtype, value):
+    v = jv.variable(1, name="v", dtype=dtype)
     with pytest.raises(TypeError, match="truncated"):
-        jv.function(v.assign_add)(0.9)
+        jv.function(v.assign_add)(value)
 
 
 def test_an_initial_value_that_does_not_fit_raises():

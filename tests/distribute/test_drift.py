@@ -25,7 +25,14 @@ def shifted(x):
     return lax.scan(lambda c, _: ((c[1], c[2], x), None), (0.0, 0.0, 0.0), length=3)[0][0]
 
 
+def through_a_ref(x):
+    ref = jax.new_ref(jnp.zeros(()))
+    ref[...] = x
+    return ref[...]
+
+
 DIFFERING = {
+    "ref": through_a_ref,
     "data": lambda x: x,
     "grouped psum": lambda x: lax.psum(x, AXIS, axis_index_groups=groups()),
     "psum over a vmap axis": lambda x: jax.vmap(lambda y: lax.psum(y, "i"), axis_name="i")(x[None])[
@@ -93,6 +100,10 @@ def total():
 
 
 HANGING = {
+    "initial value": (
+        lambda x: jv.variable(lax.cond(x > 1, lambda: lax.psum(x, AXIS), lambda: x)),
+        "`psum`",
+    ),
     "psum in cond": (lambda x: lax.cond(x > 1, lambda: lax.psum(x, AXIS), lambda: x), "`psum`"),
     "psum in while": (
         lambda x: lax.while_loop(lambda c: c < x, lambda c: c + lax.psum(x, AXIS), 0.0),

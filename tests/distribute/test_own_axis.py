@@ -79,3 +79,14 @@ def test_apply_outside_the_axis_is_explained():
     t = jv.transform(lambda: jv.variable(jnp.zeros(2), name="v"), axis_name="batch")
     with pytest.raises(ValueError, match="axis_name='batch'"):
         t.apply(t.init(KEY))
+
+
+def test_control_flow_and_equal_results_pass_the_type_check_of_shard_map():
+    def step():
+        w = jv.variable(2.0, name="w")
+        total, _ = jv.scan(lambda carry, _: (carry + w, None), 0.0, length=3)
+        return jv.cond(w > 0, lambda: total, lambda: jnp.zeros(()))
+
+    t, mesh = jv.transform(step, axis_name="batch"), Mesh(np.array(jax.devices()), ("batch",))
+    apply = jax.jit(jax.shard_map(t.apply, mesh=mesh, in_specs=P(), out_specs=P()))
+    assert apply(t.init(KEY))[0] == 6

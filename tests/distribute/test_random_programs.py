@@ -22,7 +22,7 @@ def is_allowed(operation, in_replica, synchronization, aggregation):
 
 @st.composite
 def programs(draw):
-    replicas, dtype = draw(st.integers(1, 4)), draw(st.sampled_from(["float32", "int32"]))
+    replicas, dtype = draw(st.integers(1, 4)), draw(st.sampled_from(["float32", "int32", "int16"]))
     aggregations = ["none", "sum", "only_first_replica", *["mean"] * (dtype == "float32")]
     modes = (draw(st.sampled_from(["on_write", "on_read"])), draw(st.sampled_from(aggregations)))
     moves = [(op, inside) for op in OPERATIONS for inside in (True, False)]
@@ -35,27 +35,36 @@ def programs(draw):
         shape = (*[replicas] * split, ROWS if operation.startswith("assign") else 2)
         values = numbers.choice([-4, -2, -1, 1, 2, 3], shape).astype(dtype)
         indices = [numbers.integers(0, ROWS, shape)] * operation.startswith("scatter")
-        steps.append((operation, in_replica, split, [*indices, values]))
+        where = "replica" if in_replica else draw(st.sampled_from(["outside", "merge_call"]))
+        steps.append((operation, where, split, [*indices, values]))
     declaration = {"dtype": dtype, "synchronization": modes[0], "aggregation": modes[1]}
     return replicas, numbers.integers(-9, 9, ROWS), declaration, steps
 
 
-@settings(max_examples=60, derandomize=True, database=None, deadline=None)
+def in_merge_call(write):
+    return lambda *operands: jv.get_replica_context().merge_call(lambda _: write(*operands))
+
+
+@settings(max_examples=80, derandomize=True, database=None, deadline=None)
 @given(programs())
 def test_eager_function_and_apply_follow_the_model(program):
     replicas, initial, declaration, steps = program
     strategy, model = mirrored(replicas), Model(initial, replicas, **declaration)
-    for operation, in_replica, split, operands in steps:
+    for operation, where, split, operands in steps:
+        in_replica = where == "replica"
         each = [x if split or not in_replica else [x] * replicas for x in operands]
         model.write(operation, in_replica, *each)
 
     def play(arguments):
         with strategy.scope():
             v = jv.variable(initial, name="v", **declaration)
-        for (operation, in_replica, split, _), operands in zip(steps, arguments, strict=True):
+        for (operation, where, split, _), operands in zip(steps, arguments, strict=True):
             operands = [strategy.distribute_values(list(x)) if split else x for x in operands]
             write = getattr(v, operation)
-            strategy.run(write, operands) if in_replica else write(*operands)
+            if where == "outside":
+                write(*operands)
+            else:
+                strategy.run(write if where == "replica" else in_merge_call(write), operands)
 
     arguments, states = [step[-1] for step in steps], []
     for call in (play, jv.function(play)):

@@ -307,3 +307,35 @@ def test_run_steps_equals_run_in_a_loop(replicas, runner):
     call = runner(lambda: strategy.run_steps(step, (batches,), {"scale": 2.0}))
     for totals in strategy.local_results(call()):
         assert totals.tolist() == (2 * np.cumsum(batches.sum((1, 2)))).tolist()
+
+
+def test_a_key_drawn_in_merge_call_is_the_same_for_all(strategy):
+    noise = jv.variable(0.0)
+
+    def draw(_):
+        return noise.assign(jax.random.uniform(jv.next_key())).read_value()
+
+    draws = [strategy.run(lambda: jv.get_replica_context().merge_call(draw)) for _ in range(2)]
+    assert len(set(np.hstack(jax.tree.leaves(draws)))) == 2
+
+
+def test_eager_run_does_not_recompile_for_a_new_python_float(strategy):
+    with strategy.scope():
+        total = jv.variable(0.0)
+    strategy.run(total.assign_add, (0.5,))
+    with compilations() as compiled:
+        for rate in (0.25, 0.125):
+            strategy.run(total.assign_add, (rate,))
+    assert (compiled, float(total)) == ([], 0.875)
+
+
+def test_a_float16_mean_does_not_overflow(strategy):
+    v = jv.variable(0.0, dtype=jnp.float16, aggregation="mean")
+    strategy.run(v.assign, (strategy.distribute_values(list(np.float16([2, 4, 6, 4]) * 8192)),))
+    assert float(v) == 32768
+
+
+def test_reading_a_variable_of_no_strategy_leaves_it_where_it_was(strategy):
+    v = jv.variable(1.0)
+    strategy.run(v.read_value)
+    assert v + jax.device_put(1.0, jax.devices()[1]) == 2

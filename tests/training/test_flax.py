@@ -191,7 +191,7 @@ def test_linen_returns_sown_values_on_request_and_ignores_partitioning(strategy,
 
 
 def test_linen_decodes_from_given_variables():
-    module, x = nn.SelfAttention(1, decode=True), IMAGES[:1, :3, :, 0]
+    module, x = nn.MultiHeadDotProductAttention(1, decode=True), IMAGES[:1, :3, :, 0]
     variables = module.init(KEY, x)
     model = jv.from_flax(module, variables=variables)
     for token in np.split(x, 3, axis=1):

@@ -257,6 +257,8 @@ def test_bad_input_is_explained_and_changes_nothing(store):
     for options in ({"accumulate": 0}, {"loss_scale": "auto"}, {"beta1": 1.0}):
         with pytest.raises(ValueError, match=repr(*options.values())):
             jv.optim.Adam(**options)
+    with pytest.raises(ValueError, match="one number"):
+        jv.optim.SGD(jnp.ones(1)).apply_gradients({"w": [1.0]})
     with pytest.raises(TypeError, match="Optax transformation"):
         jv.optim.Optimizer(optax.adam)
 
