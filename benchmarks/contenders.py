@@ -14,13 +14,13 @@ import optax
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from jobs import LEARNING_RATE, cross_entropy, loss
+from jobs import EPSILON, LEARNING_RATE, cross_entropy, loss
 
 import jaxvars as jv
 
 Weights = dict[str, np.ndarray]
 Step = Callable[[], Any]
-ADAM = optax.adam(LEARNING_RATE)
+ADAM = optax.adam(LEARNING_RATE, eps=EPSILON)
 
 
 class Replicas:
@@ -98,7 +98,10 @@ def hand_packed(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
 
 
 def _jaxvars(weights: Weights, batch: Any, devices: Sequence[Any]) -> tuple[Any, Any]:
-    strategy, optimizer = jv.MirroredStrategy(devices), jv.optim.Adam(LEARNING_RATE)
+    strategy, optimizer = (
+        jv.MirroredStrategy(devices),
+        jv.optim.Adam(LEARNING_RATE, epsilon=EPSILON),
+    )
 
     def loss_fn(x: Any, y: Any) -> Any:
         return loss({name: jv.variable(value, name=name) for name, value in weights.items()}, x, y)
@@ -209,7 +212,7 @@ def tensorflow(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
     strategy = tf.distribute.MirroredStrategy([f"CPU:{i}" for i in range(len(devices))])
     with strategy.scope():
         variables = [tf.Variable(weight) for weight in weights.values()]
-        optimizer = tf.compat.v1.train.AdamOptimizer(LEARNING_RATE)
+        optimizer = tf.compat.v1.train.AdamOptimizer(LEARNING_RATE, epsilon=EPSILON)
     rows = tf.data.Dataset.from_tensor_slices(batch).batch(len(batch[1]))
     parts = next(iter(strategy.experimental_distribute_dataset(rows)))
 

@@ -8,6 +8,9 @@ import numpy as np
 import optax
 
 LEARNING_RATE = 1e-3
+# Optax adds this after the bias correction, and jaxvars and TensorFlow before. It is tiny so that
+# all compute the same steps, which lets their losses be compared tightly.
+EPSILON = 1e-12
 
 
 class Job(NamedTuple):

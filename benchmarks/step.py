@@ -103,7 +103,7 @@ def main() -> None:
     parser.add_argument("--devices", nargs="+", type=int, default=[1, 4])
     parser.add_argument("--contenders", nargs="+", choices=installed, default=installed)
     parser.add_argument("--rounds", type=int, default=24)
-    parser.add_argument("--cold-runs", type=int, default=3, help="0 skips first steps and memory")
+    parser.add_argument("--cold-runs", type=int, default=1, help="0 skips first steps and memory")
     options = parser.parse_args()
     names = list(dict.fromkeys(["baseline", *options.contenders]))
     if missing := sorted(set(CONTENDERS) - set(installed)):
