@@ -183,13 +183,14 @@ class Strategy:
             )
 
         def stack(*parts: Any) -> Any:
-            shapes = [jnp.shape(part) for part in parts]
+            arrays = [jnp.asarray(part) for part in parts]
+            shapes = [array.shape for array in arrays]
             if len(set(shapes)) > 1:
                 raise ValueError(
                     f"The replicas' values have shapes {shapes}, but one program runs on all "
                     "replicas, so they must be equal. Pad them, and pass a mask."
                 )
-            return self._scatter(jnp.stack([jnp.asarray(part) for part in parts]))
+            return self._scatter(jnp.stack(arrays))
 
         return jax.tree.map(stack, *values, is_leaf=_is_list_of_numbers)
 
