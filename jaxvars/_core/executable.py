@@ -26,7 +26,11 @@ class Executable:
         mesh = staged.frame.notes.get(("mesh", None)) or mesh_of(blocks)
         self.writes = frozenset(writes)
         self._skeleton = staged.skeleton
-        self._may_fail = any("callback" in e.primitive.name for e in all_equations(program.jaxpr))
+        # A callback's error surfaces late, and must not end up in the store. And XLA can deadlock
+        # when many steps with collectives queue up on CPU devices.
+        self._waits = any("callback" in e.primitive.name for e in all_equations(program.jaxpr)) or (
+            mesh is not None and mesh.size > 1 and mesh.devices.flat[0].platform == "cpu"
+        )
         self._consts = [jnp.asarray(const) for const in program.consts]
         # Variables of no strategy are copied to the step's devices, once for each value they take.
         self._visitors: dict[int, tuple[Any, Any]] = {
@@ -65,8 +69,8 @@ class Executable:
                 self._visitors[position] = (inputs[position], moved)
             inputs[position] = moved
         outputs, results = self._step(inputs, self._consts, tuple(args))
-        if self._may_fail:  # A callback's error surfaces late, and must not end up in the store.
-            jax.block_until_ready((outputs, results))
+        if self._waits and (results or outputs):  # One program's arrays are ready together.
+            (results or outputs)[0].block_until_ready()
         new = dict(zip(self._written, results, strict=True))
         if self._destination is None:  # Sharded arguments must not move the variables.
             for block, array in new.items():

@@ -339,3 +339,10 @@ def test_reading_a_variable_of_no_strategy_leaves_it_where_it_was(strategy):
     v = jv.variable(1.0)
     strategy.run(v.read_value)
     assert v + jax.device_put(1.0, jax.devices()[1]) == 2
+
+
+def test_a_step_on_cpu_replicas_has_finished_when_function_returns(strategy):
+    """XLA can deadlock if many steps with collectives are queued on CPU devices."""
+    step = jv.function(lambda x: strategy.run(lambda: jv.global_mean(jnp.tanh(x @ x))))
+    x = jnp.ones((500, 500))
+    assert all(jax.tree.leaves(step(x))[0].is_ready() for _ in range(3))
