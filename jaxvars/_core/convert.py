@@ -21,6 +21,11 @@ def canonical_dtype(dtype: Any) -> Any:
     return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
 
 
+def wide(dtype: Any) -> Any:
+    """At least float32. In half precision, sums overflow and small increments vanish."""
+    return jnp.promote_types(dtype, jnp.float32)
+
+
 def as_array(value: Any, name: str) -> jax.Array | np.ndarray:
     """`value` as an array. Python and NumPy values stay on the host, at their full width."""
     if isinstance(value, jax.Array):

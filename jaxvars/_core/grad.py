@@ -13,6 +13,7 @@ from jaxvars._core.errors import did_you_mean
 from jaxvars._core.frame import Frame
 from jaxvars._core.lookup import handle_for
 from jaxvars._core.program import sources_of_first_output
+from jaxvars._core.scopes import in_scope
 from jaxvars._core.staging import Staged, Values, stage
 from jaxvars._core.store import atomic, current_frame
 from jaxvars._core.trees import is_handle
@@ -138,8 +139,7 @@ def _matcher(staged: Staged, var_list: VarList) -> Callable[[Variable], bool]:
     if var_list is None:
         return lambda variable: True
     if isinstance(var_list, str):
-        prefix = var_list.removesuffix("/") + "/"
-        return lambda variable: f"{variable.name}/".startswith(prefix)
+        return lambda variable: in_scope(variable.name, var_list)
     if callable(var_list):
         return var_list
     names = set()

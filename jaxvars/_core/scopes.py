@@ -31,6 +31,11 @@ def full_name(prefix: str, name: str) -> str:
     return prefix + name
 
 
+def in_scope(name: str, scope: str) -> bool:
+    """Whether `name` is `scope` or lies under it: "net/w" is in "net", and "network" is not."""
+    return f"{name}/".startswith(scope.removesuffix("/") + "/")
+
+
 def take_name(frame: Frame, name: str) -> str:
     """The name that eager code gets when it asks for `name`: itself, then `name_1`, and so on."""
     if not isinstance(frame, StoreFrame) or context.current().exact_names:

@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxvars._core import context
 from jaxvars._core.collectives import COMBINERS
+from jaxvars._core.convert import wide
 from jaxvars._core.modes import ReduceOp
 from jaxvars._core.store import current_frame
 from jaxvars._core.trees import is_array, values_of
@@ -96,7 +97,7 @@ def global_mean(values: Any, weights: Any = None) -> jax.Array:
     frame = current_frame()
     values = jnp.asarray(values_of(values))
     # At least float32: a float16 count is inexact past 2,048.
-    dtype = jnp.promote_types(values.dtype, jnp.float32)
+    dtype = wide(values.dtype)
     weights = row_weights(weights, values.shape).astype(dtype)
     sums = jnp.stack([(jnp.where(weights == 0, 0, values) * weights).sum(), weights.sum()])
     if frame.axis is not None and not context.current().merging:

@@ -3,10 +3,9 @@
 import contextlib
 from typing import Any
 
-import jax.numpy as jnp
-
 from jaxvars._core import context
 from jaxvars._core.context import Creator
+from jaxvars._core.convert import wide
 from jaxvars._core.declare import library_variable
 from jaxvars._core.lookup import claim, collection, handle_for
 from jaxvars._core.scopes import full_name
@@ -44,7 +43,7 @@ class MovingAverage:
                 self._prefix + variable.name,
                 variable.shape,
                 # In bfloat16, a step of (1 - decay) would round to nothing.
-                jnp.promote_types(variable.dtype, jnp.float32),
+                wide(variable.dtype),
                 variable.initialized_value,
                 synchronization=variable.synchronization,
                 aggregation=variable.aggregation if variable._spec.per_replica else "none",

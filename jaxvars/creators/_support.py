@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxvars._core.arraylike import ArrayLike
+from jaxvars._core.scopes import in_scope
 
 Match = str | Iterable[str] | Callable[[str], bool] | None
 
@@ -17,9 +18,8 @@ def matcher(match: Match) -> Callable[[str], bool]:
         return lambda name: True
     if callable(match):
         return match
-    scopes = [match] if isinstance(match, str) else match
-    prefixes = tuple(scope.removesuffix("/") + "/" for scope in scopes)
-    return lambda name: f"{name}/".startswith(prefixes)
+    scopes = [match] if isinstance(match, str) else list(match)
+    return lambda name: any(in_scope(name, scope) for scope in scopes)
 
 
 def is_weight(kwargs: dict[str, Any]) -> bool:

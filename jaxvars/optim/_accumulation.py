@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxvars._core.convert import wide
 from jaxvars._core.fusing import Arrays, Fuser
 from jaxvars._core.grad import Differentiated, VarList, differentiate
 from jaxvars._core.lookup import handle_for
@@ -13,7 +14,7 @@ from jaxvars._core.store import current_frame
 from jaxvars._core.trees import is_array, is_handle
 from jaxvars._core.variable import Variable
 from jaxvars._distribute.replica import recording_means
-from jaxvars.optim._slots import ACCUMULATOR, Slots, read, wide, write
+from jaxvars.optim._slots import ACCUMULATOR, Slots, read, write
 
 
 class Step(NamedTuple):

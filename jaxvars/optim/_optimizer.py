@@ -9,7 +9,7 @@ import optax
 
 from jaxvars._core import context
 from jaxvars._core.collectives import COMBINERS
-from jaxvars._core.convert import convert
+from jaxvars._core.convert import convert, wide
 from jaxvars._core.errors import did_you_mean
 from jaxvars._core.fusing import Arrays, Fuser
 from jaxvars._core.grad import VarList, check_loss, differentiate
@@ -22,7 +22,7 @@ from jaxvars._distribute.strategy import get_strategy
 from jaxvars._distribute.values import PerReplica
 from jaxvars.optim._accumulation import Step, accumulate, differentiate_and_weigh, pending
 from jaxvars.optim._loss_scale import LossScale, adjust_scale, checked_loss_scale, current_scale
-from jaxvars.optim._slots import Slots, read, wide, write
+from jaxvars.optim._slots import Slots, read, write
 from jaxvars.optim._sparse import IndexedSlices, densify
 from jaxvars.optim._update import Rule, update
 

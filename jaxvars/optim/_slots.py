@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxvars._core.convert import wide
 from jaxvars._core.declare import library_variable
 from jaxvars._core.modes import Aggregation, Synchronization
 from jaxvars._core.variable import Variable, overwrite
@@ -19,11 +20,6 @@ Place = tuple[str | None, str]
 ACCUMULATOR = "accumulated_gradient"
 
 _declare = functools.partial(library_variable, collections=("global", "optimizer"))
-
-
-def wide(dtype: Any) -> Any:
-    """At least float32. In half precision, sums overflow and second moments vanish."""
-    return jnp.promote_types(dtype, jnp.float32)
 
 
 def read(variable: Variable) -> jax.Array:

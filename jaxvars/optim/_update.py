@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxvars._core.convert import wide
 from jaxvars._core.fusing import Arrays, Fuser
 from jaxvars._core.variable import Variable
 from jaxvars.optim._accumulation import Step
-from jaxvars.optim._slots import Place, Slots, read, wide, write
+from jaxvars.optim._slots import Place, Slots, read, write
 
 
 @dataclasses.dataclass(frozen=True)
