@@ -51,6 +51,11 @@ def convert(value: Any, dtype: Any, name: str, *, cast: bool = False) -> jax.Arr
     `cast` says that the user asked for this dtype, so that rounding to a narrower float is
     intended, and whole floats may become integers.
     """
+    return jnp.asarray(convert_unmoved(value, dtype, name, cast=cast))
+
+
+def convert_unmoved(value: Any, dtype: Any, name: str, *, cast: bool = False) -> Any:
+    """Like `convert`, but a value on the host stays there."""
     array = as_array(value, name)
     if is_key(dtype) and cast and array.dtype == np.uint32:
         array = jax.random.wrap_key_data(
@@ -59,9 +64,9 @@ def convert(value: Any, dtype: Any, name: str, *, cast: bool = False) -> jax.Arr
     if array.dtype != dtype:
         _check_lossless(array, dtype, name, cast)
     if is_key(dtype):
-        return jnp.asarray(array)
+        return array
     # A host array is copied here: its owner may change it before JAX reads it.
-    return jnp.asarray(array.astype(dtype) if isinstance(array, np.ndarray) else array, dtype)
+    return array.astype(dtype) if isinstance(array, np.ndarray) else jnp.asarray(array, dtype)
 
 
 def _check_lossless(array: Any, dtype: Any, name: str, cast: bool) -> None:

@@ -13,7 +13,7 @@ from jaxvars._core.keys import keys_for
 from jaxvars._core.modes import Aggregation, Synchronization
 from jaxvars._core.scopes import full_name, initial_value_scope
 from jaxvars._core.spec import Spec, check_modes, check_same_replicas, check_same_variable
-from jaxvars._core.store import StoreFrame, current_frame
+from jaxvars._core.store import StoreFrame, atomic, current_frame
 from jaxvars._core.variable import Constraint, Variable
 
 
@@ -40,6 +40,7 @@ def find_or_create(
     aggregation: str,
     collections: Iterable[str] | None,
     constraint: Constraint | None,
+    sharded: bool = False,
     **unknown: Any,
 ) -> Variable:
     """The handle for a declaration, given the keywords as the outermost creator left them."""
@@ -66,12 +67,22 @@ def find_or_create(
             ("global",) if groups is None else tuple(sorted(set(groups) - {"trainable"})),
             context.current().mesh,
             request.slot,
+            bool(sharded),
         )
         check_modes(spec)
-        if existing is None:
+        if existing is None and frame.eager and spec.shard_axis is not None:
+            # Staged, so that each device computes only its own part of the initial value.
+            atomic(lambda: _create(current_frame(), request, spec, initial_value))
+            frame.births.append(name)
+        elif existing is None:
             _create(frame, request, spec, initial_value)
         else:
             spec = _find(frame, request, spec, existing)
+        if existing is None and isinstance(frame, StoreFrame):
+            if request.always_new:
+                frame.note("unshared", name, True)
+            else:
+                frame.name_counts.setdefault(name, 1)
         handle = Variable(spec, frame.home, constraint)
         frame.note("handle", name, handle)
         if not frame.recall("declared", name):
@@ -126,11 +137,6 @@ def _create(frame: Frame, request: Request, spec: Spec, initial_value: Any) -> N
         )
     frame.create(spec, value)
     frame.births.append(name)
-    if isinstance(frame, StoreFrame):
-        if request.always_new:
-            frame.note("unshared", name, True)
-        else:
-            frame.name_counts.setdefault(name, 1)
 
 
 def _find(frame: Frame, request: Request, spec: Spec, existing: Spec) -> Spec:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxvars._core import context
 from jaxvars._core.context import Creator
-from jaxvars._core.convert import as_array, canonical_dtype, convert
+from jaxvars._core.convert import as_array, canonical_dtype, convert, convert_unmoved
 from jaxvars._core.creation import Request, find_or_create
 from jaxvars._core.errors import user_line
 from jaxvars._core.frame import Frame
@@ -48,7 +48,7 @@ def variable(
         aggregation: "none", "sum", "mean" or "only_first_replica".
         collections: By default, "global". Trainables are also in "trainable".
         constraint: A projection that optimizers apply after each update.
-        **for_creators: Further keywords, which a creator must consume.
+        **for_creators: `sharded`, which `creators.shard` sets, or keywords for your own creators.
 
     >>> jv.variable(0.0, name="v").name, jv.variable(0.0, name="v").name
     ('v', 'v_1')
@@ -66,12 +66,14 @@ def variable(
             first = as_array(initial_value(), wanted)
     first = as_array(first, wanted)
     dtype = canonical_dtype(first.dtype if dtype is None else dtype)
-    value = convert(first, dtype, wanted, cast=True)
+    value = convert_unmoved(first, dtype, wanted, cast=True)
     keywords = _keywords(dtype, trainable, synchronization, aggregation, collections, constraint)
     request = Request(user_line(), "auto" if now.sharing else None, always_new=always_new)
     if name is None and not frame.eager:
         frame.note("unnamed", None, request.line)
-    keywords.update(name=wanted, shape=value.shape, initial_value=lambda: value, **for_creators)
+    keywords.update(
+        name=wanted, shape=value.shape, initial_value=lambda: jnp.asarray(value), **for_creators
+    )
     return _through_creators(now.creators, request, **keywords)
 
 
@@ -149,10 +151,20 @@ def library_variable(
     initial_value: Callable[[], Any] | None = None,
     *,
     slot: tuple[str, str] | None = None,
+    beside: Variable | None = None,
     **modes: Any,
 ) -> Variable:
-    """Declare a variable of jaxvars' own: by absolute name, shared, and zero by default."""
+    """Declare a variable of jaxvars' own: by absolute name, shared, and zero by default.
+
+    It is sharded if the variable that it is `beside` is.
+    """
     now = context.current()
+    if beside is not None:
+        spec = beside._resolve()[1]
+        mesh = now.mesh or (spec.mesh if spec.sharded else None)
+        with context.scope("a slot's placement", mesh=mesh):
+            modes["sharded"] = spec.sharded
+            return library_variable(name, shape, dtype, initial_value, slot=slot, **modes)
     current_frame().check_trace(name)
     dtype = canonical_dtype(dtype)
     keywords = _keywords(dtype, False, "auto", "none", None, None)

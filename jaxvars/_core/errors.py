@@ -18,10 +18,16 @@ source_info_util.register_exclusion(_PACKAGE)
 
 def user_line() -> str:
     """The innermost `file:line` on the stack that belongs to neither jaxvars nor JAX."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
+    frame = sys._getframe(library_depth() - 1)
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def library_depth() -> int:
+    """The `stacklevel` at which a warning from the caller names the user's line."""
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame, depth = frame.f_back, depth + 1
+    return depth
 
 
 def did_you_mean(name: object, known: Iterable[str]) -> str:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxvars._core.compiling import compile_once
 from jaxvars._core.frame import first_copy
+from jaxvars._core.hosts import from_first_process, to_devices
 from jaxvars._core.layout import mesh_of, place, place_like, sharding
 from jaxvars._core.packing import Block, Buffers
 from jaxvars._core.program import all_equations
@@ -38,6 +39,7 @@ class Executable:
             for position, block in enumerate(blocks)
             if mesh is not None and block.mesh is None
         }
+        self._mesh = mesh
         self._destination = None if mesh is None else sharding(mesh)
         program = program.with_consts(())
 
@@ -65,7 +67,8 @@ class Executable:
             if inputs[position].sharding == self._destination:
                 continue
             if source is not inputs[position]:
-                moved = jax.device_put(inputs[position], self._destination)
+                moved = from_first_process(inputs[position], self._mesh)
+                moved = to_devices(moved, self._destination)  # type: ignore[arg-type]
                 self._visitors[position] = (inputs[position], moved)
             inputs[position] = moved
         outputs, results = self._step(inputs, self._consts, tuple(args))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -23,6 +23,10 @@ if TYPE_CHECKING:
 with jax.core.eval_context():
     #: The trace state of plain Python, outside every JAX transformation.
     UNTRACED = get_opaque_trace_state()
+
+
+def is_untraced() -> bool:
+    return get_opaque_trace_state() == UNTRACED
 
 
 class Frame(abc.ABC):
@@ -56,6 +60,9 @@ class Frame(abc.ABC):
         self.births: list[str] = []
         #: The values that users read from each trainable since this frame last wrote it.
         self.lent: dict[str, list[weakref.ref[jax.Array]]] = {}
+        #: In a root frame: stored values, by name, that new variables take in place of their own.
+        #: A supply that gives None has none for that declaration, and is dropped.
+        self.supplies: dict[str, Callable[[Spec], Any]] = {}
 
     @abc.abstractmethod
     def find(self, name: str) -> Spec | None:
@@ -95,6 +102,12 @@ class Frame(abc.ABC):
 
     def given(self, spec: Spec) -> jax.Array | None:
         """The initial value that the caller gave this root frame for a new variable."""
+        if spec.name not in self.supplies:
+            return None
+        with jax.ensure_compile_time_eval():
+            if (stored := self.supplies[spec.name](spec)) is not None:
+                return first_copy(spec, stored)
+        del self.supplies[spec.name]
         return None
 
     def seed(self) -> jax.Array:

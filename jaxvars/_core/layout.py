@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxvars._core.convert import is_key, is_traced
+from jaxvars._core.convert import is_traced
+from jaxvars._core.frame import is_untraced
+from jaxvars._core.hosts import from_first_process, on_key_data, to_devices, to_host
 from jaxvars._core.packing import Block, plan_blocks
 from jaxvars._core.spec import Spec
 
@@ -42,12 +44,15 @@ class Layout:
     def __repr__(self) -> str:
         return f"Layout({', '.join(self.specs)})"
 
-    def pack(self, stored: Callable[[str], jax.Array]) -> list[jax.Array]:
-        """New arrays, on their devices, that hold each variable's stored value."""
-        return [
-            place(block.join([stored(name) for name in block.index]), block, self.mesh)
-            for block in self.blocks
-        ]
+    def pack(self, stored: Callable[[str], Any], *, new: bool = False) -> list[jax.Array]:
+        """Arrays, on their devices, that hold copies of the variables' stored values."""
+        return [assemble(block, stored, self.mesh, new=new) for block in self.blocks]
+
+
+def assemble(block: Block, stored: Callable[[str], Any], mesh: Mesh | None, *, new: bool) -> Any:
+    """A block's array. If the values are `new`, processes may disagree, and the first decides."""
+    array = block.join([stored(name) for name in block.index])
+    return place(from_first_process(array, block.mesh or mesh) if new else array, block, mesh)
 
 
 def mesh_of(blocks: Iterable[Block]) -> Mesh | None:
@@ -64,34 +69,50 @@ def sharding(mesh: Mesh, axis: int | None = None) -> NamedSharding:
 
 def put(array: Any, where: NamedSharding) -> jax.Array:
     """`array` on the given devices, inside or outside `jit`."""
-    if is_traced(array):
+    if is_traced(array) or not (where.is_fully_addressable or is_untraced()):
         return jax.lax.with_sharding_constraint(array, where)
-    return jax.device_put(array, where)
+    return to_devices(array, where)
 
 
-def place(array: jax.Array, block: Block, mesh: Mesh | None) -> jax.Array:
-    """A block's array on its strategy's devices, or else on those of `mesh`."""
+def sharding_of(block: Block, ndim: int, mesh: Mesh | None) -> NamedSharding | None:
+    """Where a block's array of `ndim` axes belongs: with its strategy, or else on `mesh`."""
     mesh = block.mesh or mesh
-    if mesh is None:
-        return array
-    return put(array, sharding(mesh, array.ndim - len(block.shape) if block.per_replica else None))
+    axis = None if block.axis is None else block.axis + ndim - len(block.shape)
+    return None if mesh is None else sharding(mesh, axis)
 
 
-def place_like(new: jax.Array, old: jax.Array) -> jax.Array:
+def place(array: Any, block: Block, mesh: Mesh | None) -> jax.Array:
+    """A block's array, where it belongs."""
+    where = sharding_of(block, array.ndim, mesh)
+    return jnp.asarray(array) if where is None else put(array, where)
+
+
+def place_like(new: Any, old: jax.Array) -> jax.Array:
     """`new` where `old` lies, so that a function compiled for `old` accepts it."""
-    if old.committed:
-        return jax.device_put(new, old.sharding)
-    return uncommitted(new)
+    return to_devices(new, old.sharding) if old.committed else uncommitted(new)
 
 
-def uncommitted(array: jax.Array) -> jax.Array:
+def uncommitted(array: Any) -> jax.Array:
     """`array`, free to follow other operands to any device."""
-    if is_traced(array) or not array.committed:
+    if is_traced(array) or not getattr(array, "committed", False):
+        return jnp.asarray(array)
+    return on_key_data(lambda data: jnp.asarray(to_host(data)), array)
+
+
+def portable(array: Any, mesh: Mesh | None) -> Any:
+    """`array`, fit to be used on `mesh`. It stays on the host, or on that mesh, if it is there."""
+    if isinstance(array, np.ndarray) or is_traced(array):
         return array
-    if is_key(array.dtype):
-        data = uncommitted(jax.random.key_data(array))
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
-    return jnp.asarray(np.asarray(array))
+    return array if getattr(array.sharding, "mesh", False) == mesh else uncommitted(array)
+
+
+def export(block: Block, array: jax.Array, name: str, target: Spec) -> Any:
+    """A variable's stored value, for the block of `target`. Shards stay where they are, if apt."""
+    if block.sharded and target.sharded and block.mesh == target.mesh:
+        return array
+    if block.sharded and not is_traced(array):
+        return block.unpad(to_host(array))
+    return uncommitted(block.read(array, name))
 
 
 def replace_array(new: jax.Array, old: jax.Array, block: Block, mesh: Mesh | None) -> jax.Array:

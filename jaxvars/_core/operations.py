@@ -15,23 +15,31 @@ from jaxvars._core.spec import Spec
 _DROP: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 
 
+def _last_positions(indices: jax.Array) -> jax.Array:
+    """For each index, the position of its last occurrence."""
+    order = jnp.argsort(indices, stable=True)
+    return order[jnp.searchsorted(indices[order], indices, side="right") - 1]
+
+
 @jax.jit
 def _scatter_update(old: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
     # XLA lets any of several updates to one row win. Keep only the last, on every backend.
-    order = jnp.arange(len(indices))
-    last = jnp.full(len(old), -1).at[indices].max(order, **_DROP)
-    return old.at[jnp.where(last[indices] == order, indices, -1)].set(updates, **_DROP)
+    is_last = _last_positions(indices) == jnp.arange(len(indices))
+    return old.at[jnp.where(is_last, indices, -1)].set(updates, **_DROP)
 
 
 @jax.jit
 def _scatter_div(old: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
     # One at a time: `.at[].divide` multiplies the divisors first, which can overflow, and it
     # returns floats for integers.
-    def divide(value: jax.Array, item: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        index, divisor = item
-        return value.at[index].set(lax.div(value[index], divisor), **_DROP), None
+    def divide(rows: jax.Array, item: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        position, divisor = item
+        return rows.at[position].set(lax.div(rows[position], divisor)), None
 
-    return lax.scan(divide, old, (indices, updates))[0]
+    if not len(indices):
+        return old
+    rows = lax.scan(divide, old[indices], (_last_positions(indices), updates))[0]
+    return _scatter_update(old, indices, rows)
 
 
 OPERATIONS: dict[str, Callable[..., jax.Array]] = {

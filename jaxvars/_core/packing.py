@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from jaxvars._core.convert import is_key, is_traced
+from jaxvars._core.hosts import to_host
 from jaxvars._core.spec import Spec
 
 #: Arrays of up to this many elements are packed. The tests also run with -1, which packs nothing.
@@ -28,10 +29,20 @@ def is_small(array: Any) -> bool:
     return array.size <= LIMIT and not is_key(array.dtype)
 
 
+def pad(array: Any, axis: int, length: int) -> Any:
+    """`array` with zeros after its end along `axis`. One on the host stays there."""
+    if array.shape[axis] == length:
+        return array
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = (0, length - array.shape[axis])
+    return np.pad(array, widths) if isinstance(array, np.ndarray) else jnp.pad(array, widths)
+
+
 class Block:
     """The variables that share one array. A block of one keeps the variable's own shape.
 
-    Its methods accept arrays with extra leading axes, as `jax.vmap` makes them.
+    A sharded variable has a block to itself, padded with zeros so that it divides evenly. The
+    methods accept arrays with extra leading axes, as `jax.vmap` makes them.
     """
 
     def __init__(self, specs: Iterable[Spec]) -> None:
@@ -43,13 +54,33 @@ class Block:
         self.mesh, self.per_replica = first.mesh, first.per_replica
         copies = (first.replicas,) if self.per_replica else ()
         self.shape = (*copies, self.starts[-1]) if self.packed else first.stored_shape
+        self.sharded = first.shard_axis is not None
+        #: The axis of the array that is split over the replicas, if one is.
+        self.axis = 0 if self.per_replica else first.shard_axis
+        if (axis := first.shard_axis) is not None:
+            length = -(-first.shape[axis] // first.replicas) * first.replicas
+            self.shape = (*first.shape[:axis], length, *first.shape[axis + 1 :])
+
+    def unpad(self, array: Any) -> Any:
+        """The stored value of the one variable in an unpacked block."""
+        if not self.sharded or self.shape == self.specs[0].shape:
+            return array
+        return array[(..., *map(slice, self.specs[0].shape))]
 
     def read(self, array: jax.Array, name: str) -> jax.Array:
         """One variable's stored value. It is a copy, so it outlives a donated `array`."""
         if not self.packed:
-            return jnp.copy(array)
+            return jnp.copy(self.unpad(array))
         position = self.index[name]
         return _cut(array, self.starts[position], self.specs[position].shape)
+
+    def view(self, array: np.ndarray, name: str) -> np.ndarray:
+        """Like `read`, on the host and without a copy."""
+        if not self.packed:
+            return self.unpad(array)
+        position = self.index[name]
+        part = array[..., self.starts[position] : self.starts[position + 1]]
+        return part.reshape((*array.shape[:-1], *self.specs[position].shape))
 
     def split(self, array: jax.Array) -> Sequence[jax.Array]:
         """Each variable's part of a packed array, still flat."""
@@ -62,19 +93,30 @@ class Block:
         return _split_at_hidden_offsets(self, array) if array.size else self.split(array)
 
     def join(self, values: Sequence[Any], leading: tuple[int, ...] = ()) -> jax.Array:
-        """A new array that holds `values`, one for each variable."""
+        """A new array that holds `values`, one for each variable.
+
+        A sharded variable's value may be padded already. It never goes to one device whole, so the
+        result may be on the host.
+        """
+        if self.sharded:
+            return self._padded(values[0])
         if not self.packed:
             return jnp.array(values[0], copy=True)
         outer = (*leading, *self.shape[:-1])
         # On the host, because XLA would compile a concatenation for each set of shapes.
-        xp: Any = jnp if any(map(is_traced, values)) else np
+        traced = any(map(is_traced, values))
         parts = [
-            xp.asarray(value).reshape(*outer, spec.size)
+            (jnp.asarray(value) if traced else to_host(value)).reshape(*outer, spec.size)
             for spec, value in zip(self.specs, values, strict=True)
         ]
-        return (
-            lax.concatenate(parts, len(outer)) if xp is jnp else jnp.asarray(np.concat(parts, -1))
-        )
+        return lax.concatenate(parts, len(outer)) if traced else jnp.asarray(np.concat(parts, -1))
+
+    def _padded(self, value: Any) -> Any:
+        assert self.axis is not None
+        if value.shape[-len(self.shape) :] == self.shape:
+            return value.copy()
+        value = value if is_traced(value) else to_host(value)
+        return pad(value, self.axis - len(self.shape), self.shape[self.axis])
 
     def write(self, array: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
         """A new array like `array`, in which the variables in `values` are replaced."""
@@ -83,12 +125,13 @@ class Block:
             return self.join([values[spec.name] for spec in self.specs], leading)
         if len(values) == 1:
             ((name, value),) = values.items()
-            if is_traced(array) or is_traced(value) or value.sharding == array.sharding:
+            traced = is_traced(array) or is_traced(value)
+            if traced or getattr(value, "sharding", None) == array.sharding:
                 return _paste(array, self.starts[self.index[name]], value)
         if is_traced(array):
             parts: Sequence[Any] = self.split(array)
         else:
-            parts = np.split(np.asarray(array), self.starts[1:-1], axis=-1)
+            parts = np.split(to_host(array), self.starts[1:-1], axis=-1)
         merged = [values.get(spec.name, part) for spec, part in zip(self.specs, parts, strict=True)]
         return self.join(merged, leading)
 
@@ -143,7 +186,9 @@ def plan_blocks(specs: Iterable[Spec]) -> list[Block]:
             spec.trainable,
             spec.slot and spec.slot[0],
         )
-        groups.setdefault(family if is_small(spec) else spec.name, []).append(spec)
+        groups.setdefault(family if is_small(spec) and not spec.sharded else spec.name, []).append(
+            spec
+        )
     return [Block(group) for group in groups.values()]
 
 
@@ -162,7 +207,7 @@ class Buffers:
         if not is_traced(array):
             return block.read(array, name)
         if not block.packed:
-            return array
+            return block.unpad(array)
         # One split, not a slice per variable: its derivative is then one concatenation.
         if block not in self._parts:
             self._parts[block] = block.unpack(array)

@@ -5,6 +5,7 @@ from that trace: the step itself, and the initial values of the variables that i
 differ only in what the markers stand for.
 """
 
+import bisect
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
@@ -33,10 +34,13 @@ class Program:
     positions: list[int]
 
     def __call__(self, values: Mapping[str, Any], args: Sequence[Any] = ()) -> list[Any]:
-        inputs = [*(values[key] for key in self.keys), *(args[i] for i in self.positions)]
-        outputs = jax.core.eval_jaxpr(self.jaxpr, (), *self.consts, *inputs)
+        outputs = jax.core.eval_jaxpr(self.jaxpr, (), *self.inputs(values, args))
         # A constant output comes back as the NumPy value that the trace recorded.
         return [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs]
+
+    def inputs(self, values: Mapping[str, Any], args: Sequence[Any]) -> list[Any]:
+        named = (values[key] for key in self.keys)
+        return [*self.consts, *named, *(args[position] for position in self.positions)]
 
     def with_consts(self, consts: Sequence[Any]) -> "Program":
         return dataclasses.replace(self, consts=list(consts))
@@ -94,6 +98,30 @@ def cut(
         constvars=[], invars=invars, outvars=outvars, eqns=kept[::-1], effects=set()
     )
     return Program(part, list(consts.values()), list(inputs.values()), positions)
+
+
+def one_by_one(program: Program) -> Iterator[Program]:
+    """For each output, the part of `program` that computes it, in time linear in that part."""
+    jaxpr = program.jaxpr
+    makers = {var: number for number, eqn in enumerate(jaxpr.eqns) for var in eqn.outvars}
+    places = {var: number for number, var in enumerate(jaxpr.invars)}
+    sources = [*program.consts, *program.keys, *program.positions]
+    ends = (len(program.consts), len(program.consts) + len(program.keys))
+    for output in jaxpr.outvars:
+        eqns, inputs, wanted = set(), set(), list(variables_in([output]))
+        while wanted:
+            var = wanted.pop()
+            if var in places:
+                inputs.add(places[var])
+            elif makers[var] not in eqns:
+                eqns.add(makers[var])
+                wanted.extend(variables_in(jaxpr.eqns[makers[var]].invars))
+        kinds: tuple[list[Any], ...] = ([], [], [])
+        for place in sorted(inputs):
+            kinds[bisect.bisect(ends, place)].append(sources[place])
+        invars = [jaxpr.invars[place] for place in sorted(inputs)]
+        kept = [jaxpr.eqns[number] for number in sorted(eqns)]
+        yield Program(jaxpr.replace(invars=invars, outvars=[output], eqns=kept), *kinds)
 
 
 def sources_of_first_output(jaxpr: core.Jaxpr) -> list[bool]:

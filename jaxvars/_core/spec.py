@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from jaxvars._core.convert import is_key
 from jaxvars._core.modes import Aggregation, Synchronization
 
 
@@ -25,6 +26,8 @@ class Spec:
     mesh: Mesh | None = None
     #: For a slot that is updated jointly with others: its kind, and the variable it accompanies.
     slot: tuple[str, str] | None = None
+    #: Whether each replica stores only a part of it. That never changes what a step computes.
+    sharded: bool = False
 
     @property
     def size(self) -> int:
@@ -43,6 +46,15 @@ class Spec:
     def stored_shape(self) -> tuple[int, ...]:
         return (self.replicas, *self.shape) if self.per_replica else self.shape
 
+    @property
+    def shard_axis(self) -> int | None:
+        """The axis along which the replicas' parts are cut, or None if each has the whole."""
+        if not self.sharded or self.replicas == 1 or self.size <= 1 or is_key(self.dtype):
+            return None
+        # Rows, which lookups and scatters address, unless padding them would add over a fifth.
+        shares = [-(-length // self.replicas) / length for length in self.shape]
+        return 0 if shares[0] * self.replicas <= 1.2 else shares.index(min(shares))
+
     def belongs_to(self, collection: str) -> bool:
         return self.trainable if collection == "trainable" else collection in self.collections
 
@@ -58,6 +70,11 @@ def check_modes(spec: Spec) -> None:
         raise ValueError(
             f"{spec.name!r} cannot have aggregation='sum': {spec.dtype} values do not add up. "
             "Use a numeric dtype, or aggregation='only_first_replica'."
+        )
+    if spec.sharded and spec.synchronization is Synchronization.ON_READ:
+        raise ValueError(
+            f"{spec.name!r} cannot be sharded: it is on_read, so each replica has a whole copy of "
+            "its own. Use synchronization='on_write', or leave it unsharded."
         )
     if spec.mesh is not None and spec.synchronization is Synchronization.NONE:
         raise ValueError(

@@ -89,9 +89,9 @@ class StagingFrame(Frame):
             return self.either(final, self.starts[name]) if name in self.starts else final
 
     def put_initial(self, name: str, value: jax.Array) -> None:
-        spec = self.require(name)
+        self.require(name)
         is_new = any(name in getattr(frame, "created", ()) for frame in self.lineage())
-        if is_new and self.root.given(spec) is None:
+        if is_new and name not in self.root.supplies:
             self.starts[name] = value
             self._reads.pop(name, None)
 
@@ -161,8 +161,8 @@ class Staged:
         position = {name: first + offset for offset, name in enumerate(self.frame.starts)}
         return cut(self.trace, [position[name] for name in names], initial=True)
 
-    def initial_values(self, *args: Any) -> Values:
-        names = list(self.frame.starts)
+    def initial_values(self, *args: Any, names: Sequence[str] | None = None) -> Values:
+        names = list(self.frame.starts) if names is None else names
         if not names:
             return {}
         program = self.initializer(names)

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._core import rules
-from jaxvars._core.convert import convert, is_key
+from jaxvars._core.convert import convert_unmoved, is_key
 from jaxvars._core.errors import did_you_mean
-from jaxvars._core.layout import Layout, replace_array, uncommitted
-from jaxvars._core.modes import Aggregation
+from jaxvars._core.hosts import to_host
+from jaxvars._core.layout import Layout, portable, replace_array, uncommitted
+from jaxvars._core.modes import Aggregation, Synchronization
 from jaxvars._core.packing import Block, Buffers
 from jaxvars._core.spec import Spec
 
@@ -100,12 +101,12 @@ class State(Mapping[str, jax.Array]):
         A PRNG key gives its key data. An `on_read` variable with no aggregation gives the stack
         of its copies.
         """
-        host = jax.tree.map(uncommitted, self)
         values = {}
-        for name, spec in self._layout.specs.items():
-            value = host._stored(name) if spec.aggregation is Aggregation.NONE else host[name]
-            values[name] = np.array(jax.random.key_data(value) if is_key(spec.dtype) else value)
-        return values
+        for block, array in self._by_block().items():
+            data = to_host(jax.random.key_data(array) if is_key(array.dtype) else array)
+            for spec in block.specs:
+                values[spec.name] = plain_value(spec, block.view(data, spec.name))
+        return {name: values[name] for name in self}
 
     def _spec(self, name: str) -> Spec:
         if name not in self._layout.specs:
@@ -132,9 +133,21 @@ class State(Mapping[str, jax.Array]):
         return State(self._layout, tuple(arrays.values()))
 
 
-def stored_value(spec: Spec, value: Any, leading: tuple[int, ...] = ()) -> jax.Array:
+def plain_value(spec: Spec, stored: np.ndarray) -> np.ndarray:
+    """A copy of a stored value, as `to_dict` gives it. A PRNG key's is its data."""
+    if not spec.per_replica or spec.aggregation is Aggregation.NONE:
+        return np.array(stored)
+    if is_key(
+        spec.dtype
+    ):  # Its one aggregation takes the first copy, and its data has an axis more.
+        return np.take(stored, 0, stored.ndim - 1 - len(spec.stored_shape))
+    return np.array(rules.aggregate(spec, stored))  # type: ignore[arg-type]
+
+
+def stored_value(spec: Spec, value: Any, leading: tuple[int, ...] = ()) -> Any:
     """A value from outside, checked and converted to the form in which `spec` is stored."""
-    array = uncommitted(convert(value, spec.dtype, spec.name, cast=True))
+    array = convert_unmoved(value, spec.dtype, spec.name, cast=True)
+    array = uncommitted(array) if spec.shard_axis is None else portable(array, spec.mesh)
     if spec.aggregation is Aggregation.NONE and array.shape == (*leading, *spec.stored_shape):
         return array
     if array.shape != (*leading, *spec.shape):
@@ -147,3 +160,33 @@ def stored_value(spec: Spec, value: Any, leading: tuple[int, ...] = ()) -> jax.A
         return rules.spread(spec, array) if array.shape == spec.shape else jax.vmap(spread)(array)
 
     return spread(array) if spec.per_replica else array
+
+
+def is_movable(source: Spec, target: Spec) -> bool:
+    """Whether a value stored for `source` has a counterpart for the replicas of `target`."""
+    apart = source.synchronization is Synchronization.ON_READ
+    return _keeps_copies(source, target) or not (apart and source.aggregation is Aggregation.NONE)
+
+
+def moved(stored: Any, source: Spec, target: Spec) -> Any:
+    """A value stored for `source`, as it is stored for the replicas of `target`."""
+    if not (source.per_replica or target.per_replica):
+        return stored
+    leading = stored.shape[: stored.ndim - len(source.stored_shape)]
+    if _keeps_copies(source, target):
+        return stored.reshape((*leading, *target.stored_shape))
+    if not is_movable(source, target):
+        raise ValueError(
+            f"Cannot move {source.name!r} from {source.replicas} replica(s) to {target.replicas}: "
+            "it has one copy per replica and aggregation 'none'. Keep the replica count, or pass "
+            "`init_from` a dict without it."
+        )
+    value = rules.aggregate(source, stored) if source.per_replica else stored
+    return stored_value(target, value, leading)
+
+
+def _keeps_copies(source: Spec, target: Spec) -> bool:
+    if source.replicas != target.replicas:
+        return False
+    modes = [(spec.synchronization, spec.aggregation) for spec in (source, target)]
+    return source.replicas == 1 or modes[0] == modes[1]

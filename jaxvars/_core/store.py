@@ -12,17 +12,17 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
-from jax.extend.core import get_opaque_trace_state
 from jax.extend.source_info_util import current_name_stack
 
 from jaxvars._core import context
 from jaxvars._core.compiling import needs_compiling
 from jaxvars._core.executable import Executable
-from jaxvars._core.frame import UNTRACED, Frame, all_copies, first_copy
-from jaxvars._core.layout import Layout, place, place_like, uncommitted
+from jaxvars._core.frame import UNTRACED, Frame, all_copies, first_copy, is_untraced
+from jaxvars._core.layout import Layout, assemble, export, place_like, uncommitted
 from jaxvars._core.packing import Block, plan_blocks
 from jaxvars._core.spec import Spec
 from jaxvars._core.staging import Staged, stage
+from jaxvars._core.starts import stored_starts
 from jaxvars._core.state import State
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class StoreFrame(Frame):
 
     def _reset(self) -> None:
         self.home = Home(self)
-        self.notes, self.lent, self.births = {}, {}, []
+        self.notes, self.lent, self.births, self.supplies = {}, {}, [], {}
         self.known: dict[str, Spec] = {}
         self.places: dict[str, Block] = {}
         self.arrays: dict[Block, jax.Array] = {}
@@ -71,7 +71,7 @@ class StoreFrame(Frame):
     def is_current(self) -> bool:
         # An eager backward pass runs outside any trace, long after the frame that it belongs to.
         names = current_name_stack()
-        return get_opaque_trace_state() == UNTRACED and not (names and "transpose(" in str(names))
+        return is_untraced() and not (names and "transpose(" in str(names))
 
     def find(self, name: str) -> Spec | None:
         self.browsed |= name not in self.known
@@ -95,7 +95,13 @@ class StoreFrame(Frame):
         return first_copy(self.known[name], self.get(name))
 
     def create(self, spec: Spec, value: jax.Array) -> None:
-        self._add(_new_arrays({spec.name: spec}, {spec.name: value}))
+        supply = self.supplies.get(spec.name)
+        stored = supply(spec) if supply else all_copies(spec, uncommitted(value))
+        self._add(_new_arrays([spec], {spec.name: stored}))
+
+    def export(self, name: str, target: Spec) -> Any:
+        block = self.places[name]
+        return export(block, self.arrays[block], name, target)
 
     def seed(self) -> jax.Array:
         return jax.random.key(self._seed)
@@ -119,13 +125,15 @@ class StoreFrame(Frame):
         )
 
     def execute(self, staged: Staged) -> Any:
-        return self.first_call(staged, (), jit=needs_compiling(staged.main.jaxpr))[0]
+        # Operation by operation, a sharded variable's padding would be cut off by gathering it.
+        sharded = any(staged.spec(key).sharded for key in (*staged.main.keys, *staged.writes))
+        return self.first_call(staged, (), jit=sharded or needs_compiling(staged.main.jaxpr))[0]
 
     def first_call(
         self, staged: Staged, args: Sequence[Any], *, jit: bool
     ) -> tuple[Any, Executable]:
         """Run a staged function, and change the store only once all of it has succeeded."""
-        fresh = _new_arrays(staged.frame.created, staged.initial_values(*args))
+        fresh = _new_arrays(staged.frame.created.values(), stored_starts(staged, args))
         places = {name: block for block in fresh for name in block.index}
         executable = Executable(staged, collections.ChainMap(places, self.places), jit=jit)
         out, new = executable(collections.ChainMap(fresh, self.arrays), args)
@@ -144,14 +152,13 @@ class StoreFrame(Frame):
         self.arrays.update(arrays)
         self.places.update({name: block for block in arrays for name in block.index})
         self.known.update({spec.name: spec for block in arrays for spec in block.specs})
+        for block in arrays if self.supplies else ():
+            for name in block.index:
+                self.supplies.pop(name, None)
 
 
-def _new_arrays(specs: dict[str, Spec], values: dict[str, jax.Array]) -> dict[Block, jax.Array]:
-    arrays = {}
-    for block in plan_blocks(specs.values()):
-        stored = [all_copies(spec, uncommitted(values[spec.name])) for spec in block.specs]
-        arrays[block] = place(block.join(stored), block, None)
-    return arrays
+def _new_arrays(specs: Iterable[Spec], stored: dict[str, Any]) -> dict[Block, jax.Array]:
+    return {b: assemble(b, stored.__getitem__, None, new=True) for b in plan_blocks(specs)}
 
 
 _DEFAULT = StoreFrame(seed=0)
@@ -198,7 +205,7 @@ class Store:
         frame = self._frame
         with frame.lock:
             layout = Layout(frame.known.values())
-            return State(layout, layout.pack(lambda name: uncommitted(frame.get(name))))
+            return State(layout, layout.pack(lambda name: frame.export(name, frame.known[name])))
 
     def clear(self) -> None:
         """Forget every variable and name. Handles made so far stop working."""

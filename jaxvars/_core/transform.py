@@ -1,6 +1,7 @@
 """`init` and `apply`: a function with variables, as pure functions of a `State`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -8,18 +9,19 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxvars._core import context, rules
+from jaxvars._core import context
 from jaxvars._core.compiling import compile_once, needs_compiling
 from jaxvars._core.context import Context
 from jaxvars._core.convert import is_key, is_traced
 from jaxvars._core.errors import did_you_mean
-from jaxvars._core.frame import Frame, all_copies, first_copy
+from jaxvars._core.frame import Frame, first_copy
 from jaxvars._core.keys import STREAM
-from jaxvars._core.layout import Layout, uncommitted
-from jaxvars._core.modes import Aggregation
+from jaxvars._core.layout import Layout, export
+from jaxvars._core.packing import Block
 from jaxvars._core.spec import Spec
 from jaxvars._core.staging import Staged, stage
-from jaxvars._core.state import State, stored_value
+from jaxvars._core.starts import stored_starts
+from jaxvars._core.state import State, moved, stored_value
 from jaxvars._core.trees import is_array, partition, values_of
 from jaxvars._core.variable import Variable
 
@@ -56,7 +58,7 @@ class Transformed(Generic[T]):
 
         with context.scope("init", Context()):
             staged = stage(frame, call)
-        staged.create()
+        frame.take_over(staged)
         return frame.finish(staged.frame.notes.get(("mesh", None)), _mesh_in(skeleton.leaves))
 
     def apply(self, state: State, /, *args: Any, **kwargs: Any) -> tuple[T, State]:
@@ -158,15 +160,17 @@ class _InitFrame(Frame):
         super().__init__()
         self._key = key
         self._specs: dict[str, Spec] = {}
-        #: For each variable, the spec under which its value is stored, and a way to get that.
-        self._sources: dict[str, tuple[Spec, Callable[[], jax.Array]]] = {}
-        self._given: Mapping[str, Any] = values
+        #: For each variable, a way to get its stored value for the spec that it ends up with.
+        self._sources: dict[str, Callable[[Spec], Any]] = {}
         self._homes: dict[str, Any] = {}
         self._mesh: Mesh | None = None
         if isinstance(values, State):
-            self._given, self._mesh = {}, values._layout.mesh
+            self._mesh = values._layout.mesh
             for spec in values._layout.specs.values():
-                self._add(spec, lambda name=spec.name: values._stored(name))  # type: ignore[misc]
+                self._add(spec, functools.partial(_inherit, values))
+            values = {}
+        self._given = list(values)
+        self.supplies = dict.fromkeys(values, lambda spec: stored_value(spec, values[spec.name]))
         self._inherited = frozenset(self._specs)
         # Numbered apart from the draws that made the inherited variables.
         self.note("draws", None, len(self._inherited) << 32)
@@ -179,10 +183,7 @@ class _InitFrame(Frame):
 
     def get(self, name: str) -> jax.Array:
         spec = self._specs[name]
-        if name in self._given:
-            return stored_value(spec, self._given[name])
-        source, fetch = self._sources[name]
-        return _moved(uncommitted(fetch()), source, spec)
+        return Block([spec]).unpad(self._sources[name](spec))
 
     def put(self, name: str, value: jax.Array, line: str = "") -> None:
         raise AssertionError("A step's own writes never reach its initial values.")
@@ -191,16 +192,15 @@ class _InitFrame(Frame):
         return first_copy(self._specs[name], self.get(name))
 
     def create(self, spec: Spec, value: jax.Array) -> None:
-        self._add(spec, lambda: all_copies(spec, value))
+        raise AssertionError("Variables are created in the staging frame above.")
+
+    def take_over(self, staged: Staged) -> None:
+        """Add the variables that the function created."""
+        for name, stored in stored_starts(staged).items():
+            self._add(staged.frame.created[name], lambda _, stored=stored: stored)  # type: ignore[misc]
 
     def seed(self) -> jax.Array:
         return self._key
-
-    def given(self, spec: Spec) -> jax.Array | None:
-        if spec.name not in self._given:
-            return None
-        with jax.ensure_compile_time_eval():
-            return first_copy(spec, stored_value(spec, self._given[spec.name]))
 
     def redeclare(self, spec: Spec) -> None:
         if spec.name in self._inherited:
@@ -221,7 +221,8 @@ class _InitFrame(Frame):
                 )
             self._homes[name] = home
             store = home.frame
-            self._add(store.known[name], lambda: store.get(name))
+            fetch = self.supplies.get(name) or functools.partial(store.export, name)
+            self._add(store.known[name], fetch)
 
     def finish(self, mesh: Mesh | None, fallback: Mesh | None) -> State:
         """The state: on the function's `mesh`, or else where it was, or else on `fallback`."""
@@ -237,27 +238,18 @@ class _InitFrame(Frame):
                     self._specs[name] = dataclasses.replace(spec, mesh=mesh)
         owners = (spec.mesh for spec in self._specs.values() if spec.mesh is not None)
         layout = Layout(self._specs.values(), mesh or next(owners, None) or self._mesh or fallback)
-        return State(layout, layout.pack(self._take))
+        return State(layout, layout.pack(self._take, new=True))
 
     def _take(self, name: str) -> jax.Array:
         # Each value is let go once it is copied, so that the whole state is never held twice.
-        value = self.get(name)
-        del self._sources[name]
-        return value
+        return self._sources.pop(name)(self._specs[name])
 
-    def _add(self, spec: Spec, fetch: Callable[[], jax.Array]) -> None:
+    def _add(self, spec: Spec, fetch: Callable[[Spec], Any]) -> None:
         self._specs[spec.name] = spec
-        self._sources[spec.name] = (spec, fetch)
+        self._sources[spec.name] = fetch
 
 
-def _moved(stored: jax.Array, source: Spec, target: Spec) -> jax.Array:
-    """A value stored for `source`, as it is stored for the replicas of `target`."""
-    if source.replicas == target.replicas or not (source.per_replica or target.per_replica):
-        return stored.reshape(target.stored_shape)
-    if source.aggregation is Aggregation.NONE:
-        raise ValueError(
-            f"Cannot move {source.name!r} from {source.replicas} replica(s) to {target.replicas}: "
-            "it has one copy per replica and aggregation 'none'. Keep the replica count, or pass "
-            "`init_from` a dict without it."
-        )
-    return rules.spread(target, rules.aggregate(source, stored) if source.per_replica else stored)
+def _inherit(state: State, target: Spec) -> Any:
+    block = state._layout.places[target.name]
+    stored = export(block, state._by_block()[block], target.name, target)
+    return moved(stored, state._spec(target.name), target)

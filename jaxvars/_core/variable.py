@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, Self
@@ -15,7 +16,7 @@ from jaxvars._core.frame import Frame
 from jaxvars._core.modes import Aggregation, Synchronization
 from jaxvars._core.operations import OPERATIONS, dense_operands, scatter_operands
 from jaxvars._core.spec import Spec
-from jaxvars._core.store import Home, current_frame
+from jaxvars._core.store import Home, atomic, current_frame
 
 Constraint = Callable[[jax.Array], jax.Array]
 
@@ -61,6 +62,11 @@ class Variable(ArrayLike):
     @property
     def aggregation(self) -> Aggregation:
         return self._spec.aggregation
+
+    @property
+    def sharded(self) -> bool:
+        """Whether each of a strategy's replicas stores only a part of it."""
+        return self._spec.sharded
 
     @property
     def constraint(self) -> Constraint | None:
@@ -123,6 +129,10 @@ class Variable(ArrayLike):
         """Replace the rows at `indices`. Of a repeated index's updates, the last wins."""
         return self._write("scatter_update", scatter_operands, indices, updates)
 
+    def __getitem__(self, index: Any) -> jax.Array:
+        lookup = functools.partial(super().__getitem__, index)
+        return atomic(lookup) if self._in_parts() else lookup()
+
     def __repr__(self) -> str:
         spec = self._spec
         modes = f"{spec.synchronization}, aggregation {spec.aggregation}"
@@ -144,6 +154,10 @@ class Variable(ArrayLike):
         frame = current_frame(self._home)
         return frame, frame.resolve(self)
 
+    def _in_parts(self) -> bool:
+        """Whether eager code must be staged to reach some rows without gathering the others."""
+        return self._spec.shard_axis is not None and current_frame(self._home).eager
+
     def _read(self, *, aggregated: bool) -> jax.Array:
         frame, spec = self._resolve()
         now = context.current()
@@ -163,6 +177,9 @@ class Variable(ArrayLike):
 
     def _write(self, operation: str, check: Callable[..., Any], *arguments: Any) -> Self:
         frame, spec = self._resolve()
+        if self._in_parts():
+            with context.scope("a write", frame=frame):
+                return atomic(lambda: self._write(operation, check, *arguments))
         now = context.current()
         with frame.lock:
             operands = check(spec, operation, *arguments)

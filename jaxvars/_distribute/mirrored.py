@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxvars._core import context
+from jaxvars._core.frame import is_untraced
 from jaxvars._core.layout import put, sharding
 from jaxvars._core.store import atomic, current_frame
 from jaxvars._distribute.replicate import replicate
@@ -47,6 +48,11 @@ class MirroredStrategy(Strategy):
         return self._mesh.size
 
     @property
+    def local_replica_ids(self) -> tuple[int, ...]:
+        here = set(self._mesh.local_devices)
+        return tuple(i for i, device in enumerate(self._mesh.devices.flat) if device in here)
+
+    @property
     def axis_name(self) -> str:
         return "replica"
 
@@ -77,4 +83,15 @@ class MirroredStrategy(Strategy):
             self._check_cross_replica("distribute_batch", "merge_call")
             return PerReplica(self._own_part(PerReplica(jnp.asarray(stack))), local=True)
         current_frame().note("mesh", None, self._mesh)
-        return PerReplica(put(stack, sharding(self._mesh, axis=0)))
+        where = sharding(self._mesh, axis=0)
+        if len(stack) == self._mesh.size:
+            return PerReplica(put(stack, where))
+        if not is_untraced():
+            raise ValueError(
+                "A process's own rows cannot be distributed under a trace, where every plain array "
+                "must be the same in all processes. Call `distribute_batch(batch, local=True)` "
+                "outside, and pass its result in."
+            )
+        shape = (self._mesh.size, *stack.shape[1:])
+        parts = jax.device_put(list(np.asarray(stack)[:, None]), self._mesh.local_devices)
+        return PerReplica(jax.make_array_from_single_device_arrays(shape, where, parts))

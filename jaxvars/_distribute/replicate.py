@@ -11,11 +11,13 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxvars._core.collectives import first_replica
 from jaxvars._core.keys import STREAM, branch_stream, split_stream
+from jaxvars._core.packing import Block, pad
 from jaxvars._core.program import Program
 from jaxvars._core.staging import INITIAL, Staged, Values, stage
 from jaxvars._core.store import current_frame
 from jaxvars._core.trees import is_array, partition
 from jaxvars._core.variable import has_copies
+from jaxvars._distribute.partition import run_on_parts
 from jaxvars._distribute.uniformity import may_differ, uses_axis
 from jaxvars._distribute.values import PerReplica, is_value
 
@@ -50,8 +52,12 @@ def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
     staged.create_from(_initial_values(staged, mesh, operands))
 
     values: dict[str, Any] = staged.inputs()
+    specs = {key: staged.spec(key) for key in (*values, *staged.writes) if INITIAL not in key}
+    blocks = {key: Block([spec]) for key, spec in specs.items() if spec.shard_axis is not None}
     for key, value in values.items():
-        if INITIAL not in key and staged.spec(key).per_replica:
+        if key in blocks:
+            values[key] = PerReplica(_as_parts(value, blocks[key]))
+        elif key in specs and specs[key].per_replica:
             values[key] = PerReplica(value)
     if STREAM in staged.writes:
         values[STREAM] = split_stream(frame)
@@ -61,14 +67,44 @@ def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
         consts, values, arrays = inputs
         if STREAM in values:
             values[STREAM] = branch_stream(values[STREAM], lax.axis_index(axis))
-        outputs = staged.main.with_consts(consts)(values, arrays)
+        program = staged.main.with_consts(consts)
+        if blocks:
+            axes = {key: block.axis for key, block in blocks.items()}
+            outputs = run_on_parts(
+                program.jaxpr,
+                program.inputs(values, arrays),
+                _differing_inputs(staged, program, split, const_differs=lambda const: False),
+                [
+                    *[None] * len(consts),
+                    *map(axes.get, program.keys),
+                    *[None] * len(program.positions),
+                ],
+                [*[None] * count, *map(axes.get, staged.writes)],
+                axis,
+            )
+        else:
+            outputs = program(values, arrays)
         writes = staged.unflatten(outputs)[1]
-        own = {name: writes[name] for name in kept if staged.spec(name).per_replica}
+        own = {name: writes[name] for name in kept if name in blocks or specs[name].per_replica}
         return (outputs[:count], own), {name: writes[name] for name in kept if name not in own}
 
     (outputs, own), shared = _shard_map(mesh, step, (staged.main.consts, values, operands))
+    own = {name: _from_parts(x, blocks[name]) if name in blocks else x for name, x in own.items()}
     staged.commit({**own, **shared})
     return staged.skeleton.fill([PerReplica(output) for output in outputs])
+
+
+def _as_parts(value: jax.Array, block: Block) -> jax.Array:
+    """The stack of the replicas' parts of a sharded variable. No data moves."""
+    (spec,), axis, shape = block.specs, block.axis or 0, block.shape
+    padded = pad(value, axis, shape[axis])
+    return jnp.moveaxis(
+        padded.reshape(*shape[:axis], spec.replicas, -1, *shape[axis + 1 :]), axis, 0
+    )
+
+
+def _from_parts(parts: jax.Array, block: Block) -> jax.Array:
+    return block.unpad(jnp.moveaxis(parts, 0, block.axis or 0).reshape(block.shape))
 
 
 def check_replica_count(value: PerReplica, replicas: int) -> None:
@@ -88,22 +124,15 @@ def check_replicas_agree(
     which of its results may.
     """
 
-    def is_own(key: str) -> bool:
-        return INITIAL not in key and (key == STREAM or has_copies(staged.spec(key), staged.frame))
-
     def check(program: Program) -> list[bool]:
-        inputs = [
-            *map(const_differs, program.consts),
-            *map(is_own, program.keys),
-            *(arguments[position] for position in program.positions),
-        ]
+        inputs = _differing_inputs(staged, program, arguments, const_differs)
         return may_differ(program.jaxpr, inputs, axis)
 
     if staged.frame.starts:
         check(staged.initializer(staged.frame.starts))
     outputs, count = check(staged.main), staged.skeleton.count
     for name, differs in zip(staged.writes, outputs[count:], strict=True):
-        if differs and not is_own(name):
+        if differs and not _is_own(staged, name):
             raise ValueError(
                 f"The value written to {name!r} at {staged.frame.lines[name]} may differ between "
                 "replicas, or is written under a condition that may, so its mirrored copies would "
@@ -111,6 +140,20 @@ def check_replicas_agree(
                 "('sum', 'mean' or 'only_first_replica'), or use synchronization='on_read'."
             )
     return outputs[:count]
+
+
+def _is_own(staged: Staged, key: str) -> bool:
+    return INITIAL not in key and (key == STREAM or has_copies(staged.spec(key), staged.frame))
+
+
+def _differing_inputs(
+    staged: Staged,
+    program: Program,
+    arguments: Sequence[bool],
+    const_differs: Callable[[Any], bool],
+) -> list[bool]:
+    own = {key: _is_own(staged, key) for key in program.keys}
+    return program.with_consts(list(map(const_differs, program.consts))).inputs(own, arguments)
 
 
 def _shard_map(mesh: Mesh, fn: Callable[[Any], Any], inputs: Any) -> Any:

@@ -11,9 +11,10 @@ from jax import lax
 from jaxvars._core import context
 from jaxvars._core.collectives import COMBINERS
 from jaxvars._core.loops import scan
-from jaxvars._core.modes import Aggregation, ReduceOp
+from jaxvars._core.modes import Aggregation, ReduceOp, Synchronization
 from jaxvars._core.scopes import variable_creator_scope
 from jaxvars._core.store import current_frame
+from jaxvars._core.trees import is_array, partition
 from jaxvars._core.variable import Variable, has_copies
 from jaxvars._distribute import batches
 from jaxvars._distribute.replicate import check_replica_count
@@ -30,6 +31,11 @@ class Strategy:
     @property
     def num_replicas_in_sync(self) -> int:
         return 1
+
+    @property
+    def local_replica_ids(self) -> tuple[int, ...]:
+        """The replicas whose devices belong to this process."""
+        return tuple(range(self.num_replicas_in_sync))
 
     @property
     def axis_name(self) -> str | None:
@@ -58,6 +64,19 @@ class Strategy:
         with self.scope(), variable_creator_scope(local):
             yield
 
+    @contextlib.contextmanager
+    def colocate_vars_with(self, variable: Variable) -> Iterator[None]:
+        """A scope whose variables are sharded if `variable` is, and mirrored if it is not."""
+        sharded = variable.sharded
+
+        def colocate(next_creator: Callable[..., Any], **kwargs: Any) -> Any:
+            if Synchronization(kwargs["synchronization"]) is not Synchronization.ON_READ:
+                kwargs.setdefault("sharded", sharded)
+            return next_creator(**kwargs)
+
+        with self.scope(), variable_creator_scope(colocate):
+            yield
+
     def run(
         self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -80,17 +99,18 @@ class Strategy:
         """`run` on many batches in one loop, so that one dispatch takes many steps.
 
         Each array in `args` has shape `(steps, global batch, ...)`; `kwargs` go whole to every
-        step. Each replica's results are stacked over the steps. `steps` is needed without `args`.
+        step. A `PerReplica` in `args` holds each replica's own stack, and so do the results.
+        `steps` is needed without `args`.
         """
 
         def step(_: None, batch: Any) -> tuple[None, Any]:
-            parts = self.distribute_batch(batch) if jax.tree.leaves(batch) else batch
-            return None, self.run(fn, parts, kwargs)
+            whole, rest = partition(batch, is_array, is_value)
+            return None, self.run(fn, rest.fill(whole and self.distribute_batch(whole)), kwargs)
 
-        def replicas_first(x: Any) -> Any:
+        def swap(x: Any) -> Any:
             return PerReplica(x._array.swapaxes(0, 1)) if isinstance(x, PerReplica) else x
 
-        return map_values(replicas_first, scan(step, None, checked_args(args), steps)[1])
+        return map_values(swap, scan(step, None, map_values(swap, checked_args(args)), steps)[1])
 
     def reduce(self, op: str, per_replica: Any, axis: int | None = None) -> Any:
         """The "sum", "mean", "min" or "max" over replicas, and over `axis` of their values too."""
@@ -162,10 +182,15 @@ class Strategy:
             out = fn(*args, **kwargs)
         return map_values(lambda x: PerReplica(x, True) if isinstance(x, jax.Array) else x, out)
 
-    def distribute_batch(self, batch: Any) -> Any:
-        """Split each array of a global batch along axis 0, inside or outside `jit`."""
+    def distribute_batch(self, batch: Any, *, local: bool = False) -> Any:
+        """Split each array of a global batch along axis 0, inside or outside `jit`.
+
+        With `local`, `batch` holds only the rows of this process's replicas. That must be done
+        outside `jit`, and every process must pass as many rows for each replica.
+        """
         batch = batches.as_arrays(batch)
-        rows, replicas = batches.count_rows(batch), self.num_replicas_in_sync
+        rows = batches.count_rows(batch)
+        replicas = len(self.local_replica_ids) if local else self.num_replicas_in_sync
         if rows % replicas:
             raise ValueError(
                 f"A batch of {rows} rows does not split evenly over {replicas} replicas. Pad it "
@@ -207,7 +232,7 @@ class Strategy:
         return self.axis_name
 
     def _scatter(self, stack: Any) -> Any:
-        """One value per replica, from their stack."""
+        """One value per replica, from the stack of all of them or of this process's."""
         return jnp.asarray(stack[0])
 
     def _own_part(self, value: Any) -> Any:

@@ -43,12 +43,13 @@ def may_differ(jaxpr: core.Jaxpr, inputs: Sequence[bool], axis: str) -> Marks:
         return [not isinstance(atom, core.Literal) and atom in marked for atom in atoms]
 
     for eqn in jaxpr.eqns:
-        outputs = _equation(eqn, marks(eqn.invars), axis)
+        outputs = follow(eqn, marks(eqn.invars), axis)
         marked.update(var for var, differs in zip(eqn.outvars, outputs, strict=True) if differs)
     return marks(jaxpr.outvars)
 
 
-def _equation(eqn: core.JaxprEqn, inputs: Marks, axis: str) -> Marks:
+def follow(eqn: core.JaxprEqn, inputs: Marks, axis: str) -> Marks:
+    """`may_differ`, for one equation."""
     name = eqn.primitive.name
     if name in _CONTROL_FLOW:
         return _CONTROL_FLOW[name](eqn, inputs, axis)

@@ -5,7 +5,7 @@ predicate. By default it selects all.
 """
 
 from jaxvars.creators._averaging import MovingAverage
-from jaxvars.creators._basic import cast, freeze, observe, share
+from jaxvars.creators._basic import cast, freeze, observe, shard, share
 from jaxvars.creators._lora import LoRA
 
-__all__ = ["LoRA", "MovingAverage", "cast", "freeze", "observe", "share"]
+__all__ = ["LoRA", "MovingAverage", "cast", "freeze", "observe", "shard", "share"]

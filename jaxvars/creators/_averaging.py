@@ -45,6 +45,7 @@ class MovingAverage:
                 # In bfloat16, a step of (1 - decay) would round to nothing.
                 wide(variable.dtype),
                 variable.initialized_value,
+                beside=variable,
                 synchronization=variable.synchronization,
                 aggregation=variable.aggregation if variable._spec.per_replica else "none",
                 collections=("global", "moving_average"),

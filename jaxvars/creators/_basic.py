@@ -1,4 +1,4 @@
-"""Creators that observe, share, freeze and cast."""
+"""Creators that observe, share, freeze, shard and cast."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxvars._core.context import Creator
 from jaxvars._core.declare import get_variable
+from jaxvars._core.modes import Synchronization
 from jaxvars._core.store import current_frame
 from jaxvars.creators._support import Derived, Match, is_weight, matcher
 
@@ -55,6 +56,28 @@ def freeze(match: Match = None) -> Creator:
     def creator(next_creator: Creator, **kwargs: Any) -> Any:
         if matches(kwargs["name"]):
             kwargs["trainable"] = False
+        return next_creator(**kwargs)
+
+    return creator
+
+
+def shard(match: Match = None) -> Creator:
+    """Store each matching variable once, in parts over the replicas. Its slots follow it.
+
+    A step computes the same as if it were mirrored. `on_read` variables stay as they are.
+
+    >>> strategy = jv.MirroredStrategy(jax.devices()[:2])
+    >>> with strategy.scope(), jv.variable_creator_scope(jv.creators.shard()):
+    ...     table = jv.get_variable("table", (10, 3))
+    >>> [part.data.shape for part in table.read_value().addressable_shards]
+    [(5, 3), (5, 3)]
+    """
+    matches = matcher(match)
+
+    def creator(next_creator: Creator, **kwargs: Any) -> Any:
+        one_value = Synchronization(kwargs["synchronization"]) is not Synchronization.ON_READ
+        if one_value and kwargs["shape"] and matches(kwargs["name"]):
+            kwargs.setdefault("sharded", True)
         return next_creator(**kwargs)
 
     return creator

@@ -38,7 +38,7 @@ class Derived(ArrayLike):
         return self._compute().astype(self.dtype)
 
     def __getattr__(self, attribute: str) -> Any:
-        if attribute in ("trainable", "synchronization", "aggregation", "constraint"):
+        if attribute in ("trainable", "synchronization", "aggregation", "sharded", "constraint"):
             return getattr(self._source, attribute)
         if attribute.startswith(("assign", "scatter_")):
             self._refuse_write()

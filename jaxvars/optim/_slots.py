@@ -58,7 +58,7 @@ class Slots:
     def slot(
         self, variable: Variable, slot: str, like: Any, start: Callable[[], Any] | None = None
     ) -> Variable:
-        """A slot with the shape and dtype of `like`. It is replica-local if `variable` is."""
+        """A slot with the shape and dtype of `like`. It is local or sharded as `variable` is."""
         modes = {}
         if variable.synchronization is Synchronization.ON_READ:
             floats = jnp.issubdtype(like.dtype, jnp.inexact)
@@ -67,7 +67,7 @@ class Slots:
         joined = self._joined or slot == ACCUMULATOR
         family = (f"{self._name}/{slot}", variable.name) if joined else None
         name = self.name_of(variable.name, slot)
-        return _declare(name, like.shape, like.dtype, start, slot=family, **modes)
+        return _declare(name, like.shape, like.dtype, start, slot=family, beside=variable, **modes)
 
     def for_state(
         self, tx: optax.GradientTransformation, variables: Mapping[str, Variable]

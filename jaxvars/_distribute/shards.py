@@ -1,0 +1,266 @@
+"""Values of which each replica holds a part, and the operations that can work on parts."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from jaxvars._core.packing import pad
+
+ELEMENTWISE = frozenset(
+    "abs add add_any and atan2 cbrt ceil clamp complex conj convert_element_type copy cos div eq "
+    "erf exp exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p logistic lt max min "
+    "mul ne neg not or pow real reduce_precision rem round rsqrt select_n sign sin sqrt square "
+    "stop_gradient sub tanh xor".split()
+)
+SCATTERS = frozenset("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max".split())
+
+_MODE = lax.GatherScatterMode
+
+
+class Sparse(NamedTuple):
+    """A scalar in every element, plus some rows. The gradient of a lookup has this form."""
+
+    fill: jax.Array
+    #: Each is a `scatter-add` equation, with its indices and its updates.
+    terms: tuple[tuple[core.JaxprEqn, jax.Array, jax.Array], ...]
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    """One value of a replica's program, in whichever forms are at hand."""
+
+    aval: Any
+    #: The name of the replica axis.
+    replicas: str
+    #: Whether it may differ between replicas. If so, no replica can supply a part of another's.
+    differs: bool = False
+    array: Any = None
+    #: This replica's part along `axis`, padded so that all parts have one shape.
+    part: Any = None
+    axis: int | None = None
+    sparse: Sparse | None = None
+    #: The axis along which a sharded variable is computed from it, element by element.
+    wanted: int | None = None
+
+    def whole(self) -> Any:
+        if self.array is None:
+            assert self.axis is not None
+            gathered = lax.all_gather(self.part, self.replicas, axis=self.axis, tiled=True)
+            self.array = lax.slice_in_dim(gathered, 0, self.aval.shape[self.axis], axis=self.axis)
+        return self.array
+
+    def along(self, axis: int) -> Any:
+        if axis == self.axis:
+            return self.part
+        size = self.part_size(axis)
+        return lax.dynamic_slice_in_dim(self.padded(axis), self.offset(axis), size, axis)
+
+    def padded(self, axis: int) -> jax.Array:
+        return pad(self.whole(), axis, self.part_size(axis) * lax.axis_size(self.replicas))
+
+    def part_size(self, axis: int) -> int:
+        return -(-self.aval.shape[axis] // lax.axis_size(self.replicas))
+
+    def part_shape(self, axis: int) -> tuple[int, ...]:
+        shape = self.aval.shape
+        return (*shape[:axis], self.part_size(axis), *shape[axis + 1 :])
+
+    def offset(self, axis: int) -> jax.Array:
+        return lax.axis_index(self.replicas) * self.part_size(axis)
+
+    def spans(self, axis: int, other: Value) -> bool:
+        """Whether this operand has the `axis` of the result `other`, and is not broadcast."""
+        return self.aval.ndim > axis and self.aval.shape[axis] == other.aval.shape[axis]
+
+
+def bind(eqn: core.JaxprEqn, *operands: Any, **changes: Any) -> Any:
+    primitive = eqn.primitive
+    return primitive.bind(*operands, **primitive.get_bind_params({**eqn.params, **changes}))
+
+
+#: Computes an equation's one output from parts, or returns False if it needs whole inputs.
+Rule = Callable[[core.JaxprEqn, Sequence[Value], Value], bool]
+
+
+def _elementwise(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
+    axis = next((x.axis for x in inputs if x.axis is not None), None)
+    if axis is None or out.differs:
+        return False
+    parts = [x.along(axis) if x.spans(axis, out) else x.whole() for x in inputs]
+    out.part, out.axis = bind(eqn, *parts), axis
+    return True
+
+
+def _broadcast(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
+    x = inputs[0]
+    if x.axis is None:
+        return False
+    out.axis = axis = eqn.params["broadcast_dimensions"][x.axis]
+    out.part = lax.broadcast_in_dim(
+        x.part, out.part_shape(axis), eqn.params["broadcast_dimensions"]
+    )
+    return True
+
+
+def _reduce(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
+    (x,), axes = inputs, eqn.params["axes"]
+    if x.axis is None:
+        return False
+    if x.axis not in axes:
+        out.part, out.axis = bind(eqn, x.part), x.axis - sum(axis < x.axis for axis in axes)
+        return True
+    # Reduced over the other axes first, so that little is gathered.
+    others = tuple(axis for axis in axes if axis != x.axis)
+    axis = x.axis - sum(other < x.axis for other in others)
+    rest = bind(eqn, x.part, axes=others)
+    real = x.offset(x.axis) + lax.broadcasted_iota(int, rest.shape, axis) < x.aval.shape[x.axis]
+    own = bind(eqn, jnp.where(real, rest, _NEUTRAL[eqn.primitive.name](rest.dtype)), axes=(axis,))
+    out.array = bind(eqn, lax.all_gather(own, x.replicas), axes=(0,))
+    return True
+
+
+def _extreme(dtype: Any, *, top: bool) -> jax.Array:
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.array(jnp.iinfo(dtype).max if top else jnp.iinfo(dtype).min, dtype)
+    return jnp.array(top if dtype == jnp.bool_ else jnp.inf if top else -jnp.inf, dtype)
+
+
+_NEUTRAL: dict[str, Callable[[Any], jax.Array]] = {
+    "reduce_sum": functools.partial(jnp.zeros, ()),
+    "reduce_or": functools.partial(jnp.zeros, ()),
+    "reduce_and": lambda dtype: ~jnp.zeros((), dtype),
+    "reduce_max": functools.partial(_extreme, top=False),
+    "reduce_min": functools.partial(_extreme, top=True),
+}
+
+
+def _lookup(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
+    """Each replica answers all replicas' requests for its rows, and no other row moves."""
+    (table, indices), numbers = inputs, eqn.params["dimension_numbers"]
+    by_row = numbers.start_index_map == numbers.collapsed_slice_dims == (0,)
+    if table.axis != 0 or not by_row or numbers.operand_batching_dims:
+        return False
+    if not (_few(indices, table) and jnp.issubdtype(table.aval.dtype, jnp.number)):
+        return False
+    fills = eqn.params["mode"] == _MODE.FILL_OR_DROP
+    asked = _own_rows(lax.all_gather(indices.whole(), table.replicas), table, clip=not fills)
+    options = {"mode": _MODE.FILL_OR_DROP, "fill_value": 0, **_NO_PROMISES}
+    answers = jax.vmap(lambda rows: bind(eqn, table.part, rows, **options))(asked)
+    out.array = lax.psum_scatter(answers, table.replicas)
+    if fills:
+        rows = indices.whole()[..., 0].astype(int)
+        valid = (rows >= 0) & (rows < table.aval.shape[0])
+        batch = [axis for axis in range(out.aval.ndim) if axis not in numbers.offset_dims]
+        inside = lax.broadcast_in_dim(valid, out.aval.shape, batch)
+        out.array = jnp.where(
+            inside, out.array, jnp.array(eqn.params["fill_value"], out.aval.dtype)
+        )
+    return True
+
+
+def _scatter(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
+    table, indices, updates = inputs
+    if table.axis != 0 or out.differs or not _scatters_rows(eqn):
+        return False
+    out.part, out.axis = _scatter_part(eqn, table.part, indices.whole(), updates.whole(), out), 0
+    return True
+
+
+def _sum(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
+    """A sum over replicas that goes into a sharded variable: each gets only its part of it."""
+    (x,), axis = inputs, out.wanted
+    if axis is None or not is_sum(eqn, out):
+        return False
+    out.axis = axis
+    if axis != 0 or x.sparse is None:
+        out.part = lax.psum_scatter(x.padded(axis), x.replicas, scatter_dimension=axis, tiled=True)
+        return True
+    out.part = jnp.broadcast_to(lax.psum(x.sparse.fill, x.replicas), x.part_shape(0))
+    for scatter, *operands in x.sparse.terms:
+        indices, updates = lax.all_gather(operands, x.replicas)
+        numbers = scatter.params["dimension_numbers"]
+        window = tuple(dim + 1 for dim in numbers.update_window_dims)
+        stacked = numbers._replace(update_window_dims=window)
+        out.part = _scatter_part(scatter, out.part, indices, updates, x, dimension_numbers=stacked)
+    return True
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
+    **dict.fromkeys(_NEUTRAL, _reduce),
+    **dict.fromkeys(SCATTERS, _scatter),
+    "broadcast_in_dim": _broadcast,
+    "gather": _lookup,
+    "psum": _sum,
+}
+
+
+def is_sum(eqn: core.JaxprEqn, out: Value) -> bool:
+    """Whether `eqn` sums over all replicas."""
+    if eqn.primitive.name != "psum" or eqn.params["axis_index_groups"]:
+        return False
+    return tuple(eqn.params["axes"]) == (out.replicas,)
+
+
+def sparse_form(eqn: core.JaxprEqn, inputs: Sequence[Value]) -> Sparse | None:
+    """The result of `eqn` as a `Sparse`, if it is one."""
+    name, forms = eqn.primitive.name, [x.sparse for x in inputs]
+    if name == "broadcast_in_dim" and not inputs[0].aval.ndim:
+        return Sparse(inputs[0].whole(), ())
+    if not forms or forms[0] is None:
+        return None
+    fill, terms = forms[0]
+    if name == "scatter-add" and _scatters_rows(eqn) and _few(inputs[1], inputs[0]):
+        return Sparse(fill, (*terms, (eqn, inputs[1].whole(), inputs[2].whole())))
+    if name in ("add", "add_any") and forms[1] and inputs[0].aval.shape == inputs[1].aval.shape:
+        return Sparse(fill + forms[1].fill, (*terms, *forms[1].terms))
+    avals: list[Any] = [inputs[0].aval, eqn.outvars[0].aval]
+    floats = all(jnp.issubdtype(aval.dtype, jnp.floating) for aval in avals)
+    linear = name in ("convert_element_type", "copy", "div", "mul", "neg")
+    if terms and linear and floats and not any(x.aval.ndim for x in inputs[1:]):
+        factors = [x.whole() for x in inputs[1:]]
+        scaled = tuple((scatter, rows, bind(eqn, x, *factors)) for scatter, rows, x in terms)
+        return Sparse(bind(eqn, fill, *factors), scaled)
+    return None
+
+
+_NO_PROMISES = {"indices_are_sorted": False, "unique_indices": False}
+
+
+def _few(indices: Value, table: Value) -> bool:
+    """Whether a replica names fewer rows than there are. If not, the table is less to send."""
+    return math.prod(indices.aval.shape) < table.aval.shape[0]
+
+
+def _scatters_rows(eqn: core.JaxprEqn) -> bool:
+    numbers = eqn.params["dimension_numbers"]
+    by_row = numbers.scatter_dims_to_operand_dims == numbers.inserted_window_dims == (0,)
+    return by_row and not numbers.operand_batching_dims
+
+
+def _own_rows(indices: jax.Array, table: Value, *, clip: bool) -> jax.Array:
+    """`indices` into this replica's part of `table`. Those of other rows lie outside it."""
+    indices, last = indices.astype(int), table.aval.shape[0] - 1
+    indices = jnp.clip(indices, 0, last) if clip else jnp.where(indices > last, -1, indices)
+    return indices - table.offset(0)
+
+
+def _scatter_part(
+    eqn: core.JaxprEqn, part: Any, indices: Any, updates: Any, table: Value, **changes: Any
+) -> jax.Array:
+    indices = _own_rows(indices, table, clip=eqn.params["mode"] == _MODE.CLIP)
+    rebuilt = {"scatter": lax.scatter, "scatter-add": lax.scatter_add}.get(eqn.primitive.name)
+    if rebuilt is None:
+        return bind(eqn, part, indices, updates, mode=_MODE.FILL_OR_DROP, **_NO_PROMISES)
+    # Built anew, since the updates of a `Sparse` may have changed their dtype.
+    numbers = changes.get("dimension_numbers", eqn.params["dimension_numbers"])
+    return rebuilt(part, indices, updates, numbers, mode=_MODE.FILL_OR_DROP)
