@@ -84,12 +84,16 @@ def sharding_of(block: Block, ndim: int, mesh: Mesh | None) -> NamedSharding | N
 def place(array: Any, block: Block, mesh: Mesh | None) -> jax.Array:
     """A block's array, where it belongs."""
     where = sharding_of(block, array.ndim, mesh)
-    return jnp.asarray(array) if where is None else put(array, where)
+    if where is None:  # For large arrays, `device_put` is several times faster than `jnp.asarray`.
+        return jax.device_put(array) if isinstance(array, np.ndarray) else array
+    return put(array, where)
 
 
 def place_like(new: Any, old: jax.Array) -> jax.Array:
     """`new` where `old` lies, so that a function compiled for `old` accepts it."""
-    return to_devices(new, old.sharding) if old.committed else uncommitted(new)
+    if old.committed:
+        return to_devices(new, old.sharding)
+    return jax.device_put(new) if isinstance(new, np.ndarray) else uncommitted(new)
 
 
 def uncommitted(array: Any) -> jax.Array:

@@ -1,0 +1,108 @@
+"""Restore on create: saved values that wait for their variables to be declared."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxvars._core.context import Creator
+from jaxvars._core.keys import STREAM
+from jaxvars._core.spec import Spec
+from jaxvars._core.state import moved
+from jaxvars._core.store import Store, current_frame
+from jaxvars.checkpoint._format import Entry, PathLike, read_manifest
+from jaxvars.checkpoint._matching import (
+    Partial,
+    Rename,
+    Skipped,
+    entries_by_new_name,
+    misfit,
+    settle,
+)
+from jaxvars.checkpoint._reading import read_values, renamed
+
+#: These are made without passing through creators.
+_UNDECLARED = (STREAM, "global_step", "eval_step")
+
+
+@dataclasses.dataclass(eq=False)
+class Saved:
+    """One saved value, as a frame's supply."""
+
+    entry: Entry
+    spec: Spec
+    value: Any
+    path: Path
+    partial: Partial
+    taken: bool = False
+
+    def __call__(self, target: Spec) -> Any:
+        """The stored value for `target`, or None if it does not fit and may be skipped."""
+        if why := misfit(self.entry, target):
+            settle(Skipped(misshapen={target.name: why}), self.partial, self.path)
+        self.taken = True
+        return None if why else moved(self.value, self.spec, target)
+
+
+class Deferred:
+    """Saved values that variables take when they are created. It is a creator too.
+
+    `on_create` returns one, and so does a `restore` into a store.
+    """
+
+    def __init__(
+        self, path: Path, entries: Mapping[str, Entry], values: Mapping[str, Any], partial: Partial
+    ) -> None:
+        self._path, self._partial = path, partial
+        self._saved = {
+            name: Saved(entry, renamed(entry, name), values[name], path, partial)
+            for name, entry in entries.items()
+        }
+
+    @property
+    def pending(self) -> list[str]:
+        """The saved variables that no declaration has asked for yet."""
+        return [name for name, saved in self._saved.items() if not saved.taken]
+
+    def assert_consumed(self) -> None:
+        """Raise if any are pending. Call it once every variable and slot has been declared."""
+        if self.pending:
+            raise ValueError(
+                f"Nothing has declared these variables of {self._path}: "
+                f"{', '.join(map(repr, self.pending))}. Slots are declared by the first update."
+            )
+
+    def __call__(self, next_creator: Creator, **kwargs: Any) -> Any:
+        frame, name = current_frame(), kwargs["name"]
+        if frame.find(name) is not None:
+            return next_creator(**kwargs)
+        frame.root.refuse_creation(name)
+        if name not in self._saved:
+            settle(Skipped(missing=(name,)), self._partial, self._path)
+        for wanted in (name, *_UNDECLARED):
+            if wanted in self._saved and frame.root.find(wanted) is None:
+                frame.root.supplies.setdefault(wanted, self._saved[wanted])
+        return next_creator(**kwargs)
+
+
+def on_create(path: PathLike, *, partial: Partial = False, rename: Rename = None) -> Deferred:
+    """A creator that gives each new variable its saved value. The keywords are `restore`'s.
+
+    A variable that the checkpoint lacks, or that its saved value does not fit, raises when it is
+    declared. The checkpoint is read now, so it may be deleted afterwards.
+
+    >>> path = getfixture("tmp_path") / "saved"
+    >>> count = lambda start: jv.variable(start, name="count")
+    >>> jv.checkpoint.save(path, jv.transform(count).init(jax.random.key(0), 7))
+    >>> with jv.variable_creator_scope(jv.checkpoint.on_create(path)):
+    ...     int(count(0))
+    7
+    """
+    manifest = read_manifest(path)
+    entries = entries_by_new_name(manifest, rename)
+    return Deferred(manifest.folder, entries, read_values(manifest, entries), partial)
+
+
+def waiting_in(store: Store) -> list[Saved]:
+    """The values that a restore left in `store`, for variables that do not exist yet."""
+    return [supply for supply in store._frame.supplies.values() if isinstance(supply, Saved)]

@@ -1,0 +1,218 @@
+"""`Manager`: a numbered series of checkpoints in one folder."""
+
+import contextlib
+import operator
+import re
+import shutil
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self, overload
+
+from jaxvars._core.errors import library_depth
+from jaxvars._core.state import State
+from jaxvars._core.store import Store
+from jaxvars.checkpoint._deferred import Deferred
+from jaxvars.checkpoint._format import MANIFEST, CorruptCheckpoint, PathLike, read_content
+from jaxvars.checkpoint._matching import Partial, Rename
+from jaxvars.checkpoint._processes import Team
+from jaxvars.checkpoint._restore import restore
+from jaxvars.checkpoint._save import Snapshot, is_ours
+
+_NAME = re.compile(r"ckpt-\d+")
+_unfinished: set[Future[None]] = set()
+
+
+class Manager:
+    """Saves checkpoints as `<directory>/ckpt-<number>`, and keeps the most recently saved.
+
+    A manager that is opened on an existing folder carries on from what it finds there.
+
+    Args:
+        directory: The folder. It is made by the first save.
+        max_to_keep: How many checkpoints to keep, or None for all.
+        background: Whether `save` returns at once, having copied the state on its devices. A
+            failure is then raised by the next use of the manager.
+        timeout: As for `jv.checkpoint.save`.
+
+    >>> state = jv.transform(lambda: jv.variable(0, name="n")).init(jax.random.key(0))
+    >>> manager = jv.checkpoint.Manager(getfixture("tmp_path"), max_to_keep=2)
+    >>> for n in (10, 20, 30):
+    ...     _ = manager.save(state.replace({"n": n}))
+    >>> [path.name for path in manager.checkpoints], int(manager.restore(state)["n"])
+    (['ckpt-2', 'ckpt-3'], 30)
+    """
+
+    def __init__(
+        self,
+        directory: PathLike,
+        max_to_keep: int | None = 5,
+        *,
+        background: bool = False,
+        timeout: float = 60.0,
+    ) -> None:
+        if max_to_keep is not None and (not isinstance(max_to_keep, int) or max_to_keep < 1):
+            raise ValueError(
+                f"max_to_keep must be at least 1, or None for all, not {max_to_keep!r}."
+            )
+        self._directory, self._max_to_keep = Path(directory).absolute(), max_to_keep
+        self._background, self._timeout = background, timeout
+        self._saving: Future[None] | None = None
+        self._own: set[Path] = set()
+        self._restored: Path | None = None
+
+    @property
+    def directory(self) -> Path:
+        return self._directory
+
+    @property
+    def checkpoints(self) -> list[Path]:
+        """The checkpoints, in the order of saving."""
+        self.wait()
+        return list(self._scan()[0])
+
+    @property
+    def latest(self) -> Path | None:
+        """The checkpoint that was saved last, whatever its number."""
+        return next(reversed(self.checkpoints), None)
+
+    @property
+    def save_counter(self) -> int:
+        """How many saves there have been, by this manager and those before it."""
+        self.wait()
+        return max(self._scan()[0].values(), default=0)
+
+    @property
+    def restored(self) -> Path | None:
+        """The checkpoint that `restore` last read."""
+        return self._restored
+
+    def save(
+        self,
+        state: State | Store,
+        number: int | None = None,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Path:
+        """Save a checkpoint, delete those past `max_to_keep`, and return its path.
+
+        A `number` replaces the checkpoint that has it. By default the number is the save counter,
+        which steps over any checkpoint that this manager did not save.
+        """
+        if number is not None and (isinstance(number, bool) or operator.index(number) < 0):
+            raise ValueError(f"A checkpoint's number must be 0 or more, not {number!r}.")
+        counter = self.save_counter + 1
+        while number is None and self._taken(counter) and self._path(counter) not in self._own:
+            counter += 1
+        path = self._path(counter if number is None else operator.index(number))
+        if number is None and self._taken(counter):
+            warnings.warn(
+                f"The save counter has reached {path}, which was saved with an explicit number, "
+                "and replaces it. Number every save, or none.",
+                stacklevel=library_depth(),
+            )
+        snapshot = Snapshot.of(state, metadata, copy=self._background)
+
+        def write() -> None:
+            team = Team(f"save {path}", self._timeout)
+            snapshot.write(path, team, counter)
+            self._own.add(path)
+            team.first(self._prune)
+
+        if self._background:
+            self._saving = _in_background(write)
+        else:
+            write()
+        return path
+
+    @overload
+    def restore(self, like: State, *, partial: Partial = False, rename: Rename = None) -> State: ...
+    @overload
+    def restore(
+        self, like: Store, *, partial: Partial = False, rename: Rename = None
+    ) -> Deferred: ...
+    def restore(self, like: Any, *, partial: Partial = False, rename: Rename = None) -> Any:
+        """`jv.checkpoint.restore` from the latest checkpoint that is not damaged."""
+        self.wait()
+        saved, damage = self._scan()
+        for path in reversed(saved):
+            try:
+                result = restore(path, like, partial=partial, rename=rename)
+            except CorruptCheckpoint as error:
+                damage.append(error)
+                continue
+            for problem in damage:
+                warnings.warn(f"Restored {path} instead. {problem}", stacklevel=library_depth())
+            self._restored = path
+            return result
+        if damage:
+            raise CorruptCheckpoint("\n".join(map(str, damage)))
+        raise FileNotFoundError(
+            f"There is no checkpoint in {self._directory}. Check `manager.latest` first."
+        )
+
+    def wait(self) -> None:
+        """Wait for a background save to end, and raise if it failed."""
+        if (saving := self._saving) is not None:
+            saving.exception()
+            self._saving = None
+            _unfinished.discard(saving)
+            saving.result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.wait()
+
+    def _path(self, number: int) -> Path:
+        return self._directory / f"ckpt-{number}"
+
+    def _taken(self, number: int) -> bool:
+        return (self._path(number) / MANIFEST).exists()
+
+    def _folders(self) -> list[Path]:
+        folders = sorted(self._directory.glob("ckpt-*/"))
+        return [folder for folder in folders if _NAME.fullmatch(folder.name)]
+
+    def _scan(self) -> tuple[dict[Path, int], list[CorruptCheckpoint]]:
+        """Each checkpoint's counter, in order. And the errors of those that cannot be placed."""
+        counters, damage = {}, []
+        for folder in self._folders():
+            try:
+                counters[folder] = read_content(folder)["counter"] or 0
+            except CorruptCheckpoint as error:
+                damage.append(error)
+            except FileNotFoundError:
+                pass  # Its first save, or its deletion, was cut short.
+        by_age = sorted(counters, key=lambda path: (counters[path], len(path.name), path.name))
+        return {path: counters[path] for path in by_age}, damage
+
+    def _prune(self) -> None:
+        for path in list(self._scan()[0])[: -self._max_to_keep] if self._max_to_keep else ():
+            (path / MANIFEST).unlink()  # First, so that a half-deleted checkpoint is not one.
+        for folder in self._folders():
+            if not (folder / MANIFEST).exists() and all(map(is_ours, folder.iterdir())):
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _in_background(task: Callable[[], None]) -> Future[None]:
+    pool = ThreadPoolExecutor(1, "jaxvars-checkpoint")
+    _unfinished.add(future := pool.submit(task))
+    pool.shutdown(wait=False)
+    return future
+
+
+def _finish_all() -> None:
+    for future in list(_unfinished):
+        if error := future.exception():
+            advice = "Call `manager.wait()` before the program ends."
+            warnings.warn(f"A background save failed: {error}. {advice}", stacklevel=1)
+
+
+# A script may end without waiting. By the time of `atexit`, Orbax could no longer start threads.
+# (In Python 3.12.0 to 3.12.2 it cannot here either.)
+with contextlib.suppress(AttributeError, RuntimeError):
+    threading._register_atexit(_finish_all)  # type: ignore[attr-defined]

@@ -1,0 +1,169 @@
+"""Saving: a snapshot of the variables, and the steps that put it on disk."""
+
+import contextlib
+import dataclasses
+import json
+import secrets
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxvars._core.convert import is_key, is_traced
+from jaxvars._core.hosts import is_local
+from jaxvars._core.packing import Block
+from jaxvars._core.state import State
+from jaxvars._core.store import Store
+from jaxvars.checkpoint import _orbax
+from jaxvars.checkpoint._deferred import waiting_in
+from jaxvars.checkpoint._format import (
+    ARRAYS,
+    MANIFEST,
+    Entry,
+    Manifest,
+    PathLike,
+    checksums,
+    sync_folders,
+)
+from jaxvars.checkpoint._processes import Team
+
+LOCK = ".lock"
+
+
+def save(
+    path: PathLike,
+    state: State | Store,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    timeout: float = 60.0,
+) -> None:
+    """Save every variable in the folder `path`. A checkpoint there stays whole until replaced.
+
+    Args:
+        path: The folder. Every process must pass the same one, on a file system that all share.
+        state: A state or a store. A store's includes restored values that are yet to be declared.
+        metadata: JSON data of your own, which `jv.checkpoint.metadata` gives back.
+        timeout: How many seconds to wait for each other process to make this call too.
+
+    >>> path = getfixture("tmp_path") / "saved"
+    >>> state = jv.transform(lambda: jv.variable([1, 2], name="n")).init(jax.random.key(0))
+    >>> jv.checkpoint.save(path, state)
+    >>> jv.checkpoint.load(path)["n"].tolist()
+    [1, 2]
+    """
+    snapshot, path = Snapshot.of(state, metadata), Path(path).absolute()
+    snapshot.write(path, Team(f"save {path}", timeout))
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """What a save writes. Small variables keep sharing arrays, which Orbax writes much faster."""
+
+    entries: dict[str, Entry]
+    arrays: dict[str, Any]
+    metadata: dict[str, Any]
+
+    @classmethod
+    def of(cls, state: State | Store, metadata: Any, *, copy: bool = False) -> "Snapshot":
+        """The variables now. With `copy`, it outlives a step that `state` is donated to."""
+        entries, arrays = {}, dict[str, Any]()
+        for block, array in _blocks(state).items():
+            if is_traced(array) or not isinstance(array, jax.Array | np.ndarray):
+                raise TypeError("Cannot save a traced or abstract state. Save outside `jax.jit`.")
+            key = str(len(arrays)) if array.size else None
+            leading = array.shape[: array.ndim - len(block.shape)]
+            for spec, start in zip(block.specs, block.starts, strict=False):
+                entries[spec.name] = Entry(spec, leading, key, start if block.packed else None)
+            if key is not None:
+                array = jax.random.key_data(array) if is_key(array.dtype) else array
+                if jax.process_count() > 1 and is_local(array):
+                    array = np.asarray(array)  # Orbax then saves the first process's.
+                arrays[key] = array.copy() if copy else array
+        try:
+            return cls(entries, arrays, json.loads(json.dumps(dict(metadata or {}))))
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"metadata must be a dict of plain JSON data: {error}.") from None
+
+    def write(self, path: Path, team: Team, counter: int | None = None) -> None:
+        """Write new arrays beside any old ones, switch the manifest over, and drop the old."""
+
+        def begin() -> str:
+            import filelock
+
+            _check_ours(path)
+            path.mkdir(parents=True, exist_ok=True)
+            cleanup.enter_context(filelock.FileLock(path / LOCK))
+            _drop_unused(path)
+            cleanup.callback(_drop_unused, path)
+            folder = path / f"arrays-{secrets.token_hex(6)}"
+            folder.mkdir()
+            return folder.name
+
+        def write_share() -> None:
+            if not folder.is_dir():
+                raise OSError(f"{folder} is not visible here. Use a shared file system.")
+            _as_os_error(path, lambda: _orbax.write(folder, self.arrays))
+
+        def commit() -> None:
+            _as_os_error(path, lambda: _orbax.finish(folder))
+            found = sorted(folder.rglob("*"))
+            files = [file for file in found if file.is_file()]
+            sums = _as_os_error(path, lambda: checksums(files, sync=True))
+            sync_folders([folder, *filter(Path.is_dir, found)])
+            names = (file.relative_to(folder).as_posix() for file in files)
+            listed = dict(zip(names, sums, strict=True))
+            manifest = Manifest(path, self.entries, folder.name, listed, self.metadata, counter)
+            _as_os_error(path, manifest.commit)
+            cleanup.close()
+
+        with contextlib.ExitStack() as cleanup:
+            folder = path / team.first(begin)
+            team.each(write_share)
+            team.first(commit)
+
+
+def _blocks(state: State | Store) -> dict[Block, Any]:
+    if isinstance(state, State):
+        return state._by_block()
+    if not isinstance(state, Store):
+        raise TypeError(f"A checkpoint holds a State or a Store, not a {type(state).__name__}.")
+    with state._frame.lock:
+        waiting = {Block([saved.spec]): saved.value for saved in waiting_in(state)}
+        return {**state._frame.arrays, **waiting}
+
+
+def is_ours(file: Path) -> bool:
+    """Whether a save would make a file or folder of this name in a checkpoint."""
+    return file.name in (MANIFEST, LOCK) or bool(ARRAYS.fullmatch(file.name))
+
+
+def _check_ours(path: Path) -> None:
+    if not path.exists() or (path / MANIFEST).exists():
+        return
+    if not path.is_dir() or not all(map(is_ours, path.iterdir())):
+        raise FileExistsError(
+            f"Cannot save to {path}: it exists, and is not a checkpoint. Choose a new folder."
+        )
+
+
+def _drop_unused(path: Path) -> None:
+    """Delete the arrays that the manifest does not name: old ones, and those of failed saves."""
+    manifest = (path / MANIFEST).read_bytes() if (path / MANIFEST).exists() else b""
+    for folder in path.iterdir():
+        if ARRAYS.fullmatch(folder.name) and f'"arrays": "{folder.name}"'.encode() not in manifest:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _as_os_error(path: Path, task: Callable[[], Any]) -> Any:
+    # Orbax reports a full disk as a ValueError, several screens long.
+    try:
+        return task()
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or str(error).partition(" [source locations")[0]
+        raise OSError(
+            f"Could not save {path}, and left any earlier checkpoint as it was. Check that the "
+            f"disk has room and can be written. The cause: {cause:.400}"
+        ) from error
