@@ -1,6 +1,9 @@
 """TensorFlow's model of state for JAX: named variables that declare how they synchronise."""
 
-from jaxvars import creators, metrics, optim
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxvars import checkpoint, creators, metrics, optim
 from jaxvars._core.control_flow import cond, remat, vmap
 from jaxvars._core.declare import get_variable, variable
 from jaxvars._core.function import function
@@ -28,6 +31,9 @@ from jaxvars._distribute.values import PerReplica
 from jaxvars._flax import from_flax
 from jaxvars.optim._sparse import IndexedSlices
 
+if TYPE_CHECKING:
+    from jaxvars import train as train
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -40,6 +46,7 @@ __all__ = [
     "Store",
     "Synchronization",
     "Variable",
+    "checkpoint",
     "collection",
     "cond",
     "creators",
@@ -69,3 +76,9 @@ __all__ = [
     "while_loop",
     "with_creator",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "train":  # On first use, since most programs need none of what it imports.
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

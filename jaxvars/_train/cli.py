@@ -1,46 +1,79 @@
 """The command line."""
 
 import argparse
+import logging
+import signal
 import sys
-import time
+import traceback
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
 import jaxvars as jv
-from jaxvars._train import config, data
-from jaxvars._train.devices import devices_for
-from jaxvars._train.loop import Diverged, Trainer
-from jaxvars._train.progress import progress
-from jaxvars._train.run_folder import RESULT, RunFolder
+from jaxvars._train import cluster, config
+from jaxvars._train.listing import describe
+from jaxvars._train.loop import Diverged
 from jaxvars._train.schema import ConfigError, keys_of
+
+_FAILURES = (jv.checkpoint.CorruptCheckpoint, OSError, MemoryError, jax.errors.JaxRuntimeError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. The status is 0, 1 for a failed run, 2 for bad input, or 130 for Ctrl-C."""
-    parser = _parser()
+    """Run a command. The status is 0, 1 for a failure, 2 for bad input, or 128 plus a signal."""
+    argv, parser = list(sys.argv[1:] if argv is None else argv), _parser()
     # Overrides may also follow `--out DIR`, where argparse no longer expects positionals.
     arguments, rest = parser.parse_known_args(argv)
-    if unknown := [word for word in rest if word.startswith("-")]:
+    if unknown := [word for word in rest if word.startswith("-") or "overrides" not in arguments]:
         parser.error(f"unknown option {unknown[0]}. Set config keys as key=value.")
+    arguments.overrides, arguments.argv = [*getattr(arguments, "overrides", ()), *rest], argv
+    # Orbax logs each failure with a traceback, and then raises it.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
     try:
-        _train(arguments.config, [*arguments.overrides, *rest], arguments.out)
-    except (ConfigError, Diverged, OSError, MemoryError, jax.errors.JaxRuntimeError) as error:
-        print(f"jaxvars: error: {error}", file=sys.stderr)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return arguments.command(arguments) or 0
+    except (ConfigError, Diverged) as error:
+        _tell(f"error: {error}")
         return 2 if isinstance(error, ConfigError) else 1
-    except KeyboardInterrupt:
-        print("jaxvars: interrupted", file=sys.stderr)
-        return 130
-    return 0
+    except (KeyboardInterrupt, SystemExit) as stop:
+        status = 128 + signal.SIGINT if isinstance(stop, KeyboardInterrupt) else stop.code
+        if status not in (128 + signal.SIGINT, 128 + signal.SIGTERM):
+            raise
+        _tell(f"interrupted. {cluster.RESUME}" if arguments.command is _train else "interrupted")
+        return int(status)
+    except Exception as error:
+        in_cluster = jax.distributed.is_initialized()
+        if in_cluster and cluster.is_lost_peer(error):
+            _tell(f"error: another process has stopped, or cannot be reached. {cluster.RESUME}")
+        elif isinstance(error, _FAILURES):
+            _tell(f"error: {error}")
+        elif in_cluster:
+            traceback.print_exc()
+        else:
+            raise
+        return cluster.abandon(1) if in_cluster else 1
+
+
+def _tell(text: str) -> None:
+    print(f"jaxvars: {text}", file=sys.stderr, flush=True)
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    _tell(f"warning: {message}")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("jaxvars", description="Train models on mirrored replicas.")
     parser.add_argument("--version", action="version", version=f"jaxvars {jv.__version__}")
-    train = parser.add_subparsers(dest="command", required=True).add_parser(
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    train = commands.add_parser(
         "train", help="train a model from a config", epilog=f"keys: {', '.join(keys_of())}"
     )
+    train.set_defaults(command=_train)
     presets = ", ".join(config.presets())
     train.add_argument("config", metavar="CONFIG", help=f"a YAML file, or a preset: {presets}")
     train.add_argument(
@@ -48,6 +81,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     train.add_argument(
         "--out", type=_folder, metavar="DIR", help="by default, a new folder in runs/"
+    )
+
+    inspect = commands.add_parser("inspect", help="check a checkpoint and list its variables")
+    inspect.set_defaults(command=lambda arguments: print(describe(arguments.path)))
+    inspect.add_argument(
+        "path", type=_folder, metavar="PATH", help="a checkpoint, a folder of them, or a run"
     )
     return parser
 
@@ -58,31 +97,11 @@ def _folder(text: str) -> Path:
     return Path(text)
 
 
-def _train(source: str, overrides: Sequence[str], out: Path | None) -> None:
-    started = time.monotonic()
-    settings = config.load(source, overrides)
-    devices = devices_for(settings.replicas)
-    dataset = data.load(settings.data)
-    folder = RunFolder(out, Path(source).stem, settings)
-    if folder.previous:
-        print(f"Moved the earlier run's files to {folder.previous}")
-    print(
-        f"Training on {len(dataset.train.labels)} rows with {len(devices)} "
-        f"{devices[0].platform} replica(s)",
-        flush=True,
-    )
-    trainer = Trainer(settings, dataset, jv.MirroredStrategy(devices))
-    with progress(settings.steps) as show:
+def _train(arguments: argparse.Namespace) -> int:
+    settings = config.load(arguments.config, arguments.overrides)
+    if cluster.must_launch(settings):
+        return cluster.launch(arguments.argv, settings.processes)
+    from jaxvars._train import runs  # Only now, so that a bad config need not wait for Flax.
 
-        def report(step: int, loss: float) -> None:
-            folder.log(step, loss)
-            show(step, loss)
-
-        state = trainer.train(report)
-    metrics = trainer.evaluate(state)
-    folder.finish({"step": settings.steps, "replicas": settings.replicas, "metrics": metrics})
-    print(
-        f"Finished {settings.steps} steps in {time.monotonic() - started:.1f} s. On "
-        f"{len(dataset.holdout.labels)} held-out rows: accuracy {metrics['accuracy']:.2%}, loss "
-        f"{metrics['loss']:.4f}\nWrote {folder.path / RESULT}"
-    )
+    runs.train(settings, Path(arguments.config).stem, arguments.out)
+    return 0

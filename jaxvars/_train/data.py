@@ -1,15 +1,10 @@
-"""Data sets, and the order in which their rows are batched."""
+"""Data sets."""
 
-import itertools
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxvars._train.schema import ConfigError, DataConfig
-
-T = TypeVar("T")
 
 
 class Rows(NamedTuple):
@@ -39,19 +34,3 @@ def load(config: DataConfig) -> Dataset:
             "classes. Choose a value nearer 0.2."
         ) from None
     return Dataset(Rows(*parts[0::2]), Rows(*parts[1::2]), int(labels.max()) + 1)
-
-
-def shuffled(rows: int, seed: int) -> Iterator[int]:
-    """Row numbers without end: each epoch has every row once, in an order set by the seed."""
-    for epoch in itertools.count():
-        yield from np.random.default_rng([seed, epoch]).permutation(rows).tolist()
-
-
-def prefetched(items: Iterable[T]) -> Iterator[T]:
-    """`items`, each produced in a thread while the one before it is in use."""
-    source = iter(items)
-    with ThreadPoolExecutor(1) as pool:
-        upcoming = pool.submit(lambda: list(itertools.islice(source, 1)))
-        while ready := upcoming.result():
-            upcoming = pool.submit(lambda: list(itertools.islice(source, 1)))
-            yield ready[0]

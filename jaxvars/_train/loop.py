@@ -1,111 +1,293 @@
-"""Training and evaluating a classifier on mirrored replicas."""
+"""`fit`: the training loop, with its evaluations, checkpoints and hooks."""
 
-import itertools
-from collections.abc import Callable, Iterator
+import contextlib
+import dataclasses
+import math
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
-import optax
 
 import jaxvars as jv
-from jaxvars._train.data import Dataset, Rows, prefetched, shuffled
-from jaxvars._train.models import MLP, make_optimizer
-from jaxvars._train.schema import Config
+from jaxvars._core.errors import did_you_mean
+from jaxvars._distribute.strategy import Strategy, get_strategy
+from jaxvars._train import signals
+from jaxvars._train.dataset import Dataset
+from jaxvars._train.journal import Journal
+from jaxvars._train.locking import sole_use
+from jaxvars._train.stepper import Step, Stepper
 
-#: The most steps that one dispatch takes.
-STEPS_PER_DISPATCH = 100
+CHECKPOINTS, BEST = "checkpoints", "best"
+
+#: A dispatch is sized to take about this many seconds, which is how long a signal may wait.
+_DISPATCH_SECONDS = 1.0
 
 
 class Diverged(ArithmeticError):
-    """The loss stopped being finite."""
+    """The loss stopped being finite. The message names the step."""
 
 
-class Trainer:
-    """One run of `config` on `data`."""
+@dataclasses.dataclass
+class Progress:
+    """Where a run stands. Hooks are given it, and `fit` returns it.
 
-    def __init__(self, config: Config, data: Dataset, strategy: jv.MirroredStrategy) -> None:
-        self._config, self._data, self._strategy = config, data, strategy
-        self._model = jv.from_flax(MLP(tuple(config.model.hidden), data.classes))
-        self._key = jax.random.key(config.seed)
+    Attributes:
+        step: The number of steps taken.
+        state: The state. The next step consumes it, so a hook must copy what it keeps.
+        history: The records so far: `step`, the mean `loss` since the record before, `eval/<name>`
+            for an evaluation's metrics, and whatever hooks have added to the last.
+        metrics: The latest evaluation's.
+        best_step: The step of the best evaluation so far, if there are periodic ones.
+        best_metrics: That evaluation's.
+        stopped: Whether a hook or a lack of improvement has ended the run. A hook may set it.
+    """
 
-    def train(self, report: Callable[[int, float], None]) -> jv.State:
-        """Train, calling `report(step, mean loss since the last call)` every `log_every` steps."""
-        config, strategy = self._config, self._strategy
-        optimizer = make_optimizer(config.optimizer, config.steps)
+    step: int
+    state: jv.State = dataclasses.field(repr=False)
+    history: list[dict[str, Any]] = dataclasses.field(repr=False)
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    best_step: int | None = None
+    best_metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    stopped: bool = False
 
-        def loss_fn(x: jax.Array, y: jax.Array, mask: jax.Array) -> jax.Array:
-            return jv.global_mean(_cross_entropy(self._model(x), y), mask)
 
-        @jv.transform
-        def train(*batches: jax.Array) -> jax.Array:
-            losses = strategy.run_steps(lambda *batch: optimizer.minimize(loss_fn, *batch), batches)
-            return strategy.reduce("mean", losses)
+Hook = Callable[[Progress], object]
 
-        state = train.init(self._key, *next(self._batches([1])))
-        apply = jax.jit(train.apply, donate_argnums=0)
-        step, recent = 0, []
-        for batches in prefetched(self._batches(self._dispatch_sizes())):
-            losses, state = apply(state, *batches)
-            finite = np.isfinite(losses)
-            if not finite.all():
-                raise Diverged(
-                    f"The loss is not finite at step {step + finite.argmin() + 1}. Try a lower "
-                    "optimizer.learning_rate."
-                )
-            step += len(losses)
-            recent += losses.tolist()
-            if step % config.log_every == 0 or step == config.steps:
-                report(step, float(np.mean(recent)))
-                recent = []
-        return state
 
-    def evaluate(self, state: jv.State) -> dict[str, float]:
-        """The accuracy and the loss on the held-out rows, each of which counts once."""
-        strategy, rows = self._strategy, self._data.holdout
-        accuracy, loss = jv.metrics.Accuracy(), jv.metrics.Mean(name="loss")
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """When `fit` evaluates, and what it does with the result.
 
-        def measure(batch: Rows, mask: jax.Array) -> None:
-            logits = self._model(batch.features)
-            accuracy.update(batch.labels, logits.argmax(-1), mask)
-            loss.update(_cross_entropy(logits, batch.labels), mask)
+    Attributes:
+        evaluate: From a state to `{name: value}`, such as an `Evaluator`. It is called at the end.
+        every: If given, it is also called every so many steps.
+        metric: The one that says which evaluation is best.
+        mode: "min" or "max": which way is better.
+        patience: Stop after this many periodic evaluations in a row that are not the best so far.
+        keep_best: Whether to save the state of the best periodic evaluation in `<out>/best`.
+    """
 
-        evaluate = jv.transform(
-            lambda batch: strategy.run(measure, strategy.distribute_batch(batch))
+    evaluate: Callable[[jv.State], Mapping[str, float]]
+    every: int | None = None
+    metric: str = "loss"
+    mode: str = "min"
+    patience: int | None = None
+    keep_best: bool = True
+
+    def __post_init__(self) -> None:
+        _check_positive(every=self.every, patience=self.patience)
+        if self.mode not in ("min", "max"):
+            raise ValueError(f"mode is 'min' or 'max', not {self.mode!r}.")
+        if self.patience and not self.every:
+            raise ValueError("`patience` counts periodic evaluations, so it needs `every`.")
+
+    def _improves(self, new: Mapping[str, float], best: Mapping[str, float]) -> bool:
+        if self.metric not in new:
+            hint = did_you_mean(self.metric, new)
+            raise KeyError(f"There is no metric {self.metric!r} among {list(new)}.{hint}")
+        sign = 1 if self.mode == "min" else -1
+        return sign * new[self.metric] < sign * best.get(self.metric, sign * math.inf)
+
+
+def fit(
+    step: Step,
+    data: Dataset,
+    steps: int,
+    *,
+    strategy: Strategy | None = None,
+    seed: int = 0,
+    init: Mapping[str, Any] | Callable[[jv.State], Mapping[str, Any]] | None = None,
+    evaluation: Evaluation | None = None,
+    hooks: Sequence[Hook] = (),
+    log_every: int = 100,
+    out: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
+    max_to_keep: int | None = 3,
+) -> Progress:
+    """Train until `steps` steps are taken, and resume if `out` holds a checkpoint.
+
+    Ctrl-C and SIGTERM save first, and then raise `KeyboardInterrupt` or `SystemExit`. A loss that
+    is not finite raises `Diverged`.
+
+    Args:
+        step: `step(rows, mask)` takes one step on one replica's rows, and returns the loss.
+        data: The rows. The mask is false for those that only pad a batch.
+        steps: The step to stop at.
+        strategy: By default, the current one.
+        seed: Sets initial values and `next_key()`.
+        init: What to start from, as for `init_from`. Or a function that picks that, given a state
+            with the default initial values.
+        evaluation: How to evaluate.
+        hooks: Each is called with the `Progress` whenever a record is added to the history. One
+            with an attribute `every` is called every so many steps instead.
+        log_every: The steps between records.
+        out: A folder for the curve and the checkpoints. One is always saved at the end.
+        checkpoint_every: The steps between checkpoints.
+        max_to_keep: How many checkpoints to keep, or None for all.
+
+    >>> optimizer = jv.optim.SGD(0.25)
+    >>> def loss(x, mask):
+    ...     return jv.global_mean((jv.variable(0.0, name="centre") - x) ** 2, mask)
+    >>> data = jv.train.Dataset(np.array([1.0, 2.0, 6.0]), batch_size=3)
+    >>> done = jv.train.fit(lambda x, mask: optimizer.minimize(loss, x, mask), data, steps=30)
+    >>> done.step, round(float(done.state["centre"]), 4)
+    (30, 3.0)
+    """
+    _check_positive(log_every=log_every, checkpoint_every=checkpoint_every)
+    for hook in hooks:
+        _check_positive(every=getattr(hook, "every", None))
+    if checkpoint_every and out is None:
+        raise ValueError("checkpoint_every needs `out`, the folder to save in.")
+    folder = None if out is None else Path(out)
+    with contextlib.ExitStack() as stack:
+        if folder is not None:
+            stack.enter_context(sole_use(folder))
+        stepper = Stepper(step, data, strategy or get_strategy())
+        stack.callback(stepper.close)
+        loop = _Loop(stepper, evaluation, hooks, log_every, folder, checkpoint_every, max_to_keep)
+        stack.callback(loop.journal.close)
+        loop.begin(init, jax.random.key(seed))
+        return loop.run(steps)
+
+
+def _check_positive(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and (not isinstance(count, int) or count < 1):
+            raise ValueError(f"{name} must be a positive integer, not {count!r}.")
+
+
+@dataclasses.dataclass
+class _Loop:
+    stepper: Stepper
+    evaluation: Evaluation | None
+    hooks: Sequence[Hook]
+    log_every: int
+    folder: Path | None
+    checkpoint_every: int | None
+    max_to_keep: int | None
+
+    def __post_init__(self) -> None:
+        self.journal = Journal(self.folder)
+        self.manager = self.folder and jv.checkpoint.Manager(
+            self.folder / CHECKPOINTS, self.max_to_keep
         )
-        size = 128 * strategy.num_replicas_in_sync
-        batches = [
-            strategy.pad_batch(Rows(*(column[start : start + size] for column in rows)), size)
-            for start in range(0, len(rows.labels), size)
-        ]
-        state = evaluate.init_from(state, self._key, batches[0])
-        apply = jax.jit(evaluate.apply, donate_argnums=0)
-        for batch in batches:
-            _, state = apply(state, batch)
-        results = {metric.name: float(metric.result(state)) for metric in (accuracy, loss)}
-        if not np.isfinite(results["loss"]):
-            raise Diverged("The held-out loss is not finite. Try a lower optimizer.learning_rate.")
-        return results
+        #: The sum and the number of the losses since the last record.
+        self.window = (0.0, 0)
+        self.saved_step: int | None = None
+        self.evaluated_step: int | None = None
 
-    def _dispatch_sizes(self) -> Iterator[int]:
-        steps, interval = self._config.steps, self._config.log_every
-        for start in range(0, steps, interval):
-            length = min(interval, steps - start)
-            for done in range(0, length, STEPS_PER_DISPATCH):
-                yield min(STEPS_PER_DISPATCH, length - done)
+    def begin(self, init: Any, key: jax.Array) -> None:
+        resumes = self.manager and any(self.manager.directory.glob("*/checkpoint.json"))
+        state = self.stepper.init({} if resumes or callable(init) else init or {}, key)
+        saved: dict[str, Any] = {"step": 0}
+        if resumes and self.manager:
+            state = self.manager.restore(state)
+            saved = jv.checkpoint.metadata(self.manager.restored or "")
+            self.saved_step, self.window = saved["step"], tuple(saved.pop("window"))
+        elif callable(init):
+            state = self.stepper.init(init(state), key)
+        self.journal.open(saved.pop("records", 0))
+        self.now = Progress(state=state, history=self.journal.records, **saved)
 
-    def _batches(self, sizes: Any) -> Iterator[tuple[jax.Array, ...]]:
-        """For each size, that many batches of features, labels and mask, stacked."""
-        rows, batch_size = self._data.train, self._config.batch_size
-        order = shuffled(len(rows.labels), self._config.seed)
-        # Any batch size works on any number of replicas, as padding has no weight in the loss.
-        positions, mask = self._strategy.pad_batch(np.arange(batch_size))
-        for size in sizes:
-            chosen = np.fromiter(itertools.islice(order, size * batch_size), int)
-            chosen = chosen.reshape(size, batch_size)[:, positions]
-            stacked = (rows.features[chosen], rows.labels[chosen], np.tile(mask, (size, 1)))
-            yield jax.device_put(stacked)
+    def run(self, steps: int) -> Progress:
+        now, pace = self.now, 1
+        with signals.held_back() as received:
+            while now.step < steps:
+                # Every process learns of a stop through the same dispatch, so none runs on alone.
+                ahead = min(pace, steps - now.step, *(n - now.step % n for n in self.periods()))
+                wish = -received[0] if received else 0 if now.stopped else ahead
+                started = time.monotonic()
+                now.state, agreed, losses = self.stepper.run(now.state, now.step, wish)
+                if agreed <= 0:
+                    received[:], now.stopped = (
+                        [-agreed] if agreed else [],
+                        now.stopped or not agreed,
+                    )
+                    break
+                pace = math.ceil(
+                    _DISPATCH_SECONDS * len(losses) / (time.monotonic() - started + 1e-6)
+                )
+                self.count(losses)
+                self.do_what_is_due()
+            # Before the last record and evaluation, so that a longer run can carry on from here.
+            self.save()
+        if received and now.step < steps:
+            signals.act_on(received[0])
+        evaluates = self.evaluation is not None and self.evaluated_step != now.step
+        if self.window[1] or evaluates:
+            self.record(evaluate=evaluates, last=True)
+        return now
 
+    def periods(self) -> list[int]:
+        periods = [self.log_every, self.checkpoint_every, self.evaluation and self.evaluation.every]
+        return [n for n in (*periods, *(getattr(h, "every", None) for h in self.hooks)) if n]
 
-def _cross_entropy(logits: jax.Array, labels: Any) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    def is_due(self, period: int | None) -> bool:
+        return bool(period and self.now.step % period == 0)
+
+    def count(self, losses: list[float]) -> None:
+        self.now.step += len(losses)
+        if not math.isfinite(losses[-1]):
+            raise Diverged(
+                f"The loss is not finite at step {self.now.step}. Try a lower learning rate, or "
+                "clip the gradients."
+            )
+        total, count = self.window
+        for loss in losses:  # One by one, so that the sum does not depend on the dispatches.
+            total += loss
+        self.window = (total, count + len(losses))
+
+    def do_what_is_due(self) -> None:
+        evaluates = self.is_due(self.evaluation.every if self.evaluation else None)
+        if evaluates or self.is_due(self.log_every):
+            self.record(evaluate=evaluates, last=False)
+        for hook in self.hooks:
+            if self.is_due(getattr(hook, "every", None)):
+                hook(self.now)
+        if self.is_due(self.checkpoint_every):
+            self.save()
+
+    def record(self, *, evaluate: bool, last: bool) -> None:
+        now, (total, count) = self.now, self.window
+        if evaluate:
+            self.evaluate(last=last)
+        if not count:
+            return
+        record, self.window = {"step": now.step, "loss": total / count}, (0.0, 0)
+        if evaluate and self.evaluation and self.evaluation.every:
+            record.update({f"eval/{name}": value for name, value in now.metrics.items()})
+        with self.journal.adding(record):
+            for hook in self.hooks:
+                if getattr(hook, "every", None) is None:
+                    hook(now)
+
+    def evaluate(self, *, last: bool) -> None:
+        now, plan = self.now, self.evaluation
+        assert plan is not None
+        now.metrics = {name: float(value) for name, value in plan.evaluate(now.state).items()}
+        self.evaluated_step = now.step
+        if not math.isfinite(now.metrics.get("loss", 0)):
+            raise Diverged(
+                f"The held-out loss is not finite at step {now.step}. Try a lower learning rate."
+            )
+        if not plan.every:
+            return
+        if plan._improves(now.metrics, now.best_metrics):
+            now.best_step, now.best_metrics = now.step, now.metrics
+            if plan.keep_best and self.folder:
+                best = {"step": now.step, "metrics": now.metrics}
+                jv.checkpoint.save(self.folder / BEST, now.state, metadata=best)
+        elif plan.patience and not last:
+            now.stopped |= now.step - (now.best_step or 0) >= plan.patience * plan.every
+
+    def save(self) -> None:
+        now = self.now
+        if self.manager and self.saved_step != now.step:
+            fields = ("step", "metrics", "best_step", "best_metrics", "stopped")
+            saved = {field: getattr(now, field) for field in fields}
+            saved.update(window=self.window, records=len(now.history))
+            self.manager.save(now.state, now.step, metadata=saved)
+            self.saved_step = now.step

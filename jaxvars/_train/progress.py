@@ -4,14 +4,21 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
+import jax
 from tqdm import tqdm
+
+
+def say(text: str) -> None:
+    """Print a line, once for all processes."""
+    if text and jax.process_index() == 0:
+        print(text, flush=True)
 
 
 @contextlib.contextmanager
 def progress(steps: int) -> Iterator[Callable[[int, float], None]]:
     """Yields `show(step, loss)`, which moves a bar on a terminal, and prints a line elsewhere."""
-    if not sys.stdout.isatty():
-        yield lambda step, loss: print(f"step {step}/{steps}  loss {loss:.4f}", flush=True)
+    if jax.process_index() or not sys.stdout.isatty():
+        yield lambda step, loss: say(f"step {step}/{steps}  loss {loss:.4f}")
         return
     with tqdm(total=steps, unit="step", file=sys.stdout) as bar:
 

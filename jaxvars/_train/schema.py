@@ -1,5 +1,6 @@
 """The keys of a training config, with their types and defaults."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -39,23 +40,65 @@ class OptimizerConfig(_Section):
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
 
 
+class CheckpointConfig(_Section):
+    every: PositiveInt | None = None
+    keep: PositiveInt | None = 3
+
+
+class ClusterConfig(_Section):
+    coordinator: Annotated[str, Field(pattern=r"^\S+:\d+$")] | None = None
+    process_id: Annotated[int, Field(ge=0)] | None = None
+    detect: bool = False
+
+
 class Config(_Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     steps: Annotated[int, Field(ge=0, lt=2**31)] = 1000
     replicas: Annotated[int, Field(ge=1, le=1024)] = 1
+    processes: Annotated[int, Field(ge=1, le=1024)] = 1
     batch_size: _Size = 64
     log_every: PositiveInt = 100
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    cluster: ClusterConfig = ClusterConfig()
 
 
 def validate(values: dict[Any, Any]) -> Config:
     """`values` as a config, or an error with a line for each mistake."""
     try:
-        return Config.model_validate(values)
+        config = Config.model_validate(values)
     except pydantic.ValidationError as error:
         raise ConfigError("\n".join(map(_explain, error.errors()))) from None
+    if conflicts := list(_conflicts(config)):
+        raise ConfigError("\n".join(conflicts))
+    return config
+
+
+def _conflicts(config: Config) -> Iterator[str]:
+    """The mistakes that lie between two keys."""
+    if config.replicas % config.processes:
+        yield (
+            f"replicas={config.replicas} is the total over processes={config.processes}, so it "
+            "must be a multiple of it."
+        )
+    cluster = config.cluster
+    if not cluster.detect and (cluster.coordinator is None) != (cluster.process_id is None):
+        yield "Set cluster.coordinator and cluster.process_id together, or set cluster.detect=true."
+    if (cluster.process_id or 0) >= config.processes:
+        yield f"cluster.process_id counts from 0, so it must be below processes={config.processes}."
+
+
+def differences(old: _Section, new: _Section, prefix: str = "") -> dict[str, str]:
+    """For each key that differs, a phrase that says how."""
+    found = {}
+    for (name, was), (_, now) in zip(old, new, strict=True):
+        if isinstance(was, _Section):
+            found.update(differences(was, now, f"{prefix}{name}."))
+        elif was != now:
+            found[prefix + name] = f"{prefix}{name} was {was} and is now {now}"
+    return found
 
 
 def keys_of(section: type[_Section] = Config, prefix: str = "") -> list[str]:

@@ -1,7 +1,6 @@
 """`jaxvars train`, end to end."""
 
 import io
-import json
 import os
 import subprocess
 import sys
@@ -13,14 +12,8 @@ import sklearn.metrics
 import jaxvars as jv
 from jaxvars._train import config, data
 from jaxvars._train.cli import main
-from jaxvars._train.loop import Trainer
 from jaxvars._train.progress import progress
-from tests.helpers import mirrored
-
-
-def read(folder):
-    curve = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    return json.loads((folder / "result.json").read_text()), curve
+from tests.command.commands import read
 
 
 def test_digits_reaches_97_percent_and_four_replicas_follow_one(tmp_path):
@@ -36,17 +29,18 @@ def test_digits_reaches_97_percent_and_four_replicas_follow_one(tmp_path):
     assert four_curve == [pytest.approx(point, rel=1e-3) for point in one_curve]
 
 
-def test_held_out_metrics_match_scikit_learn_when_nothing_divides_evenly():
-    settings = config.load("digits", ["steps=7", "log_every=3", "batch_size=10", "model.hidden=[]"])
-    dataset, curves = data.load(settings.data), {1: [], 3: []}
-    for replicas, curve in curves.items():
-        trainer = Trainer(settings, dataset, mirrored(replicas))
-        state = trainer.train(lambda *point, curve=curve: curve.append(point))
-    assert [step for step, _ in curves[3]] == [3, 6, 7]
-    np.testing.assert_allclose(curves[3], curves[1], rtol=1e-5)
-    values, (x, y) = state.to_dict(), dataset.holdout
+def test_held_out_metrics_match_scikit_learn_when_nothing_divides_evenly(tmp_path):
+    overrides = ["steps=7", "log_every=3", "batch_size=10", "model.hidden=[]"]
+    for replicas in ("1", "3"):
+        out = ["--out", str(tmp_path / replicas)]
+        assert main(["train", "digits", *overrides, f"replicas={replicas}", *out]) == 0
+    (_, one), (result, three) = read(tmp_path / "1"), read(tmp_path / "3")
+    assert [point["step"] for point in three] == [3, 6, 7]
+    assert three == [pytest.approx(point, rel=1e-5) for point in one]
+    values = jv.checkpoint.load(tmp_path / "3/checkpoints/ckpt-7")
+    x, y = data.load(config.load("digits").data).holdout
     scores = np.exp(x @ values["model/Dense_0/kernel"].astype(float) + values["model/Dense_0/bias"])
-    assert trainer.evaluate(state) == pytest.approx(
+    assert result["metrics"] == pytest.approx(
         {
             "accuracy": sklearn.metrics.accuracy_score(y, scores.argmax(1)),
             "loss": sklearn.metrics.log_loss(y, scores / scores.sum(1, keepdims=True)),

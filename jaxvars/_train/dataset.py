@@ -1,0 +1,104 @@
+"""`Dataset`: arrays in memory, batched in an order that depends only on the seed."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxvars._distribute.batches import count_rows
+from jaxvars._distribute.strategy import Strategy, get_strategy
+
+
+class Dataset:
+    """Batches of the rows of some NumPy arrays, which stay on the host and are never copied whole.
+
+    Each epoch has every row once, and a batch may span two epochs. A step's batch depends on
+    nothing but the step and the seed, so a run resumes by its step, on any number of replicas.
+
+    Args:
+        arrays: An array, or a pytree of arrays with equally many rows.
+        batch_size: The rows of a step, over all replicas. It need not divide evenly.
+        seed: Sets the order.
+        shuffle: If false, every epoch is in the arrays' order.
+
+    >>> data = jv.train.Dataset({"x": np.arange(5)}, batch_size=3, shuffle=False)
+    >>> [(rows["x"].tolist(), mask.tolist()) for rows, mask in data.once()]
+    [([0, 1, 2], [True, True, True]), ([3, 4, 4], [True, True, False])]
+    """
+
+    def __init__(
+        self, arrays: Any, batch_size: int, *, seed: int = 0, shuffle: bool = True
+    ) -> None:
+        self._arrays = jax.tree.map(np.asarray, arrays, is_leaf=lambda x: isinstance(x, list))
+        self._rows = count_rows(self._arrays)
+        if not self._rows:
+            raise ValueError("A Dataset needs at least one row, but its arrays have none.")
+        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
+            raise ValueError(f"batch_size must be a positive integer, not {batch_size!r}.")
+        for array in jax.tree.leaves(self._arrays):
+            if array.dtype.kind in "OSUM":
+                raise TypeError(f"A Dataset holds numbers, not {array.dtype}. Encode them first.")
+        self._batch_size, self._seed, self._shuffle = int(batch_size), seed, shuffle
+        self._epoch = (-1, np.arange(0))
+
+    def __len__(self) -> int:
+        """The number of rows."""
+        return self._rows
+
+    @property
+    def batch_size(self) -> int:
+        return self._batch_size
+
+    def batches(
+        self, strategy: Strategy | None = None, start: int = 0
+    ) -> Iterator[tuple[Any, Any]]:
+        """`(rows, mask)` for each step from `start` on, without end, as `strategy.run` takes them.
+
+        The mask is false for the rows that pad a batch to a multiple of the number of replicas.
+        Each process reads only its own replicas' rows.
+        """
+        strategy = strategy or get_strategy()
+        for step in itertools.count(start):
+            yield self._distribute(strategy, self._numbers(step, 1)[0], self._batch_size)
+
+    def once(self, strategy: Strategy | None = None) -> Iterator[tuple[Any, Any]]:
+        """Like `batches`, but every row once and in order. The last batch is padded."""
+        strategy = strategy or get_strategy()
+        for start in range(0, self._rows, self._batch_size):
+            numbers = np.minimum(start + np.arange(self._batch_size), self._rows - 1)
+            yield self._distribute(strategy, numbers, self._rows - start)
+
+    def _stack(self, strategy: Strategy, start: int, steps: int) -> tuple[Any, Any]:
+        """Each replica's rows for many steps, stacked, and the mask that they share."""
+        return self._distribute(strategy, self._numbers(start, steps), self._batch_size)
+
+    def _bytes_per_step(self) -> int:
+        return self._batch_size * sum(x[0].nbytes for x in jax.tree.leaves(self._arrays))
+
+    def _numbers(self, start: int, steps: int) -> np.ndarray:
+        """The rows of some steps, by number."""
+        begin, end = start * self._batch_size, (start + steps) * self._batch_size
+        parts = [
+            self._order(epoch)[max(0, begin - epoch * self._rows) : end - epoch * self._rows]
+            for epoch in range(begin // self._rows, (end - 1) // self._rows + 1)
+        ]
+        return np.concat(parts).reshape(steps, self._batch_size)
+
+    def _order(self, epoch: int) -> np.ndarray:
+        if not self._shuffle:
+            return np.arange(self._rows)
+        known = self._epoch  # One read, since another thread may be batching too.
+        if known[0] != epoch:
+            order = np.random.default_rng([self._seed, epoch]).permutation(self._rows)
+            known = self._epoch = (epoch, order)
+        return known[1]
+
+    def _distribute(self, strategy: Strategy, numbers: np.ndarray, real: int) -> tuple[Any, Any]:
+        """The rows in the last axis of `numbers`, of which the first `real` count, per replica."""
+        places, mask = strategy.pad_batch(np.arange(self._batch_size))
+        shape, own = (strategy.num_replicas_in_sync, -1), list(strategy.local_replica_ids)
+        chosen = np.moveaxis(numbers[..., places.reshape(shape)[own]], -2, 0)
+        rows = jax.tree.map(lambda array: np.take(array, chosen, axis=0), self._arrays)
+        return jax.tree.map(strategy._scatter, (rows, (mask & (places < real)).reshape(shape)[own]))
