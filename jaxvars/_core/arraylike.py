@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import jax
 import numpy as np
 
+from jaxvars._core.hosts import to_host
 from jaxvars._core.trees import Handle, values_of
 
 _ARITHMETIC = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split()
@@ -15,7 +16,7 @@ _UNARY = "neg pos abs invert index".split()
 _FORWARDED = frozenset(
     "T all any argmax argmin argsort astype at clip conj copy cumprod cumsum diagonal dot flatten "
     "imag item mT max mean min nonzero prod ravel real repeat reshape round sort squeeze std sum "
-    "swapaxes take tolist trace transpose var".split()
+    "swapaxes take trace transpose var".split()
 )
 
 
@@ -43,7 +44,10 @@ class ArrayLike(Handle):
         return self.read_value()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.read_value(), dtype)
+        return np.array(to_host(self.read_value()), dtype)
+
+    def tolist(self) -> Any:
+        return to_host(self.read_value()).tolist()
 
     def __getattr__(self, attribute: str) -> Any:
         if attribute not in _FORWARDED:

@@ -82,7 +82,8 @@ def _check_lossless(array: Any, dtype: Any, name: str, cast: bool) -> None:
         if not cast or is_traced(array) or np.any(np.asarray(array).astype(dtype) != array):
             raise refusal
     elif jnp.issubdtype(dtype, jnp.integer) and not is_traced(array):
-        low, high, limits = int(array.min()), int(array.max()), jnp.iinfo(dtype)
+        with jax.core.eval_context():
+            low, high, limits = int(array.min()), int(array.max()), jnp.iinfo(dtype)
         if low < limits.min or high > limits.max:
             raise _overflow(name, dtype, low if low < limits.min else high)
     elif jnp.issubdtype(dtype, jnp.integer):

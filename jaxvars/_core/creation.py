@@ -25,6 +25,8 @@ class Request:
     reuse: Reuse
     always_new: bool = False
     slot: tuple[str, str] | None = None
+    #: For a variable that accompanies another: whether that one is sharded.
+    sharded: bool | None = None
 
 
 def find_or_create(
@@ -40,7 +42,7 @@ def find_or_create(
     aggregation: str,
     collections: Iterable[str] | None,
     constraint: Constraint | None,
-    sharded: bool = False,
+    sharded: bool | None = None,
     **unknown: Any,
 ) -> Variable:
     """The handle for a declaration, given the keywords as the outermost creator left them."""
@@ -57,6 +59,7 @@ def find_or_create(
         _check_request(frame, request, name, exists=existing is not None)
         if shape is None:
             raise ValueError(f"{name!r} does not exist yet, so its declaration needs a shape.")
+        choices = (request.sharded, sharded, existing is not None and existing.sharded)
         spec = Spec(
             name,
             tuple(shape),
@@ -67,7 +70,7 @@ def find_or_create(
             ("global",) if groups is None else tuple(sorted(set(groups) - {"trainable"})),
             context.current().mesh,
             request.slot,
-            bool(sharded),
+            bool(next(choice for choice in choices if choice is not None)),
         )
         check_modes(spec)
         if existing is None and frame.eager and spec.shard_axis is not None:

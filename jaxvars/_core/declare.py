@@ -159,18 +159,17 @@ def library_variable(
     It is sharded if the variable that it is `beside` is.
     """
     now = context.current()
-    if beside is not None:
-        spec = beside._resolve()[1]
-        mesh = now.mesh or (spec.mesh if spec.sharded else None)
-        with context.scope("a slot's placement", mesh=mesh):
-            modes["sharded"] = spec.sharded
-            return library_variable(name, shape, dtype, initial_value, slot=slot, **modes)
     current_frame().check_trace(name)
     dtype = canonical_dtype(dtype)
     keywords = _keywords(dtype, False, "auto", "none", None, None)
     keywords.update(name=name, shape=shape, **modes)
     keywords["initial_value"] = initial_value or (lambda: jnp.zeros(shape, dtype))
-    return _through_creators(now.creators, Request(user_line(), "auto", slot=slot), **keywords)
+    owner = None if beside is None else beside._resolve()[1]
+    request = Request(user_line(), "auto", slot=slot, sharded=owner.sharded if owner else None)
+    if owner is None or not owner.sharded:
+        return _through_creators(now.creators, request, **keywords)
+    with context.scope("a slot's placement", mesh=now.mesh or owner.mesh):
+        return _through_creators(now.creators, request, **keywords)
 
 
 def duplicate(original: Variable) -> Variable:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxvars._core.compiling import compile_once
 from jaxvars._core.frame import first_copy
 from jaxvars._core.hosts import from_first_process, to_devices
-from jaxvars._core.layout import mesh_of, place, place_like, sharding
+from jaxvars._core.layout import mesh_of, place, place_like, portable, sharding
 from jaxvars._core.packing import Block, Buffers
 from jaxvars._core.program import all_equations
 from jaxvars._core.staging import INITIAL, Staged
@@ -33,6 +33,8 @@ class Executable:
             mesh is not None and mesh.size > 1 and mesh.devices.flat[0].platform == "cpu"
         )
         self._consts = [jnp.asarray(const) for const in program.consts]
+        if mesh is not None:
+            self._consts = [portable(const, mesh) for const in self._consts]
         # Variables of no strategy are copied to the step's devices, once for each value they take.
         self._visitors: dict[int, tuple[Any, Any]] = {
             position: (None, None)

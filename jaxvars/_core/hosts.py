@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
@@ -28,9 +29,20 @@ def on_key_data(fn: Callable[[Any], Any], array: Any) -> Any:
 
 def to_host(array: Any) -> np.ndarray:
     """`array` in NumPy. If other processes hold parts of it, they must make this call too."""
-    if not is_local(array) and not array.is_fully_replicated:
-        array = jax.device_put(array, NamedSharding(array.sharding.mesh, PartitionSpec()))
-    return np.asarray(array)
+    if is_traced(array) or is_local(array) or array.is_fully_replicated:
+        return np.asarray(array)
+    mesh = array.sharding.mesh
+    with jax.core.eval_context():
+        if array.nbytes <= _CHUNK:
+            return np.asarray(jax.device_put(array, NamedSharding(mesh, PartitionSpec())))
+        # Part by part, since the whole may not fit on a device.
+        whole = np.zeros(array.shape, array.dtype)
+        for shard in array.addressable_shards:
+            whole[shard.index] = shard.data
+        indices = array.sharding.devices_indices_map(array.shape)
+        for source, device in enumerate(mesh.devices.flat):
+            whole[indices[device]] = _broadcast(whole[indices[device]], mesh, source)
+    return whole
 
 
 def to_devices(array: Any, where: Sharding) -> jax.Array:
@@ -47,26 +59,29 @@ def from_first_process(array: Any, mesh: Mesh | None) -> Any:
     """The value that `array` has in the process of replica 0. All of the mesh's must call this."""
     if mesh is None or not mesh.is_multi_process or not is_local(array) or not array.size:
         return array
-
-    def broadcast(data: Any) -> np.ndarray:
-        data = np.asarray(data)
-        flat = data.reshape(-1).view(np.uint8)
-        chunks = [_broadcast(flat[i : i + _CHUNK], mesh) for i in range(0, len(flat), _CHUNK)]
-        return np.concat(chunks).view(data.dtype).reshape(data.shape)
-
     with jax.core.eval_context():
-        return on_key_data(broadcast, array)
+        return on_key_data(lambda data: _broadcast(np.asarray(data), mesh, 0), array)
 
 
-def _broadcast(chunk: np.ndarray, mesh: Mesh) -> np.ndarray:
-    # Padded to one of a few sizes, each of which is compiled once.
-    padded = np.zeros((1, max(2**14, 1 << (len(chunk) - 1).bit_length())), np.uint8)
-    padded[0, : len(chunk)] = chunk
-    where = NamedSharding(mesh, PartitionSpec(*mesh.axis_names))
-    stack = jax.make_array_from_callback((mesh.size, padded.size), where, lambda _: padded)
-    return np.asarray(_first_row(mesh)(stack))[: len(chunk)]
+def _broadcast(data: np.ndarray, mesh: Mesh, source: int) -> np.ndarray:
+    """The `data` of the process that has the mesh's device number `source`."""
+    where = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+
+    def send(chunk: np.ndarray) -> np.ndarray:
+        # Padded to one of a few sizes, each of which is compiled once.
+        padded = np.zeros((1, max(2**14, 1 << (len(chunk) - 1).bit_length())), np.uint8)
+        padded[0, : len(chunk)] = chunk
+        stack = jax.make_array_from_callback((mesh.size, padded.size), where, lambda _: padded)
+        return np.asarray(_row_picker(mesh)(stack, source))[: len(chunk)]
+
+    flat = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+    chunks = [send(flat[start : start + _CHUNK]) for start in range(0, len(flat), _CHUNK)]
+    return np.concat(chunks).view(data.dtype).reshape(data.shape)
 
 
 @functools.cache
-def _first_row(mesh: Mesh) -> Callable[[jax.Array], jax.Array]:
-    return jax.jit(lambda stack: stack[0], out_shardings=NamedSharding(mesh, PartitionSpec()))
+def _row_picker(mesh: Mesh) -> Callable[[jax.Array, int], jax.Array]:
+    def pick(stack: jax.Array, row: int) -> jax.Array:
+        return jnp.where(jnp.arange(len(stack))[:, None] == row, stack, 0).sum(0, jnp.uint8)
+
+    return jax.jit(pick, out_shardings=NamedSharding(mesh, PartitionSpec()))

@@ -108,3 +108,9 @@ def check_same_replicas(existing: Spec, mesh: Mesh) -> None:
         f"{existing.name!r} was made {made}, but this strategy has {mesh.size} replica(s). Move a "
         "state with `init_from(state, key, ...)`, or create the variable in `strategy.scope()`."
     )
+
+
+def is_bookkeeping(spec: Spec) -> bool:
+    """Whether a variable serves training, and is neither a weight nor a statistic of a model."""
+    kinds = {"optimizer", "local", "global_step", "moving_average"}
+    return spec.name.startswith("_") or not kinds.isdisjoint(spec.collections)

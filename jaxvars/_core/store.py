@@ -18,6 +18,7 @@ from jaxvars._core import context
 from jaxvars._core.compiling import needs_compiling
 from jaxvars._core.executable import Executable
 from jaxvars._core.frame import UNTRACED, Frame, all_copies, first_copy, is_untraced
+from jaxvars._core.hosts import from_first_process
 from jaxvars._core.layout import Layout, assemble, export, place_like, uncommitted
 from jaxvars._core.packing import Block, plan_blocks
 from jaxvars._core.spec import Spec
@@ -88,6 +89,7 @@ class StoreFrame(Frame):
     def put(self, name: str, value: jax.Array, line: str = "") -> None:
         block = self.places[name]
         old = self.arrays[block]
+        value = from_first_process(value, block.mesh)  # It may come from a process's own variable.
         self.arrays[block] = place_like(block.write(old, {name: value}), old)
         self.lent.pop(name, None)
 
@@ -205,7 +207,9 @@ class Store:
         frame = self._frame
         with frame.lock:
             layout = Layout(frame.known.values())
-            return State(layout, layout.pack(lambda name: frame.export(name, frame.known[name])))
+            return State(
+                layout, layout.pack(lambda name: frame.export(name, frame.known[name]), new=True)
+            )
 
     def clear(self) -> None:
         """Forget every variable and name. Handles made so far stop working."""

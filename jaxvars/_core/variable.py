@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
 import jax
+import numpy as np
 
 from jaxvars._core import context, rules
 from jaxvars._core.arraylike import ArrayLike
@@ -17,6 +17,7 @@ from jaxvars._core.modes import Aggregation, Synchronization
 from jaxvars._core.operations import OPERATIONS, dense_operands, scatter_operands
 from jaxvars._core.spec import Spec
 from jaxvars._core.store import Home, atomic, current_frame
+from jaxvars._core.trees import is_array, values_of
 
 Constraint = Callable[[jax.Array], jax.Array]
 
@@ -130,7 +131,17 @@ class Variable(ArrayLike):
         return self._write("scatter_update", scatter_operands, indices, updates)
 
     def __getitem__(self, index: Any) -> jax.Array:
-        lookup = functools.partial(super().__getitem__, index)
+        if self._spec.shard_axis != 0:
+            return super().__getitem__(index)
+
+        def lookup() -> jax.Array:
+            is_rows = type(index) is int or (is_array(index) and index.dtype.kind in "iu")
+            if not is_rows:
+                return self.read_value()[values_of(index)]
+            # As an array of rows, even one is looked up, and not sliced out of the whole.
+            rows = index if isinstance(index, jax.Array) else np.asarray(index)
+            return self.read_value()[rows[None]][0]
+
         return atomic(lookup) if self._in_parts() else lookup()
 
     def __repr__(self) -> str:

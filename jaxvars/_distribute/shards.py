@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core
 
+from jaxvars._core.convert import is_traced
 from jaxvars._core.packing import pad
 
 ELEMENTWISE = frozenset(
@@ -32,6 +34,8 @@ class Sparse(NamedTuple):
     fill: jax.Array
     #: Each is a `scatter-add` equation, with its indices and its updates.
     terms: tuple[tuple[core.JaxprEqn, jax.Array, jax.Array], ...]
+    #: Parts of further summands that are equal on all replicas, such as that of a weight penalty.
+    shared: tuple[jax.Array, ...] = ()
 
 
 @dataclasses.dataclass(eq=False)
@@ -77,6 +81,12 @@ class Value:
     def offset(self, axis: int) -> jax.Array:
         return lax.axis_index(self.replicas) * self.part_size(axis)
 
+    def is_real(self, axis: int, shape: tuple[int, ...], position: int) -> jax.Array:
+        """False for the padding of the part along `axis`, in an array that has it at `position`."""
+        return (
+            self.offset(axis) + lax.broadcasted_iota(int, shape, position) < self.aval.shape[axis]
+        )
+
     def spans(self, axis: int, other: Value) -> bool:
         """Whether this operand has the `axis` of the result `other`, and is not broadcast."""
         return self.aval.ndim > axis and self.aval.shape[axis] == other.aval.shape[axis]
@@ -95,9 +105,19 @@ def _elementwise(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> boo
     axis = next((x.axis for x in inputs if x.axis is not None), None)
     if axis is None or out.differs:
         return False
-    parts = [x.along(axis) if x.spans(axis, out) else x.whole() for x in inputs]
+    parts = [x.along(axis) if x.spans(axis, out) else _spread(x.whole(), out, axis) for x in inputs]
     out.part, out.axis = bind(eqn, *parts), axis
     return True
+
+
+def _spread(operand: Any, out: Value, axis: int) -> Any:
+    """An operand that is broadcast along `axis`. Padding may give NaN, which must not reach its
+    gradient."""
+    padded = out.aval.shape[axis] % lax.axis_size(out.replicas)
+    if not (padded and is_traced(operand) and jnp.issubdtype(operand.dtype, jnp.inexact)):
+        return operand
+    operand = jnp.broadcast_to(operand, out.part_shape(axis))
+    return lax.select(out.is_real(axis, operand.shape, axis), operand, lax.stop_gradient(operand))
 
 
 def _broadcast(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
@@ -122,7 +142,7 @@ def _reduce(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
     others = tuple(axis for axis in axes if axis != x.axis)
     axis = x.axis - sum(other < x.axis for other in others)
     rest = bind(eqn, x.part, axes=others)
-    real = x.offset(x.axis) + lax.broadcasted_iota(int, rest.shape, axis) < x.aval.shape[x.axis]
+    real = x.is_real(x.axis, rest.shape, axis)
     own = bind(eqn, jnp.where(real, rest, _NEUTRAL[eqn.primitive.name](rest.dtype)), axes=(axis,))
     out.array = bind(eqn, lax.all_gather(own, x.replicas), axes=(0,))
     return True
@@ -131,7 +151,11 @@ def _reduce(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
 def _extreme(dtype: Any, *, top: bool) -> jax.Array:
     if jnp.issubdtype(dtype, jnp.integer):
         return jnp.array(jnp.iinfo(dtype).max if top else jnp.iinfo(dtype).min, dtype)
-    return jnp.array(top if dtype == jnp.bool_ else jnp.inf if top else -jnp.inf, dtype)
+    if dtype == jnp.bool_:
+        return jnp.array(top)
+    limit: Any = np.array(np.inf, dtype)  # NaN, in the small floats that have no infinity.
+    limit = limit if np.isinf(limit) else jnp.finfo(dtype).max
+    return jnp.array(limit if top else -limit, dtype)
 
 
 _NEUTRAL: dict[str, Callable[[Any], jax.Array]] = {
@@ -185,6 +209,8 @@ def _sum(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
         out.part = lax.psum_scatter(x.padded(axis), x.replicas, scatter_dimension=axis, tiled=True)
         return True
     out.part = jnp.broadcast_to(lax.psum(x.sparse.fill, x.replicas), x.part_shape(0))
+    for part in x.sparse.shared:
+        out.part += part * lax.axis_size(x.replicas)
     for scatter, *operands in x.sparse.terms:
         indices, updates = lax.all_gather(operands, x.replicas)
         numbers = scatter.params["dimension_numbers"]
@@ -216,21 +242,26 @@ def sparse_form(eqn: core.JaxprEqn, inputs: Sequence[Value]) -> Sparse | None:
     name, forms = eqn.primitive.name, [x.sparse for x in inputs]
     if name == "broadcast_in_dim" and not inputs[0].aval.ndim:
         return Sparse(inputs[0].whole(), ())
-    if not forms or forms[0] is None:
+    if name in ("add", "add_any") and inputs[0].aval.shape == inputs[1].aval.shape and any(forms):
+        zero = jnp.zeros((), inputs[0].aval.dtype)
+        a, b = (Sparse(zero, (), (x.part,)) if x.axis == 0 else x.sparse for x in inputs)
+        return a and b and Sparse(a.fill + b.fill, a.terms + b.terms, a.shared + b.shared)
+    if not forms or (form := forms[0]) is None:
         return None
-    fill, terms = forms[0]
     if name == "scatter-add" and _scatters_rows(eqn) and _few(inputs[1], inputs[0]):
-        return Sparse(fill, (*terms, (eqn, inputs[1].whole(), inputs[2].whole())))
-    if name in ("add", "add_any") and forms[1] and inputs[0].aval.shape == inputs[1].aval.shape:
-        return Sparse(fill + forms[1].fill, (*terms, *forms[1].terms))
-    avals: list[Any] = [inputs[0].aval, eqn.outvars[0].aval]
-    floats = all(jnp.issubdtype(aval.dtype, jnp.floating) for aval in avals)
+        return form._replace(terms=(*form.terms, (eqn, inputs[1].whole(), inputs[2].whole())))
+    avals: list[Any] = [inputs[0].aval, *(var.aval for var in eqn.outvars)]
     linear = name in ("convert_element_type", "copy", "div", "mul", "neg")
-    if terms and linear and floats and not any(x.aval.ndim for x in inputs[1:]):
-        factors = [x.whole() for x in inputs[1:]]
-        scaled = tuple((scatter, rows, bind(eqn, x, *factors)) for scatter, rows, x in terms)
-        return Sparse(bind(eqn, fill, *factors), scaled)
-    return None
+    if not (form.terms and linear and all(jnp.issubdtype(x.dtype, jnp.floating) for x in avals)):
+        return None
+    if any(x.aval.ndim or (x.differs and form.shared) for x in inputs[1:]):
+        return None
+
+    def scaled(x: jax.Array) -> jax.Array:
+        return bind(eqn, x, *(factor.whole() for factor in inputs[1:]))
+
+    terms = tuple((scatter, rows, scaled(updates)) for scatter, rows, updates in form.terms)
+    return Sparse(scaled(form.fill), terms, tuple(map(scaled, form.shared)))
 
 
 _NO_PROMISES = {"indices_are_sorted": False, "unique_indices": False}

@@ -1,7 +1,9 @@
 """The command line."""
 
 import argparse
+import json
 import logging
+import os
 import signal
 import sys
 import traceback
@@ -13,22 +15,23 @@ from typing import Any
 import jax
 
 import jaxvars as jv
-from jaxvars._train import cluster, config
+from jaxvars._train import cluster, config, runs, spreadsheet, trained
 from jaxvars._train.listing import describe
 from jaxvars._train.loop import Diverged
 from jaxvars._train.schema import ConfigError, keys_of
+from jaxvars.checkpoint._format import CorruptCheckpoint, LaterFormat
 
-_FAILURES = (jv.checkpoint.CorruptCheckpoint, OSError, MemoryError, jax.errors.JaxRuntimeError)
+_FAILURES = (CorruptCheckpoint, LaterFormat, OSError, MemoryError, jax.errors.JaxRuntimeError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The status is 0, 1 for a failure, 2 for bad input, or 128 plus a signal."""
-    argv, parser = list(sys.argv[1:] if argv is None else argv), _parser()
+    parser = _parser()
     # Overrides may also follow `--out DIR`, where argparse no longer expects positionals.
     arguments, rest = parser.parse_known_args(argv)
     if unknown := [word for word in rest if word.startswith("-") or "overrides" not in arguments]:
         parser.error(f"unknown option {unknown[0]}. Set config keys as key=value.")
-    arguments.overrides, arguments.argv = [*getattr(arguments, "overrides", ()), *rest], argv
+    arguments.overrides = [*getattr(arguments, "overrides", ()), *rest]
     # Orbax logs each failure with a traceback, and then raises it.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     try:
@@ -44,6 +47,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         _tell(f"interrupted. {cluster.RESUME}" if arguments.command is _train else "interrupted")
         return int(status)
+    except BrokenPipeError:  # As after `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except Exception as error:
         in_cluster = jax.distributed.is_initialized()
         if in_cluster and cluster.is_lost_peer(error):
@@ -83,6 +89,24 @@ def _parser() -> argparse.ArgumentParser:
         "--out", type=_folder, metavar="DIR", help="by default, a new folder in runs/"
     )
 
+    evaluate = commands.add_parser("evaluate", help="print the metrics of a run's model, as JSON")
+    evaluate.set_defaults(command=_evaluate)
+    predict = commands.add_parser("predict", help="write a run's predictions for a file, as CSV")
+    predict.set_defaults(command=_predict)
+    for command in (evaluate, predict):
+        command.add_argument("run", type=_folder, metavar="RUN", help="a run's folder")
+    evaluate.add_argument("file", nargs="?", metavar="FILE", help="by default, the held-out rows")
+    predict.add_argument("file", metavar="FILE", help="the rows, in any format that train reads")
+    predict.add_argument("--out", type=_folder, metavar="CSV", help="by default, standard output")
+    for command in (evaluate, predict):
+        command.add_argument(
+            "overrides", nargs="*", default=[], metavar="key=value", help="such as data.decimal=,"
+        )
+
+    listing = commands.add_parser("presets", help="list the presets, or print one to start from")
+    listing.set_defaults(command=_presets)
+    listing.add_argument("name", nargs="?", choices=config.presets(), metavar="NAME")
+
     inspect = commands.add_parser("inspect", help="check a checkpoint and list its variables")
     inspect.set_defaults(command=lambda arguments: print(describe(arguments.path)))
     inspect.add_argument(
@@ -99,9 +123,35 @@ def _folder(text: str) -> Path:
 
 def _train(arguments: argparse.Namespace) -> int:
     settings = config.load(arguments.config, arguments.overrides)
+    name = Path(arguments.config).stem
     if cluster.must_launch(settings):
-        return cluster.launch(arguments.argv, settings.processes)
-    from jaxvars._train import runs  # Only now, so that a bad config need not wait for Flax.
-
-    runs.train(settings, Path(arguments.config).stem, arguments.out)
+        return cluster.launch(settings, name, arguments.out)
+    runs.train(settings, name, arguments.out)
     return 0
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
+    file, overrides = arguments.file, arguments.overrides
+    if file and "=" in file and not Path(file).exists():
+        file, overrides = None, [file, *overrides]
+    print(json.dumps(trained.evaluate(arguments.run, file, overrides), indent=2))
+
+
+def _predict(arguments: argparse.Namespace) -> None:
+    out = arguments.out
+    if out and out.exists() and Path(arguments.file).exists() and out.samefile(arguments.file):
+        raise ConfigError(f"--out would overwrite the data in {out}. Choose another file.")
+    text = spreadsheet.as_csv(trained.predict(arguments.run, arguments.file, arguments.overrides))
+    if out is None:
+        sys.stdout.write(text)
+    else:  # Without a BOM, Excel takes UTF-8 for a Windows encoding.
+        out.write_text(text, encoding="utf-8" if text.isascii() else "utf-8-sig")
+
+
+def _presets(arguments: argparse.Namespace) -> None:
+    texts = {name: path.read_text(encoding="utf-8") for name, path in config.presets().items()}
+    if arguments.name:
+        sys.stdout.write(texts[arguments.name])
+        return
+    for name, text in texts.items():
+        print(name.ljust(max(map(len, texts))), text.splitlines()[0].removeprefix("#"))

@@ -10,10 +10,12 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import IO, NoReturn
 
 import jax
 
+from jaxvars._train.config import as_yaml
 from jaxvars._train.schema import Config, ConfigError
 from jaxvars._train.signals import STOPPING
 
@@ -23,7 +25,7 @@ _LOOPBACK = ("127.", "localhost:", "[::1]:")
 #: The seconds of silence after which a process counts as dead.
 _HEARTBEAT = 30
 
-RESUME = "Run the same command with the same --out to resume from the last checkpoint."
+RESUME = "To resume, run the same command with --out set to the run's folder."
 
 
 def must_launch(config: Config) -> bool:
@@ -81,8 +83,8 @@ def _end_with_launcher() -> None:
     abandon(1)
 
 
-def launch(arguments: Sequence[str], processes: int) -> int:
-    """Run `jaxvars *arguments` in local processes, and return its exit status."""
+def launch(config: Config, name: str, out: Path | None) -> int:
+    """Train in local processes, and return the exit status."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     workers: list[subprocess.Popen[bytes]] = []
@@ -92,7 +94,10 @@ def launch(arguments: Sequence[str], processes: int) -> int:
             worker.send_signal(number)
 
     with contextlib.ExitStack() as stack:
-        logs = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(processes)]
+        resolved = Path(stack.enter_context(tempfile.TemporaryDirectory()), f"{name}.yaml")
+        resolved.write_text(as_yaml(config))
+        arguments = ["train", str(resolved), *([] if out is None else [f"--out={out}"])]
+        logs = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(config.processes)]
         for process, log in enumerate(logs):
             worker = subprocess.Popen(
                 [sys.executable, "-m", "jaxvars", *arguments],

@@ -1,25 +1,29 @@
-"""`jaxvars inspect`: what a checkpoint holds."""
+"""Finding the checkpoint that a user means, and listing what it holds."""
 
 from pathlib import Path
 
 from jaxvars._core.display import text_table
-from jaxvars._train.loop import CHECKPOINTS
+from jaxvars._train.loop import BEST, CHECKPOINTS
 from jaxvars._train.schema import ConfigError
 from jaxvars.checkpoint import Manager
 from jaxvars.checkpoint._format import MANIFEST, read_manifest
 
 
+def find_checkpoint(path: Path, *, prefer_best: bool = False) -> Path:
+    """`path` if it is a checkpoint, or else the latest in a manager's or a run's folder."""
+    path = path.parent if path.name == MANIFEST else path
+    for candidate in (path, *([path / BEST] if prefer_best else [])):
+        if (candidate / MANIFEST).exists():
+            return candidate
+    if (latest := Manager(path).latest or Manager(path / CHECKPOINTS).latest) is None:
+        raise ConfigError(f"{path} is not a checkpoint, and holds none that can be read.")
+    return latest
+
+
 def describe(path: Path) -> str:
-    """The variables of a checkpoint, or of the latest in a manager's or a run's folder."""
-    if path.name == MANIFEST:
-        path = path.parent
-    if not (path / MANIFEST).exists():
-        path = Manager(path).latest or Manager(path / CHECKPOINTS).latest or path
-    try:
-        manifest = read_manifest(path)
-        manifest.verify()
-    except FileNotFoundError as error:
-        raise ConfigError(str(error)) from None
+    """The variables of the checkpoint at or in `path`, which is verified."""
+    manifest = read_manifest(path := find_checkpoint(path))
+    manifest.verify()
     step = manifest.metadata.get("step")
     heading = f"{path}: format {manifest.version}{'' if step is None else f', step {step}'}, intact"
     rows = [(entry.spec, entry.leading) for _, entry in sorted(manifest.entries.items())]

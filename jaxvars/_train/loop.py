@@ -18,9 +18,13 @@ from jaxvars._train import signals
 from jaxvars._train.dataset import Dataset
 from jaxvars._train.journal import Journal
 from jaxvars._train.locking import sole_use
+from jaxvars._train.schema import ConfigError
 from jaxvars._train.stepper import Step, Stepper
+from jaxvars.checkpoint._format import MANIFEST
 
 CHECKPOINTS, BEST = "checkpoints", "best"
+#: The fields of `Progress` that a checkpoint's metadata holds.
+_SAVED = ("step", "metrics", "best_step", "best_metrics", "stopped")
 
 #: A dispatch is sized to take about this many seconds, which is how long a signal may wait.
 _DISPATCH_SECONDS = 1.0
@@ -180,17 +184,25 @@ class _Loop:
         self.evaluated_step: int | None = None
 
     def begin(self, init: Any, key: jax.Array) -> None:
-        resumes = self.manager and any(self.manager.directory.glob("*/checkpoint.json"))
+        resumes = self.manager and any(self.manager.directory.glob(f"*/{MANIFEST}"))
         state = self.stepper.init({} if resumes or callable(init) else init or {}, key)
         saved: dict[str, Any] = {"step": 0}
         if resumes and self.manager:
             state = self.manager.restore(state)
             saved = jv.checkpoint.metadata(self.manager.restored or "")
-            self.saved_step, self.window = saved["step"], tuple(saved.pop("window"))
+            if "window" not in saved:
+                raise ConfigError(f"{self.manager.restored} is not a run's. Choose another folder.")
+            self.saved_step, self.window = saved["step"], tuple(saved["window"])
         elif callable(init):
             state = self.stepper.init(init(state), key)
-        self.journal.open(saved.pop("records", 0))
-        self.now = Progress(state=state, history=self.journal.records, **saved)
+        self.journal.open(saved.get("records", 0))
+        fields = {field: saved[field] for field in _SAVED if field in saved}
+        self.now = Progress(state=state, history=self.journal.records, **fields)
+        if resumes and self.folder and (self.folder / BEST / MANIFEST).exists():
+            # The last evaluation of a run that is now extended came after its last checkpoint.
+            best = jv.checkpoint.metadata(self.folder / BEST)
+            if best["step"] <= self.now.step:
+                self.now.best_step, self.now.best_metrics = best["step"], best["metrics"]
 
     def run(self, steps: int) -> Progress:
         now, pace = self.now, 1
@@ -286,8 +298,8 @@ class _Loop:
     def save(self) -> None:
         now = self.now
         if self.manager and self.saved_step != now.step:
-            fields = ("step", "metrics", "best_step", "best_metrics", "stopped")
-            saved = {field: getattr(now, field) for field in fields}
+            saved = {field: getattr(now, field) for field in _SAVED}
             saved.update(window=self.window, records=len(now.history))
+            self.journal.flush()
             self.manager.save(now.state, now.step, metadata=saved)
             self.saved_step = now.step

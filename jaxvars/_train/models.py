@@ -1,34 +1,90 @@
-"""The models and optimizers that a config can name."""
+"""The models that a config can name."""
 
-from collections.abc import Sequence
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
-import optax
 from flax import linen
 
-from jaxvars import optim
-from jaxvars._train.schema import OptimizerConfig
+import jaxvars as jv
+from jaxvars._train import user_code
+from jaxvars._train.schema import ConfigError, ModelConfig
+
+#: `model(x, train)` gives the outputs for a batch.
+Model = Callable[[jax.Array, bool], jax.Array]
 
 
-class MLP(linen.Module):
+class Network(linen.Module):
+    """Blocks of a 3x3 convolution and 2x2 pooling, if there are `channels`, then dense layers."""
+
+    channels: Sequence[int]
     hidden: Sequence[int]
-    classes: int
+    outputs: int
+    activation: str
+    dropout: float
 
     @linen.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        activate = getattr(linen, self.activation)
+        for channels in self.channels:
+            x = activate(_halved(linen.Conv(channels, (3, 3))(x)))
+        x = x.reshape(len(x), -1)
         for width in self.hidden:
-            # Smooth: at a ReLU's kink, rounding would set runs on 1 and N replicas apart.
-            x = linen.gelu(linen.Dense(width)(x))
-        return linen.Dense(self.classes)(x)
+            x = activate(linen.Dense(width)(x))
+            x = linen.Dropout(self.dropout, deterministic=not train)(x)
+        return linen.Dense(self.outputs)(x)
 
 
-def make_optimizer(config: OptimizerConfig, steps: int) -> optim.Optimizer:
-    peak = config.learning_rate
-    rate = (
-        optim.schedules.cosine_decay(peak, max(steps, 1)) if config.schedule == "cosine" else peak
+def _halved(x: jax.Array) -> jax.Array:
+    # By reshaping: on CPU, the gradient of `max_pool` takes longer than the convolution.
+    rows, height, width, channels = x.shape
+    down, across = min(2, height), min(2, width)
+    x = x[:, : height - height % down, : width - width % across]
+    return x.reshape(rows, height // down, down, width // across, across, channels).max((2, 4))
+
+
+def make_model(config: ModelConfig, shape: Sequence[int], outputs: int) -> Model:
+    """The model for rows of this `shape`."""
+    if config.name in ("mlp", "cnn"):
+        channels = tuple(config.channels) if config.name == "cnn" else ()
+        sizes = (channels, tuple(config.hidden), outputs)
+        network = jv.from_flax(Network(*sizes, config.activation, config.dropout))
+        shape = _image_shape(shape) if channels else shape
+        return lambda x, train: network(x.reshape(len(x), *shape), train)
+    made = user_code.call("model.name", config.name, outputs, **config.options)
+    if not callable(made):
+        raise ConfigError(
+            f"model.name: {config.name} is given the number of outputs, and must return a Flax "
+            f"module or a function of a batch, not {made!r:.60}."
+        )
+    return _wrapped(made)
+
+
+def _image_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    if len(shape) == 1 and math.isqrt(shape[0]) ** 2 == shape[0]:
+        return (math.isqrt(shape[0]), math.isqrt(shape[0]), 1)
+    if len(shape) not in (2, 3):
+        raise ConfigError(
+            f"model.name=cnn needs images, but the rows have shape {list(shape)}. Give them the "
+            "shape [height, width] or [height, width, channels], or use model.name=mlp."
+        )
+    return (*shape, 1)[:3]
+
+
+def _wrapped(made: Any) -> Model:
+    """A user's model, which is told whether it is training in the way that it asks to be."""
+    from flax import nnx
+
+    is_module = isinstance(made, linen.Module | nnx.Module)
+    parameters = inspect.signature(made.__call__ if is_module else made).parameters
+    flags = {"train": True, "training": True, "is_training": True, "deterministic": False}
+    if isinstance(made, nnx.Module):
+        (evaluating := nnx.clone(made)).eval()
+        models = {True: jv.from_flax(made), False: jv.from_flax(evaluating)}
+    else:
+        models = dict.fromkeys((True, False), jv.from_flax(made) if is_module else made)
+    return lambda x, train: models[train](
+        x, **{name: value == train for name, value in flags.items() if name in parameters}
     )
-    if config.name == "adam":
-        return optim.AdamW(rate, beta1=config.momentum, weight_decay=config.weight_decay)
-    decay = optax.add_decayed_weights(config.weight_decay)
-    steps_down = optax.scale_by_learning_rate(rate)
-    return optim.Optimizer(optax.chain(optax.trace(config.momentum), decay, steps_down))

@@ -2,7 +2,8 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import jax
 from tqdm import tqdm
@@ -14,16 +15,26 @@ def say(text: str) -> None:
         print(text, flush=True)
 
 
+def note(text: str) -> None:
+    """Like `say`, for a remark that must stay out of results on standard output."""
+    if jax.process_index() == 0:
+        print(text, file=sys.stderr, flush=True)
+
+
 @contextlib.contextmanager
-def progress(steps: int) -> Iterator[Callable[[int, float], None]]:
-    """Yields `show(step, loss)`, which moves a bar on a terminal, and prints a line elsewhere."""
+def progress(steps: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """Yields `show(record)`, which moves a bar on a terminal, and prints a line elsewhere."""
     if jax.process_index() or not sys.stdout.isatty():
-        yield lambda step, loss: say(f"step {step}/{steps}  loss {loss:.4f}")
+        yield lambda record: say(f"step {record['step']}/{steps}  {_values(record)}")
         return
     with tqdm(total=steps, unit="step", file=sys.stdout) as bar:
 
-        def show(step: int, loss: float) -> None:
-            bar.set_postfix_str(f"loss {loss:.4f}", refresh=False)
-            bar.update(step - bar.n)
+        def show(record: Mapping[str, Any]) -> None:
+            bar.set_postfix_str(_values(record), refresh=False)
+            bar.update(record["step"] - bar.n)
 
         yield show
+
+
+def _values(record: Mapping[str, Any]) -> str:
+    return "  ".join(f"{name} {float(x):.4f}" for name, x in record.items() if name != "step")

@@ -8,33 +8,47 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import yaml
 
 from jaxvars import checkpoint
 from jaxvars._train import config as configs
-from jaxvars._train.journal import CURVE, write_whole
+from jaxvars._train.data.preparing import Preprocessing
+from jaxvars._train.journal import CURVE, EVENTS, PICTURE, write_whole
 from jaxvars._train.locking import sole_use
 from jaxvars._train.loop import BEST, CHECKPOINTS
 from jaxvars._train.schema import Config, ConfigError, differences
+from jaxvars.checkpoint._format import MANIFEST
 from jaxvars.checkpoint._processes import Team
 
-CONFIG, RESULT = "config.resolved.yaml", "result.json"
-_FILES = (CONFIG, CURVE, RESULT, CHECKPOINTS, BEST)
+CONFIG, RESULT, PREPROCESSING = "config.resolved.yaml", "result.json", "preprocessing.json"
+#: What a run leaves. The user may have a folder of such a name, so a pattern tells a run's apart.
+_FILES = (CONFIG, CURVE, RESULT, PREPROCESSING, PICTURE)
+_FOLDERS = {CHECKPOINTS: f"ckpt-*/{MANIFEST}", BEST: MANIFEST, EVENTS: f"../{PREPROCESSING}"}
 
 #: These may change while a run is under way.
-_FREE = ("steps", "replicas", "processes", "cluster", "log_every", "checkpoint")
+_FREE = frozenset(
+    "steps replicas processes cluster log_every checkpoint shard hooks python_path data.path "
+    "data.test_path eval.batch_size eval.patience".split()
+)
+_PER_HOST = ("cluster.", "python_path", "data.path", "data.test_path", "init.checkpoint")
 
 
 @contextlib.contextmanager
-def opened(path: Path | None, name: str, config: Config) -> Iterator[tuple[Path, str]]:
+def opened(
+    path: Path | None, name: str, config: Config, preprocessing: Preprocessing
+) -> Iterator[tuple[Path, str]]:
     """Hold `path`, or a new `runs/<name>`, ready for a run. Also yields a notice for the user."""
 
     def prepare() -> dict[str, str]:
         try:
             folder = _new_folder(Path("runs", name)) if path is None else path
             stack.enter_context(sole_use(folder))
-            notice = _make_way(folder, config)
-            write_whole(folder / CONFIG, yaml.safe_dump(config.model_dump(), sort_keys=False))
+            learnt = preprocessing.model_dump_json(indent=1)
+            notice = _make_way(folder, config, learnt)
+            write_whole(folder / PREPROCESSING, learnt)
+            write_whole(
+                folder / CONFIG,
+                configs.as_yaml(config),
+            )
         except ConfigError as error:
             return {"refusal": str(error)}
         except OSError as error:
@@ -43,10 +57,25 @@ def opened(path: Path | None, name: str, config: Config) -> Iterator[tuple[Path,
         return {"folder": str(folder), "notice": notice}
 
     with contextlib.ExitStack() as stack:
-        outcome = Team("open the run's folder", timeout=3600).first(prepare)
+        team = Team("open the run's folder", timeout=3600)
+        _check_all_agree(team, config, preprocessing)
+        outcome = team.first(prepare)
         if "refusal" in outcome:
             raise ConfigError(outcome["refusal"])
         yield Path(outcome["folder"]), outcome["notice"]
+
+
+def _check_all_agree(team: Team, config: Config, preprocessing: Preprocessing) -> None:
+    first, checksum = team.first(lambda: (config.model_dump(), preprocessing.checksum))
+
+    def compare() -> None:
+        changes = differences(Config.model_validate(first), config)
+        found = [change for key, change in changes.items() if not key.startswith(_PER_HOST)]
+        if found or checksum != preprocessing.checksum:
+            what = "; ".join(found) or "their training rows differ"
+            raise ConfigError(f"All processes must run what the first does, but {what}.")
+
+    team.each(compare)
 
 
 def write_result(folder: Path, result: dict[str, Any]) -> None:
@@ -54,12 +83,12 @@ def write_result(folder: Path, result: dict[str, Any]) -> None:
         write_whole(folder / RESULT, json.dumps(result, indent=2) + "\n")
 
 
-def _make_way(folder: Path, config: Config) -> str:
+def _make_way(folder: Path, config: Config, learnt: str) -> str:
     """Leave an earlier run to be resumed, move it to `previous/`, or refuse."""
-    if any((folder / CHECKPOINTS).glob("*/checkpoint.json")) and _resumes(folder, config):
-        (folder / RESULT).unlink(missing_ok=True)
-        return f"Resuming the run in {folder}"
     earlier = [file for file in _FILES if (folder / file).exists()]
+    earlier += [name for name, sign in _FOLDERS.items() if any((folder / name).glob(sign))]
+    if {CONFIG, CHECKPOINTS}.issubset(earlier) and _resumes(folder, config, learnt):
+        return f"Resuming the run in {folder}"
     if not earlier:
         return ""
     previous = _new_folder(folder / "previous")
@@ -68,14 +97,15 @@ def _make_way(folder: Path, config: Config) -> str:
     return f"Moved the earlier run's files to {previous}"
 
 
-def _resumes(folder: Path, config: Config) -> bool:
-    if not (folder / CONFIG).exists():
-        return False
+def _resumes(folder: Path, config: Config, learnt: str) -> bool:
     earlier = configs.load(str(folder / CONFIG))
     changes = differences(earlier, config)
-    binding = {key: change for key, change in changes.items() if key.split(".")[0] not in _FREE}
+    binding = {key: x for key, x in changes.items() if _FREE.isdisjoint([key, key.split(".")[0]])}
+    saved = folder / PREPROCESSING
+    if not binding and saved.exists() and json.loads(saved.read_bytes()) != json.loads(learnt):
+        binding["data"] = "the training rows have changed"
     latest = checkpoint.Manager(folder / CHECKPOINTS).latest
-    if latest and (step := checkpoint.metadata(latest)["step"]) > config.steps:
+    if (step := checkpoint.metadata(latest or folder).get("step", 0)) > config.steps:
         binding["steps"] = f"steps is {config.steps}, but the run is at step {step}"
     periodic = earlier.checkpoint.every or config.checkpoint.every
     if binding and (periodic or any(key.startswith("model.") for key in binding)):
@@ -84,7 +114,10 @@ def _resumes(folder: Path, config: Config) -> bool:
             "Choose another folder with --out, or undo the change."
         )
     # Without periodic checkpoints, a changed command on a finished run asks for a new one.
-    return not binding and bool(periodic or not changes or not (folder / RESULT).exists())
+    finished = (folder / RESULT).exists() and step == json.loads((folder / RESULT).read_bytes())[
+        "step"
+    ]
+    return not binding and bool(periodic or not changes or not finished)
 
 
 def _new_folder(base: Path) -> Path:

@@ -1,67 +1,136 @@
 """A whole run, from its config to its result."""
 
+import functools
+import os
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-import optax
-
 import jaxvars as jv
-from jaxvars._train import data, run_folder
+from jaxvars._core.errors import did_you_mean
+from jaxvars._distribute.strategy import Strategy
+from jaxvars._train import config as configs
+from jaxvars._train import run_folder, user_code
+from jaxvars._train.data.labels import Classes
+from jaxvars._train.data.preparing import Batch, Prepared, Preprocessing, prepare
 from jaxvars._train.dataset import Dataset
 from jaxvars._train.devices import devices_for
 from jaxvars._train.evaluation import Evaluator
-from jaxvars._train.loop import Evaluation, Progress, fit
-from jaxvars._train.models import MLP, make_optimizer
+from jaxvars._train.loop import Evaluation, Hook, Progress, fit
 from jaxvars._train.progress import progress, say
-from jaxvars._train.schema import Config
+from jaxvars._train.schema import Config, ConfigError
+from jaxvars._train.task import Task
+from jaxvars._train.warm_start import starting_values
+
+#: For these metrics, more is better.
+_MAXIMISED = ("accuracy", "r2")
 
 
-def train(config: Config, name: str, out: Path | None) -> Progress:
-    started = time.monotonic()
-    devices = devices_for(config)
-    strategy, rows = jv.MirroredStrategy(devices), data.load(config.data)
-    model = jv.from_flax(MLP(tuple(config.model.hidden), rows.classes))
-    optimizer = make_optimizer(config.optimizer, config.steps)
-    accuracy, loss = jv.metrics.Accuracy(), jv.metrics.Mean(name="loss")
-    cross_entropy = optax.softmax_cross_entropy_with_integer_labels
+def run(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Mapping[str, Any] | Sequence[str] = (),
+    *,
+    out: str | os.PathLike[str] | None = None,
+    hooks: Sequence[Hook] = (),
+) -> Progress:
+    """`jaxvars train` from Python. A mistake in the config or the data raises `ConfigError`.
 
-    def step(batch: Any, mask: jax.Array) -> jax.Array:
-        x, y = batch
-        return optimizer.minimize(lambda: jv.global_mean(cross_entropy(model(x), y), mask))
+    Args:
+        config: A preset's name, a YAML file, or a dict of keys.
+        overrides: A dict of dotted keys, or `key=value` strings.
+        out: The run's folder. By default, a new one in `runs/`.
+        hooks: As for `fit`, besides those that the config names.
+    """
+    name = "run" if isinstance(config, Mapping) else Path(config).stem
+    return train(configs.load(config, overrides), name, None if out is None else Path(out), hooks)
 
-    def measure(batch: Any, mask: jax.Array) -> None:
-        logits = model(batch.features)
-        accuracy.update(batch.labels, logits.argmax(-1), mask)
-        loss.update(cross_entropy(logits, batch.labels), mask)
 
-    held_out = Dataset(rows.holdout, 128 * len(devices))
-    with run_folder.opened(out, name, config) as (folder, notice):
-        say(notice)
-        say(
-            f"Training on {len(rows.train.labels)} rows with {len(devices)} "
-            f"{devices[0].platform} replica(s), in {folder}"
-        )
-        with progress(config.steps) as show:
-            done = fit(
-                step,
-                Dataset(rows.train, config.batch_size, seed=config.seed),
-                config.steps,
-                strategy=strategy,
-                seed=config.seed,
-                evaluation=Evaluation(Evaluator(measure, held_out, [accuracy, loss], strategy)),
-                hooks=[lambda now: show(now.step, now.history[-1]["loss"])],
-                log_every=config.log_every,
-                out=folder,
-                checkpoint_every=config.checkpoint.every,
-                max_to_keep=config.checkpoint.keep,
-            )
-        result = {"step": done.step, "replicas": config.replicas, "metrics": done.metrics}
-        run_folder.write_result(folder, result)
-    say(
-        f"Finished {done.step} steps in {time.monotonic() - started:.1f} s. On {len(held_out)} "
-        f"held-out rows: accuracy {done.metrics['accuracy']:.2%}, loss "
-        f"{done.metrics['loss']:.4f}\nWrote {folder / run_folder.RESULT}"
-    )
+def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = ()) -> Progress:
+    with user_code.importing_from(config.python_path):
+        started = time.monotonic()
+        devices = devices_for(config)
+        strategy, data = jv.MirroredStrategy(devices), prepare(config.data)
+        task = make_task(config, data.preprocessing)
+        named = [user_code.checked("hooks", hook, "progress") for hook in config.hooks]
+        evaluation = _evaluation(config, task, data.holdout or data.train, strategy)
+        checks = config.init.checkpoint or config.init.freeze or isinstance(config.shard, list)
+        with run_folder.opened(out, name, config, data.preprocessing) as (folder, notice):
+            say(notice)
+            replicas = f"{len(devices)} {devices[0].platform} replica(s)"
+            say(f"{_describe(data)} with {replicas}, in {folder}")
+            with progress(config.steps) as show:
+                done = fit(
+                    task.step,
+                    Dataset(data.train, config.batch_size, seed=config.seed),
+                    config.steps,
+                    strategy=strategy,
+                    seed=config.seed,
+                    init=functools.partial(starting_values, config) if checks else None,
+                    evaluation=evaluation,
+                    hooks=[*task.hooks, *named, *hooks, lambda now: show(now.history[-1])],
+                    log_every=config.log_every,
+                    out=folder,
+                    checkpoint_every=config.checkpoint.every,
+                    max_to_keep=config.checkpoint.keep,
+                )
+            result = _result(config, done)
+            run_folder.write_result(folder, result)
+    verb = "Stopped early after" if done.step < config.steps else "Finished"
+    kind = "held-out" if data.holdout else "training"
+    rows = f"{len((data.holdout or data.train).features)} {kind} rows"
+    best = f", at the best step, {result['best_step']}" if "best_step" in result else ""
+    scores = f" On {rows}{best}: {phrase(result['metrics'])}" if result["metrics"] else ""
+    say(f"{verb} {done.step} steps in {time.monotonic() - started:.1f} s.{scores}")
+    say(f"Wrote {folder / run_folder.RESULT}")
     return done
+
+
+def make_task(config: Config, preprocessing: Preprocessing) -> Task:
+    from jaxvars._train.supervised import Supervised  # Only now, as Flax is slow to import.
+
+    return Supervised(config, preprocessing)
+
+
+def evaluator(config: Config, task: Task, rows: Batch, strategy: Strategy) -> Evaluator:
+    data = Dataset(rows, min(len(rows.features), config.eval.batch_size))
+    return Evaluator(task.measure, data, task.metrics, strategy)
+
+
+def phrase(metrics: Mapping[str, float]) -> str:
+    return ", ".join(
+        f"{name} {value:.2%}" if name == "accuracy" else f"{name} {value:.4f}"
+        for name, value in metrics.items()
+    )
+
+
+def _evaluation(config: Config, task: Task, rows: Batch, strategy: Strategy) -> Evaluation:
+    plan, names = config.eval, [metric.name for metric in task.metrics]
+    if plan.metric not in names:
+        raise ConfigError(
+            f"eval.metric is {plan.metric!r}, but this run measures {', '.join(names)}."
+            f"{did_you_mean(plan.metric, names)}"
+        )
+    measure = evaluator(config, task, rows, strategy)
+
+    def evaluate(state: jv.State) -> Mapping[str, float]:
+        if plan.every and not task.can_evaluate():
+            raise ConfigError("eval.every needs a model.step that calls the model it is given.")
+        return measure(state) if task.can_evaluate() else {}
+
+    mode = "max" if plan.metric in _MAXIMISED else "min"
+    return Evaluation(evaluate, plan.every, plan.metric, mode, plan.patience, plan.keep_best)
+
+
+def _describe(data: Prepared) -> str:
+    target, rows = data.preprocessing.target, len(data.train.features)
+    goal = f"{len(target.names)} classes" if isinstance(target, Classes) else "a regression"
+    return f"Training {f'for {goal} ' if target else ''}on {rows} rows"
+
+
+def _result(config: Config, done: Progress) -> dict[str, Any]:
+    """The content of `result.json`. Its metrics are those of the model that the run leaves."""
+    result = {"step": done.step, "replicas": config.replicas, "metrics": done.metrics}
+    if config.eval.keep_best and done.best_step is not None:
+        result.update(metrics=done.best_metrics, best_step=done.best_step)
+    return result

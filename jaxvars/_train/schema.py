@@ -1,5 +1,6 @@
 """The keys of a training config, with their types and defaults."""
 
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -10,7 +11,7 @@ from jaxvars._core.errors import did_you_mean
 
 
 class ConfigError(ValueError):
-    """A mistake in what the user asked for. The command prints it and exits with status 2."""
+    """A mistake in a config or a data file. The command prints it and exits with status 2."""
 
 
 _Size = Annotated[int, Field(ge=1, le=2**20)]
@@ -22,22 +23,85 @@ class _Section(pydantic.BaseModel):
     )
 
 
+_REFERENCE = r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*"
+
+
+def _named(*names: str) -> pydantic.AfterValidator:
+    """Allows one of `names`, or a `module:function`."""
+
+    def check(value: str) -> str:
+        if value not in names and not re.fullmatch(_REFERENCE, value):
+            choices = "".join(f"{name!r}, " for name in names) + "or " * bool(names)
+            raise ValueError(f"Use {choices}module:function.{did_you_mean(value, names)}")
+        return value
+
+    return pydantic.AfterValidator(check)
+
+
+#: A column may be named 2024, which YAML reads as a number.
+_Text = Annotated[str, pydantic.BeforeValidator(lambda x: str(x) if type(x) in (int, float) else x)]
+_Texts = Annotated[
+    list[_Text], pydantic.BeforeValidator(lambda x: [x] if type(x) in (str, int) else x)
+]
+_Reference = Annotated[str, _named()]
+_Positive = Annotated[float, Field(gt=0)]
+_Share = Annotated[float, Field(ge=0, lt=1)]
+
+
 class DataConfig(_Section):
-    name: Literal["digits"] = "digits"
-    holdout: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    name: Annotated[str, _named("digits", "fashion_mnist", "file")] = "digits"
+    path: _Text | None = None
+    test_path: _Text | None = None
+    label: _Text | None = None
+    holdout: _Share = 0.2
+    task: Literal["auto", "classification", "regression"] = "auto"
+    scale: bool = True
+    ignore: _Texts = []
+    categorical: _Texts = []
+    missing: _Texts | None = None
+    drop_unlabelled: bool = False
+    delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
+    decimal: Literal[".", ","] | None = None
+    encoding: str | None = None
+    options: dict[str, Any] = {}
 
 
 class ModelConfig(_Section):
-    name: Literal["mlp"] = "mlp"
+    name: Annotated[str, _named("mlp", "cnn")] = "mlp"
     hidden: list[_Size] = [128, 128]
+    channels: list[_Size] = [32, 64]
+    # GELU is smooth: at a ReLU's kink, rounding sets runs on 1 and N replicas apart.
+    activation: Literal["gelu", "relu", "tanh"] = "gelu"
+    dropout: _Share = 0.0
+    step: _Reference | None = None
+    options: dict[str, Any] = {}
 
 
 class OptimizerConfig(_Section):
-    name: Literal["adam", "sgd"] = "adam"
-    learning_rate: Annotated[float, Field(gt=0)] = 1e-3
-    schedule: Literal["constant", "cosine"] = "constant"
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    name: Annotated[str, _named("adam", "sgd")] = "adam"
+    learning_rate: _Positive = 1e-3
+    schedule: Literal["constant", "cosine", "linear"] = "constant"
+    warmup: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    momentum: _Share = 0.9
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    clip_norm: _Positive | None = None
+    accumulate: _Size = 1
+    loss_scale: Literal["dynamic"] | _Positive | None = None
+    options: dict[str, Any] = {}
+
+
+class InitConfig(_Section):
+    checkpoint: _Text | None = None
+    partial: bool = False
+    freeze: _Texts = []
+
+
+class EvalConfig(_Section):
+    every: PositiveInt | None = None
+    metric: str = "loss"
+    patience: PositiveInt | None = None
+    keep_best: bool = True
+    batch_size: _Size = 512
 
 
 class CheckpointConfig(_Section):
@@ -58,9 +122,16 @@ class Config(_Section):
     processes: Annotated[int, Field(ge=1, le=1024)] = 1
     batch_size: _Size = 64
     log_every: PositiveInt = 100
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    average: _Share | None = None
+    shard: bool | _Texts = False
+    hooks: list[_Reference] = []
+    python_path: _Texts = []
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
+    init: InitConfig = InitConfig()
+    eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     cluster: ClusterConfig = ClusterConfig()
 
@@ -70,7 +141,7 @@ def validate(values: dict[Any, Any]) -> Config:
     try:
         config = Config.model_validate(values)
     except pydantic.ValidationError as error:
-        raise ConfigError("\n".join(map(_explain, error.errors()))) from None
+        raise ConfigError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
     if conflicts := list(_conflicts(config)):
         raise ConfigError("\n".join(conflicts))
     return config
@@ -83,6 +154,14 @@ def _conflicts(config: Config) -> Iterator[str]:
             f"replicas={config.replicas} is the total over processes={config.processes}, so it "
             "must be a multiple of it."
         )
+    if config.eval.patience and not config.eval.every:
+        yield "eval.patience counts periodic evaluations, so it needs eval.every."
+    if config.data.path and config.data.name == "digits":
+        yield "data.name=digits takes no data.path. Set data.name=file, or use the table preset."
+    for name in ("data", "model", "optimizer"):
+        section = getattr(config, name)
+        if section.options and ":" not in section.name:
+            yield f"{name}.options are keywords for a module:function, not for {section.name}."
     cluster = config.cluster
     if not cluster.detect and (cluster.coordinator is None) != (cluster.process_id is None):
         yield "Set cluster.coordinator and cluster.process_id together, or set cluster.detect=true."
@@ -121,7 +200,10 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "model_type":
         inside = [known for known in keys_of() if known.startswith(f"{key}.")]
         return f"{key!r} is a section, not a value. Its keys are {', '.join(inside)}."
-    return f"Bad value {value!r:.60} for {key!r}. {problem['msg']}."
+    while "." in key and key not in keys_of():  # Pydantic appends the type that it tried.
+        key = key.rpartition(".")[0]
+    reason = problem["msg"].removeprefix("Value error, ")
+    return f"Bad value {value!r:.60} for {key!r}. {reason}{'.' * (reason[-1] not in '.?')}"
 
 
 def _suggestion(key: str) -> str:

@@ -9,7 +9,7 @@ from jaxvars._core.context import Creator
 from jaxvars._core.keys import STREAM
 from jaxvars._core.spec import Spec
 from jaxvars._core.state import moved
-from jaxvars._core.store import Store, current_frame
+from jaxvars._core.store import Store, StoreFrame, current_frame
 from jaxvars.checkpoint._format import Entry, PathLike, read_manifest
 from jaxvars.checkpoint._matching import (
     Partial,
@@ -54,6 +54,8 @@ class Deferred:
         self, path: Path, entries: Mapping[str, Entry], values: Mapping[str, Any], partial: Partial
     ) -> None:
         self._path, self._partial = path, partial
+        #: The store that was restored, and the names that it had then.
+        self._store: tuple[StoreFrame, set[str]] | None = None
         self._saved = {
             name: Saved(entry, renamed(entry, name), values[name], path, partial)
             for name, entry in entries.items()
@@ -65,12 +67,23 @@ class Deferred:
         return [name for name, saved in self._saved.items() if not saved.taken]
 
     def assert_consumed(self) -> None:
-        """Raise if any are pending. Call it once every variable and slot has been declared."""
-        if self.pending:
+        """Raise if any are pending, or if a store has since gained one that was not saved.
+
+        Call it once every variable and slot has been declared. Metrics may be new.
+        """
+        frame, before = self._store or (None, set[str]())
+        new = [s for s in frame.known.values() if s.name not in before] if frame else []
+        missing = [s.name for s in new if s.name not in self._saved and not s.belongs_to("local")]
+        if skipped := Skipped(tuple(missing), tuple(self.pending)):
             raise ValueError(
-                f"Nothing has declared these variables of {self._path}: "
-                f"{', '.join(map(repr, self.pending))}. Slots are declared by the first update."
+                f"{self._path} does not match what has been declared since:\n{skipped}\nSlots are "
+                "declared by the first update."
             )
+
+    def _wait_in(self, frame: StoreFrame) -> None:
+        kept = {name: x for name, x in frame.supplies.items() if name not in self._saved}
+        self._store = (frame, {*frame.known, *kept})
+        frame.supplies = {**kept, **self._saved}
 
     def __call__(self, next_creator: Creator, **kwargs: Any) -> Any:
         frame, name = current_frame(), kwargs["name"]

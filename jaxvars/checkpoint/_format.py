@@ -25,13 +25,28 @@ from jaxvars._core.spec import Spec
 
 VERSION = 1
 MANIFEST = "checkpoint.json"
-ARRAYS = re.compile(r"arrays-[0-9a-f]+")
+ARRAYS = re.compile(r"arrays-[0-9a-f]{12}")
 
 PathLike = str | os.PathLike[str]
 
 
 class CorruptCheckpoint(ValueError):
     """A file of a checkpoint is missing, cut short or changed. The message names it."""
+
+
+class LaterFormat(ValueError):
+    """A later release wrote this."""
+
+
+def writable_path(path: PathLike) -> Path:
+    """`path`, made absolute, if Orbax would write where it says."""
+    absolute = Path(path).absolute()
+    if "://" in os.fspath(path) or (os.sep == "/" and "\\" in str(absolute)):
+        raise ValueError(
+            f"Cannot keep a checkpoint in {os.fspath(path)}: use a local or a mounted folder, with "
+            "no backslash in its name."
+        )
+    return absolute
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,7 +167,7 @@ def read_content(path: PathLike) -> dict[str, Any]:
         raise _corrupt(file, "has changed since it was saved, or was cut short")
     content = json.loads(data)
     if content["version"] > VERSION:
-        raise ValueError(
+        raise LaterFormat(
             f"{file} has format version {content['version']}, but this jaxvars reads versions up "
             f"to {VERSION}. Upgrade jaxvars."
         )
@@ -172,7 +187,10 @@ def metadata(path: PathLike) -> dict[str, Any]:
 
 
 def _seal(body: bytes) -> bytes:
-    """The start of a manifest: a first JSON field that holds the checksum of all that follows."""
+    """The start of a manifest: a first JSON field that holds the checksum of all that follows.
+
+    It is checked before the version is read, so no later format may change it.
+    """
     return b'{"crc32": "%08x", ' % zlib.crc32(body)
 
 

@@ -15,7 +15,13 @@ from jaxvars._core.errors import library_depth
 from jaxvars._core.state import State
 from jaxvars._core.store import Store
 from jaxvars.checkpoint._deferred import Deferred
-from jaxvars.checkpoint._format import MANIFEST, CorruptCheckpoint, PathLike, read_content
+from jaxvars.checkpoint._format import (
+    MANIFEST,
+    CorruptCheckpoint,
+    PathLike,
+    read_content,
+    writable_path,
+)
 from jaxvars.checkpoint._matching import Partial, Rename
 from jaxvars.checkpoint._processes import Team
 from jaxvars.checkpoint._restore import restore
@@ -57,10 +63,11 @@ class Manager:
             raise ValueError(
                 f"max_to_keep must be at least 1, or None for all, not {max_to_keep!r}."
             )
-        self._directory, self._max_to_keep = Path(directory).absolute(), max_to_keep
+        self._directory, self._max_to_keep = writable_path(directory), max_to_keep
         self._background, self._timeout = background, timeout
         self._saving: Future[None] | None = None
-        self._own: set[Path] = set()
+        #: The checkpoints that this manager has saved, and those that it has found damaged.
+        self._own, self._damaged = set[Path](), set[Path]()
         self._restored: Path | None = None
 
     @property
@@ -75,8 +82,17 @@ class Manager:
 
     @property
     def latest(self) -> Path | None:
-        """The checkpoint that was saved last, whatever its number."""
-        return next(reversed(self.checkpoints), None)
+        """The checkpoint that was saved last, whatever its number, or None if there never was one.
+
+        One whose manifest is damaged is passed over with a warning. If all are, this raises.
+        """
+        self.wait()
+        saved, damage = self._scan()
+        if damage and not saved:
+            raise CorruptCheckpoint("\n".join(map(str, damage)))
+        for problem in damage:
+            warnings.warn(str(problem), stacklevel=library_depth())
+        return next(reversed(saved), None)
 
     @property
     def save_counter(self) -> int:
@@ -119,6 +135,7 @@ class Manager:
             team = Team(f"save {path}", self._timeout)
             snapshot.write(path, team, counter)
             self._own.add(path)
+            self._damaged.discard(path)
             team.first(self._prune)
 
         if self._background:
@@ -142,6 +159,7 @@ class Manager:
                 result = restore(path, like, partial=partial, rename=rename)
             except CorruptCheckpoint as error:
                 damage.append(error)
+                self._damaged.add(path)
                 continue
             for problem in damage:
                 warnings.warn(f"Restored {path} instead. {problem}", stacklevel=library_depth())
@@ -191,8 +209,10 @@ class Manager:
         return {path: counters[path] for path in by_age}, damage
 
     def _prune(self) -> None:
-        for path in list(self._scan()[0])[: -self._max_to_keep] if self._max_to_keep else ():
-            (path / MANIFEST).unlink()  # First, so that a half-deleted checkpoint is not one.
+        worst_first = sorted(self._scan()[0], key=lambda path: path not in self._damaged)
+        for path in worst_first[: -self._max_to_keep] if self._max_to_keep else ():
+            # The manifest goes first, so that a half-deleted checkpoint is not one.
+            (path if path.is_symlink() else path / MANIFEST).unlink()
         for folder in self._folders():
             if not (folder / MANIFEST).exists() and all(map(is_ours, folder.iterdir())):
                 shutil.rmtree(folder, ignore_errors=True)

@@ -4,7 +4,7 @@ Only its handler is used. A `Checkpointer` adds barriers that wait without limit
 processes, and replaces a checkpoint by deleting it first.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +32,14 @@ def finish(folder: Path) -> None:
     """Merge the shares, once every process has written its own."""
     from etils import epath
 
-    if any(folder.iterdir()):
-        _handler().finalize(epath.Path(folder))
+    class Literal(type(epath.Path())):  # type: ignore[misc]
+        # etils would take brackets in the folder's own name for a pattern, and find no share.
+        def glob(self, pattern: str) -> Iterator[Any]:
+            return map(epath.Path, Path(self).glob(pattern))
+
+    _handler().finalize(Literal(folder))
+    if not (folder / "manifest.ocdbt").exists():
+        raise OSError("Orbax wrote no arrays there. Choose a path without unusual characters.")
 
 
 def read(folder: Path, wanted: Mapping[str, jax.ShapeDtypeStruct | None]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Restoring into a state or a store, and loading into NumPy."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, overload
 
 import jax
@@ -78,10 +78,13 @@ def restore(
     frame = like._frame
     with frame.lock:
         later = {name: entry for name, entry in entries.items() if name not in frame.known}
-        arrays, values = _read(manifest, entries, frame.arrays, None, partial, later)
+        # Values that wait from an earlier restore count as variables of the store.
+        waiting = frame.supplies.keys() - entries.keys()
+        arrays, values = _read(manifest, entries, frame.arrays, None, partial, later, waiting)
         deferred = Deferred(manifest.folder, later, values, partial)
         frame.arrays.update(arrays)
-        frame.supplies, frame.lent = dict(deferred._saved), {}
+        frame.lent.clear()
+        deferred._wait_in(frame)
     return deferred
 
 
@@ -92,6 +95,7 @@ def _read(
     mesh: Mesh | None,
     partial: Partial,
     later: Mapping[str, Entry] | None = None,
+    also_missing: Collection[str] = (),
 ) -> tuple[dict[Block, jax.Array], dict[str, Any]]:
     """The arrays to take the place of `old`, and the stored values of the entries for `later`."""
     if any(map(is_traced, old.values())):
@@ -101,7 +105,7 @@ def _read(
     targets = {spec.name: (spec, leading[block]) for block in old for spec in block.specs}
     misfits = {name: misfit(entries[name], *targets[name]) for name in targets if name in entries}
     skipped = Skipped(
-        tuple(sorted(targets.keys() - entries.keys())),
+        tuple(sorted([*(targets.keys() - entries.keys()), *also_missing])),
         tuple(sorted(entries.keys() - targets.keys() - later.keys())),
         {name: why for name, why in sorted(misfits.items()) if why},
     )

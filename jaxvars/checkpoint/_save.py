@@ -26,7 +26,9 @@ from jaxvars.checkpoint._format import (
     Manifest,
     PathLike,
     checksums,
+    read_content,
     sync_folders,
+    writable_path,
 )
 from jaxvars.checkpoint._processes import Team
 
@@ -54,7 +56,7 @@ def save(
     >>> jv.checkpoint.load(path)["n"].tolist()
     [1, 2]
     """
-    snapshot, path = Snapshot.of(state, metadata), Path(path).absolute()
+    snapshot, path = Snapshot.of(state, metadata), writable_path(path)
     snapshot.write(path, Team(f"save {path}", timeout))
 
 
@@ -108,14 +110,18 @@ class Snapshot:
             _as_os_error(path, lambda: _orbax.write(folder, self.arrays))
 
         def commit() -> None:
-            _as_os_error(path, lambda: _orbax.finish(folder))
+            if self.arrays:
+                _as_os_error(path, lambda: _orbax.finish(folder))
+            else:  # Git and many archivers drop an empty folder.
+                (folder / "empty").touch()
             found = sorted(folder.rglob("*"))
             files = [file for file in found if file.is_file()]
             sums = _as_os_error(path, lambda: checksums(files, sync=True))
             sync_folders([folder, *filter(Path.is_dir, found)])
             names = (file.relative_to(folder).as_posix() for file in files)
             listed = dict(zip(names, sums, strict=True))
-            manifest = Manifest(path, self.entries, folder.name, listed, self.metadata, counter)
+            place = _counter_of(path) if counter is None else counter
+            manifest = Manifest(path, self.entries, folder.name, listed, self.metadata, place)
             _as_os_error(path, manifest.commit)
             cleanup.close()
 
@@ -141,12 +147,22 @@ def is_ours(file: Path) -> bool:
 
 
 def _check_ours(path: Path) -> None:
-    if not path.exists() or (path / MANIFEST).exists():
-        return
-    if not path.is_dir() or not all(map(is_ours, path.iterdir())):
+    if path.is_dir():
+        names = {file.name for file in path.iterdir()}
+        if names <= {LOCK} or any(map(ARRAYS.fullmatch, names)):
+            return
+    if path.exists():
         raise FileExistsError(
             f"Cannot save to {path}: it exists, and is not a checkpoint. Choose a new folder."
         )
+
+
+def _counter_of(path: Path) -> int | None:
+    """A manager's checkpoint keeps its place in the series when `save` replaces it."""
+    try:
+        return read_content(path)["counter"]
+    except (OSError, ValueError):
+        return None
 
 
 def _drop_unused(path: Path) -> None:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxvars._core.context import Creator
 from jaxvars._core.declare import get_variable
+from jaxvars._core.spec import is_bookkeeping
 from jaxvars._core.state import State
 from jaxvars.creators._support import Derived, Match, is_weight, matcher
 
@@ -70,7 +71,4 @@ class LoRA:
 
 
 def _is_bookkeeping(state: Mapping[str, Any], name: str) -> bool:
-    if not isinstance(state, State):
-        return False
-    kinds = {"optimizer", "local", "global_step", "moving_average"}
-    return name.startswith("_") or not kinds.isdisjoint(state._spec(name).collections)
+    return isinstance(state, State) and is_bookkeeping(state._spec(name))

@@ -41,6 +41,7 @@ class Optimizer:
         accumulate: The number of calls that make one update.
         loss_scale: A number, "dynamic" or a `DynamicLossScale`. A step whose gradients are not
             finite is then skipped.
+        clip_norm: If given, gradients are scaled down to at most this global norm before `tx`.
 
     >>> w = jv.variable(1.0, name="w")
     >>> optimizer = jv.optim.Optimizer(optax.sgd(0.25, momentum=0.9))
@@ -59,6 +60,7 @@ class Optimizer:
         gradient_aggregation: str = "mean",
         accumulate: int = 1,
         loss_scale: LossScale | str | None = None,
+        clip_norm: float | None = None,
     ) -> None:
         if not (hasattr(tx, "init") and hasattr(tx, "update")):
             raise TypeError(
@@ -71,6 +73,10 @@ class Optimizer:
             )
         if not isinstance(accumulate, int) or accumulate < 1:
             raise ValueError(f"accumulate must be a positive integer, not {accumulate!r}.")
+        if clip_norm is not None:
+            if not clip_norm > 0:
+                raise ValueError(f"clip_norm must be positive, not {clip_norm!r}.")
+            tx = optax.chain(optax.clip_by_global_norm(clip_norm), tx)
         self._name = full_name("", name)
         self._tx = optax.with_extra_args_support(tx)
         self._accumulate = accumulate

@@ -63,9 +63,30 @@ def test_the_manager_falls_back_with_a_warning_and_never_reuses_a_damaged_number
     assert len(caught) == 2
     assert manager.restored == first
     shutil.rmtree(first)
+    with pytest.warns(UserWarning, match="ckpt-3"):
+        assert manager.latest == second
     with pytest.raises(checkpoint.CorruptCheckpoint, match="ckpt-2"):
         manager.restore(state(0))
     assert manager.save(state(4)).name == "ckpt-4"
+    for path in manager.checkpoints:
+        shutil.rmtree(path)
+    with pytest.raises(checkpoint.CorruptCheckpoint, match="ckpt-3"):
+        manager.latest  # noqa: B018
+
+
+def test_retention_drops_a_damaged_checkpoint_first_and_spares_what_is_not_its_own(tmp_path):
+    manager = checkpoint.Manager(tmp_path / "h[1]", max_to_keep=2)
+    first, second = manager.save(state(1)), manager.save(state(2))
+    checkpoint.save(tmp_path / "linked", state(0))
+    (manager.directory / "ckpt-0").symlink_to(tmp_path / "linked")
+    checkpoint.save(second, state(5))
+    assert (manager.latest, number(manager.restore(state(0)))) == (second, 5)
+    next(second.glob("*/manifest.ocdbt")).write_bytes(b"")
+    with pytest.warns(UserWarning, match="instead"):
+        manager.restore(state(0))
+    third = manager.save(state(3))
+    assert manager.checkpoints == [first, third]
+    assert number(checkpoint.load(tmp_path / "linked")) == 0
 
 
 def test_the_disk_holds_a_whole_checkpoint_at_every_moment_of_a_save(tmp_path):
@@ -141,16 +162,19 @@ def test_a_background_save_holds_the_state_from_before_a_donating_step(tmp_path)
 
 
 def test_bad_requests_say_what_to_do(tmp_path):
-    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "checkpoint.json").write_text("mine")
     with pytest.raises(FileExistsError, match="is not a checkpoint"):
         checkpoint.save(tmp_path, state(1))
+    with pytest.raises(ValueError, match="local or a mounted folder"):
+        checkpoint.save(tmp_path / "a\\b", state(1))
     with pytest.raises(TypeError, match="JSON"):
         checkpoint.save(tmp_path / "a", state(1), metadata={"step": np.zeros(2)})
     with pytest.raises(TypeError, match="traced"):
         jax.jit(lambda s: checkpoint.save(tmp_path / "a", s))(state(1))
     with pytest.raises(FileNotFoundError, match="There is no checkpoint"):
         checkpoint.Manager(tmp_path).restore(state(0))
-    assert os.listdir(tmp_path) == ["notes.txt"]
+    assert os.listdir(tmp_path) == ["checkpoint.json"]
+    (tmp_path / "checkpoint.json").unlink()
     path = checkpoint.Manager(tmp_path).save(jv.transform(lambda: None).init(KEY))
     with pytest.raises(FileNotFoundError, match="It holds ckpt-1"):
         checkpoint.load(tmp_path)

@@ -156,6 +156,21 @@ def test_a_mismatch_lists_every_name_and_changes_nothing(store, tmp_path):
     assert {name: x.tolist() for name, x in state.items()} == {**values, "same": 1.0}
 
 
+def test_restores_into_a_store_add_up_and_new_variables_are_reported(store, tmp_path):
+    checkpoint.save(tmp_path / "a", model(a=1.0))
+    checkpoint.save(tmp_path / "b", model(b=2.0))
+    checkpoint.restore(tmp_path / "a", store)
+    with pytest.raises(ValueError, match="missing from the checkpoint: 'a'"):
+        checkpoint.restore(tmp_path / "b", store)
+    deferred = checkpoint.restore(tmp_path / "b", store, partial=lambda skipped: None)
+    assert [float(jv.variable(0.0, name=name)) for name in "ab"] == [1, 2]
+    jv.metrics.Mean().update(1.0)
+    deferred.assert_consumed()
+    jv.variable(0.0, name="c")
+    with pytest.raises(ValueError, match="missing from the checkpoint: 'c'"):
+        deferred.assert_consumed()
+
+
 def test_renaming_a_scope_takes_slots_and_averages_along(run, store):
     checkpoint.restore(run[0], store, rename={"net": "encoder/net"})
     saved = checkpoint.load(run[0])

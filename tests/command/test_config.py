@@ -3,13 +3,30 @@
 import pytest
 
 from jaxvars._train.cli import main
-from jaxvars._train.config import load, presets
+from jaxvars._train.config import as_yaml, load, presets
 
 TEXT = "# Größe\nsteps: 7\noptimizer:\n  learning_rate: 1e-3\n"
 
 
 def test_every_preset_is_valid():
-    assert [load(name).data.name for name in presets()] == ["digits"]
+    sources = {name: load(name).data.name for name in presets()}
+    assert sources.items() >= {"digits": "digits", "table": "file"}.items()
+
+
+def test_a_resolved_config_reads_back_the_same(tmp_path):
+    overrides = ["data.label=1e3", "data.ignore=[2024, 'no', é]", "data.decimal=,", "data.path=a b"]
+    config = load("table", overrides)
+    assert (config.data.label, config.data.ignore) == ("1e3", ["2024", "no", "é"])
+    (tmp_path / "run.yaml").write_text(as_yaml(config))
+    assert load(tmp_path / "run.yaml") == config
+
+
+def test_presets_are_listed_and_printed(capsys, tmp_path):
+    assert main(["presets"]) == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list(presets())
+    assert main(["presets", "table"]) == 0
+    (tmp_path / "mine.yaml").write_text(capsys.readouterr().out)
+    assert load(tmp_path / "mine.yaml") == load("table")
 
 
 def test_overrides_reach_nested_keys():
@@ -60,6 +77,15 @@ def refusal(capsys, tmp_path, *arguments):
         ("model.hidden=[8", "not valid YAML"),
         ("steps", "Expected key=value"),
         ("data.holdout=0.001", "data.holdout=0.001 leaves"),
+        ("model.name=cnm", "Did you mean 'cnn'?"),
+        ("model.name=nowhere:net", "there is no module 'nowhere'"),
+        ("optimizer.name=optax:lmab", "Did you mean 'lamb'?"),
+        ("optimizer.loss_scale=big", "Bad value 'big' for 'optimizer.loss_scale'"),
+        ("eval.metric=acuracy", "Did you mean 'accuracy'?"),
+        ("eval.patience=2", "needs eval.every"),
+        ("data.path=x.csv", "use the table preset"),
+        ("processes=2", "must be a multiple"),
+        ("a." * 99 + "b=1", "nested more than"),
         ("replicas=5", "only 4 cpu device"),
     ],
 )
@@ -79,6 +105,7 @@ def test_a_bad_override_exits_2_and_names_the_key(capsys, tmp_path, override, me
         ("steps: " + "[" * 99, "nested more than"),
         ("seed: 2020-13-45", "not valid YAML"),
         ("\0", "not valid YAML"),
+        pytest.param("hooks: [" + "1, " * 10**5 + "]", "more than 10000", id="long"),
         pytest.param("#" * 2**21, "larger than a config may be", id="huge"),
     ],
 )

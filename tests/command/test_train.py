@@ -8,9 +8,11 @@ import sys
 import numpy as np
 import pytest
 import sklearn.metrics
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
 
 import jaxvars as jv
-from jaxvars._train import config, data
+from jaxvars._train import config
 from jaxvars._train.cli import main
 from jaxvars._train.progress import progress
 from tests.command.commands import read
@@ -38,7 +40,10 @@ def test_held_out_metrics_match_scikit_learn_when_nothing_divides_evenly(tmp_pat
     assert [point["step"] for point in three] == [3, 6, 7]
     assert three == [pytest.approx(point, rel=1e-5) for point in one]
     values = jv.checkpoint.load(tmp_path / "3/checkpoints/ckpt-7")
-    x, y = data.load(config.load("digits").data).holdout
+    pixels, labels = load_digits(return_X_y=True)
+    _, x, _, y = train_test_split(
+        pixels / 16, labels, test_size=0.2, stratify=labels, random_state=0
+    )
     scores = np.exp(x @ values["model/Dense_0/kernel"].astype(float) + values["model/Dense_0/bias"])
     assert result["metrics"] == pytest.approx(
         {
@@ -50,10 +55,13 @@ def test_held_out_metrics_match_scikit_learn_when_nothing_divides_evenly(tmp_pat
 
 
 def test_an_earlier_run_in_the_folder_is_kept(tmp_path):
+    (tmp_path / "best").mkdir()  # The user's own.
     for seed in (1, 2):
         assert main(["train", "digits", "steps=2", "--out", str(tmp_path), f"seed={seed}"]) == 0
     assert read(tmp_path) != read(tmp_path / "previous")
     assert config.load(str(tmp_path / "previous/config.resolved.yaml")).seed == 1
+    assert (tmp_path / "best").exists()
+    assert (tmp_path / "previous/checkpoints/ckpt-2").exists()
 
 
 def test_a_diverging_run_exits_1_and_names_the_step(tmp_path, capsys):
@@ -68,7 +76,7 @@ def test_a_terminal_gets_a_bar(monkeypatch):
     terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stdout", terminal)
     with progress(10) as show:
-        show(10, 0.5)
+        show({"step": 10, "loss": 0.5})
     assert "100%" in terminal.getvalue()
     assert "loss 0.5000" in terminal.getvalue()
 

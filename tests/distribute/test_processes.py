@@ -46,6 +46,7 @@ def test_two_processes_train_and_save_as_one_does(strategy, tmp_path):
             for name, value in expected.to_dict().items():
                 np.testing.assert_allclose(found[name], value, rtol=1e-4, err_msg=name)
 
+    assert first["large"]
     assert first["copies"] == [1, 5, 21, 25]
     assert (first["store"]["start"], first["store"]["total"]) == ([1.0] * 9, 7)
     draws = strategy.run(lambda: jax.random.uniform(jv.next_key()))

@@ -24,8 +24,9 @@ SHARD = jv.creators.shard()
 def loss_fn(ids, y, constraint=None):
     table = jv.get_variable("table", (101, 6), constraint=constraint)
     kernel = jv.get_variable("kernel", (3, 6, 5))  # Cut along its second axis.
+    penalty = 0.01 * (table**2).sum()
     logits = jnp.einsum("bij,ijk->bk", table[ids], kernel) + jv.get_variable("bias", (5,))
-    return ((logits - y) ** 2).mean()
+    return ((logits - y) ** 2).mean() + penalty
 
 
 def transformed(step, strategy, *creators):
@@ -123,7 +124,10 @@ def test_no_device_ever_holds_a_whole_embedding_table(strategy, rows, flax):
     embed = jv.from_flax(nn.Embed(rows, 16)) if flax else None
 
     def loss(ids):
-        return ((embed(ids) if flax else jv.get_variable("table", (rows, 16))[ids]) ** 2).mean()
+        if flax:
+            return (embed(ids) ** 2).mean()
+        table = jv.get_variable("table", (rows, 16))
+        return (table[ids] ** 2).mean() + table[ids[0, 0]].sum() + 1e-4 * (table**2).sum()
 
     def train(batches):
         return strategy.run_steps(lambda ids: optimizer.minimize(loss, ids), (batches,))
@@ -260,9 +264,15 @@ def test_a_state_moves_between_placements_and_compiles_once(strategy):
     optimizer = jv.optim.Adam(0.01)
     t = transformed(step, strategy, SHARD)
     state = moved = trained(t)
-    for other in (transformed(step, mirrored(2), SHARD), transformed(step, strategy), t):
-        moved = other.init_from(moved, KEY, IDS, TARGETS)
+
+    def mirror(next_creator, **kwargs):
+        return next_creator(**kwargs, sharded=False)
+
+    for replicas, creators, rows in [(2, [], 51), (4, [mirror], 101), (4, [SHARD], 26)]:
+        moved = transformed(step, mirrored(replicas), *creators).init_from(moved, KEY, IDS, TARGETS)
         assert_same(moved, state)
+        shapes = [x.sharding.shard_shape(x.shape) for x in jax.tree.leaves(moved)]
+        assert (shapes.count((rows, 6)) == 3) or (rows == 101 and (26, 6) not in shapes)
     apply = jax.jit(t.apply, donate_argnums=0)
     _, state = jax.block_until_ready(apply(state, IDS, TARGETS))
     states = [state, moved, state.replace({"table": np.ones((101, 6))})]
@@ -271,3 +281,20 @@ def test_a_state_moves_between_placements_and_compiles_once(strategy):
         for state in states:
             jax.block_until_ready(apply(state, IDS, TARGETS))
     assert seen == []
+
+
+def test_padding_never_reaches_a_gradient(strategy):
+    values = np.arange(1, 23, dtype=np.float32).reshape(11, 2)
+    with strategy.scope():
+        v, scale = jv.variable(values, sharded=True), jv.variable(1.0, name="scale")
+    total = lambda: strategy.reduce("mean", strategy.run(lambda: (scale * jnp.log(v)).sum()))  # noqa: E731
+    assert jv.grad(total)()["scale"] == pytest.approx(np.log(values).sum())
+
+
+def test_eager_use_takes_any_operand_and_compiles_once(strategy):
+    with strategy.scope():
+        v = jv.variable(np.zeros(7, np.uint8), sharded=True)
+    v.assign(jax.device_put(jnp.arange(7), jax.devices()[1]))[0]
+    with compilations() as seen:
+        rows = [v[row] for row in (1, 5, -1)]
+    assert (seen, [int(row) for row in rows]) == ([], [1, 5, 6])

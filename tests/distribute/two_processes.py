@@ -39,6 +39,10 @@ def main(process, folder):
         found["copies"] = [int(copy) for copy in store.state.components("total")]
         found["store"] = listed(store.state.replace({"total": 7}))
 
+    with jv.Store(), strategy.scope():
+        rows = np.arange(2**20 + 4, dtype=np.int32)  # More than one exchange carries.
+        found["large"] = bool((np.asarray(jv.variable(rows + process, sharded=True)) == rows).all())
+
     if process == 0:
         try:
             jv.checkpoint.save(f"{folder}/alone", state, timeout=0.5)

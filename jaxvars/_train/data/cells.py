@@ -1,0 +1,127 @@
+"""What a table's cells mean: missing values, numbers in any convention, and categories."""
+
+import functools
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxvars._train.data.table import Column, Table
+from jaxvars._train.schema import DataConfig
+
+_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?", "\\n")
+#: These are missing among numbers, but may be a category.
+_NO_NUMBER = frozenset(["none", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "."])
+
+_CURRENCY = r"(?:[$€£¥₹] ?)?"
+_NUMBER = {
+    mark: re.compile(
+        rf"(?P<open>\()?{_CURRENCY}(?P<sign>[-+\N{{MINUS SIGN}}])?{_CURRENCY}"
+        rf"(?P<whole>[1-9]\d{{0,2}}(?:[{group} '\u2019]\d{{3}})+|\d*)"
+        rf"(?:[{mark}](?P<fraction>\d*))?(?P<power>[eE][-+]?\d+)?"
+        r" ?(?:(?P<percent>%)|[$€£¥₹])?(?(open)\))"
+    )
+    for mark, group in (".,", ",.")
+}
+
+
+def parse_number(text: str, mark: str) -> float:
+    """The number that `text` is with this decimal mark, or NaN."""
+    match = _NUMBER[mark].fullmatch(text)
+    if match is None or not (match["whole"] or match["fraction"]):
+        return float("inf") if text.lstrip("+-").lower() in ("inf", "infinity") else np.nan
+    whole = match["whole"] if match["whole"].isdigit() else re.sub(r"\D", "", match["whole"])
+    value = float(f"0{whole}.{match['fraction'] or 0}{match['power'] or ''}")
+    negative = match["open"] or match["sign"] not in (None, "+")
+    return (-value if negative else value) / (100 if match["percent"] else 1)
+
+
+def number_text(value: float) -> str:
+    return str(int(value)) if value.is_integer() else repr(float(value))
+
+
+class _Reading(NamedTuple):
+    """Of each distinct value in a column: whether it is missing, and its number by each mark."""
+
+    missing: np.ndarray
+    numbers: dict[str, np.ndarray]
+
+
+class Cells:
+    """Interprets the columns of one table."""
+
+    def __init__(self, table: Table, config: DataConfig) -> None:
+        self._table, self._decimal = table, config.decimal
+        tokens = _MISSING if config.missing is None else ("", *config.missing)
+        self._missing = {str(token).casefold() for token in tokens}
+        self._readings: dict[str, _Reading] = {}
+
+    def categories(self, column: Column) -> np.ndarray:
+        """Each row's text, which is empty if it is missing."""
+        values = column.values
+        if isinstance(values, np.ndarray):
+            values = ["" if np.isnan(value) else number_text(value) for value in values]
+        texts = ["" if value.casefold() in self._missing else value for value in values]
+        return np.array(texts, object)[column.codes]
+
+    def is_numeric(self, column: Column) -> bool:
+        """Whether most of the values that are there are numbers."""
+        missing, numbers = self._reading(column)
+        parsed = ~(np.isnan(numbers["."]) & np.isnan(numbers[","]))
+        return bool(2 * parsed[column.codes].sum() > (~missing)[column.codes].sum())
+
+    def numbers(self, column: Column) -> np.ndarray:
+        """Each row's number, which is NaN if it is missing."""
+        missing, numbers = self._reading(column)
+        fits = {mark: ~(np.isnan(values) & ~missing) for mark, values in numbers.items()}
+        mark: str = self._decimal or max(
+            list(fits), key=lambda mark: fits[mark][column.codes].sum()
+        )
+        if not fits[mark].all():
+            self._table.refuse(
+                column,
+                ~fits[mark],
+                f"is not a number like the others, whose decimal mark is {mark!r}. Correct it, add "
+                "it to data.missing, or list the column in data.categorical or data.ignore.",
+            )
+        differ = (numbers["."] != numbers[","]) & ~missing
+        if not self._decimal and fits["."].all() and fits[","].all() and differ.any():
+            mark = self._usual_mark or self._only_plausible_mark(column, differ)
+        if (huge := np.abs(numbers[mark]) > np.finfo(np.float32).max).any():
+            self._table.refuse(column, huge, "is infinite or too large. Leave the cell empty.")
+        return numbers[mark][column.codes]
+
+    def _reading(self, column: Column) -> _Reading:
+        if column.name not in self._readings:
+            values = column.values
+            if isinstance(values, np.ndarray):
+                missing = np.isin(values, [parse_number(x, ".") for x in self._missing])
+                missing |= np.isnan(values)
+                numbers = dict.fromkeys(".,", values)
+            else:
+                blank = self._missing | _NO_NUMBER
+                missing = np.array([value.casefold() in blank for value in values])
+                numbers = {mark: np.array([parse_number(x, mark) for x in values]) for mark in ".,"}
+            numbers = {mark: np.where(missing, np.nan, x) for mark, x in numbers.items()}
+            self._readings[column.name] = _Reading(missing, numbers)
+        return self._readings[column.name]
+
+    @functools.cached_property
+    def _usual_mark(self) -> str | None:
+        """The decimal mark of all the columns that can be read in only one way, if they agree."""
+        marks: set[str] = set()
+        for missing, numbers in map(self._reading, self._table.columns):
+            fitting = [mark for mark, x in numbers.items() if (np.isnan(x) == missing).all()]
+            marks.update(fitting if len(fitting) == 1 else ())
+        return marks.pop() if len(marks) == 1 else None
+
+    def _only_plausible_mark(self, column: Column, differ: np.ndarray) -> str:
+        # Where commas separate fields, the locale's decimal mark is a point.
+        if self._table.delimiter in (",", None) and not any("," in x for x in column.values):
+            return "."
+        self._table.refuse(
+            column,
+            differ,
+            "could have a decimal mark or a thousands separator. Say which is the decimal mark, "
+            "with data.decimal=. or data.decimal=,",
+        )

@@ -1,0 +1,148 @@
+"""CSV and TSV files, as people and spreadsheets save them."""
+
+import collections
+import csv
+import io
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import charset_normalizer
+import numpy as np
+
+from jaxvars._train.data.table import Column, Table, folded, tidy
+from jaxvars._train.progress import note
+from jaxvars._train.schema import ConfigError, DataConfig
+
+#: In order of preference. A comma comes late, since it also appears in numbers.
+_DELIMITERS = "\t;,|"
+_ENCODINGS = "utf_8 utf_16 utf_16_le utf_16_be utf_32 cp1252 cp1250 cp1251 cp1253 cp932 gbk".split()
+#: How many records are looked at to find the delimiter and the header.
+_SAMPLE = 200
+
+
+class _Record(NamedTuple):
+    line: int
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+
+def read(source: str, data: bytes, config: DataConfig, expected: Collection[str]) -> Table:
+    """The table in `data`. The names that are `expected` in its header help to find that."""
+    text = _decode(source, data, config.encoding)
+    if not text.strip():
+        raise ConfigError(f"{source} is empty.")
+    declared = re.match(r'"?sep=(.)"?\s*?[\r\n]', text)  # Excel's way to name the delimiter.
+    names = set(map(folded, expected))
+    layouts = {
+        delimiter: _layout(text, delimiter, names)
+        for delimiter in config.delimiter or (declared and declared[1]) or _DELIMITERS
+    }
+    delimiter = max(layouts, key=lambda delimiter: layouts[delimiter][0])
+    above, header, rows = layouts[delimiter][1], None, []
+    for record in _records(text, delimiter, source):
+        if header is not None:
+            rows.append(record)
+        elif record.line == above:
+            header = record
+    if header is None or not rows:
+        raise ConfigError(f"{source} has no rows below a header line of column names.")
+    if header.line > 1:
+        note(f"{source}: the header is line {header.line}; what is above it is not data.")
+    return _table(source, header, rows, delimiter)
+
+
+def _decode(source: str, data: bytes, encoding: str | None) -> str:
+    if encoding is None:
+        matches = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=0.5)
+        # Of readings that look equally sound, the commonest encoding's.
+        ranked = [
+            (match.chaos > 0.1 and not name.startswith("utf"), _ENCODINGS.index(name))
+            for match in matches
+            for name in match.could_be_from_charset
+        ]
+        encoding = _ENCODINGS[min(ranked)[1]] if ranked else "utf_8"
+        if not encoding.startswith("utf"):
+            note(f"{source}: read as {encoding}. If its text looks wrong, set data.encoding.")
+    try:
+        text = data.decode(encoding)
+    except LookupError:
+        raise ConfigError(f"data.encoding={encoding} is not a known text encoding.") from None
+    except UnicodeError as error:
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise ConfigError(
+            f"{source}, line {line}: this is not {encoding} text. Set data.encoding, or save the "
+            "table as CSV in UTF-8."
+        ) from None
+    return text.lstrip("\ufeff").rstrip("\x1a\0")
+
+
+def _records(text: str, delimiter: str, source: str | None = None) -> Iterator[_Record]:
+    """The records that hold anything, and their first lines. With a `source`, faults raise."""
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    line, width = 1, 1
+    try:
+        for cells in reader:
+            # Only a quoted field spans lines. A stray quote would swallow the rows after it.
+            spanning = cells if source and reader.line_num > line else ()
+            if any("\n" in x and x.count(delimiter) >= max(1, width - 1) for x in spanning):
+                raise csv.Error("its field runs on over whole rows")
+            if any(map(str.strip, cells)):
+                yield _Record(line, cells)
+                width = len(cells)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if source:
+            raise ConfigError(
+                f"{source}, line {line}: a quote is not closed ({error}). Write a quote inside a "
+                'quoted field as "".'
+            ) from None
+
+
+def _layout(text: str, delimiter: str, names: set[str]) -> tuple[tuple[object, ...], int]:
+    """How well `delimiter` fits the text, and the line of the header if it is the one."""
+    sample = list(itertools.islice(_records(text[: 2**22], delimiter), _SAMPLE))
+    if not sample:
+        return (0, False, 0), 1
+    widths = collections.Counter(len(record.cells) for record in sample)
+    width = max(widths, key=lambda width: (widths[width], width))
+    fullest = max(record.filled for record in sample if len(record.cells) == width)
+
+    def likeness(record: _Record) -> tuple[int, bool]:
+        # A title has fewer cells. A header may lack one, over a column of row numbers.
+        wide = len(record.cells) >= width and record.filled >= max(min(2, fullest), fullest - 1)
+        return len(names.intersection(map(folded, record.cells))), wide
+
+    header = max(sample, key=likeness)
+    below = [len(record.cells) == len(header.cells) for record in sample if record > header]
+    share = sum(below) / max(1, len(below))
+    return (likeness(header)[0], len(header.cells) > 1 and share > 0.5, share), header.line
+
+
+def _table(source: str, header: _Record, rows: list[_Record], delimiter: str) -> Table:
+    names = list(map(tidy, header.cells))
+    width = max(position for position, name in enumerate(names) if name) + 1
+    for line, cells in rows:
+        if len(cells) < width or any(map(str.strip, cells[max(width, len(names)) :])):
+            raise ConfigError(
+                f"{source}, line {line}: it has {len(cells)} fields, but the header on line "
+                f"{header.line} has {width}, separated by {delimiter!r}. Quote any value with a "
+                f"{delimiter!r} in it, and remove notes and totals."
+            )
+        if cells[:width] == header.cells[:width]:
+            raise ConfigError(f"{source}, line {line}: the header appears again. Remove it.")
+    for name, count in collections.Counter(filter(None, names)).items():
+        if count > 1:
+            raise ConfigError(f"{source}, line {header.line}: two columns are named {name!r}.")
+    columns = []
+    by_column = itertools.zip_longest(*(cells for _, cells in rows), fillvalue="")
+    for position, (name, column) in enumerate(zip(names, by_column, strict=False), 1):
+        if name and not re.fullmatch(r"Unnamed: \d+", name):
+            columns.append(Column.of(name, column))
+        elif any(map(str.strip, column)):
+            note(f"{source}: column {position} has no name, and is not used.")
+    return Table(source, columns, np.array([line for line, _ in rows]), "line", delimiter)

@@ -1,0 +1,163 @@
+"""How rows become a model's inputs. It is learnt from the training rows, and saved as JSON."""
+
+import collections
+import warnings
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pydantic
+
+from jaxvars._train.data.cells import Cells
+from jaxvars._train.data.files import Arrays, Rows, arrays_of
+from jaxvars._train.data.table import Column, Table
+from jaxvars._train.progress import note
+from jaxvars._train.schema import ConfigError, DataConfig
+
+#: A column gets an input for at most so many of its values, each seen at least twice.
+MAX_CATEGORIES = 100
+
+
+def moments(values: np.ndarray, axis: int | None = None) -> tuple[Any, Any]:
+    """The mean and the standard deviation of what is not NaN. Constants get a deviation of 1."""
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # If all are NaN.
+        mean = np.nan_to_num(np.nanmean(values, axis, np.float64))
+        deviation = np.nan_to_num(np.nanstd(values, axis, np.float64))
+    return mean, np.where(deviation > 1e-12 * np.abs(mean), deviation, 1.0)
+
+
+class Number(pydantic.BaseModel):
+    """A column of numbers. A missing one becomes the mean, and is flagged if training saw any."""
+
+    name: str
+    mean: float
+    shift: float
+    scale: float
+    flags_missing: bool
+
+    @property
+    def width(self) -> int:
+        return 1 + self.flags_missing
+
+    def encode(self, cells: Cells, column: Column) -> np.ndarray:
+        values = cells.numbers(column)
+        scaled = (
+            np.where(missing := np.isnan(values), self.mean, values) - self.shift
+        ) / self.scale
+        return np.stack([scaled, missing][: self.width], 1, dtype=np.float32)
+
+
+class Category(pydantic.BaseModel):
+    """A column of categories, one-hot. Being missing is one, and an unknown value is none."""
+
+    name: str
+    categories: list[str]
+
+    @property
+    def width(self) -> int:
+        return len(self.categories)
+
+    def encode(self, cells: Cells, column: Column) -> np.ndarray:
+        known = {name.casefold(): i for i, name in enumerate(self.categories)}
+        known.update({name: i for i, name in enumerate(self.categories)})
+        chosen = [known.get(x, known.get(x.casefold(), -1)) for x in cells.categories(column)]
+        return (np.array(chosen)[:, None] == np.arange(self.width)).astype(np.float32)
+
+
+class TableFeatures(pydantic.BaseModel):
+    kind: Literal["table"] = "table"
+    columns: list[Number | Category]
+
+    @classmethod
+    def learn(
+        cls, table: Table, cells: Cells, rows: np.ndarray, config: DataConfig
+    ) -> "TableFeatures":
+        left_out = [*config.ignore, *filter(None, [config.label])]
+        unused = {table.require(name, "which the config names").name for name in left_out}
+        as_text = {table.require(name, "of data.categorical").name for name in config.categorical}
+        columns: list[Number | Category] = []
+        for column in (column for column in table.columns if column.name not in unused):
+            if column.name not in as_text and cells.is_numeric(column):
+                columns.append(_number(column.name, cells.numbers(column)[rows], config.scale))
+            elif category := _category(column.name, cells.categories(column)[rows]):
+                columns.append(category)
+        if not columns:
+            raise ConfigError(f"{table.source} has no column to learn from. {table.listing()}")
+        return cls(columns=columns)
+
+    @property
+    def shape(self) -> list[int]:
+        return [sum(column.width for column in self.columns)]
+
+    def encode(self, rows: Rows, config: DataConfig, cells: Cells | None = None) -> np.ndarray:
+        if not isinstance(rows, Table):
+            names = ", ".join(column.name for column in self.columns)
+            raise ConfigError(f"The model takes a table, but {rows.source} is not one: {names}.")
+        cells, why = cells or Cells(rows, config), "which the model was trained on"
+        return np.concat([c.encode(cells, rows.require(c.name, why)) for c in self.columns], 1)
+
+    def on_device(self, x: jax.Array) -> jax.Array:
+        return x
+
+
+def _number(name: str, values: np.ndarray, scales: bool) -> Number:
+    mean, deviation = map(float, moments(values))
+    shift, scale = (mean, deviation) if scales else (0.0, 1.0)
+    missing = bool(np.isnan(values).any())
+    return Number(name=name, mean=mean, shift=shift, scale=scale, flags_missing=missing)
+
+
+def _category(name: str, values: np.ndarray) -> Category | None:
+    counts = collections.Counter(values)
+    common = [value for value, count in counts.most_common(MAX_CATEGORIES) if count > 1]
+    if not any(common):
+        note(f"Column {name!r} is not used: it is empty, or no value of it occurs twice.")
+        return None
+    return Category(name=name, categories=sorted(common, key=lambda x: (x.casefold(), x)))
+
+
+class ArrayFeatures(pydantic.BaseModel):
+    """Arrays travel as they are, since bytes are less to copy, and are scaled on the device."""
+
+    kind: Literal["array"] = "array"
+    shape: list[int]
+    shift: list[float] = [0.0]
+    scale: list[float] = [1.0]
+
+    @classmethod
+    def learn(cls, x: np.ndarray, scales: bool) -> "ArrayFeatures":
+        """Pixels are divided by 255. Other rows are standardised: by column, if they are flat."""
+        shape = list(x.shape[1:])
+        if not scales or (x.dtype == np.uint8 and x.ndim > 2):
+            return cls(shape=shape, scale=[255.0 if scales else 1.0])
+        shift, scale = (np.ravel(a).tolist() for a in moments(x, 0 if x.ndim == 2 else None))
+        return cls(shape=shape, shift=shift, scale=scale)
+
+    def encode(self, rows: Rows, config: DataConfig) -> np.ndarray:
+        if isinstance(rows, Table):  # One column for each element, in order.
+            cells, label = Cells(rows, config), config.label and rows.find(config.label)
+            numbers = [cells.numbers(column) for column in rows.columns if column is not label]
+            rows = arrays_of(rows.source, np.stack(numbers, 1))
+        x = rows.features
+        if x[0].size != np.prod(self.shape):
+            raise ConfigError(
+                f"The model takes rows of shape {self.shape}, but those of {rows.source} have "
+                f"shape {list(x.shape[1:])}."
+            )
+        check_finite(rows)
+        return x.astype(x.dtype if x.itemsize < 8 else np.float32, copy=False).reshape(
+            -1, *self.shape
+        )
+
+    def on_device(self, x: jax.Array) -> jax.Array:
+        scaled = (x.astype(jnp.float32) - np.array(self.shift, "f4")) / np.array(self.scale, "f4")
+        return jnp.where(jnp.isnan(x), 0, scaled)
+
+
+def check_finite(rows: Arrays) -> None:
+    x = rows.features
+    if x.dtype.kind == "f" and (bad := np.isinf(x).reshape(len(x), -1).any(1)).any():
+        raise ConfigError(
+            f"{rows.source}, row {bad.argmax() + 1}: a feature is infinite. NaN means missing."
+        )

@@ -1,0 +1,131 @@
+"""How labels become a model's targets, and its outputs become labels again."""
+
+import re
+from typing import Literal
+
+import numpy as np
+import pydantic
+
+from jaxvars._train.data.cells import Cells, number_text
+from jaxvars._train.data.features import moments
+from jaxvars._train.data.files import Rows
+from jaxvars._train.data.table import Column, Table
+from jaxvars._train.progress import note
+from jaxvars._train.schema import ConfigError, DataConfig
+
+#: Unless told, a table's label of whole numbers is a class if it has at most so many values.
+MAX_NUMBERED_CLASSES = 20
+
+
+class Labels:
+    """The labels of some rows, as a column."""
+
+    def __init__(self, rows: Rows, config: DataConfig, cells: Cells | None = None) -> None:
+        #: Whether their type says that they are classes.
+        self.counts = False
+        if isinstance(rows, Table):
+            if config.label is None:
+                raise ConfigError(
+                    f"Set data.label to what {rows.source} is to predict. {rows.listing()}"
+                )
+            self.table, self.column = rows, rows.require(config.label, "which data.label names")
+        elif rows.labels is None:
+            raise ConfigError(
+                f"{rows.source} has no labels. Set data.label to the name of their array, or to "
+                "the path of their IDX file."
+            )
+        else:
+            self.column, self.counts = (
+                Column.of("label", rows.labels),
+                rows.labels.dtype.kind in "iu",
+            )
+            self.table = Table(rows.source, [self.column], np.arange(1, len(rows.labels) + 1))
+        self.cells = cells or Cells(self.table, config)
+        values = self.column.values
+        codes = not isinstance(values, np.ndarray) and any(re.fullmatch(r"0\d+", x) for x in values)
+        listed = any(self.table.find(name) is self.column for name in config.categorical)
+        self.numeric = not (codes or listed) and self.cells.is_numeric(self.column)
+
+    def missing(self) -> np.ndarray:
+        return (
+            np.isnan(self.numbers()) if self.numeric else self.cells.categories(self.column) == ""
+        )
+
+    def numbers(self) -> np.ndarray:
+        return self.cells.numbers(self.column)
+
+    def names(self) -> tuple[list[str], np.ndarray]:
+        """The distinct labels in order, as text, and which one each row has."""
+        if self.numeric:
+            values, codes = np.unique(self.numbers(), return_inverse=True)
+            return list(map(number_text, values)), codes
+        values, codes = np.unique(self.cells.categories(self.column), return_inverse=True)
+        return values.tolist(), codes
+
+    def refuse(self, rows: np.ndarray, problem: str) -> None:
+        if rows.any():
+            bad = np.isin(np.arange(len(self.column.values)), self.column.codes[rows])
+            self.table.refuse(self.column, bad, problem)
+
+    def are_classes(self, task: str) -> bool:
+        if task != "auto" or not self.numeric or self.counts:
+            return task != "regression"
+        values = np.unique(self.numbers())
+        return len(values) <= MAX_NUMBERED_CLASSES and bool((values == values.round()).all())
+
+
+class Classes(pydantic.BaseModel):
+    kind: Literal["classification"] = "classification"
+    names: list[str]
+
+    @classmethod
+    def learn(cls, *parts: Labels) -> "Classes":
+        names = list(dict.fromkeys(name for part in parts for name in part.names()[0]))
+        if len(names) < 2:
+            raise ConfigError(f"Every label in {parts[0].table.source} is {names[0]!r}.")
+        if len({name.casefold() for name in names}) < len(names):
+            note("Some labels differ only in letter case. They are separate classes.")
+        return cls(names=names)
+
+    @property
+    def outputs(self) -> int:
+        return len(self.names)
+
+    def encode(self, labels: Labels) -> np.ndarray:
+        known = {name.casefold(): number for number, name in enumerate(self.names)}
+        known.update({name: number for number, name in enumerate(self.names)})
+        names, codes = labels.names()
+        numbers = np.array([known.get(x, known.get(x.casefold(), -1)) for x in names], np.int32)
+        labels.refuse(
+            numbers[codes] < 0, f"is not one of the model's classes: {self.names!r:.200}."
+        )
+        return numbers[codes]
+
+    def decode(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
+        odds = np.exp(outputs - outputs.max(1, keepdims=True))
+        names = np.array(self.names)[outputs.argmax(1)]
+        return {"prediction": names, "probability": 1 / odds.sum(1)}
+
+
+class Quantity(pydantic.BaseModel):
+    """A number to predict. The model learns it standardised."""
+
+    kind: Literal["regression"] = "regression"
+    mean: float
+    scale: float
+
+    @classmethod
+    def learn(cls, values: np.ndarray) -> "Quantity":
+        mean, scale = map(float, moments(values))
+        return cls(mean=mean, scale=scale)
+
+    @property
+    def outputs(self) -> int:
+        return 1
+
+    def encode(self, labels: Labels) -> np.ndarray:
+        labels.refuse(np.isnan(values := labels.numbers()), "is not a number.")
+        return ((values - self.mean) / self.scale).astype(np.float32)
+
+    def decode(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
+        return {"prediction": outputs[:, 0].astype(float) * self.scale + self.mean}

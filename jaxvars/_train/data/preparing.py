@@ -1,0 +1,132 @@
+"""Splitting a run's rows, and learning its preprocessing from the training ones."""
+
+import zlib
+from typing import Annotated, Literal, NamedTuple
+
+import numpy as np
+import pydantic
+
+from jaxvars._train.data import sources
+from jaxvars._train.data.cells import Cells
+from jaxvars._train.data.features import ArrayFeatures, TableFeatures, check_finite
+from jaxvars._train.data.files import Arrays, Rows
+from jaxvars._train.data.labels import Classes, Labels, Quantity
+from jaxvars._train.data.table import Table
+from jaxvars._train.progress import note
+from jaxvars._train.schema import ConfigError, DataConfig
+
+_ByKind = pydantic.Field(discriminator="kind")
+
+
+class Batch(NamedTuple):
+    features: np.ndarray
+    labels: np.ndarray | None
+
+
+class Preprocessing(pydantic.BaseModel):
+    """The content of a run's `preprocessing.json`."""
+
+    version: Literal[1] = 1
+    features: Annotated[TableFeatures | ArrayFeatures, _ByKind]
+    target: Annotated[Classes | Quantity, _ByKind] | None
+    #: Of the encoded training rows, to notice when a run is resumed on other data.
+    checksum: int = 0
+
+    @property
+    def names(self) -> list[str]:
+        """The columns that a table must have."""
+        return [column.name for column in getattr(self.features, "columns", ())]
+
+    def encode(self, rows: Rows, config: DataConfig) -> Batch:
+        """Features, with labels if the model has any."""
+        if self.target is None:
+            return Batch(self.features.encode(rows, config), None)
+        rows, labels = _labelled(rows, config)
+        return Batch(self.features.encode(rows, config), self.target.encode(labels))
+
+
+class Prepared(NamedTuple):
+    train: Batch
+    #: None if nothing is held out.
+    holdout: Batch | None
+    preprocessing: Preprocessing
+
+
+def prepare(config: DataConfig, *, supervised: bool = True) -> Prepared:
+    """The encoded rows. Their split is stratified where it can be, and the same for every seed."""
+    rows, test = sources.read(config, [config.label] if config.label else ())
+    labels = _labelled(rows, config) if supervised else None
+    rows = rows if labels is None else labels[0]
+    classes = None
+    if labels is not None and labels[1].are_classes(config.task):
+        classes = Classes.learn(labels[1], *([] if test is None else [_labelled(test, config)[1]]))
+    y = classes.encode(labels[1]) if classes and labels else None
+    count = len(rows) if isinstance(rows, Table) else len(rows.features)
+    train, held = _split(count, y, config) if test is None and config.holdout else (_ALL, None)
+
+    features: TableFeatures | ArrayFeatures
+    if isinstance(rows, Table):
+        cells = labels[1].cells if labels else Cells(rows, config)
+        features = TableFeatures.learn(rows, cells, np.arange(count)[train], config)
+        x = features.encode(rows, config, cells)
+    else:
+        check_finite(rows)
+        if config.name == "digits" and config.scale:
+            features = ArrayFeatures(shape=[64], scale=[16.0])
+        else:
+            features = ArrayFeatures.learn(rows.features[train], config.scale)
+        x = features.encode(rows, config)
+    target = classes or (labels and Quantity.learn(labels[1].numbers()[train]))
+    if isinstance(target, Quantity) and labels:
+        y = target.encode(labels[1])
+
+    def part(chosen: np.ndarray | slice) -> Batch:
+        return Batch(x[chosen], None if y is None else y[chosen])
+
+    trained_on, checksum = part(train), 0
+    for array in (array for array in trained_on if array is not None):
+        checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
+    learnt = Preprocessing(features=features, target=target or None, checksum=checksum)
+    if test is not None:
+        return Prepared(trained_on, learnt.encode(test, config), learnt)
+    return Prepared(trained_on, None if held is None else part(held), learnt)
+
+
+_ALL = slice(None)
+
+
+def _labelled(rows: Rows, config: DataConfig) -> tuple[Rows, Labels]:
+    """The rows that have a label, and those labels."""
+    labels = Labels(rows, config)
+    missing = labels.missing()
+    if not missing.any():
+        return rows, labels
+    if not config.drop_unlabelled or missing.all():
+        labels.refuse(
+            missing,
+            "counts as a missing label. Fill it in, or leave such rows out with "
+            "data.drop_unlabelled=true. If it is a real label, set data.missing=[].",
+        )
+    note(f"{rows.source}: left out {missing.sum()} row(s) without a label.")
+    if isinstance(rows, Table):
+        rows = rows.rows(~missing)
+    else:
+        rows = Arrays(rows.source, rows.features[~missing], np.asarray(rows.labels)[~missing])
+    return rows, Labels(rows, config)
+
+
+def _split(count: int, classes: np.ndarray | None, config: DataConfig) -> list[np.ndarray]:
+    from sklearn.model_selection import train_test_split  # Slow to import.
+
+    if classes is not None and np.bincount(classes).min() < 2:
+        note("A class has only one row, so the held-out rows are not stratified.")
+        classes = None
+    try:
+        return train_test_split(
+            np.arange(count), test_size=config.holdout, stratify=classes, random_state=0
+        )
+    except ValueError:
+        raise ConfigError(
+            f"data.holdout={config.holdout} leaves one side of the {count} rows empty, or with "
+            "fewer rows than there are classes. Choose a value nearer 0.5, or 0 to hold none out."
+        ) from None

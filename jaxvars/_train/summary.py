@@ -1,0 +1,112 @@
+"""`SummaryWriter`: events for TensorBoard."""
+
+import os
+import secrets
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+
+class SummaryWriter:
+    """Writes TensorBoard events, with tensorboardX, to a new file in `directory`.
+
+    Values may be JAX arrays. Of several processes only the first writes, so all may make the calls.
+
+    Args:
+        directory: It is made if need be. Writers that share it never share a file.
+        flush_secs: The most seconds for which an event waits to reach the file.
+        purge_step: If given, TensorBoard drops the earlier files' events from this step on.
+
+    >>> with jv.train.SummaryWriter(getfixture("tmp_path")) as writer:
+    ...     writer.scalars({"loss": jnp.float32(0.5)}, step=1)
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        flush_secs: float = 10.0,
+        *,
+        purge_step: int | None = None,
+    ) -> None:
+        from tensorboardX import event_file_writer, summary
+        from tensorboardX.proto import event_pb2
+
+        if not flush_secs >= 0:
+            raise ValueError(f"flush_secs must be 0 or more, not {flush_secs!r}.")
+        self._make, self._event = summary, event_pb2.Event
+        self._flush_secs, self._lock = flush_secs, threading.RLock()
+        self._timer: threading.Timer | None = None
+        self._file, self._closed = None, False
+        if jax.process_index() == 0:
+            (folder := Path(directory).absolute()).mkdir(parents=True, exist_ok=True)
+            # TensorBoard reads files in the order of their names, which count whole seconds.
+            suffix = f".{time.time_ns()}.{secrets.token_hex(4)}"
+            self._file = event_file_writer.EventsWriter(str(folder / "events"), suffix)
+        if purge_step is not None:
+            start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+            self._write(purge_step, session_log=start)
+
+    def scalar(self, tag: str, value: Any, step: int) -> None:
+        """Add a point to the curve `tag`."""
+        self._write(step, summary=self._make.scalar(tag, float(value)))
+
+    def scalars(self, values: Mapping[str, Any], step: int) -> None:
+        """Add a point to each of several curves."""
+        for tag, value in values.items():
+            self.scalar(tag, value, step)
+
+    def histogram(self, tag: str, values: Any, step: int, bins: int = 30) -> None:
+        """Add the distribution of an array's finite values."""
+        array = np.asarray(values).astype(float)
+        self._write(step, summary=self._make.histogram(tag, array[np.isfinite(array)], bins))
+
+    def image(self, tag: str, image: Any, step: int) -> None:
+        """Add `[height, width]` or `[height, width, channels]` bytes, or floats from 0 to 1."""
+        array = np.asarray(image)
+        self._write(step, summary=self._make.image(tag, array, dataformats="HWC"[: array.ndim]))
+
+    def text(self, tag: str, text: str, step: int) -> None:
+        """Add Markdown."""
+        self._write(step, summary=self._make.text(tag, text))
+
+    def flush(self) -> None:
+        """Put every event so far in the file."""
+        with self._lock:
+            if self._timer is not None:
+                self._timer.cancel()
+                self._timer = None
+            if self._file is not None and not self._closed:
+                self._file.flush()
+
+    def close(self) -> None:
+        """Flush, and close the file."""
+        with self._lock:
+            self.flush()
+            if self._file is not None and not self._closed:
+                self._file.close()
+            self._closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _write(self, step: int, **content: Any) -> None:
+        with self._lock:
+            if self._closed:
+                raise ValueError("This SummaryWriter is closed. Open a new one.")
+            if self._file is None:
+                return
+            self._file.write_event(self._event(wall_time=time.time(), step=int(step), **content))
+            if not self._flush_secs:
+                self.flush()
+            elif self._timer is None:
+                self._timer = threading.Timer(self._flush_secs, self.flush)
+                self._timer.daemon = True
+                self._timer.start()

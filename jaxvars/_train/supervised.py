@@ -1,0 +1,128 @@
+"""Classification and regression by gradient descent."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxvars as jv
+from jaxvars._train import user_code
+from jaxvars._train.data.labels import Classes
+from jaxvars._train.data.preparing import Batch, Preprocessing
+from jaxvars._train.models import make_model
+from jaxvars._train.optimizers import make_optimizer
+from jaxvars._train.schema import Config, ConfigError
+from jaxvars._train.task import Task
+
+
+class _RootMeanSquare(jv.metrics.Mean):
+    def compute(self, total: Any, count: Any) -> Any:
+        return super().compute(total, count) ** 0.5
+
+
+class _Determination(jv.metrics.Metric):
+    """R squared: the share of the labels' variance that the predictions explain."""
+
+    def measure(self, labels: Any, errors: Any, weights: Any) -> dict[str, Any]:
+        terms = {"count": 1.0, "total": labels, "squares": labels**2, "errors": errors**2}
+        return {name: (weights * term).sum() for name, term in terms.items()}
+
+    def compute(self, count: Any, total: Any, squares: Any, errors: Any) -> Any:
+        variation = squares - total**2 / count
+        return 1 - errors / variation if variation > 1e-6 * squares else 0.0
+
+
+class Supervised(Task):
+    def __init__(self, config: Config, preprocessing: Preprocessing) -> None:
+        assert preprocessing.target is not None
+        self._config, self._features = config, preprocessing.features
+        self._target = target = preprocessing.target
+        self._model = make_model(config.model, self._features.shape, target.outputs)
+        self._optimizer, self._called = make_optimizer(config), False
+        self._average = (
+            None if config.average is None else jv.creators.MovingAverage(config.average)
+        )
+        self._own_step = config.model.step and user_code.checked(
+            "model.step", config.model.step, "model", "optimizer", "x", "y", "mask"
+        )
+        loss = jv.metrics.Mean(name="loss")
+        if isinstance(target, Classes):
+            self.metrics = [jv.metrics.Accuracy(), loss]
+        else:
+            errors = [_RootMeanSquare(name="rmse"), jv.metrics.Mean(name="mae")]
+            self.metrics = [*errors, _Determination(name="r2"), loss]
+
+    def step(self, batch: Batch, mask: jax.Array) -> jax.Array:
+        x, y = self._inputs(batch.features), batch.labels
+        with self._creators():
+            if self._own_step:
+                loss = self._own_step(self._call, self._optimizer, x, y, mask)
+            else:
+                loss = self._optimizer.minimize(
+                    lambda: jv.global_mean(self._losses(self._call(x), y), mask)
+                )
+            if self._average and self._config.optimizer.accumulate > 1:
+                applied = jv.global_step().assign_add(1) % self._config.optimizer.accumulate == 0
+                jv.cond(applied, self._average.update, lambda: None)
+            elif self._average:
+                self._average.update()
+        return loss
+
+    def measure(self, batch: Batch, mask: jax.Array) -> None:
+        outputs, y = self.outputs(jnp.asarray(batch.features)), jnp.asarray(batch.labels)
+        if isinstance(self._target, Classes):
+            self.metrics[0].update(y, outputs.argmax(-1), mask)
+        else:
+            rmse, mae, r2, _ = self.metrics
+            errors = outputs[:, 0] - y
+            rmse.update((errors * self._target.scale) ** 2, mask)
+            mae.update(jnp.abs(errors * self._target.scale), mask)
+            r2.update(y, errors, mask)
+        self.metrics[-1].update(self._losses(outputs, y), mask)
+
+    def outputs(self, features: jax.Array) -> jax.Array:
+        with self._creators(), self._average.scope() if self._average else contextlib.nullcontext():
+            return self._call(self._inputs(features), train=False)
+
+    def decode(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
+        return self._target.decode(outputs)
+
+    def can_evaluate(self) -> bool:
+        return self._called
+
+    def _inputs(self, features: Any) -> jax.Array:
+        return self._features.on_device(features).astype(self._config.precision)
+
+    def _call(self, x: jax.Array, train: bool = True) -> jax.Array:
+        self._called, wanted = True, (len(x), self._target.outputs)
+        outputs = self._model(x, train)
+        shape = getattr(outputs, "shape", None)
+        if shape != wanted and (*(shape or ()), 1) != wanted:
+            raise ConfigError(
+                f"The model must return an array of shape [rows, {wanted[1]}], but for {len(x)} "
+                f"rows of shape {list(x.shape[1:])} it returned {outputs!r:.80}."
+            )
+        return outputs.reshape(wanted).astype(jnp.float32)
+
+    def _losses(self, outputs: jax.Array, y: Any) -> jax.Array:
+        if isinstance(self._target, Classes):
+            return optax.softmax_cross_entropy_with_integer_labels(outputs, y)
+        return (outputs[:, 0] - y) ** 2
+
+    @contextlib.contextmanager
+    def _creators(self) -> Iterator[None]:
+        config = self._config
+        outermost_first = [
+            config.shard and jv.creators.shard(None if config.shard is True else config.shard),
+            config.init.freeze and jv.creators.freeze(config.init.freeze),
+            self._average,
+            config.precision != "float32" and jv.creators.cast(config.precision),
+        ]
+        with contextlib.ExitStack() as scopes:
+            for creator in filter(callable, outermost_first):
+                scopes.enter_context(jv.variable_creator_scope(creator))
+            yield

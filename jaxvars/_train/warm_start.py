@@ -1,0 +1,46 @@
+"""Starting a run from another's weights."""
+
+from pathlib import Path
+from typing import Any
+
+import jaxvars as jv
+from jaxvars._core.errors import did_you_mean
+from jaxvars._core.scopes import in_scope
+from jaxvars._core.spec import is_bookkeeping
+from jaxvars._train.listing import find_checkpoint
+from jaxvars._train.progress import note
+from jaxvars._train.schema import Config, ConfigError
+from jaxvars.checkpoint._format import read_manifest
+from jaxvars.checkpoint._matching import Skipped, misfit
+
+
+def starting_values(config: Config, state: jv.State) -> dict[str, Any]:
+    """The saved values of the model's variables in `state`. Slots and counters start anew."""
+    specs = {name: spec for name, spec in state._layout.specs.items() if not is_bookkeeping(spec)}
+    shard = config.shard if isinstance(config.shard, list) else []
+    for key, scopes in {"init.freeze": config.init.freeze, "shard": shard}.items():
+        for scope in scopes:
+            if not any(in_scope(name, scope) for name in specs):
+                known = sorted({name.rpartition("/")[0] or name for name in specs})
+                raise ConfigError(
+                    f"{key} names {scope!r}, but no variable is under it."
+                    f"{did_you_mean(scope, known)} The model has: {', '.join(known)}."
+                )
+    if config.init.checkpoint is None:
+        return {}
+    path = find_checkpoint(Path(config.init.checkpoint), prefer_best=True)
+    saved = {n: e for n, e in read_manifest(path).entries.items() if not is_bookkeeping(e.spec)}
+    misfits = {name: misfit(saved[name], spec) for name, spec in specs.items() if name in saved}
+    skipped = Skipped(
+        tuple(name for name in specs if name not in saved),
+        tuple(name for name in saved if name not in specs),
+        {name: why for name, why in misfits.items() if why},
+    )
+    if skipped and not config.init.partial:
+        raise ConfigError(
+            f"{path} does not match the model:\n{skipped}\nSet init.partial=true to skip these."
+        )
+    if skipped:
+        note(f"Starting from {path}, but for:\n{skipped}")
+    values = jv.checkpoint.load(path)
+    return {name: values[name] for name, why in misfits.items() if not why}
