@@ -7,6 +7,7 @@ import re
 import pytest
 
 import jaxvars as jv
+from jaxvars._train.schema import keys_of
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -34,5 +35,10 @@ def test_examples_run_and_their_assertions_hold(path):
 
 def test_every_export_is_in_the_manual():
     words = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
-    modules = (jv, jv.optim, jv.optim.schedules, jv.metrics, jv.creators, jv.checkpoint)
+    modules = (jv, jv.optim, jv.optim.schedules, jv.metrics, jv.creators, jv.checkpoint, jv.train)
     assert {name for module in modules for name in module.__all__} <= words
+
+
+def test_every_config_key_is_in_the_manual():
+    text = " ".join(page.read_text() for page in PAGES)
+    assert [key for key in keys_of() if f"`{key}" not in text] == []

@@ -208,20 +208,19 @@ class _Loop:
         now, pace = self.now, 1
         with signals.held_back() as received:
             while now.step < steps:
-                # Every process learns of a stop through the same dispatch, so none runs on alone.
+                # A wish below 1 is to stop: negative for a signal. All processes follow the least.
                 ahead = min(pace, steps - now.step, *(n - now.step % n for n in self.periods()))
-                wish = -received[0] if received else 0 if now.stopped else ahead
-                started = time.monotonic()
-                now.state, agreed, losses = self.stepper.run(now.state, now.step, wish)
-                if agreed <= 0:
-                    received[:], now.stopped = (
-                        [-agreed] if agreed else [],
-                        now.stopped or not agreed,
-                    )
-                    break
-                pace = math.ceil(
-                    _DISPATCH_SECONDS * len(losses) / (time.monotonic() - started + 1e-6)
+                agreed = self.stepper.least(
+                    -received[0] if received else 0 if now.stopped else ahead
                 )
+                if agreed <= 0:
+                    received[:] = [-agreed] if agreed else []
+                    now.stopped |= not agreed
+                    break
+                started = time.monotonic()
+                now.state, losses = self.stepper.run(now.state, now.step, agreed)
+                seconds = max(time.monotonic() - started, 1e-3)
+                pace = math.ceil(len(losses) * _DISPATCH_SECONDS / seconds)
                 self.count(losses)
                 self.do_what_is_due()
             # Before the last record and evaluation, so that a longer run can carry on from here.

@@ -38,7 +38,7 @@ class Network(linen.Module):
 
 
 def _halved(x: jax.Array) -> jax.Array:
-    # By reshaping: on CPU, the gradient of `max_pool` takes longer than the convolution.
+    # By reshaping: on CPU, the gradient of `max_pool` can take as long as the convolution's.
     rows, height, width, channels = x.shape
     down, across = min(2, height), min(2, width)
     x = x[:, : height - height % down, : width - width % across]

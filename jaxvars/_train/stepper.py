@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxvars as jv
+from jaxvars._core.program import all_equations
 from jaxvars._distribute.strategy import Strategy
 from jaxvars._train.dataset import Dataset
 
@@ -19,36 +20,46 @@ Step = Callable[[Any, jax.Array], Any]
 
 
 class Stepper:
-    """Runs any range of steps with one compiled loop, so that pausing changes nothing."""
+    """Runs any range of steps with one compiled program, so that pausing changes nothing."""
 
     def __init__(self, step: Step, data: Dataset, strategy: Strategy) -> None:
         self._step, self._data, self._strategy = step, data, strategy
         self._length = max(1, min(_STEPS, _BYTES // max(1, data._bytes_per_step())))
-        self._transformed = jv.transform(self._steps)
-        self._apply = jax.jit(self._transformed.apply, donate_argnums=0)
+        self._one = jax.jit(jv.transform(self._one_step).apply, donate_argnums=0)
+        self._transformed = jv.transform(self._many_steps)
+        self._many = jax.jit(self._transformed.apply, donate_argnums=0)
+        self._loops: bool | None = None
         self._loader = ThreadPoolExecutor(1)
         self._blocks: dict[int, Future[Any]] = {}
 
     def init(self, values: Any, key: jax.Array) -> jv.State:
-        return self._transformed.init_from(values, key, self._block(0), 0, self._each(0))
+        return self._transformed.init_from(values, key, self._block(0), 0, 0)
 
-    def run(self, state: jv.State, start: int, wish: int) -> tuple[jv.State, int, list[float]]:
-        """Take up to `wish` steps from step `start`, but no more than any other process wishes.
+    def least(self, wish: int) -> int:
+        """The least of all processes' wishes."""
+        strategy, own = self._strategy, len(self._strategy.local_replica_ids)
+        if own == strategy.num_replicas_in_sync:
+            return wish
+        return int(strategy.reduce("min", strategy._scatter(np.full(own, wish, np.int32))))
 
-        Returns the state, the least wish of all processes, and each step's loss. It stops early at
-        the end of a block, and after a loss that is not finite.
+    def run(self, state: jv.State, start: int, steps: int) -> tuple[jv.State, list[float]]:
+        """The state after up to `steps` steps from step `start`, and each one's loss.
+
+        It stops early at the end of a block, and after a loss that is not finite.
         """
         number, first = divmod(start, self._length)
-        wishes = self._each(min(wish, self._length))
-        out, state = self._apply(state, self._block(number), first, wishes)
-        agreed, end, losses = jax.device_get(out)
-        return state, int(agreed), losses[first:end].tolist()
+        block, end = self._block(number), min(first + steps, self._length)
+        if self._loops is None:
+            self._loops = _is_fast_in_a_loop(self._many.trace(state, block, first, end).jaxpr.jaxpr)
+        if not self._loops:
+            loss, state = self._one(state, block, first)
+            return state, [float(loss)]
+        out, state = self._many(state, block, first, end)
+        end, losses = jax.device_get(out)
+        return state, losses[first:end].tolist()
 
     def close(self) -> None:
         self._loader.shutdown(cancel_futures=True)
-
-    def _each(self, value: int) -> Any:
-        return self._strategy._scatter(np.full(len(self._strategy.local_replica_ids), value, "i4"))
 
     def _block(self, number: int) -> Any:
         """A block of batches. The next is then prepared in a thread."""
@@ -59,22 +70,26 @@ class Stepper:
         }
         return self._blocks[number].result()
 
-    def _steps(self, block: Any, first: Any, wishes: Any) -> Any:
-        strategy, (stack, mask) = self._strategy, block
-        agreed = strategy.reduce("min", wishes)
-        end = jnp.minimum(first + agreed, self._length)
-
-        def one_step(stack: Any, mask: jax.Array, index: jax.Array) -> jax.Array:
+    def _one_step(self, block: Any, index: Any) -> jax.Array:
+        def step(stack: Any, mask: jax.Array) -> jax.Array:
             loss = self._step(jax.tree.map(lambda x: x[index], stack), mask)
-            if not hasattr(loss, "shape") or loss.shape != ():
+            if getattr(loss, "shape", None) != ():
                 raise TypeError(f"A training step must return its loss, a scalar, not {loss!r}.")
             return jnp.float32(loss)
 
+        return self._strategy.reduce("mean", self._strategy.run(step, block))
+
+    def _many_steps(self, block: Any, first: Any, end: Any) -> Any:
         def body(carry: Any) -> Any:
             index, losses, _ = carry
-            loss = strategy.reduce("mean", strategy.run(one_step, (stack, mask, index)))
+            loss = self._one_step(block, index)
             return index + 1, losses.at[index].set(loss), jnp.isfinite(loss)
 
         start = (jnp.int32(first), jnp.zeros(self._length, jnp.float32), jnp.bool_(True))
-        reached, losses, _ = jv.while_loop(lambda c: (c[0] < end) & c[2], body, start)
-        return agreed, reached, losses
+        return jv.while_loop(lambda carry: (carry[0] < end) & carry[2], body, start)[:2]
+
+
+def _is_fast_in_a_loop(jaxpr: Any) -> bool:
+    # On CPU, XLA runs a convolution's gradient ten times slower inside a loop than outside.
+    convolves = any(eqn.primitive.name == "conv_general_dilated" for eqn in all_equations(jaxpr))
+    return not (convolves and jax.default_backend() == "cpu")
