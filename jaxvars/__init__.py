@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxvars import checkpoint, creators, metrics, optim
+from jaxvars import checkpoint, creators, metrics, optim, recipes
 from jaxvars._core.control_flow import cond, remat, vmap
 from jaxvars._core.declare import get_variable, variable
 from jaxvars._core.function import function
@@ -12,6 +12,7 @@ from jaxvars._core.keys import next_key
 from jaxvars._core.lookup import collection, eval_step, global_step
 from jaxvars._core.loops import scan, while_loop
 from jaxvars._core.modes import Aggregation, ReduceOp, Synchronization
+from jaxvars._core.recording import record
 from jaxvars._core.scopes import (
     init_scope,
     name_scope,
@@ -64,6 +65,8 @@ __all__ = [
     "name_scope",
     "next_key",
     "optim",
+    "recipes",
+    "record",
     "remat",
     "scan",
     "template",

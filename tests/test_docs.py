@@ -35,7 +35,16 @@ def test_examples_run_and_their_assertions_hold(path):
 
 def test_every_export_is_in_the_manual():
     words = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
-    modules = (jv, jv.optim, jv.optim.schedules, jv.metrics, jv.creators, jv.checkpoint, jv.train)
+    modules = (
+        jv,
+        jv.optim,
+        jv.optim.schedules,
+        jv.metrics,
+        jv.creators,
+        jv.checkpoint,
+        jv.train,
+        jv.recipes,
+    )
     assert {name for module in modules for name in module.__all__} <= words
 
 

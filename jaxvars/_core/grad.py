@@ -80,7 +80,7 @@ def differentiate(
     """Call `fn`, and differentiate its loss times `scale`."""
     frame = current_frame()
     staged = stage(frame, lambda: check_loss(fn(), has_aux))
-    names = _select(frame, staged, var_list)
+    names = select_trainables(frame, staged, var_list)
     staged.create()
     values = staged.inputs()
 
@@ -113,7 +113,7 @@ def check_loss(out: Any, has_aux: bool) -> Any:
     return out
 
 
-def _select(frame: Frame, staged: Staged, var_list: VarList) -> list[str]:
+def select_trainables(frame: Frame, staged: Staged, var_list: VarList) -> list[str]:
     """The names of the trainables to differentiate."""
     matches = _matcher(staged, var_list)
     read = {name: note for (kind, name), note in staged.frame.notes.items() if kind == "read"}

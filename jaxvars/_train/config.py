@@ -18,7 +18,7 @@ MAX_VALUES = 10_000
 
 _PATHS = ("data.path", "data.test_path", "init.checkpoint")
 #: On the command line these are plain text, so that a column may be named `yes` or `a: b`.
-_VERBATIM = (*_PATHS, "data.label", "data.delimiter", "data.decimal")
+_VERBATIM = (*_PATHS, "data.label", "data.row", "data.column", "data.delimiter", "data.decimal")
 
 
 class _Loader(yaml.SafeLoader):

@@ -74,6 +74,10 @@ class Dataset:
         """Each replica's rows for many steps, stacked, and the mask that they share."""
         return self._distribute(strategy, self._numbers(start, steps), self._batch_size)
 
+    def _repeats(self) -> bool:
+        """Whether every step has the same batch."""
+        return self._batch_size == self._rows and not self._shuffle
+
     def _bytes_per_step(self) -> int:
         return self._batch_size * sum(x[0].nbytes for x in jax.tree.leaves(self._arrays))
 

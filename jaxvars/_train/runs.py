@@ -1,9 +1,12 @@
 """A whole run, from its config to its result."""
 
+import contextlib
 import functools
+import importlib
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +14,9 @@ import jaxvars as jv
 from jaxvars._core.errors import did_you_mean
 from jaxvars._distribute.strategy import Strategy
 from jaxvars._train import config as configs
-from jaxvars._train import run_folder, user_code
+from jaxvars._train import recipe_tasks, run_folder, user_code
 from jaxvars._train.data.labels import Classes
-from jaxvars._train.data.preparing import Batch, Prepared, Preprocessing, prepare
+from jaxvars._train.data.preparing import Batch, Prepared, Preprocessing, prepare_for
 from jaxvars._train.dataset import Dataset
 from jaxvars._train.devices import devices_for
 from jaxvars._train.evaluation import Evaluator
@@ -24,7 +27,7 @@ from jaxvars._train.task import Task
 from jaxvars._train.warm_start import starting_values
 
 #: For these metrics, more is better.
-_MAXIMISED = ("accuracy", "r2")
+_MAXIMISED = ("accuracy", "r2", "log_likelihood")
 
 
 def run(
@@ -50,19 +53,20 @@ def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = (
     with user_code.importing_from(config.python_path):
         started = time.monotonic()
         devices = devices_for(config)
-        strategy, data = jv.MirroredStrategy(devices), prepare(config.data)
+        strategy, data = jv.MirroredStrategy(devices), prepare_for(config)
         task = make_task(config, data.preprocessing)
         named = [user_code.checked("hooks", hook, "progress") for hook in config.hooks]
         evaluation = _evaluation(config, task, data.holdout or data.train, strategy)
+        batches = _batches(config, data.train)
         checks = config.init.checkpoint or config.init.freeze or isinstance(config.shard, list)
         with run_folder.opened(out, name, config, data.preprocessing) as (folder, notice):
             say(notice)
             replicas = f"{len(devices)} {devices[0].platform} replica(s)"
             say(f"{_describe(data)} with {replicas}, in {folder}")
-            with progress(config.steps) as show:
+            with _preloading(), progress(config.steps) as show:
                 done = fit(
                     task.step,
-                    Dataset(data.train, config.batch_size, seed=config.seed),
+                    batches,
                     config.steps,
                     strategy=strategy,
                     seed=config.seed,
@@ -87,6 +91,8 @@ def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = (
 
 
 def make_task(config: Config, preprocessing: Preprocessing) -> Task:
+    if config.model.name in recipe_tasks.TASKS:
+        return recipe_tasks.TASKS[config.model.name](config, preprocessing)
     from jaxvars._train.supervised import Supervised  # Only now, as Flax is slow to import.
 
     return Supervised(config, preprocessing)
@@ -102,6 +108,22 @@ def phrase(metrics: Mapping[str, float]) -> str:
         f"{name} {value:.2%}" if name == "accuracy" else f"{name} {value:.4f}"
         for name, value in metrics.items()
     )
+
+
+@contextlib.contextmanager
+def _preloading() -> Iterator[None]:
+    """Import what the end of a run needs, while the first steps compile on another core."""
+    with ThreadPoolExecutor(1) as pool:
+        for module in ("orbax.checkpoint", "matplotlib.figure", "matplotlib.backends.backend_agg"):
+            pool.submit(importlib.import_module, module)
+        yield
+
+
+def _batches(config: Config, rows: Batch) -> Dataset:
+    size = len(rows.features) if config.batch_size == "all" else config.batch_size
+    if config.model.name in ("kmeans", "gmm") and config.model.k > min(size, len(rows.features)):
+        raise ConfigError(f"model.k={config.model.k} is more than the rows in a batch. Lower it.")
+    return Dataset(rows, size, seed=config.seed, shuffle=config.batch_size != "all")
 
 
 def _evaluation(config: Config, task: Task, rows: Batch, strategy: Strategy) -> Evaluation:

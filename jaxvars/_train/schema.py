@@ -23,6 +23,7 @@ class _Section(pydantic.BaseModel):
     )
 
 
+RECIPES = ("kmeans", "gmm", "wals")
 _REFERENCE = r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*"
 
 
@@ -45,6 +46,7 @@ _Texts = Annotated[
 ]
 _Reference = Annotated[str, _named()]
 _Positive = Annotated[float, Field(gt=0)]
+_Weight = Annotated[float, Field(ge=0)]
 _Share = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -53,6 +55,8 @@ class DataConfig(_Section):
     path: _Text | None = None
     test_path: _Text | None = None
     label: _Text | None = None
+    row: _Text | None = None
+    column: _Text | None = None
     holdout: _Share = 0.2
     task: Literal["auto", "classification", "regression"] = "auto"
     scale: bool = True
@@ -67,7 +71,7 @@ class DataConfig(_Section):
 
 
 class ModelConfig(_Section):
-    name: Annotated[str, _named("mlp", "cnn")] = "mlp"
+    name: Annotated[str, _named("mlp", "cnn", *RECIPES)] = "mlp"
     hidden: list[_Size] = [128, 128]
     channels: list[_Size] = [32, 64]
     # GELU is smooth: at a ReLU's kink, rounding sets runs on 1 and N replicas apart.
@@ -75,6 +79,17 @@ class ModelConfig(_Section):
     dropout: _Share = 0.0
     step: _Reference | None = None
     options: dict[str, Any] = {}
+    k: _Size = 8
+    starts: _Size = 1
+    init: Literal["k-means++", "random"] = "k-means++"
+    distance: Literal["euclidean", "cosine"] = "euclidean"
+    covariance: Literal["full", "diagonal"] = "full"
+    rank: _Size = 8
+    regularization: _Weight | None = None
+    unobserved_weight: _Weight = 0.0
+    row_weights: _Weight | list[_Weight] | None = None
+    column_weights: _Weight | list[_Weight] | None = None
+    tolerance: _Weight = 1e-4
 
 
 class OptimizerConfig(_Section):
@@ -83,7 +98,7 @@ class OptimizerConfig(_Section):
     schedule: Literal["constant", "cosine", "linear"] = "constant"
     warmup: Annotated[int, Field(ge=0, lt=2**31)] = 0
     momentum: _Share = 0.9
-    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    weight_decay: _Weight = 0.0
     clip_norm: _Positive | None = None
     accumulate: _Size = 1
     loss_scale: Literal["dynamic"] | _Positive | None = None
@@ -120,7 +135,7 @@ class Config(_Section):
     steps: Annotated[int, Field(ge=0, lt=2**31)] = 1000
     replicas: Annotated[int, Field(ge=1, le=1024)] = 1
     processes: Annotated[int, Field(ge=1, le=1024)] = 1
-    batch_size: _Size = 64
+    batch_size: _Size | Literal["all"] = 64
     log_every: PositiveInt = 100
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
     average: _Share | None = None
@@ -144,6 +159,10 @@ def validate(values: dict[Any, Any]) -> Config:
         raise ConfigError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
     if conflicts := list(_conflicts(config)):
         raise ConfigError("\n".join(conflicts))
+    if (
+        config.data.path and config.data.name == "digits"
+    ):  # A preset's stand-in gives way to a file.
+        return config.model_copy(update={"data": config.data.model_copy(update={"name": "file"})})
     return config
 
 
@@ -156,8 +175,14 @@ def _conflicts(config: Config) -> Iterator[str]:
         )
     if config.eval.patience and not config.eval.every:
         yield "eval.patience counts periodic evaluations, so it needs eval.every."
-    if config.data.path and config.data.name == "digits":
-        yield "data.name=digits takes no data.path. Set data.name=file, or use the table preset."
+    if config.model.name in ("gmm", "wals") and config.batch_size != "all":
+        yield f"model.name={config.model.name} needs every row in each step. Set batch_size=all."
+    if config.model.name in RECIPES:
+        for key in differences(Config(), config):
+            if key.startswith(
+                ("optimizer.", "precision", "average", "shard", "init.freeze", "model.step")
+            ):
+                yield f"{key} is for gradient descent, and model.name={config.model.name} has none."
     for name in ("data", "model", "optimizer"):
         section = getattr(config, name)
         if section.options and ":" not in section.name:

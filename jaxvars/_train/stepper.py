@@ -15,6 +15,8 @@ from jaxvars._train.dataset import Dataset
 
 #: A block of batches goes to the devices together. It has at most so many steps and bytes.
 _STEPS, _BYTES = 100, 2**24
+#: Up to so many random initial values compile faster as one program than one by one.
+_FEW_DRAWS = 8
 
 Step = Callable[[Any, jax.Array], Any]
 
@@ -33,7 +35,15 @@ class Stepper:
         self._blocks: dict[int, Future[Any]] = {}
 
     def init(self, values: Any, key: jax.Array) -> jv.State:
-        return self._transformed.init_from(values, key, self._block(0), 0, 0)
+        arguments = (key, self._block(0), 0, 0)
+        if not values and jax.process_count() == 1:
+            traced = jax.jit(self._transformed.init).trace(*arguments)
+            draws = sum(
+                e.primitive.name == "random_bits" for e in all_equations(traced.jaxpr.jaxpr)
+            )
+            if draws <= _FEW_DRAWS:
+                return traced.lower().compile()(*arguments)
+        return self._transformed.init_from(values, *arguments)
 
     def least(self, wish: int) -> int:
         """The least of all processes' wishes."""
@@ -64,11 +74,12 @@ class Stepper:
     def _block(self, number: int) -> Any:
         """A block of batches. The next is then prepared in a thread."""
         stack, length = self._data._stack, self._length
+        wanted = (0,) if self._data._repeats() else (number, number + 1)
         self._blocks = {
             n: self._blocks.get(n) or self._loader.submit(stack, self._strategy, n * length, length)
-            for n in (number, number + 1)
+            for n in wanted
         }
-        return self._blocks[number].result()
+        return self._blocks[wanted[0]].result()
 
     def _one_step(self, block: Any, index: Any) -> jax.Array:
         def step(stack: Any, mask: jax.Array) -> jax.Array:

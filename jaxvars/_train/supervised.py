@@ -16,12 +16,7 @@ from jaxvars._train.data.preparing import Batch, Preprocessing
 from jaxvars._train.models import make_model
 from jaxvars._train.optimizers import make_optimizer
 from jaxvars._train.schema import Config, ConfigError
-from jaxvars._train.task import Task
-
-
-class _RootMeanSquare(jv.metrics.Mean):
-    def compute(self, total: Any, count: Any) -> Any:
-        return super().compute(total, count) ** 0.5
+from jaxvars._train.task import RootMean, Task
 
 
 class _Determination(jv.metrics.Metric):
@@ -53,7 +48,7 @@ class Supervised(Task):
         if isinstance(target, Classes):
             self.metrics = [jv.metrics.Accuracy(), loss]
         else:
-            errors = [_RootMeanSquare(name="rmse"), jv.metrics.Mean(name="mae")]
+            errors = [RootMean(name="rmse"), jv.metrics.Mean(name="mae")]
             self.metrics = [*errors, _Determination(name="r2"), loss]
 
     def step(self, batch: Batch, mask: jax.Array) -> jax.Array:

@@ -7,8 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
+import jaxvars as jv
 from jaxvars._train.data.preparing import Batch
 from jaxvars._train.loop import Hook
+
+
+class RootMean(jv.metrics.Mean):
+    def compute(self, total: Any, count: Any) -> Any:
+        return super().compute(total, count) ** 0.5
 
 
 class Task(abc.ABC):

@@ -13,7 +13,7 @@ import jaxvars as jv
 from jaxvars._train import config as configs
 from jaxvars._train import runs, user_code
 from jaxvars._train.data import files, sources
-from jaxvars._train.data.preparing import Batch, Preprocessing, prepare
+from jaxvars._train.data.preparing import Batch, Preprocessing, prepare_for
 from jaxvars._train.dataset import Dataset
 from jaxvars._train.listing import find_checkpoint
 from jaxvars._train.loop import BEST, CHECKPOINTS
@@ -89,7 +89,7 @@ class Trained:
         return parts.main if parts.test is None else parts.test
 
     def held_out(self) -> Batch:
-        data = prepare(self.config.data, supervised=self.preprocessing.target is not None)
+        data = prepare_for(self.config)
         if data.preprocessing != self.preprocessing:
             raise ConfigError(
                 "The run's data has changed since it was trained, so its held-out rows are no "

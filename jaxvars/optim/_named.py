@@ -22,17 +22,21 @@ from jaxvars.optim._update import Rule
 _lazy_rule = functools.partial(Rule, elementwise=True, lazy_weights=True, lazy_slots=True)
 
 
-def _descend(learning_rate: Scheduled, *steps: Any, then: Any = None) -> Any:
-    if not (
-        callable(learning_rate)
-        or hasattr(learning_rate, "dtype")
-        or isinstance(learning_rate, numbers.Real)
-    ):
-        raise TypeError(
-            f"learning_rate must be a number or a function of the step, not {learning_rate!r}."
-        )
-    last = then or optax.identity()
-    return optax.chain(*steps, scale_by_rate(learning_rate), last, optax.scale(-1))
+class _Named(Optimizer):
+    """Descends along what `steps` make of the gradient. `then` follows the learning rate."""
+
+    def __init__(self, rate: Scheduled, /, *steps: Any, then: Any = None, **options: Any) -> None:
+        if not (callable(rate) or hasattr(rate, "dtype") or isinstance(rate, numbers.Real)):
+            raise TypeError(
+                f"learning_rate must be a number or a function of the step, not {rate!r}."
+            )
+        last = then or optax.identity()
+        super().__init__(optax.chain(*steps, scale_by_rate(rate), last, optax.scale(-1)), **options)
+        self._rate = rate
+
+    @property
+    def learning_rate(self) -> Scheduled:
+        return self._rate
 
 
 def _check_decays(**decays: float) -> None:
@@ -41,7 +45,7 @@ def _check_decays(**decays: float) -> None:
             raise ValueError(f"{name} must be at least 0 and less than 1, not {value}.")
 
 
-class SGD(Optimizer):
+class SGD(_Named):
     """Gradient descent. With momentum, it has the slot `momentum`."""
 
     _RULE = _lazy_rule(slot_names={"trace": "momentum"})
@@ -54,10 +58,10 @@ class SGD(Optimizer):
         **options: Any,
     ) -> None:
         steps = [optax.trace(momentum, nesterov)] if momentum else []
-        super().__init__(_descend(learning_rate, *steps), **options)
+        super().__init__(learning_rate, *steps, **options)
 
 
-class Adagrad(Optimizer):
+class Adagrad(_Named):
     """Adagrad, with the slot `accumulator`."""
 
     _RULE = _lazy_rule(slot_names={"sum_of_squares": "accumulator"})
@@ -66,10 +70,10 @@ class Adagrad(Optimizer):
         self, learning_rate: Scheduled, initial_accumulator_value: float = 0.1, **options: Any
     ) -> None:
         scale = optax.scale_by_rss(initial_accumulator_value, eps=0.0)
-        super().__init__(_descend(learning_rate, scale), **options)
+        super().__init__(learning_rate, scale, **options)
 
 
-class RMSProp(Optimizer):
+class RMSProp(_Named):
     """RMSProp, with the slots `rms` (which starts at 1), `momentum` and, if centered, `mg`."""
 
     _RULE = _lazy_rule(slot_names={"nu": "rms", "mu": "mg", "trace": "momentum"})
@@ -86,10 +90,10 @@ class RMSProp(Optimizer):
         _check_decays(decay=decay)
         scale_by = optax.scale_by_stddev if centered else optax.scale_by_rms
         scale = scale_by(decay, epsilon, initial_scale=1.0)
-        super().__init__(_descend(learning_rate, scale, then=optax.trace(momentum)), **options)
+        super().__init__(learning_rate, scale, then=optax.trace(momentum), **options)
 
 
-class Adam(Optimizer):
+class Adam(_Named):
     """Adam, with the slots `m`, `v` and, with `amsgrad`, `vhat`."""
 
     _RULE = Rule(elementwise=True)
@@ -105,10 +109,10 @@ class Adam(Optimizer):
     ) -> None:
         _check_decays(beta1=beta1, beta2=beta2)
         scale = scale_by_adam(beta1, beta2, epsilon, amsgrad)
-        super().__init__(_descend(learning_rate, scale), **options)
+        super().__init__(learning_rate, scale, **options)
 
 
-class Nadam(Optimizer):
+class Nadam(_Named):
     """Adam with Nesterov momentum, which warms up by `schedule_decay`. Slots: `m` and `v`."""
 
     _RULE = Rule(elementwise=True, lazy_weights=True)
@@ -124,10 +128,10 @@ class Nadam(Optimizer):
     ) -> None:
         _check_decays(beta1=beta1, beta2=beta2)
         scale = scale_by_nadam(beta1, beta2, epsilon, schedule_decay)
-        super().__init__(_descend(learning_rate, scale), **options)
+        super().__init__(learning_rate, scale, **options)
 
 
-class AdamW(Optimizer):
+class AdamW(_Named):
     """Adam, after which each weight also shrinks by `learning_rate * weight_decay` of itself.
 
     A learning-rate schedule, such as `cosine_decay_restarts`, therefore anneals both together.
@@ -148,4 +152,4 @@ class AdamW(Optimizer):
     ) -> None:
         _check_decays(beta1=beta1, beta2=beta2)
         scale = scale_by_adam(beta1, beta2, epsilon, amsgrad)
-        super().__init__(_descend(learning_rate, scale, add_decay(weight_decay)), **options)
+        super().__init__(learning_rate, scale, add_decay(weight_decay), **options)

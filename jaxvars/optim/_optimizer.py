@@ -1,7 +1,8 @@
 """`Optimizer`: any Optax transformation, applied to variables."""
 
+import copy
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -88,6 +89,11 @@ class Optimizer:
         return self._name
 
     @property
+    def learning_rate(self) -> Any:
+        """A named rule's number or schedule. None for an Optax transformation."""
+        return None
+
+    @property
     def iterations(self) -> Variable:
         """The number of updates applied. Skipped steps and micro-batches do not count."""
         return self._slots.scalar("iterations", jnp.int32)
@@ -144,21 +150,31 @@ class Optimizer:
         *,
         global_step: Variable | None = None,
         weight: Any = None,
+        constrain: bool = True,
         **extra_args: Any,
     ) -> None:
         """Take a step on `{name: gradient}`, where a gradient is an array or an `IndexedSlices`.
 
         Inside `run`, these are the replica's own. Under loss scaling, they are those of
-        `scale_loss(loss)`. `extra_args` go to the Optax transformation.
+        `scale_loss(loss)`. `extra_args` go to the Optax transformation. With `constrain=False`, the
+        variables' constraints are left for you to apply.
         """
         if not isinstance(gradients, Mapping) or not gradients:
             raise ValueError(f"Expected a dict from variable name to gradient, not {gradients!r}.")
 
         def run() -> None:
             claim(self._name, self)
-            self._apply(gradients, self._total_weight(weight), global_step, extra_args, {})
+            self._apply(
+                gradients, self._total_weight(weight), global_step, extra_args, {}, constrain
+            )
 
         atomic(run)
+
+    def local(self) -> Self:
+        """This optimizer with `gradient_aggregation="none"`, for per-replica weights."""
+        twin = copy.copy(self)
+        twin._aggregation = "none"
+        return twin
 
     def scale_loss(self, loss: Any) -> jax.Array:
         """`loss` times the loss scale, for gradients that you give to `apply_gradients`."""
@@ -186,6 +202,7 @@ class Optimizer:
         global_step: Variable | None,
         extra: dict[str, Any],
         on_demand: dict[str, Any],
+        constrain: bool = True,
     ) -> None:
         variables, gradients, rows = self._checked(given)
         if self._accumulate > 1:
@@ -193,6 +210,8 @@ class Optimizer:
                 if variable.trainable and variable.name not in variables:
                     variables[variable.name] = variable
                     gradients[variable.name] = jnp.zeros(variable.shape, variable.dtype)
+        if not constrain:
+            variables = {name: Variable(v._spec, v._home) for name, v in variables.items()}
         fuser = Fuser(list(variables.values()))
         gradients = {key: g.astype(wide(g.dtype)) for key, g in fuser.join(gradients).items()}
         finite = None

@@ -1,20 +1,24 @@
 """Splitting a run's rows, and learning its preprocessing from the training ones."""
 
 import zlib
-from typing import Annotated, Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, NamedTuple
 
+import jax
 import numpy as np
 import pydantic
 
 from jaxvars._train.data import sources
 from jaxvars._train.data.cells import Cells
+from jaxvars._train.data.entries import EntryFeatures, as_entries, named_columns
 from jaxvars._train.data.features import ArrayFeatures, TableFeatures, check_finite
 from jaxvars._train.data.files import Arrays, Rows
 from jaxvars._train.data.labels import Classes, Labels, Quantity
 from jaxvars._train.data.table import Table
 from jaxvars._train.progress import note
-from jaxvars._train.schema import ConfigError, DataConfig
+from jaxvars._train.schema import RECIPES, Config, ConfigError, DataConfig
 
+_ALL = slice(None)
 _ByKind = pydantic.Field(discriminator="kind")
 
 
@@ -27,7 +31,7 @@ class Preprocessing(pydantic.BaseModel):
     """The content of a run's `preprocessing.json`."""
 
     version: Literal[1] = 1
-    features: Annotated[TableFeatures | ArrayFeatures, _ByKind]
+    features: Annotated[TableFeatures | ArrayFeatures | EntryFeatures, _ByKind]
     target: Annotated[Classes | Quantity, _ByKind] | None
     #: Of the encoded training rows, to notice when a run is resumed on other data.
     checksum: int = 0
@@ -41,6 +45,11 @@ class Preprocessing(pydantic.BaseModel):
         """Features, with labels if the model has any."""
         if self.target is None:
             return Batch(self.features.encode(rows, config), None)
+        if isinstance(self.features, EntryFeatures):
+            rows, config = (
+                as_entries(rows),
+                config.model_copy(update={"label": self.features.label}),
+            )
         rows, labels = _labelled(rows, config)
         return Batch(self.features.encode(rows, config), self.target.encode(labels))
 
@@ -50,6 +59,13 @@ class Prepared(NamedTuple):
     #: None if nothing is held out.
     holdout: Batch | None
     preprocessing: Preprocessing
+
+
+def prepare_for(config: Config) -> Prepared:
+    if config.model.name == "wals":
+        # Where only observed entries count, an unknown one is better guessed as their mean than 0.
+        return _prepare_entries(config.data, centres=not config.model.unobserved_weight)
+    return prepare(config.data, supervised=config.model.name not in RECIPES)
 
 
 def prepare(config: DataConfig, *, supervised: bool = True) -> Prepared:
@@ -62,7 +78,7 @@ def prepare(config: DataConfig, *, supervised: bool = True) -> Prepared:
         classes = Classes.learn(labels[1], *([] if test is None else [_labelled(test, config)[1]]))
     y = classes.encode(labels[1]) if classes and labels else None
     count = len(rows) if isinstance(rows, Table) else len(rows.features)
-    train, held = _split(count, y, config) if test is None and config.holdout else (_ALL, None)
+    train, held = _split(count, y, config) if test is None else (_ALL, None)
 
     features: TableFeatures | ArrayFeatures
     if isinstance(rows, Table):
@@ -80,19 +96,34 @@ def prepare(config: DataConfig, *, supervised: bool = True) -> Prepared:
     if isinstance(target, Quantity) and labels:
         y = target.encode(labels[1])
 
-    def part(chosen: np.ndarray | slice) -> Batch:
-        return Batch(x[chosen], None if y is None else y[chosen])
-
-    trained_on, checksum = part(train), 0
-    for array in (array for array in trained_on if array is not None):
-        checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
-    learnt = Preprocessing(features=features, target=target or None, checksum=checksum)
-    if test is not None:
-        return Prepared(trained_on, learnt.encode(test, config), learnt)
-    return Prepared(trained_on, None if held is None else part(held), learnt)
+    learnt = Preprocessing(features=features, target=target or None)
+    return _parted(Batch(x, y), (train, held), test, learnt, config)
 
 
-_ALL = slice(None)
+def _prepare_entries(config: DataConfig, *, centres: bool) -> Prepared:
+    rows, test = sources.read(config, list(filter(None, [config.row, config.column, config.label])))
+    config = named_columns(table := as_entries(rows), config)
+    rows, labels = _labelled(table, config)
+    features, values = EntryFeatures.learn(as_entries(rows), config), labels.numbers()
+    train, held = _split(len(values), None, config) if test is None else (_ALL, None)
+    target = Quantity(mean=float(np.nanmean(values[train])) if centres else 0.0, scale=1.0)
+    whole = Batch(features.encode(rows, config), target.encode(labels))
+    return _parted(
+        whole, (train, held), test, Preprocessing(features=features, target=target), config
+    )
+
+
+def _parted(
+    whole: Batch, split: Sequence[Any], test: Rows | None, learnt: Preprocessing, config: DataConfig
+) -> Prepared:
+    train, held = (
+        None if rows is None else jax.tree.map(lambda x, rows=rows: x[rows], whole)
+        for rows in split
+    )
+    assert train is not None
+    for array in jax.tree.leaves(train):
+        learnt.checksum = zlib.crc32(np.ascontiguousarray(array).data, learnt.checksum)
+    return Prepared(train, held if test is None else learnt.encode(test, config), learnt)
 
 
 def _labelled(rows: Rows, config: DataConfig) -> tuple[Rows, Labels]:
@@ -115,7 +146,10 @@ def _labelled(rows: Rows, config: DataConfig) -> tuple[Rows, Labels]:
     return rows, Labels(rows, config)
 
 
-def _split(count: int, classes: np.ndarray | None, config: DataConfig) -> list[np.ndarray]:
+def _split(count: int, classes: np.ndarray | None, config: DataConfig) -> Sequence[Any]:
+    """The rows to train on, and those to hold out, if any."""
+    if not config.holdout:
+        return _ALL, None
     from sklearn.model_selection import train_test_split  # Slow to import.
 
     if classes is not None and np.bincount(classes).min() < 2:

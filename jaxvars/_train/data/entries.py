@@ -1,0 +1,86 @@
+"""Rows that are the entries of a sparse matrix: a row's ID, a column's ID and a value."""
+
+from typing import Literal
+
+import jax
+import numpy as np
+import pydantic
+
+from jaxvars._train.data.cells import Cells
+from jaxvars._train.data.files import Rows
+from jaxvars._train.data.table import Column, Table
+from jaxvars._train.progress import note
+from jaxvars._train.schema import ConfigError, DataConfig
+
+
+def as_entries(rows: Rows) -> Table:
+    """A table as it is, or the elements of a matrix that are neither 0 nor NaN."""
+    if isinstance(rows, Table):
+        return rows
+    matrix = np.nan_to_num(rows.features.reshape(len(rows.features), -1), posinf=np.inf)
+    places = np.nonzero(matrix)
+    columns = map(Column.of, ("row", "column", "value"), (*places, matrix[places] * 1.0))
+    return Table(rows.source, list(columns), places[0] + 1)
+
+
+def named_columns(table: Table, config: DataConfig) -> DataConfig:
+    """`config`, in which `row`, `column` and `label` default to the table's other columns."""
+    given = {"row": config.row, "column": config.column, "label": config.label}
+    wanted = filter(None, [*given.values(), *config.ignore])
+    taken = {table.require(name, "which the config names").name for name in wanted}
+    others = [column.name for column in table.columns if column.name not in taken]
+    if len(others) < list(given.values()).count(None):
+        raise ConfigError(f"{table.source} needs a row, a column and a value. {table.listing()}")
+    return config.model_copy(update={key: name or others.pop(0) for key, name in given.items()})
+
+
+class Identifier(pydantic.BaseModel):
+    name: str
+    #: In order, by number if they are numbers.
+    values: list[str]
+
+
+class EntryFeatures(pydantic.BaseModel):
+    """An entry's row and column, by number. An unknown ID gets -1."""
+
+    kind: Literal["entries"] = "entries"
+    columns: list[Identifier]
+    #: The column of values.
+    label: str
+
+    @classmethod
+    def learn(cls, table: Table, config: DataConfig) -> "EntryFeatures":
+        cells, columns = (
+            Cells(table, config.model_copy(update={"missing": config.missing or []})),
+            [],
+        )
+        for column in (table.require(name or "", "") for name in (config.row, config.column)):
+            ids = cells.categories(column)
+            if (blank := ids == "").any():
+                table.refuse(
+                    column, np.isin(range(len(column.values)), column.codes[blank]), "is no ID."
+                )
+            ordered = sorted(set(ids), key=lambda x: (len(x) if x.isdecimal() else np.inf, x))
+            columns.append(Identifier(name=column.name, values=ordered))
+        return cls(columns=columns, label=config.label or "")
+
+    @property
+    def shape(self) -> list[int]:
+        return [2]
+
+    def encode(self, rows: Rows, config: DataConfig) -> np.ndarray:
+        table, found = as_entries(rows), []
+        cells = Cells(table, config.model_copy(update={"missing": []}))
+        for ids in self.columns:
+            numbers = {value: number for number, value in enumerate(ids.values)}
+            column = table.require(ids.name, "which the model was trained on")
+            found.append([numbers.get(value, -1) for value in cells.categories(column)])
+        pairs = np.array(found, np.int32).T
+        if unknown := (pairs < 0).any(1).sum():
+            note(
+                f"{table.source}: {unknown} row(s) have an unknown ID, and get the baseline value."
+            )
+        return pairs
+
+    def on_device(self, x: jax.Array) -> jax.Array:
+        return x.astype(int)
