@@ -153,9 +153,11 @@ def read(source: str) -> str:
         raise ConfigError(f"Cannot read {source}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{source} is larger than a config may be ({MAX_BYTES} bytes).")
-    # Keys and values are ASCII, so whatever does not decode is in a comment, or fails later.
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeError:
+        return data.decode("cp1252", errors="replace")
 
 
 def _parse(text: str, origin: str) -> Any:

@@ -8,6 +8,10 @@ from collections.abc import Mapping
 import numpy as np
 
 _NUMBER = re.compile(r"-\d+(\.\d+)?(e[-+]\d+)?")
+#: Text that would become another number, a date or a time: 007, 1.10, 1E5, 1-2, 3:4, MARCH1.
+_CONVERTED = re.compile(
+    r"0\d+|\d+\.\d*0|\d+E\d+|\d+([-/:]\d+)+|(?i:(jan|feb|mar|march|apr|may|sept?|oct|nov|dec) ?\d+)"
+)
 
 
 def as_csv(columns: Mapping[str, np.ndarray]) -> str:
@@ -22,7 +26,7 @@ def as_csv(columns: Mapping[str, np.ndarray]) -> str:
 
 def _cell(value: object) -> str:
     if not isinstance(value, str):
-        return str(value) if isinstance(value, np.integer) else f"{value:.8g}"
-    # A spreadsheet would run these as formulas. An apostrophe marks text.
+        return str(value) if isinstance(value, np.integer) else f"{value:.10g}"
+    # An apostrophe marks text, which a spreadsheet would otherwise run or convert.
     is_formula = value.startswith(("=", "+", "-", "@", "\t", "\r")) and not _NUMBER.fullmatch(value)
-    return f"'{value}" if is_formula else value
+    return f"'{value}" if is_formula or _CONVERTED.fullmatch(value) else value

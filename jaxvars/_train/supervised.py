@@ -56,6 +56,8 @@ class Supervised(Task):
         with self._creators():
             if self._own_step:
                 loss = self._own_step(self._call, self._optimizer, x, y, mask)
+                if getattr(loss, "shape", None) != ():
+                    raise ConfigError(f"model.step must return its loss, a scalar, not {loss!r}.")
             else:
                 loss = self._optimizer.minimize(
                     lambda: jv.global_mean(self._losses(self._call(x), y), mask)

@@ -12,6 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 from jaxvars._train.data.preparing import prepare
 from jaxvars._train.schema import ConfigError, DataConfig
+from jaxvars._train.spreadsheet import as_csv
 
 HEADER = ["Größe", "price", "colour", "kind"]
 ROWS = [
@@ -68,6 +69,7 @@ SAVED = {
     "trailing delimiter": text(end=",\n"),
     "row numbers": text([[str(i), *row] for i, row in enumerate(ROWS)], ["", *HEADER]),
     "missing words": CLEAN.replace(",,blue", ",N/A,blue").replace(",,rosé", ",NA,rosé"),
+    "groups above the header": "Inputs,,,Kind\n" + CLEAN,
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "Parquet": parquet(),
     "npz of columns": npz(**dict(zip(HEADER, np.array(ROWS).T, strict=True))),
@@ -99,6 +101,15 @@ def test_every_form_gives_the_same_rows(tmp_path, form):
         ("a;kind\n1.5;x\n2,5;y\n3.5;x\n", "line 3: '2,5' in column 'a' is not a number"),
         (CLEAN.replace("price", "colour"), "two columns are named 'colour'"),
         (CLEAN.replace("kind", "kinds"), "no column 'kind'.*Did you mean 'kinds'"),
+        (CLEAN + "1,2,Total,\n", "line 8: this is a row of totals"),
+        ("0.1,0.2\n0.3,0.4\n", "line 1: this looks like a row of data"),
+        (text([*ROWS[1:3], HEADER, *ROWS], ROWS[0]), "line 1: this looks like a row of data"),
+        ('a,b,kind\n1.125,"0,5",x\n2.250,"1,5",y\n', "line 2 .*could have a decimal mark"),
+        (
+            text([[str(i) if i < 12 else "n.d.", "xy"[i % 2]] for i in range(30)], ["a", "kind"]),
+            "'n.d.'",
+        ),
+        (text([[str(i), f"{i}.5 EUR"] for i in range(30)], ["a", "kind"]), "30 different labels"),
         (text([]), "has no rows below a header"),
         ("", "is empty"),
         (b"PK\3\4 a spreadsheet", "Cannot read"),
@@ -120,6 +131,15 @@ def test_options_settle_what_is_doubtful(tmp_path, capsys):
     assert x.tolist() == [[1200, 1, 0], [3400, 0, 1], [7000, 0, 1], [0, 1, 0]]
     assert (learnt.target.names, y.tolist()) == (["NA", "y"], [0, 1, 1, 1])
     assert "left out 1 row(s)" in capsys.readouterr().err
+
+
+def test_awkward_but_sound_cells_are_kept(tmp_path):
+    content = 'a,note,kind\n1,"Good, cheap, fast.\nAgain",1.1\n-999.0,x,1.10\n3,x,São\n'
+    options = {"task": "classification", "missing": ["-999"], "ignore": ["note"], "scale": False}
+    (x, _), _, learnt = prepared(tmp_path, content.encode("cp1252"), **options)
+    assert (x.tolist(), learnt.target.names) == ([[1, 0], [2, 1], [3, 0]], ["1.1", "1.10", "São"])
+    text = as_csv({"label": np.array(["007", "1-2", "@a", "-1", "7", "a,b"])})
+    assert text.split() == ["row,label", "1,'007", "2,'1-2", "3,'@a", "4,-1", "5,7", '6,"a,b"']
 
 
 def test_scaling_is_learnt_from_the_training_rows_alone(tmp_path):

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxvars._train.data.table import Column, Table
+from jaxvars._train.data.table import Column, Table, folded
+from jaxvars._train.progress import note
 from jaxvars._train.schema import DataConfig
 
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?", "\\n")
+_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat", "?", "\\n")
 #: These are missing among numbers, but may be a category.
 _NO_NUMBER = frozenset(["none", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "."])
 
@@ -54,6 +55,7 @@ class Cells:
         self._table, self._decimal = table, config.decimal
         tokens = _MISSING if config.missing is None else ("", *config.missing)
         self._missing = {str(token).casefold() for token in tokens}
+        self._text = set(map(folded, [*config.ignore, *config.categorical]))
         self._readings: dict[str, _Reading] = {}
 
     def categories(self, column: Column) -> np.ndarray:
@@ -68,7 +70,15 @@ class Cells:
         """Whether most of the values that are there are numbers."""
         missing, numbers = self._reading(column)
         parsed = ~(np.isnan(numbers["."]) & np.isnan(numbers[","]))
+        if parsed.sum() >= 10 and 2 * parsed.sum() > (~missing).sum():
+            return True  # Many rows may share a placeholder that is not known as one.
         return bool(2 * parsed[column.codes].sum() > (~missing)[column.codes].sum())
+
+    def all_numbers(self, column: Column) -> bool:
+        """Whether every value that is there is a number, and no two are the same number."""
+        missing, numbers = self._reading(column)
+        count = len(set(np.array(column.values)[~missing]))
+        return any(len(set(x[~np.isnan(x)])) == count for x in numbers.values())
 
     def numbers(self, column: Column) -> np.ndarray:
         """Each row's number, which is NaN if it is missing."""
@@ -81,12 +91,12 @@ class Cells:
             self._table.refuse(
                 column,
                 ~fits[mark],
-                f"is not a number like the others, whose decimal mark is {mark!r}. Correct it, add "
-                "it to data.missing, or list the column in data.categorical or data.ignore.",
+                f"is not a number like the others, whose decimal mark is {mark!r}. Correct it, name "
+                "it in data.missing, or list the column in data.categorical or data.ignore.",
             )
         differ = (numbers["."] != numbers[","]) & ~missing
         if not self._decimal and fits["."].all() and fits[","].all() and differ.any():
-            mark = self._usual_mark or self._only_plausible_mark(column, differ)
+            mark = self._only_plausible_mark(column, differ)
         if (huge := np.abs(numbers[mark]) > np.finfo(np.float32).max).any():
             self._table.refuse(column, huge, "is infinite or too large. Leave the cell empty.")
         return numbers[mark][column.codes]
@@ -95,13 +105,13 @@ class Cells:
         if column.name not in self._readings:
             values = column.values
             if isinstance(values, np.ndarray):
-                missing = np.isin(values, [parse_number(x, ".") for x in self._missing])
-                missing |= np.isnan(values)
+                missing = np.isnan(values)
                 numbers = dict.fromkeys(".,", values)
             else:
                 blank = self._missing | _NO_NUMBER
                 missing = np.array([value.casefold() in blank for value in values])
                 numbers = {mark: np.array([parse_number(x, mark) for x in values]) for mark in ".,"}
+            missing |= np.isin(numbers["."], [parse_number(x, ".") for x in self._missing])
             numbers = {mark: np.where(missing, np.nan, x) for mark, x in numbers.items()}
             self._readings[column.name] = _Reading(missing, numbers)
         return self._readings[column.name]
@@ -110,14 +120,19 @@ class Cells:
     def _usual_mark(self) -> str | None:
         """The decimal mark of all the columns that can be read in only one way, if they agree."""
         marks: set[str] = set()
-        for missing, numbers in map(self._reading, self._table.columns):
+        voters = (column for column in self._table.columns if folded(column.name) not in self._text)
+        for missing, numbers in map(self._reading, voters):
             fitting = [mark for mark, x in numbers.items() if (np.isnan(x) == missing).all()]
             marks.update(fitting if len(fitting) == 1 else ())
         return marks.pop() if len(marks) == 1 else None
 
     def _only_plausible_mark(self, column: Column, differ: np.ndarray) -> str:
         # Where commas separate fields, the locale's decimal mark is a point.
-        if self._table.delimiter in (",", None) and not any("," in x for x in column.values):
+        points = self._table.delimiter in (",", None) and not any("," in x for x in column.values)
+        if self._usual_mark == "," and not points:
+            note(f"Column {column.name!r} is read with a decimal comma, as others have one.")
+            return ","
+        if self._usual_mark != "," and (points or self._usual_mark):
             return "."
         self._table.refuse(
             column,

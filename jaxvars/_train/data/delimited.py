@@ -11,6 +11,7 @@ from typing import NamedTuple
 import charset_normalizer
 import numpy as np
 
+from jaxvars._train.data.cells import parse_number
 from jaxvars._train.data.table import Column, Table, folded, tidy
 from jaxvars._train.progress import note
 from jaxvars._train.schema import ConfigError, DataConfig
@@ -18,6 +19,7 @@ from jaxvars._train.schema import ConfigError, DataConfig
 #: In order of preference. A comma comes late, since it also appears in numbers.
 _DELIMITERS = "\t;,|"
 _ENCODINGS = "utf_8 utf_16 utf_16_le utf_16_be utf_32 cp1252 cp1250 cp1251 cp1253 cp932 gbk".split()
+_TOTALS = ("total", "totals", "total:", "grand total", "sum", "summe", "gesamt")
 #: How many records are looked at to find the delimiter and the header.
 _SAMPLE = 200
 
@@ -43,27 +45,47 @@ def read(source: str, data: bytes, config: DataConfig, expected: Collection[str]
         for delimiter in config.delimiter or (declared and declared[1]) or _DELIMITERS
     }
     delimiter = max(layouts, key=lambda delimiter: layouts[delimiter][0])
-    above, header, rows = layouts[delimiter][1], None, []
+    above, header, rows, skipped = layouts[delimiter][1], None, [], []
+    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
     for record in _records(text, delimiter, source):
         if header is not None:
             rows.append(record)
         elif record.line == above:
             header = record
+        else:
+            skipped.append(record)
     if header is None or not rows:
         raise ConfigError(f"{source} has no rows below a header line of column names.")
+    _check_header(source, header, skipped, names)
     if header.line > 1:
         note(f"{source}: the header is line {header.line}; what is above it is not data.")
     return _table(source, header, rows, delimiter)
 
 
+def _check_header(source: str, header: _Record, above: list[_Record], names: set[str]) -> None:
+    """Refuse to take a row of data for the header, which would lose it and all above it."""
+    cells = [tidy(cell) for cell in header.cells if cell.strip()]
+    numbers = np.fmin(*([parse_number(cell, mark) for cell in cells] for mark in ".,"))
+    counts_up = len(cells) > 1 and (np.diff(numbers) == 1).all()  # As pandas names columns.
+    unnamed = not (np.isnan(numbers).any() or counts_up or names.intersection(map(folded, cells)))
+    full = [x for x in above if len(x.cells) == len(header.cells) and x.filled >= header.filled > 2]
+    if unnamed or len(full) > 1:
+        raise ConfigError(
+            f"{source}, line {(full or [header])[0].line}: this looks like a row of data, but no "
+            "header with the expected names is above it. Add a line of column names."
+        )
+
+
 def _decode(source: str, data: bytes, encoding: str | None) -> str:
     if encoding is None:
-        matches = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=0.5)
-        # Of readings that look equally sound, the commonest encoding's.
+        matches = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1)
+        # A few accents fit many encodings, of which the Western is the commonest by far.
+        western = not re.search(rb"[\x80-\xff]{4}", data)
         ranked = [
-            (match.chaos > 0.1 and not name.startswith("utf"), _ENCODINGS.index(name))
+            (0 if western or name.startswith("utf") else match.chaos, _ENCODINGS.index(name))
             for match in matches
             for name in match.could_be_from_charset
+            if not name.startswith(("utf_16", "utf_32")) or b"\0" in data
         ]
         encoding = _ENCODINGS[min(ranked)[1]] if ranked else "utf_8"
         if not encoding.startswith("utf"):
@@ -88,8 +110,7 @@ def _records(text: str, delimiter: str, source: str | None = None) -> Iterator[_
     try:
         for cells in reader:
             # Only a quoted field spans lines. A stray quote would swallow the rows after it.
-            spanning = cells if source and reader.line_num > line else ()
-            if any("\n" in x and x.count(delimiter) >= max(1, width - 1) for x in spanning):
+            if source and reader.line_num > line and _swallows_rows(cells, delimiter, width):
                 raise csv.Error("its field runs on over whole rows")
             if any(map(str.strip, cells)):
                 yield _Record(line, cells)
@@ -103,6 +124,14 @@ def _records(text: str, delimiter: str, source: str | None = None) -> Iterator[_
             ) from None
 
 
+def _swallows_rows(cells: list[str], delimiter: str, width: int) -> bool:
+    later = [line for cell in cells for line in cell.splitlines()[1:] if line.strip()]
+    like_rows = later and all(
+        line.count(delimiter) >= max(1, width - 1) for line in later[:-1] or later
+    )
+    return bool(like_rows) and (len(later) > 1 or len(cells) != width)
+
+
 def _layout(text: str, delimiter: str, names: set[str]) -> tuple[tuple[object, ...], int]:
     """How well `delimiter` fits the text, and the line of the header if it is the one."""
     sample = list(itertools.islice(_records(text[: 2**22], delimiter), _SAMPLE))
@@ -112,10 +141,11 @@ def _layout(text: str, delimiter: str, names: set[str]) -> tuple[tuple[object, .
     width = max(widths, key=lambda width: (widths[width], width))
     fullest = max(record.filled for record in sample if len(record.cells) == width)
 
-    def likeness(record: _Record) -> tuple[int, bool]:
+    def likeness(record: _Record) -> tuple[int, bool, bool]:
         # A title has fewer cells. A header may lack one, over a column of row numbers.
         wide = len(record.cells) >= width and record.filled >= max(min(2, fullest), fullest - 1)
-        return len(names.intersection(map(folded, record.cells))), wide
+        found = len(names.intersection(map(folded, record.cells)))
+        return found, wide, bool(found) and record.filled >= fullest
 
     header = max(sample, key=likeness)
     below = [len(record.cells) == len(header.cells) for record in sample if record > header]
@@ -135,6 +165,11 @@ def _table(source: str, header: _Record, rows: list[_Record], delimiter: str) ->
             )
         if cells[:width] == header.cells[:width]:
             raise ConfigError(f"{source}, line {line}: the header appears again. Remove it.")
+    for position, cell in enumerate(rows[-1].cells[:width]):
+        if folded(cell) in _TOTALS and sum(row.cells[position] == cell for row in rows) == 1:
+            raise ConfigError(
+                f"{source}, line {rows[-1].line}: this is a row of totals. Remove it."
+            )
     for name, count in collections.Counter(filter(None, names)).items():
         if count > 1:
             raise ConfigError(f"{source}, line {header.line}: two columns are named {name!r}.")

@@ -1,7 +1,10 @@
 """How rows become a model's inputs. It is learnt from the training rows, and saved as JSON."""
 
 import collections
+import functools
+import re
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -25,6 +28,16 @@ def moments(values: np.ndarray, axis: int | None = None) -> tuple[Any, Any]:
         mean = np.nan_to_num(np.nanmean(values, axis, np.float64))
         deviation = np.nan_to_num(np.nanstd(values, axis, np.float64))
     return mean, np.where(deviation > 1e-12 * np.abs(mean), deviation, 1.0)
+
+
+def finder(names: Sequence[str]) -> Callable[[str], int]:
+    """Finds a text's place in `names`, or -1. It may differ in case, or by a `.0`."""
+
+    def loosely(text: str) -> str:
+        return re.sub(r"^(-?\d+)[.,]0*$", r"\1", text.casefold())
+
+    exact, loose = ({key(x): i for i, x in enumerate(names)} for key in (str, loosely))
+    return functools.cache(lambda text: exact.get(text, loose.get(loosely(text), -1)))
 
 
 class Number(pydantic.BaseModel):
@@ -59,9 +72,12 @@ class Category(pydantic.BaseModel):
         return len(self.categories)
 
     def encode(self, cells: Cells, column: Column) -> np.ndarray:
-        known = {name.casefold(): i for i, name in enumerate(self.categories)}
-        known.update({name: i for i, name in enumerate(self.categories)})
-        chosen = [known.get(x, known.get(x.casefold(), -1)) for x in cells.categories(column)]
+        find = finder(self.categories)
+        chosen = list(map(find, cells.categories(column)))
+        if self.width < MAX_CATEGORIES and chosen.count(-1) > len(chosen) / 2:
+            note(
+                f"Column {self.name!r}: most values are not among its categories, and add nothing."
+            )
         return (np.array(chosen)[:, None] == np.arange(self.width)).astype(np.float32)
 
 
@@ -84,6 +100,8 @@ class TableFeatures(pydantic.BaseModel):
                 columns.append(category)
         if not columns:
             raise ConfigError(f"{table.source} has no column to learn from. {table.listing()}")
+        if texts := [column.name for column in columns if isinstance(column, Category)]:
+            note(f"Read as categories, not as numbers: {', '.join(texts):.400}")
         return cls(columns=columns)
 
     @property

@@ -7,7 +7,7 @@ import numpy as np
 import pydantic
 
 from jaxvars._train.data.cells import Cells, number_text
-from jaxvars._train.data.features import moments
+from jaxvars._train.data.features import finder, moments
 from jaxvars._train.data.files import Rows
 from jaxvars._train.data.table import Column, Table
 from jaxvars._train.progress import note
@@ -45,6 +45,8 @@ class Labels:
         codes = not isinstance(values, np.ndarray) and any(re.fullmatch(r"0\d+", x) for x in values)
         listed = any(self.table.find(name) is self.column for name in config.categorical)
         self.numeric = not (codes or listed) and self.cells.is_numeric(self.column)
+        if config.task == "classification":
+            self.numeric = self.numeric and self.cells.all_numbers(self.column)
 
     def missing(self) -> np.ndarray:
         return (
@@ -68,8 +70,15 @@ class Labels:
             self.table.refuse(self.column, bad, problem)
 
     def are_classes(self, task: str) -> bool:
-        if task != "auto" or not self.numeric or self.counts:
-            return task != "regression"
+        if task != "auto":
+            return task == "classification"
+        if not self.numeric or self.counts:
+            if (count := len(self.column.values)) > max(MAX_NUMBERED_CLASSES, len(self.table) / 2):
+                raise ConfigError(
+                    f"{self.table.source} has {count} different labels in {len(self.table)} rows. "
+                    "Set data.task=regression, or data.task=classification if they are classes."
+                )
+            return True
         values = np.unique(self.numbers())
         return len(values) <= MAX_NUMBERED_CLASSES and bool((values == values.round()).all())
 
@@ -80,7 +89,8 @@ class Classes(pydantic.BaseModel):
 
     @classmethod
     def learn(cls, *parts: Labels) -> "Classes":
-        names = list(dict.fromkeys(name for part in parts for name in part.names()[0]))
+        names = parts[0].names()[0]
+        names += [name for part in parts[1:] for name in part.names()[0] if finder(names)(name) < 0]
         if len(names) < 2:
             raise ConfigError(f"Every label in {parts[0].table.source} is {names[0]!r}.")
         if len({name.casefold() for name in names}) < len(names):
@@ -92,10 +102,8 @@ class Classes(pydantic.BaseModel):
         return len(self.names)
 
     def encode(self, labels: Labels) -> np.ndarray:
-        known = {name.casefold(): number for number, name in enumerate(self.names)}
-        known.update({name: number for number, name in enumerate(self.names)})
         names, codes = labels.names()
-        numbers = np.array([known.get(x, known.get(x.casefold(), -1)) for x in names], np.int32)
+        numbers = np.array(list(map(finder(self.names), names)), np.int32)
         labels.refuse(
             numbers[codes] < 0, f"is not one of the model's classes: {self.names!r:.200}."
         )

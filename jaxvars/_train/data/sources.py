@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxvars._train import user_code
 from jaxvars._train.data import files
 from jaxvars._train.data.files import Parts, arrays_of
@@ -47,6 +49,8 @@ def from_python(source: str, given: Any, label: str | None) -> Parts:
     if isinstance(given, Mapping) or hasattr(given, "columns"):
         names = given.keys() if isinstance(given, Mapping) else given.columns
         return files.from_named(source, {name: given[name] for name in names}, label)
+    if isinstance(given, list) and len(given) == 2 and np.ndim(given[0]) > np.ndim(given[1]):
+        given = tuple(given)
     if not isinstance(given, tuple):
         return Parts(arrays_of(source, given))
     if len(given) != 2:
