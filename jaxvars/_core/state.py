@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxvars._core import rules
 from jaxvars._core.convert import convert_unmoved, is_key
+from jaxvars._core.display import Tabulated
 from jaxvars._core.errors import did_you_mean
 from jaxvars._core.hosts import to_host
 from jaxvars._core.layout import Layout, portable, replace_array, uncommitted
@@ -18,7 +19,7 @@ from jaxvars._core.spec import Spec
 
 
 @jax.tree_util.register_pytree_node_class
-class State(Mapping[str, jax.Array]):
+class State(Tabulated, Mapping[str, jax.Array]):
     """An immutable mapping from variable name to value, and a pytree.
 
     States come from `init`, `apply` and `Store.state`. Their leaves are private, because small
@@ -65,9 +66,8 @@ class State(Mapping[str, jax.Array]):
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
-    def __repr__(self) -> str:
-        specs = self._layout.specs.values()
-        return f"State({', '.join(f'{s.name!r}: {s.dtype}{list(s.shape)}' for s in specs)})"
+    def _contents(self) -> Mapping[Block, Any]:
+        return self._by_block()
 
     def components(self, name: str) -> tuple[jax.Array, ...]:
         """Each replica's copy of a variable."""

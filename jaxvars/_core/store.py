@@ -16,6 +16,7 @@ from jax.extend.source_info_util import current_name_stack
 
 from jaxvars._core import context
 from jaxvars._core.compiling import needs_compiling
+from jaxvars._core.display import Tabulated
 from jaxvars._core.executable import Executable
 from jaxvars._core.frame import UNTRACED, Frame, all_copies, first_copy, is_untraced
 from jaxvars._core.hosts import from_first_process
@@ -187,7 +188,7 @@ def atomic(fn: Callable[[], Any]) -> Any:
         return frame.execute(stage(frame, fn, keep_handles=True, once=True))
 
 
-class Store:
+class Store(Tabulated):
     """A mutable home for variables, for eager code and `function`.
 
     Outside any `with Store():` block, a default store applies. Threads may share a store.
@@ -214,6 +215,10 @@ class Store:
     def clear(self) -> None:
         """Forget every variable and name. Handles made so far stop working."""
         self._frame.clear()
+
+    def _contents(self) -> dict[Block, jax.Array]:
+        with self._frame.lock:
+            return dict(self._frame.arrays)
 
     def __enter__(self) -> Self:
         entry = contextlib.ExitStack()

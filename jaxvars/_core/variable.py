@@ -9,7 +9,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxvars._core import context, rules
+from jaxvars._core import context, display, rules
 from jaxvars._core.arraylike import ArrayLike
 from jaxvars._core.errors import user_line
 from jaxvars._core.frame import Frame
@@ -149,6 +149,17 @@ class Variable(ArrayLike):
         modes = f"{spec.synchronization}, aggregation {spec.aggregation}"
         trainable = ", trainable" if spec.trainable else ""
         return f"<Variable {spec.name!r}: {spec.dtype}{list(spec.shape)}, {modes}{trainable}>"
+
+    def __str__(self) -> str:
+        return display.text_table([(self._spec, ())])
+
+    def _repr_html_(self) -> str:
+        store = self._home.frame if self._home else None
+        block = store.places.get(self.name) if store else None
+        copies = (
+            display.small_copies(block, store.arrays[block], self._spec) if store and block else ()
+        )
+        return display.html_table([(self._spec, ())], lambda spec: copies)
 
     def __copy__(self) -> Self:
         return self

@@ -91,8 +91,8 @@ class Cells:
             self._table.refuse(
                 column,
                 ~fits[mark],
-                f"is not a number like the others, whose decimal mark is {mark!r}. Correct it, name "
-                "it in data.missing, or list the column in data.categorical or data.ignore.",
+                f"is not a number like the others, whose decimal mark is {mark!r}. Correct it, "
+                "name it in data.missing, or list the column in data.categorical or data.ignore.",
             )
         differ = (numbers["."] != numbers[","]) & ~missing
         if not self._decimal and fits["."].all() and fits[","].all() and differ.any():

@@ -65,10 +65,11 @@ def read(source: str, data: bytes, config: DataConfig, expected: Collection[str]
 def _check_header(source: str, header: _Record, above: list[_Record], names: set[str]) -> None:
     """Refuse to take a row of data for the header, which would lose it and all above it."""
     cells = [tidy(cell) for cell in header.cells if cell.strip()]
-    numbers = np.fmin(*([parse_number(cell, mark) for cell in cells] for mark in ".,"))
+    numbers = np.fmin.reduce([[parse_number(cell, mark) for cell in cells] for mark in ".,"])
     counts_up = len(cells) > 1 and (np.diff(numbers) == 1).all()  # As pandas names columns.
     unnamed = not (np.isnan(numbers).any() or counts_up or names.intersection(map(folded, cells)))
-    full = [x for x in above if len(x.cells) == len(header.cells) and x.filled >= header.filled > 2]
+    least = max(3, header.filled - 1)
+    full = [x for x in above if len(x.cells) == len(header.cells) and x.filled >= least]
     if unnamed or len(full) > 1:
         raise ConfigError(
             f"{source}, line {(full or [header])[0].line}: this looks like a row of data, but no "
