@@ -10,5 +10,5 @@ data:
 model:
   name: wals
   rank: 8
-  regularization: 10
+  regularization: 1
   unobserved_weight: 0

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxvars import checkpoint, creators, metrics, optim, recipes
+from jaxvars import checkpoint, creators, debug, export, metrics, optim, recipes
 from jaxvars._core.control_flow import cond, remat, vmap
 from jaxvars._core.declare import get_variable, variable
 from jaxvars._core.function import function
@@ -51,7 +51,9 @@ __all__ = [
     "collection",
     "cond",
     "creators",
+    "debug",
     "eval_step",
+    "export",
     "from_flax",
     "function",
     "get_replica_context",

@@ -34,10 +34,12 @@ class ArrayLike(Handle):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return int(np.prod(self.shape))
 
     def __jax_array__(self) -> jax.Array:
@@ -47,6 +49,7 @@ class ArrayLike(Handle):
         return np.array(to_host(self.read_value()), dtype)
 
     def tolist(self) -> Any:
+        """The value as Python numbers."""
         return to_host(self.read_value()).tolist()
 
     def __getattr__(self, attribute: str) -> Any:

@@ -41,6 +41,9 @@ class Context:
     #: Gives the variable that is read in place of another, or None. Both are then read-only.
     stand_in: Callable[[Any], Any] | None = None
 
+    #: Is given the spec and the indices of each scatter whose indices are traced.
+    on_indices: Callable[[Any, Any], None] | None = None
+
     #: The frame in which `init_scope` or an initial-value callable was entered.
     initializing: Frame | None = None
     #: Where `next_key` draws from inside an initial-value callable.
@@ -59,6 +62,7 @@ class Context:
             self.repeated_template,
             self.creators,
             self.stand_in,
+            self.on_indices,
             self.strategy,
             self.merging,
         )

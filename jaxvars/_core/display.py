@@ -62,6 +62,8 @@ def html_table(rows: Sequence[Row], copies: Callable[[Spec], Sequence[np.ndarray
             first = (
                 f'<details><summary style="display:list-item">{first}</summary>{details}</details>'
             )
+        else:  # In line with the names that have a triangle.
+            first = f"<span style=margin-left:1em>{first}</span>"
         style = "text-align:left;vertical-align:top;white-space:nowrap"
         return f"<tr>{''.join(f'<{tag} style={style}>{x}</{tag}>' for x in (first, *rest))}</tr>"
 
@@ -90,10 +92,14 @@ def small_copies(block: Block, array: Any, spec: Spec) -> Sequence[np.ndarray]:
 def _copies(values: Sequence[np.ndarray]) -> str:
     prefixes = [f"replica {i}: " for i in range(len(values))] if len(values) > 1 else [""]
     texts = [
-        prefix + np.array2string(np.asarray(x), 70, precision=4, threshold=64, prefix=prefix)
+        prefix
+        + np.array2string(
+            np.asarray(x), 70, precision=4, suppress_small=True, threshold=64, prefix=prefix
+        )
         for prefix, x in zip(prefixes, values, strict=False)
     ]
-    return "".join(f"<pre>{html.escape(text)}</pre>" for text in texts)
+    style = "font-family:monospace;white-space:pre"
+    return "".join(f"<pre style={style}>{html.escape(text)}</pre>" for text in texts)
 
 
 def _rest(rows: Sequence[Row], limit: int | None) -> list[str]:

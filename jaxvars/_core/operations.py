@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxvars._core import context
 from jaxvars._core.convert import as_array, convert, is_traced
 from jaxvars._core.spec import Spec
 
@@ -104,6 +105,8 @@ def row_indices(spec: Spec, indices: Any) -> jax.Array:
                 f"Index {outside[0]} is outside {spec.name!r}, which has {spec.shape[0]} rows. "
                 "Indices count from 0, and negative ones do not wrap."
             )
+    elif observe := context.current().on_indices:
+        observe(spec, array)
     return jnp.asarray(array, int)
 
 

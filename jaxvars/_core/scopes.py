@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 from jaxvars._core import context
@@ -15,6 +15,8 @@ from jaxvars._core.store import StoreFrame, current_frame
 
 P = ParamSpec("P")
 T = TypeVar("T")
+#: Selects variables by name: a scope prefix, a list of them, a predicate, or None for all.
+Match = str | Iterable[str] | Callable[[str], bool] | None
 
 _VALID_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.\-/>]*")
 
@@ -34,6 +36,16 @@ def full_name(prefix: str, name: str) -> str:
 def in_scope(name: str, scope: str) -> bool:
     """Whether `name` is `scope` or lies under it: "net/w" is in "net", and "network" is not."""
     return f"{name}/".startswith(scope.removesuffix("/") + "/")
+
+
+def matcher(match: Match) -> Callable[[str], bool]:
+    """A predicate on names."""
+    if match is None:
+        return lambda name: True
+    if callable(match):
+        return match
+    scopes = [match] if isinstance(match, str) else list(match)
+    return lambda name: any(in_scope(name, scope) for scope in scopes)
 
 
 def take_name(frame: Frame, name: str) -> str:

@@ -35,33 +35,41 @@ class Variable(ArrayLike):
 
     __slots__ = ("__weakref__", "_constraint", "_home", "_spec")
 
-    def __init__(self, spec: Spec, home: Home | None, constraint: Constraint | None = None) -> None:
+    def __init__(
+        self, spec: Spec, home: Home | None = None, constraint: Constraint | None = None
+    ) -> None:
         if not isinstance(spec, Spec):
             raise TypeError("Make a variable with `jv.variable(...)` or `jv.get_variable(...)`.")
         self._spec, self._home, self._constraint = spec, home, constraint
 
     @property
     def name(self) -> str:  # type: ignore[override]
+        """The full name, which is the variable's identity."""
         return self._spec.name
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The shape, which never changes."""
         return self._spec.shape
 
     @property
     def dtype(self) -> Any:
+        """The type of its elements."""
         return self._spec.dtype
 
     @property
     def trainable(self) -> bool:
+        """Whether gradients and optimizers reach it through this handle."""
         return self._spec.trainable
 
     @property
     def synchronization(self) -> Synchronization:
+        """When the replicas' copies are brought together."""
         return self._spec.synchronization
 
     @property
     def aggregation(self) -> Aggregation:
+        """How the replicas' values become one."""
         return self._spec.aggregation
 
     @property

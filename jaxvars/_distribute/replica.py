@@ -26,10 +26,12 @@ class ReplicaContext:
 
     @property
     def strategy(self) -> Strategy:
+        """The strategy that runs this replica."""
         return self._strategy
 
     @property
     def num_replicas_in_sync(self) -> int:
+        """The number of replicas, over all processes."""
         return self._strategy.num_replicas_in_sync
 
     @property

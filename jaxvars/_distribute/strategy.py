@@ -30,6 +30,7 @@ class Strategy:
 
     @property
     def num_replicas_in_sync(self) -> int:
+        """The number of replicas, over all processes."""
         return 1
 
     @property

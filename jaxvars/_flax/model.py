@@ -32,6 +32,7 @@ class FlaxModel(abc.ABC):
 
     @property
     def name(self) -> str:
+        """The prefix of its variables."""
         return self._name
 
     def __call__(self, *args: Any, method: Any = None, **kwargs: Any) -> Any:

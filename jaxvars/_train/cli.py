@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import io
 import json
 import logging
 import os
@@ -32,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown := [word for word in rest if word.startswith("-") or "overrides" not in arguments]:
         parser.error(f"unknown option {unknown[0]}. Set config keys as key=value.")
     arguments.overrides = [*getattr(arguments, "overrides", ()), *rest]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A label need not fit the locale's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Orbax logs each failure with a traceback, and then raises it.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     try:
@@ -93,7 +96,10 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.set_defaults(command=_evaluate)
     predict = commands.add_parser("predict", help="write a run's predictions for a file, as CSV")
     predict.set_defaults(command=_predict)
-    for command in (evaluate, predict):
+    export = commands.add_parser("export", help="save a run's model to use without its code")
+    export.set_defaults(command=_export)
+    export.add_argument("--out", type=_folder, metavar="DIR", help="by default, RUN/export")
+    for command in (evaluate, predict, export):
         command.add_argument("run", type=_folder, metavar="RUN", help="a run's folder")
     evaluate.add_argument("file", nargs="?", metavar="FILE", help="by default, the held-out rows")
     predict.add_argument("file", metavar="FILE", help="the rows, in any format that train reads")
@@ -146,6 +152,11 @@ def _predict(arguments: argparse.Namespace) -> None:
         sys.stdout.write(text)
     else:  # Without a BOM, Excel takes UTF-8 for a Windows encoding.
         out.write_text(text, encoding="utf-8" if text.isascii() else "utf-8-sig")
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    trained.export(arguments.run, out := arguments.out or arguments.run / "export")
+    print(f"Wrote {out}")
 
 
 def _presets(arguments: argparse.Namespace) -> None:

@@ -49,6 +49,7 @@ class Dataset:
 
     @property
     def batch_size(self) -> int:
+        """The rows of a step, over all replicas."""
         return self._batch_size
 
     def batches(

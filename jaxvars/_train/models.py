@@ -30,7 +30,7 @@ class Network(linen.Module):
         activate = getattr(linen, self.activation)
         for channels in self.channels:
             x = activate(_halved(linen.Conv(channels, (3, 3))(x)))
-        x = x.reshape(len(x), -1)
+        x = x.reshape(x.shape[0], -1)
         for width in self.hidden:
             x = activate(linen.Dense(width)(x))
             x = linen.Dropout(self.dropout, deterministic=not train)(x)
@@ -52,7 +52,7 @@ def make_model(config: ModelConfig, shape: Sequence[int], outputs: int) -> Model
         sizes = (channels, tuple(config.hidden), outputs)
         network = jv.from_flax(Network(*sizes, config.activation, config.dropout))
         shape = _image_shape(shape) if channels else shape
-        return lambda x, train: network(x.reshape(len(x), *shape), train)
+        return lambda x, train: network(x.reshape(x.shape[0], *shape), train)
     made = user_code.call("model.name", config.name, outputs, **config.options)
     if not callable(made):
         raise ConfigError(

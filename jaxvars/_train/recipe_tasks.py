@@ -6,14 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import jaxvars as jv
 from jaxvars._train.data.entries import EntryFeatures
 from jaxvars._train.data.labels import Quantity
 from jaxvars._train.data.preparing import Batch, Preprocessing
 from jaxvars._train.loop import Progress
-from jaxvars._train.schema import Config, ConfigError
+from jaxvars._train.schema import RECIPES, Config, ConfigError
 from jaxvars._train.task import RootMean, Task
 
 
@@ -30,82 +29,84 @@ class _StopWhenConverged:
 class _RecipeTask(Task):
     def __init__(self, config: Config, preprocessing: Preprocessing) -> None:
         self._preprocessing = preprocessing
+        keys = set(RECIPES[config.model.name].split())
         try:
-            self._recipe = self._make(config)
+            self._recipe = self._make(
+                config, config.model.model_dump(include=keys, exclude_none=True)
+            )
         except ValueError as error:
             raise ConfigError(f"model.{error}") from None
         self.hooks = [_StopWhenConverged(self._recipe)]
 
     @abc.abstractmethod
-    def _make(self, config: Config) -> Any: ...
+    def _make(self, config: Config, options: dict[str, Any]) -> Any: ...
 
     def step(self, batch: Batch, mask: jax.Array) -> jax.Array:
         return self._recipe.step(self._rows(batch.features), mask)
 
-    def outputs(self, features: Any) -> Any:
+    def _outputs(self, features: Any) -> Any:
         return self._recipe.predict(self._rows(features))
 
     def _rows(self, features: Any) -> jax.Array:
-        return self._preprocessing.features.on_device(features).reshape(len(features), -1)
+        return self._preprocessing.features.on_device(features).reshape(features.shape[0], -1)
 
 
 class Clustering(_RecipeTask):
-    def _make(self, config: Config) -> Any:
+    def _make(self, config: Config, options: dict[str, Any]) -> Any:
         self.metrics = [jv.metrics.Sum(name="inertia"), jv.metrics.Mean(name="loss")]
-        options = config.model.model_dump(include={"init", "starts", "distance", "tolerance"})
-        return jv.recipes.KMeans(config.model.k, mini_batch=config.batch_size != "all", **options)
+        return jv.recipes.KMeans(mini_batch=config.batch_size != "all", **options)
 
     def measure(self, batch: Batch, mask: jax.Array) -> None:
-        distances = self.outputs(batch.features)[1]
+        distances = self._outputs(batch.features)[1]
         for metric in self.metrics:
             metric.update(distances, mask)
 
-    def decode(self, outputs: Any) -> dict[str, np.ndarray]:
+    def predict(self, features: jax.Array) -> dict[str, jax.Array]:
+        outputs = self._outputs(features)
         return {"prediction": outputs[0], "distance": outputs[1]}
 
 
 class Mixture(_RecipeTask):
-    def _make(self, config: Config) -> Any:
+    def _make(self, config: Config, options: dict[str, Any]) -> Any:
         self.metrics = [jv.metrics.Mean(name="log_likelihood"), jv.metrics.Mean(name="loss")]
-        keys = {"covariance", "regularization", "tolerance"}
-        options = config.model.model_dump(include=keys, exclude_none=True)
-        return jv.recipes.GaussianMixture(config.model.k, **options)
+        return jv.recipes.GaussianMixture(**options)
 
     def measure(self, batch: Batch, mask: jax.Array) -> None:
-        log_likelihood = self.outputs(batch.features)[1]
+        log_likelihood = self._outputs(batch.features)[1]
         for metric, sign in zip(self.metrics, (1, -1), strict=True):
             metric.update(sign * log_likelihood, mask)
 
-    def decode(self, outputs: Any) -> dict[str, np.ndarray]:
+    def predict(self, features: jax.Array) -> dict[str, jax.Array]:
+        outputs = self._outputs(features)
         shares, log_likelihood = outputs
         chosen = {"prediction": shares.argmax(1), "probability": shares.max(1)}
         return {**chosen, "log_likelihood": log_likelihood}
 
 
 class Factorisation(_RecipeTask):
-    def _make(self, config: Config) -> Any:
+    def _make(self, config: Config, options: dict[str, Any]) -> Any:
         self.metrics = [RootMean(name="rmse"), jv.metrics.Mean(name="loss")]
-        features = self._preprocessing.features
+        features, target = self._preprocessing.features, self._preprocessing.target
         assert isinstance(features, EntryFeatures)
+        assert isinstance(target, Quantity)
+        self._target = target
         rows, columns = (len(ids.values) for ids in features.columns)
-        keys = {"regularization", "unobserved_weight", "row_weights", "column_weights", "tolerance"}
-        options = config.model.model_dump(include=keys, exclude_none=True)
-        return jv.recipes.WALS((rows, columns), config.model.rank, **options)
+        return jv.recipes.WALS((rows, columns), **options)
 
     def step(self, batch: Batch, mask: jax.Array) -> jax.Array:
         return self._recipe.step(*self._rows(batch.features).T, batch.labels, mask)
 
-    def outputs(self, features: Any) -> jax.Array:
+    def _outputs(self, features: Any) -> jax.Array:
         return self._recipe.predict(*self._rows(features).T)
 
     def measure(self, batch: Batch, mask: jax.Array) -> None:
-        squares = (self.outputs(batch.features) - jnp.asarray(batch.labels)) ** 2
-        for metric in self.metrics:
-            metric.update(squares, mask)
+        squares = (self._outputs(batch.features) - jnp.asarray(batch.labels)) ** 2
+        for metric, scale in zip(self.metrics, (self._target.scale, 1), strict=True):
+            metric.update(squares * scale**2, mask)
 
-    def decode(self, outputs: Any) -> dict[str, np.ndarray]:
-        assert isinstance(self._preprocessing.target, Quantity)
-        return self._preprocessing.target.decode(outputs[:, None])
+    def predict(self, features: jax.Array) -> dict[str, jax.Array]:
+        outputs = self._outputs(features)
+        return self._target.decode(outputs[:, None])
 
 
 TASKS: dict[str, Callable[[Config, Preprocessing], Task]] = {

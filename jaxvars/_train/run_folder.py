@@ -22,7 +22,12 @@ from jaxvars.checkpoint._processes import Team
 CONFIG, RESULT, PREPROCESSING = "config.resolved.yaml", "result.json", "preprocessing.json"
 #: What a run leaves. The user may have a folder of such a name, so a pattern tells a run's apart.
 _FILES = (CONFIG, CURVE, RESULT, PREPROCESSING, PICTURE)
-_FOLDERS = {CHECKPOINTS: f"ckpt-*/{MANIFEST}", BEST: MANIFEST, EVENTS: f"../{PREPROCESSING}"}
+_FOLDERS = {
+    CHECKPOINTS: f"ckpt-*/{MANIFEST}",
+    BEST: MANIFEST,
+    "export": "export.json",
+    EVENTS: f"../{PREPROCESSING}",
+}
 
 #: These may change while a run is under way.
 _FREE = frozenset(

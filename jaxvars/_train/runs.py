@@ -123,6 +123,8 @@ def _batches(config: Config, rows: Batch) -> Dataset:
     size = len(rows.features) if config.batch_size == "all" else config.batch_size
     if config.model.name in ("kmeans", "gmm") and config.model.k > min(size, len(rows.features)):
         raise ConfigError(f"model.k={config.model.k} is more than the rows in a batch. Lower it.")
+    if config.model.name == "kmeans":  # Or rows would repeat, and count twice in the loss.
+        size = min(size, len(rows.features))
     return Dataset(rows, size, seed=config.seed, shuffle=config.batch_size != "all")
 
 

@@ -23,7 +23,12 @@ class _Section(pydantic.BaseModel):
     )
 
 
-RECIPES = ("kmeans", "gmm", "wals")
+#: The keys of `model` that each recipe takes.
+RECIPES = {
+    "kmeans": "k starts init distance tolerance",
+    "gmm": "k covariance regularization tolerance",
+    "wals": "rank regularization unobserved_weight row_weights column_weights tolerance",
+}
 _REFERENCE = r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*"
 
 
@@ -177,12 +182,17 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield "eval.patience counts periodic evaluations, so it needs eval.every."
     if config.model.name in ("gmm", "wals") and config.batch_size != "all":
         yield f"model.name={config.model.name} needs every row in each step. Set batch_size=all."
-    if config.model.name in RECIPES:
-        for key in differences(Config(), config):
-            if key.startswith(
-                ("optimizer.", "precision", "average", "shard", "init.freeze", "model.step")
-            ):
-                yield f"{key} is for gradient descent, and model.name={config.model.name} has none."
+    own = RECIPES.get(config.model.name)
+    for key in differences(Config(), config):
+        section, _, field = key.partition(".")
+        if own is None:
+            unused = section == "model" and any(field in keys.split() for keys in RECIPES.values())
+        elif section == "model":
+            unused = field not in ("name", *own.split())
+        else:
+            unused = section in ("optimizer", "precision", "average", "shard") or field == "freeze"
+        if unused:
+            yield f"{key} does nothing for model.name={config.model.name}. Remove it."
     for name in ("data", "model", "optimizer"):
         section = getattr(config, name)
         if section.options and ":" not in section.name:

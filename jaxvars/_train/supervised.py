@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 import jaxvars as jv
@@ -70,7 +69,7 @@ class Supervised(Task):
         return loss
 
     def measure(self, batch: Batch, mask: jax.Array) -> None:
-        outputs, y = self.outputs(jnp.asarray(batch.features)), jnp.asarray(batch.labels)
+        outputs, y = self._outputs(jnp.asarray(batch.features)), jnp.asarray(batch.labels)
         if isinstance(self._target, Classes):
             self.metrics[0].update(y, outputs.argmax(-1), mask)
         else:
@@ -81,12 +80,12 @@ class Supervised(Task):
             r2.update(y, errors, mask)
         self.metrics[-1].update(self._losses(outputs, y), mask)
 
-    def outputs(self, features: jax.Array) -> jax.Array:
+    def _outputs(self, features: jax.Array) -> jax.Array:
         with self._creators(), self._average.scope() if self._average else contextlib.nullcontext():
             return self._call(self._inputs(features), train=False)
 
-    def decode(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
-        return self._target.decode(outputs)
+    def predict(self, features: jax.Array) -> dict[str, jax.Array]:
+        return self._target.decode(self._outputs(features))
 
     def can_evaluate(self) -> bool:
         return self._called
@@ -95,12 +94,12 @@ class Supervised(Task):
         return self._features.on_device(features).astype(self._config.precision)
 
     def _call(self, x: jax.Array, train: bool = True) -> jax.Array:
-        self._called, wanted = True, (len(x), self._target.outputs)
+        self._called, wanted = True, (x.shape[0], self._target.outputs)
         outputs = self._model(x, train)
         shape = getattr(outputs, "shape", None)
         if shape != wanted and (*(shape or ()), 1) != wanted:
             raise ConfigError(
-                f"The model must return an array of shape [rows, {wanted[1]}], but for {len(x)} "
+                f"The model must return an array of shape [rows, {wanted[1]}], but for {wanted[0]} "
                 f"rows of shape {list(x.shape[1:])} it returned {outputs!r:.80}."
             )
         return outputs.reshape(wanted).astype(jnp.float32)

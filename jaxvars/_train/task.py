@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 import jaxvars as jv
 from jaxvars._train.data.preparing import Batch
@@ -18,7 +17,7 @@ class RootMean(jv.metrics.Mean):
 
 
 class Task(abc.ABC):
-    """One model's steps. `step`, `measure` and `outputs` are written for one replica."""
+    """One model's steps. `step`, `measure` and `predict` are written for one replica."""
 
     #: What `measure` updates.
     metrics: Sequence[Any] = ()
@@ -32,11 +31,8 @@ class Task(abc.ABC):
     def measure(self, batch: Batch, mask: jax.Array) -> None: ...
 
     @abc.abstractmethod
-    def outputs(self, features: jax.Array) -> Any: ...
-
-    @abc.abstractmethod
-    def decode(self, outputs: Any) -> dict[str, np.ndarray]:
-        """The columns of a prediction, from the `outputs` for all rows."""
+    def predict(self, features: jax.Array) -> dict[str, jax.Array]:
+        """The columns of a prediction, for a batch of any size. A class is given by its number."""
 
     def can_evaluate(self) -> bool:
         """Whether training, once it has been traced, left a model to measure."""

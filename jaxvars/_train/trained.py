@@ -1,7 +1,8 @@
 """Using the model that a run has left."""
 
+import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,18 @@ import numpy as np
 import pydantic
 
 import jaxvars as jv
+from jaxvars._export import ASSETS, MANIFEST
 from jaxvars._train import config as configs
 from jaxvars._train import runs, user_code
 from jaxvars._train.data import files, sources
+from jaxvars._train.data.labels import Classes
 from jaxvars._train.data.preparing import Batch, Preprocessing, prepare_for
 from jaxvars._train.dataset import Dataset
 from jaxvars._train.listing import find_checkpoint
-from jaxvars._train.loop import BEST, CHECKPOINTS
+from jaxvars._train.loop import BEST
 from jaxvars._train.run_folder import CONFIG, PREPROCESSING
 from jaxvars._train.schema import ConfigError
+from jaxvars._train.task import Task
 
 PathLike = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Sequence[str]
@@ -32,78 +36,102 @@ def evaluate(run: PathLike, data: Any = None, overrides: Overrides = ()) -> dict
         data: A file, a data frame, a dict of arrays or `(x, y)`. By default, the held-out rows.
         overrides: Config keys to change, such as `data.decimal`.
     """
-    model = Trained(Path(run), overrides)
-    with user_code.importing_from(model.config.python_path):
-        if data is None:
-            rows = model.held_out()
-        else:
-            rows = model.preprocessing.encode(model.read(data), model.config.data)
-        return runs.evaluator(model.config, model.task, rows, jv.get_strategy())(model.state)
+    record = _Record(Path(run), overrides)
+    config = record.config
+    with record.model() as (task, state):
+        rows = (
+            record.held_out()
+            if data is None
+            else record.learnt.encode(record.read(data), config.data)
+        )
+        return runs.evaluator(config, task, rows, jv.get_strategy())(state)
 
 
 def predict(run: PathLike, data: Any, overrides: Overrides = ()) -> dict[str, np.ndarray]:
-    """`jaxvars predict` from Python: the column `prediction`, and for classes `probability`.
+    """`jaxvars predict` from Python: the column `prediction`, and others such as `probability`.
 
-    The arguments are those of `evaluate`, but `data` needs no labels, and may be one array.
+    The arguments are those of `evaluate`, but `run` may also be a run's export, and `data` needs no
+    labels and may be one array.
     """
-    model = Trained(Path(run), overrides)
-    features = model.preprocessing.features.encode(model.read(data), model.config.data)
-    batches = Dataset(features, min(len(features), model.config.eval.batch_size)).once()
-    apply = jax.jit(lambda state, x: model.forward.apply(state, x)[0])
-    with user_code.importing_from(model.config.python_path):
-        parts = [apply(model.state, x) for x, _ in batches]
-    return model.task.decode(jax.tree.map(lambda *x: np.concat(x)[: len(features)], *parts))
+    exported = jv.export.load(run) if Path(run, MANIFEST).exists() else None
+    record = _Record(Path(run) if exported is None else Path(run, ASSETS), overrides)
+    features = record.learnt.features.encode(record.read(data), record.config.data)
+    batches = Dataset(features, min(len(features), record.config.eval.batch_size)).once()
+    if exported is not None:
+        parts = [exported["predict"](x) for x, _ in batches]
+    else:
+        with record.model() as (task, state):
+            apply = jax.jit(lambda state, x: jv.transform(task.predict).apply(state, x)[0])
+            parts = [apply(state, x) for x, _ in batches]
+    names = sorted(parts[0], key=lambda name: name != "prediction")
+    columns = {name: np.concat([part[name] for part in parts])[: len(features)] for name in names}
+    if isinstance(record.learnt.target, Classes):
+        columns["prediction"] = np.array(record.learnt.target.names)[columns["prediction"]]
+    return columns
 
 
-class Trained:
-    """A run's config, preprocessing, task and weights."""
+def export(run: Path, out: Path) -> None:
+    """Export a run's model as the function `predict`, with its preprocessing and config."""
+    record = _Record(run)
+    with record.model() as (task, state):
+        assets = {name: run / name for name in (PREPROCESSING, CONFIG)}
+        jv.export.save(out, state, {"predict": (task.predict, record.example)}, assets=assets)
+
+
+class _Record:
+    """The config and the preprocessing in a run's folder."""
 
     def __init__(self, folder: Path, overrides: Overrides = ()) -> None:
         if not (folder / CONFIG).is_file():
             raise ConfigError(f"{folder} is not a run: it has no {CONFIG}. Pass a run's folder.")
         if not (folder / PREPROCESSING).is_file():
             raise ConfigError(f"The run in {folder} saved no model. Train it again.")
-        self.config = configs.load(folder / CONFIG, overrides)
+        self._folder, self.config = folder, configs.load(folder / CONFIG, overrides)
         try:
-            self.preprocessing = Preprocessing.model_validate_json(
-                (folder / PREPROCESSING).read_bytes()
-            )
+            self.learnt = Preprocessing.model_validate_json((folder / PREPROCESSING).read_bytes())
         except pydantic.ValidationError as error:
             raise ConfigError(
                 f"{folder / PREPROCESSING} is damaged, or from a later jaxvars: {error}"
             ) from None
-        self.example = np.zeros((1, *self.preprocessing.features.shape), np.float32)
+        features = self.learnt.features
+        self.example = np.zeros((1, *features.shape), "i4" if features.kind == "entries" else "f4")
+
+    @contextlib.contextmanager
+    def model(self) -> Iterator[tuple[Task, jv.State]]:
+        """The task and its trained state, while the user's modules can be imported."""
+
+        def check(skipped: jv.checkpoint.Skipped) -> None:
+            # Slots and counters are extra, and a model that draws no keys saved no stream.
+            missing = tuple(name for name in skipped.missing if not name.startswith("_"))
+            if problems := jv.checkpoint.Skipped(missing, (), skipped.misshapen):
+                raise ConfigError(
+                    f"The model is not the one that {self._folder} saved:\n{problems}"
+                )
+
         with user_code.importing_from(self.config.python_path):
-            self.task = runs.make_task(self.config, self.preprocessing)
-            self.forward = jv.transform(self.task.outputs)
-            self.state = self._restore(folder, self.forward.init(jax.random.key(0), self.example))
+            task = runs.make_task(self.config, self.learnt)
+            like = jv.transform(task.predict).init(jax.random.key(0), self.example)
+            if (path := find_checkpoint(self._folder, prefer_best=True)).name == BEST:
+                yield task, jv.checkpoint.restore(path, like, partial=check)
+            else:
+                yield task, jv.checkpoint.Manager(path.parent).restore(like, partial=check)
 
     def read(self, data: Any) -> files.Rows:
         config = self.config.data
         if not isinstance(data, str | os.PathLike):
-            label = config.label or next(iter(self.preprocessing.names), None)
+            label = config.label or next(iter(self.learnt.names), None)
             parts = sources.from_python("the data", data, label)
         else:
-            expected = [*self.preprocessing.names, *filter(None, [config.label])]
-            parts = files.read(Path(data), config, expected)
+            parts = files.read(
+                Path(data), config, [*self.learnt.names, *filter(None, [config.label])]
+            )
         return parts.main if parts.test is None else parts.test
 
     def held_out(self) -> Batch:
         data = prepare_for(self.config)
-        if data.preprocessing != self.preprocessing:
+        if data.preprocessing != self.learnt:
             raise ConfigError(
                 "The run's data has changed since it was trained, so its held-out rows are no "
                 "longer known. Pass the file to evaluate on."
             )
         return data.holdout or data.train
-
-    def _restore(self, folder: Path, like: jv.State) -> jv.State:
-        def check(skipped: jv.checkpoint.Skipped) -> None:
-            # Slots and counters are extra, and a model that draws no keys saved no stream.
-            missing = tuple(name for name in skipped.missing if not name.startswith("_"))
-            if problems := jv.checkpoint.Skipped(missing, (), skipped.misshapen):
-                raise ConfigError(f"The model is not the one that {folder} saved:\n{problems}")
-
-        if (path := find_checkpoint(folder, prefer_best=True)).name == BEST:
-            return jv.checkpoint.restore(path, like, partial=check)
-        return jv.checkpoint.Manager(folder / CHECKPOINTS).restore(like, partial=check)

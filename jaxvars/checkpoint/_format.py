@@ -10,7 +10,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -143,15 +143,20 @@ class Manifest:
 
     def verify(self) -> None:
         """Refuse a checkpoint of which any file is not as it was saved."""
-        paths = [self.folder / self.arrays / name for name in self.files]
-        for path, (size, _) in zip(paths, self.files.values(), strict=True):
-            if not path.is_file():
-                raise _corrupt(path, "is missing")
-            if path.stat().st_size != size:
-                raise _corrupt(path, f"has {path.stat().st_size} bytes, but was saved with {size}")
-        for path, found, saved in zip(paths, checksums(paths), self.files.values(), strict=True):
-            if found != saved:
-                raise _corrupt(path, "has changed since it was saved")
+        verify_files(self.folder / self.arrays, self.files)
+
+
+def verify_files(folder: Path, files: Mapping[str, list[int]]) -> None:
+    """Refuse any of `files` that lacks its size and checksum."""
+    paths = [folder / name for name in files]
+    for path, (size, _) in zip(paths, files.values(), strict=True):
+        if not path.is_file():
+            raise _corrupt(path, "is missing")
+        if path.stat().st_size != size:
+            raise _corrupt(path, f"has {path.stat().st_size} bytes, but was saved with {size}")
+    for path, found, saved in zip(paths, checksums(paths), files.values(), strict=True):
+        if found != saved:
+            raise _corrupt(path, "has changed since it was saved")
 
 
 def read_content(path: PathLike) -> dict[str, Any]:
@@ -196,7 +201,7 @@ def _seal(body: bytes) -> bytes:
 
 def _corrupt(path: Path, what: str) -> CorruptCheckpoint:
     return CorruptCheckpoint(
-        f"The checkpoint is damaged: {path} {what}. Use a copy of it, or an earlier checkpoint."
+        f"{path} {what}, so it cannot be used. Use a copy of it, or an earlier save."
     )
 
 

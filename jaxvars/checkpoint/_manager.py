@@ -72,6 +72,7 @@ class Manager:
 
     @property
     def directory(self) -> Path:
+        """The folder that holds the checkpoints."""
         return self._directory
 
     @property

@@ -8,10 +8,10 @@ from jaxvars._core.context import Creator
 from jaxvars._core.convert import wide
 from jaxvars._core.declare import library_variable
 from jaxvars._core.lookup import claim, collection, handle_for
-from jaxvars._core.scopes import full_name
+from jaxvars._core.scopes import Match, full_name, matcher
 from jaxvars._core.store import atomic, current_frame
 from jaxvars._core.variable import Variable
-from jaxvars.creators._support import Match, is_weight, matcher
+from jaxvars.creators._support import is_weight
 
 
 class MovingAverage:

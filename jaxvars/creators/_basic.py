@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxvars._core.context import Creator
 from jaxvars._core.declare import get_variable
 from jaxvars._core.modes import Synchronization
+from jaxvars._core.scopes import Match, matcher
 from jaxvars._core.store import current_frame
-from jaxvars.creators._support import Derived, Match, is_weight, matcher
+from jaxvars.creators._support import Derived, is_weight
 
 
 def observe(callback: Callable[[Any], Any]) -> Creator:

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 
 from jaxvars._core.context import Creator
 from jaxvars._core.declare import get_variable
+from jaxvars._core.scopes import Match, matcher
 from jaxvars._core.spec import is_bookkeeping
 from jaxvars._core.state import State
-from jaxvars.creators._support import Derived, Match, is_weight, matcher
+from jaxvars.creators._support import Derived, is_weight
 
 
 class LoRA:

@@ -1,25 +1,12 @@
-"""What several creators need: selecting by name, and values derived from variables."""
+"""What several creators need: telling weights apart, and values derived from variables."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 
 from jaxvars._core.arraylike import ArrayLike
-from jaxvars._core.scopes import in_scope
-
-Match = str | Iterable[str] | Callable[[str], bool] | None
-
-
-def matcher(match: Match) -> Callable[[str], bool]:
-    """A predicate on names."""
-    if match is None:
-        return lambda name: True
-    if callable(match):
-        return match
-    scopes = [match] if isinstance(match, str) else list(match)
-    return lambda name: any(in_scope(name, scope) for scope in scopes)
 
 
 def is_weight(kwargs: dict[str, Any]) -> bool:

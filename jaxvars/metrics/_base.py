@@ -4,7 +4,7 @@ import abc
 import inspect
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, overload
 
 import jax
@@ -31,6 +31,7 @@ class Streaming(abc.ABC):
 
     @property
     def name(self) -> str:
+        """The prefix of its variables."""
         return self._name
 
     @abc.abstractmethod
@@ -109,8 +110,13 @@ class Metric(Streaming):
     ('mean_absolute_error', 1.5)
     """
 
-    measure: Callable[..., dict[str, Any]]
-    compute: Callable[..., Any]
+    def measure(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """What a batch adds to each total, by name."""
+        raise NotImplementedError(f"{type(self).__name__} must define `measure`.")
+
+    def compute(self, *args: Any, **kwargs: Any) -> Any:
+        """The metric, from its totals."""
+        raise NotImplementedError(f"{type(self).__name__} must define `compute`.")
 
     def update(self, *args: Any, **kwargs: Any) -> None:
         """Add a batch: the metric's inputs, then optional `weights`. It needs no collective.

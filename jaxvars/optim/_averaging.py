@@ -18,7 +18,7 @@ class _Copies:
     _KINDS: tuple[str, ...] = ("centre",)
 
     def __init__(self, optimizer: jv.optim.Optimizer, period: int, name: str) -> None:
-        if not isinstance(period, int) or period < 1:
+        if not hasattr(period, "__index__") or period < 1:
             raise ValueError(f"The steps between exchanges must be at least 1, not {period!r}.")
         self._optimizer, self._period, self._name = optimizer.local(), period, name
 
@@ -31,7 +31,7 @@ class _Copies:
         return weight
 
     def centre(self, next_creator: Callable[..., Any], **kwargs: Any) -> Any:
-        """A creator for evaluation, under which each weight is its centre."""
+        """A creator for evaluation, under which each weight that is declared is its centre."""
         if not _is_weight(kwargs):
             return next_creator(**kwargs)
 
@@ -39,6 +39,10 @@ class _Copies:
             raise ValueError(f"{kwargs['name']!r} has no centre. Evaluate the state of training.")
 
         return self._beside(kwargs["name"], "centre", kwargs, untrained)
+
+    def centre_of(self, weight: jv.Variable) -> jv.Variable:
+        """The centre of a weight whose handle you hold."""
+        return {group[0].name: group[1] for group in self._groups()}[weight.name]
 
     def _beside(self, name: str, kind: str, like: Any, start: Callable[[], Any]) -> jv.Variable:
         return jv.get_variable(
@@ -55,7 +59,9 @@ class _Copies:
         kept = {variable.name: variable for variable in jv.collection("optimizer")}
         groups = [
             (weight, *(kept[f"{self._name}/{weight.name}/{kind}"] for kind in self._KINDS))
-            for weight in jv.collection("trainable")
+            for weight in {
+                v.name: v for v in (*jv.collection("trainable"), *jv.collection("global"))
+            }.values()
             if f"{self._name}/{weight.name}/centre" in kept
         ]
         if not groups:
@@ -80,7 +86,9 @@ class _Copies:
 
 
 def _is_weight(kwargs: Mapping[str, Any]) -> bool:
-    return bool(kwargs["trainable"]) and jnp.issubdtype(kwargs["dtype"], jnp.floating)
+    """Trainables, and statistics such as batch norm's, whose mean would cost a collective."""
+    averaged = kwargs["aggregation"] == "mean" and kwargs["synchronization"] != "on_read"
+    return bool(kwargs["trainable"] or averaged) and jnp.issubdtype(kwargs["dtype"], jnp.floating)
 
 
 class ModelAveraging(_Copies):
@@ -167,8 +175,13 @@ class ElasticAveraging(_Copies):
         ]
 
     def _rate(self) -> float:
-        default = 0.9 / (self._period * jv.get_strategy().num_replicas_in_sync)
-        return default if self._alpha is None else self._alpha
+        replicas = jv.get_strategy().num_replicas_in_sync
+        if (self._alpha or 0) * (replicas + 1) > 2:
+            raise ValueError(
+                f"With alpha={self._alpha}, the centre of {replicas} replica(s) would overshoot "
+                f"more at each exchange. Keep it below {2 / (replicas + 1):.3g}."
+            )
+        return 0.9 / (self._period * replicas) if self._alpha is None else self._alpha
 
     def _pull(self) -> Any:
         if self._rho is not None:

@@ -86,6 +86,7 @@ class Optimizer:
 
     @property
     def name(self) -> str:
+        """The prefix of its variables."""
         return self._name
 
     @property

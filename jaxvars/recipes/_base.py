@@ -22,6 +22,7 @@ class Recipe:
 
     @property
     def name(self) -> str:
+        """The prefix of its variables."""
         return self._name
 
     def converged(self, state: jv.State | None = None) -> jax.Array:
@@ -84,8 +85,11 @@ def checked_rows(x: Any, mask: Any = None) -> tuple[jax.Array, jax.Array]:
             f"{x.shape}. Reshape them to [rows, features]."
         )
     x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    weights = jnp.ones(len(x), x.dtype) if mask is None else jnp.asarray(mask, x.dtype)
-    return jnp.where(weights[:, None] > 0, x, 0), weights
+    weights = jnp.ones(x.shape[0], x.dtype) if mask is None else jnp.asarray(mask, x.dtype)
+    x = jnp.where(weights[:, None] > 0, x, 0)
+    if not isinstance(x, jax.core.Tracer) and not jnp.isfinite(x).all():
+        raise ValueError("Some rows hold NaN or infinity. Fill them in, or give them weight 0.")
+    return x, weights
 
 
 def check_counts(**counts: Any) -> None:

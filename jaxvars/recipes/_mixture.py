@@ -99,7 +99,8 @@ class GaussianMixture(Recipe):
     def _variables(self, x: jax.Array) -> list[jv.Variable]:
         k, features = self._k, x.shape[1]
         shapes = [(k,), (k, features), (k, features, features) if self._full else (k, features)]
-        starts = zip(_PARAMETERS, shapes, self._init or (0, 0, 0), strict=True)
+        unit = np.broadcast_to(np.eye(features) if self._full else 1.0, shapes[2])
+        starts = zip(_PARAMETERS, shapes, self._init or (1 / k, 0, unit), strict=True)
         return [self._variable(name, shape, x.dtype, start) for name, shape, start in starts]
 
     def _start(self, key: jax.Array, x: jax.Array, weights: jax.Array) -> tuple[jax.Array, ...]:
@@ -128,13 +129,14 @@ class GaussianMixture(Recipe):
         return sizes / sizes.sum(), means, (covariances + ridge).astype(x.dtype)
 
     def _density(self, x: jax.Array, mean: jax.Array, covariance: jax.Array) -> jax.Array:
-        deviations = jnp.sqrt(jnp.diag(covariance) if self._full else covariance)
+        variances = jnp.diag(covariance) if self._full else covariance
+        deviations = jnp.sqrt(jnp.maximum(variances, self._regularization))
         z, log_volume = (x - mean) / deviations, jnp.log(deviations).sum()
         if self._full:
             # Rounding can make a singular matrix indefinite, on which Cholesky gives NaN. The
             # eigenvalues of the correlations can be given a floor that suits any units.
             values, vectors = jnp.linalg.eigh(covariance / deviations / deviations[:, None])
-            values = jnp.maximum(values, 4 * jnp.finfo(x.dtype).eps * values[-1])
+            values = jnp.maximum(values, 4 * jnp.finfo(x.dtype).eps * jnp.maximum(values[-1], 1))
             z = jnp.dot(z, vectors, precision="highest") / jnp.sqrt(values)
             log_volume += jnp.log(values).sum() / 2
         return -((z**2).sum(1) + len(mean) * jnp.log(2 * jnp.pi)) / 2 - log_volume

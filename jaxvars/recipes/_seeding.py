@@ -22,7 +22,8 @@ def check_enough(x: jax.Array, k: int) -> None:
 
 def random_rows(key: jax.Array, x: jax.Array, weights: jax.Array, k: int) -> jax.Array:
     check_enough(x, k)
-    return x[lax.top_k(jax.random.gumbel(key, weights.shape) + jnp.log(weights), k)[1]]
+    chosen = lax.top_k(jax.random.gumbel(key, weights.shape) + jnp.log(weights), k)[1]
+    return x[jnp.where(weights[chosen] > 0, chosen, chosen[0])]  # There may be fewer than k.
 
 
 def plus_plus(key: jax.Array, x: jax.Array, weights: jax.Array, k: int) -> jax.Array:

@@ -70,7 +70,9 @@ class WALS(Recipe):
         if len({jnp.shape(x) for x in (rows, columns, values)}) != 1 or jnp.ndim(rows) != 1:
             raise ValueError("rows, columns and values must be vectors of one length.")
         for side, size, given in zip(_SIDES, self._shape, (rows, columns), strict=True):
-            known = np.asarray(0 if isinstance(given, jax.Array) or mask is not None else given)
+            known = np.asarray(
+                0 if isinstance(given, jax.core.Tracer) or mask is not None else given
+            )
             if ((known < 0) | (known >= size)).any():
                 raise IndexError(f"A {side} index is outside the matrix, of shape {self._shape}.")
         indices, counts = self._inside(rows, columns)
@@ -143,11 +145,13 @@ class WALS(Recipe):
         new = _conjugate_gradients(times, target)
         # If a badly conditioned row has not converged, it must at least not get worse.
         gain = _dots(old - new, times(old + new) - 2 * target)
-        return jnp.where(gain[:, None] >= 0, new, old)
+        return jnp.where(gain[:, None] < 0, old, new)
 
 
 def _conjugate_gradients(times: Callable[[jax.Array], jax.Array], target: jax.Array) -> jax.Array:
     """Solve one symmetric system for each row. From 0, a singular one gets its least solution."""
+    scale = jnp.abs(target).max(1, keepdims=True)  # Products of large values would overflow.
+    target = quotient(target, scale)
     enough = (10 * jnp.finfo(target.dtype).eps) ** 2 * _dots(target, target)
 
     def unfinished(carry: Any) -> jax.Array:
@@ -162,7 +166,9 @@ def _conjugate_gradients(times: Callable[[jax.Array], jax.Array], target: jax.Ar
         turn = jnp.where(length > 0, quotient(_dots(residual, residual), size)[:, None], 0)
         return steps + 1, x, residual, residual + turn * direction
 
-    return lax.while_loop(unfinished, improve, (0, jnp.zeros_like(target), target, target))[1]
+    return (
+        scale * lax.while_loop(unfinished, improve, (0, jnp.zeros_like(target), target, target))[1]
+    )
 
 
 def _dots(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -56,8 +56,12 @@ def test_model_averaging(run, every, momentum):
 def test_the_steps_between_exchanges_have_no_collective(strategy, kind):
     averaging = kind(optim.Adam(0.1), 5)
 
+    def loss(x, y):
+        jv.variable(0.0, name="mean", trainable=False, aggregation="mean").assign(x.mean())
+        return squared_error(x, y)
+
     def train(*batch):
-        strategy.run(averaging.minimize, (squared_error, *batch))
+        strategy.run(averaging.minimize, (loss, *batch))
 
     t, batch = jv.transform(jv.with_creator(train, averaging)), strategy.distribute_batch((X, Y))
     text = jax.jit(t.apply).lower(t.init(KEY, *batch), *batch).compile().as_text()

@@ -12,6 +12,7 @@ from sklearn.datasets import load_digits, load_wine
 from sklearn.preprocessing import normalize
 
 import jaxvars as jv
+from jaxvars._train.cli import main
 from jaxvars.recipes import WALS, GaussianMixture, KMeans
 from tests.command.commands import read, train
 
@@ -130,6 +131,21 @@ def test_wals_sweeps_match_numpy_and_never_raise_the_loss(
     assert (np.diff(losses) <= 0).all()
 
 
+def test_wals_works_at_any_scale():
+    rows, columns = np.indices((6, 5)).reshape(2, -1)
+    wals, values = WALS((6, 5), 1), (1.0 + rows) * (1 + columns) * 1e7
+    jv.function(wals.step)(rows, columns, values)
+    np.testing.assert_allclose(wals.predict(rows, columns), values, rtol=1e-3)
+
+
+@pytest.mark.parametrize("variances", [np.array([[1.0, 0], [1, 1]]), np.zeros((2, 2, 2))])
+def test_a_singular_start_gives_no_nan(variances):
+    kind = "full" if variances.ndim == 3 else "diagonal"
+    mixture = GaussianMixture(2, covariance=kind, init=([0.5, 0.5], np.eye(2), variances))
+    step = jv.function(mixture.step)
+    assert np.isfinite([step(WINE[:, :2]) for _ in range(3)]).all()
+
+
 def test_wals_memory_follows_the_entries_and_the_factors(run):
     size, entries, rank = 100_000, 2_000, 8
     batch = (*RNG.integers(0, size, (2, entries)), RNG.normal(size=entries))
@@ -157,7 +173,8 @@ def test_a_preset_clusters_a_users_table(tmp_path, preset):
         train(tmp_path / "run", f"data.path={path}", "model.k=2", "data.decimal=.", config=preset)
         == 0
     )
-    labels = jv.train.predict(tmp_path / "run", path)["prediction"]
+    assert main(["export", str(tmp_path / "run")]) == 0
+    labels = jv.train.predict(tmp_path / "run/export", path)["prediction"]
     assert labels.tolist() == [labels[0], 1 - labels[0]] * 20
 
 

@@ -136,7 +136,12 @@ def test_a_config_alone_trains_a_users_model(tmp_path, monkeypatch, model):
     result, curve = read(tmp_path / "run")
     assert (result["metrics"]["accuracy"] > 0.9, curve[0]["seen"]) == (True, 1)
     del sys.modules["mine"]
-    predicted = jv.train.predict(tmp_path / "run", np.array([[2, -1], [-1, 2], [2, -1]]))
+    predicted = jv.train.predict(tmp_path / "run", x := np.array([[2, -1], [-1, 2], [2, -1]]))
+    assert main(["export", str(tmp_path / "run")]) == 0
+    del sys.modules["mine"]
+    (tmp_path / "mine.py").unlink()
+    exported = jv.train.predict(tmp_path / "run/export", x)
+    assert exported["probability"] == pytest.approx(predicted["probability"], rel=1e-6)
     assert predicted["prediction"].tolist() == ["above", "below", "above"]
     assert predicted["probability"][0] == predicted["probability"][2]
 

@@ -47,6 +47,7 @@ def test_two_processes_train_and_save_as_one_does(strategy, tmp_path):
                 np.testing.assert_allclose(found[name], value, rtol=1e-4, err_msg=name)
 
     assert first["large"]
+    assert "'v' differs from replica 0's copy at step 1, on replica 2, 3" in first["drift"]
     assert first["copies"] == [1, 5, 21, 25]
     assert (first["store"]["start"], first["store"]["total"]) == ([1.0] * 9, 7)
     draws = strategy.run(lambda: jax.random.uniform(jv.next_key()))

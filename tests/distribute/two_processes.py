@@ -43,6 +43,15 @@ def main(process, folder):
         rows = np.arange(2**20 + 4, dtype=np.int32)  # More than one exchange carries.
         found["large"] = bool((np.asarray(jv.variable(rows + process, sharded=True)) == rows).all())
 
+    def drift(x):
+        strategy.run(lambda: jv.variable(0.0, name="v").assign(x))
+
+    t = jv.transform(jv.debug.check_mirrored(drift))
+    try:
+        jax.block_until_ready(jax.jit(t.apply)(t.init(key, 0.0), np.float32(process)))
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        found["drift"] = str(error).strip().splitlines()[-1]
+
     if process == 0:
         try:
             jv.checkpoint.save(f"{folder}/alone", state, timeout=0.5)

@@ -127,7 +127,10 @@ def _number(name: str, values: np.ndarray, scales: bool) -> Number:
 
 
 def _category(name: str, values: np.ndarray) -> Category | None:
-    counts = collections.Counter(values)
+    # "Red" and "red" are one category. Short codes, such as "a" and "A", may not be.
+    counts, spellings = collections.Counter[str](), dict[str, str]()
+    for value, count in collections.Counter(values).most_common():
+        counts[spellings.setdefault(value.casefold() if len(value) > 2 else value, value)] += count
     common = [value for value, count in counts.most_common(MAX_CATEGORIES) if count > 1]
     if not any(common):
         note(f"Column {name!r} is not used: it is empty, or no value of it occurs twice.")

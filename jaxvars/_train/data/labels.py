@@ -3,6 +3,7 @@
 import re
 from typing import Literal
 
+import jax
 import numpy as np
 import pydantic
 
@@ -109,10 +110,8 @@ class Classes(pydantic.BaseModel):
         )
         return numbers[codes]
 
-    def decode(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
-        odds = np.exp(outputs - outputs.max(1, keepdims=True))
-        names = np.array(self.names)[outputs.argmax(1)]
-        return {"prediction": names, "probability": 1 / odds.sum(1)}
+    def decode(self, outputs: jax.Array) -> dict[str, jax.Array]:
+        return {"prediction": outputs.argmax(1), "probability": jax.nn.softmax(outputs).max(1)}
 
 
 class Quantity(pydantic.BaseModel):
@@ -135,5 +134,5 @@ class Quantity(pydantic.BaseModel):
         labels.refuse(np.isnan(values := labels.numbers()), "is not a number.")
         return ((values - self.mean) / self.scale).astype(np.float32)
 
-    def decode(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
-        return {"prediction": outputs[:, 0].astype(float) * self.scale + self.mean}
+    def decode(self, outputs: jax.Array) -> dict[str, jax.Array]:
+        return {"prediction": outputs[:, 0] * self.scale + self.mean}

@@ -106,8 +106,15 @@ def _prepare_entries(config: DataConfig, *, centres: bool) -> Prepared:
     rows, labels = _labelled(table, config)
     features, values = EntryFeatures.learn(as_entries(rows), config), labels.numbers()
     train, held = _split(len(values), None, config) if test is None else (_ALL, None)
-    target = Quantity(mean=float(np.nanmean(values[train])) if centres else 0.0, scale=1.0)
+    mean = float(np.nanmean(values[train])) if centres else 0.0
+    target = Quantity(mean=mean, scale=float(np.sqrt(np.nanmean((values[train] - mean) ** 2))) or 1)
     whole = Batch(features.encode(rows, config), target.encode(labels))
+    firsts = np.unique(whole.features, axis=0, return_index=True)[1]
+    if not centres and len(again := np.setdiff1d(np.arange(len(values)), firsts)):
+        raise ConfigError(
+            f"{table.source}, {table.unit} {labels.table.places[again[0]]}: this row and column "
+            "have a value already. With an unobserved weight, each pair must appear once."
+        )
     return _parted(
         whole, (train, held), test, Preprocessing(features=features, target=target), config
     )

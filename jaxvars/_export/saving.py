@@ -1,0 +1,116 @@
+"""Writing an export."""
+
+import dataclasses
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxvars import checkpoint
+from jaxvars._core.layout import Layout
+from jaxvars._core.state import State, stored_value
+from jaxvars._core.store import Store
+from jaxvars._export import ASSETS, FUNCTIONS, MANIFEST, VERSION, WEIGHTS
+from jaxvars._export.tracing import export_function
+from jaxvars.checkpoint._format import PathLike, checksums, writable_path
+
+_NAME = re.compile(r"\w[\w.-]*")
+
+
+def save(
+    path: PathLike,
+    state: State | Store,
+    functions: Mapping[str, Sequence[Any]],
+    *,
+    assets: Mapping[str, PathLike] | None = None,
+    platforms: Sequence[str] | None = None,
+) -> None:
+    """Save functions in the folder `path`, with one copy of the variables that they read.
+
+    Args:
+        path: The folder. An earlier export there is replaced once this one is whole.
+        state: A state or a store, on any number of replicas.
+        functions: By name, `(fn, *example_arguments)`. `fn` is written for one replica, and only
+            reads. The first axis of every example array is the batch, of any size. A
+            `jax.ShapeDtypeStruct` is taken as it is, with any `jax.export.symbolic_shape`.
+        assets: Files to copy in, by the names that they are to have.
+        platforms: Such as `["cpu", "cuda"]`. By default, the CPU and the present backend.
+
+    >>> path, scale = getfixture("tmp_path") / "model", lambda x: x * jv.variable(2.0, name="w")
+    >>> state = jv.transform(scale).init(jax.random.key(0), 1.0)
+    >>> jv.export.save(path, state, {"scale": (scale, np.ones(1))})
+    >>> jv.export.load(path)["scale"](np.arange(3.0)).tolist()
+    [0.0, 2.0, 4.0]
+    """
+    path, assets = writable_path(path), dict(assets or {})
+    _check(path, functions, assets)
+    state = state.state if isinstance(state, Store) else state
+    specs = list(state._layout.specs.values())
+    platforms = platforms or list(dict.fromkeys(["cpu", jax.export.default_export_platform()]))
+    programs = {
+        name: export_function(fn, examples, specs, platforms)
+        for name, (fn, *examples) in functions.items()
+    }
+    weights = _on_one_device(state, {name for _, names in programs.values() for name in names})
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}-", dir=path.parent) as scratch:
+        checkpoint.save((draft := Path(scratch, "new")) / WEIGHTS, weights)
+        (draft / FUNCTIONS).mkdir()
+        (draft / ASSETS).mkdir()
+        for number, (program, _) in enumerate(programs.values()):
+            (draft / FUNCTIONS / str(number)).write_bytes(program)
+        for name, source in assets.items():
+            shutil.copyfile(source, draft / ASSETS / name)
+        files = [f"{kind}/{x}" for kind in (FUNCTIONS, ASSETS) for x in os.listdir(draft / kind)]
+        content = {
+            "format": "jaxvars export",
+            "version": VERSION,
+            "jax": jax.__version__,
+            "functions": {
+                name: {"file": f"{FUNCTIONS}/{number}", "weights": names}
+                for number, (name, (_, names)) in enumerate(programs.items())
+            },
+            "assets": list(assets),
+            "files": dict(
+                zip(files, checksums([draft / x for x in files], sync=True), strict=True)
+            ),
+        }
+        (draft / MANIFEST).write_text(json.dumps(content, indent=1))
+        if path.exists():
+            path.rename(Path(scratch, "old"))
+        draft.rename(path)
+
+
+def _check(path: Path, functions: Any, assets: Mapping[str, PathLike]) -> None:
+    if jax.process_count() > 1:
+        raise RuntimeError("Export from one process: save a checkpoint, and restore it there.")
+    pairs = functions.values() if isinstance(functions, Mapping) else ()
+    if not pairs or not all(isinstance(x, tuple | list) and x and callable(x[0]) for x in pairs):
+        raise TypeError(f"functions must be like {{'predict': (fn, x)}}, not {functions!r:.200}.")
+    for name in assets:
+        if not _NAME.fullmatch(name):
+            raise ValueError(
+                f"An asset needs a plain file name, like 'vocabulary.txt', not {name!r}."
+            )
+    if path.exists() and not (path.is_dir() and {x.name for x in path.iterdir()} <= _OURS):
+        raise FileExistsError(f"{path} holds more than an export. Choose a new folder.")
+    if path.exists() and any(path.iterdir()) and not (path / MANIFEST).exists():
+        raise FileExistsError(f"{path} exists, and is not an export. Choose a new folder.")
+
+
+_OURS = {MANIFEST, FUNCTIONS, ASSETS, WEIGHTS}
+
+
+def _on_one_device(state: State, names: set[str]) -> State:
+    specs = {
+        name: dataclasses.replace(state._spec(name), mesh=None, sharded=False) for name in names
+    }
+    layout = Layout(specs.values())
+    return State(layout, layout.pack(lambda name: stored_value(specs[name], state[name])))

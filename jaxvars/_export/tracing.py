@@ -1,0 +1,97 @@
+"""A function with variables, as a `jax.export` program of its weights and a batch of any size."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxvars._core import context
+from jaxvars._core.convert import canonical_dtype, is_key
+from jaxvars._core.frame import Frame
+from jaxvars._core.keys import STREAM
+from jaxvars._core.spec import Spec
+from jaxvars._core.staging import INITIAL, Staged, stage
+
+
+class _Declarations(Frame):
+    """Knows a state's variables as one device would have them, and holds no value."""
+
+    def __init__(self, specs: Iterable[Spec]) -> None:
+        super().__init__()
+        self._specs = {s.name: dataclasses.replace(s, mesh=None, sharded=False) for s in specs}
+
+    def find(self, name: str) -> Spec | None:
+        return self._specs.get(name)
+
+    def specs(self) -> Iterable[Spec]:
+        return self._specs.values()
+
+    def refuse_creation(self, name: str, *, unnamed: bool = False) -> None:
+        raise ValueError(f"The state has no variable {name!r}, so it cannot be exported.")
+
+    def _unused(self, *args: Any, **kwargs: Any) -> Any:
+        raise AssertionError("The function runs in a staging frame above this one.")
+
+    get = put = initial = create = _unused
+
+
+def export_function(
+    fn: Callable[..., Any], examples: Sequence[Any], specs: Sequence[Spec], platforms: Sequence[str]
+) -> tuple[bytes, list[str]]:
+    """The serialised program, and the names of the weights that it takes before its arguments."""
+    sizes = [n for x in jax.tree.leaves(examples) for n in getattr(x, "shape", ())]
+    scope = next((n.scope for n in sizes if jax.export.is_symbolic_dim(n)), None)
+    (batch,) = jax.export.symbolic_shape("batch", scope=scope)
+    is_leaf = lambda x: isinstance(x, list) and not any(map(_is_array, x))  # noqa: E731
+    args = jax.tree.map(lambda x: _any_batch(x, batch), tuple(examples), is_leaf=is_leaf)
+    found: list[Staged] = []
+
+    def trace(*args: Any) -> None:
+        why = "in an exported function, whose writes would be lost. Export one that only reads"
+        with context.scope("an export", context.Context()):
+            found.append(stage(_Declarations(specs), fn, args, read_only=why))
+
+    jax.eval_shape(trace, *args)
+    (staged,) = found
+    if ("mesh", None) in staged.frame.notes:
+        raise ValueError("An export runs on one device. Export the function that `run` is given.")
+    assert set(staged.writes) <= {STREAM}
+    keys = staged.main.keys
+    used = [staged.spec(key) for key in keys]
+
+    def program(weights: Sequence[jax.Array], *args: Any) -> Any:
+        values = (_wrapped(x, spec) for x, spec in zip(weights, used, strict=True))
+        return staged(dict(zip(keys, values, strict=True)), *args)[0]
+
+    exported = jax.export.export(jax.jit(program), platforms=platforms)(
+        [_stored(s) for s in used], *args
+    )
+    return bytes(exported.serialize()), [key.removesuffix(INITIAL) for key in keys]
+
+
+def _is_array(x: Any) -> bool:
+    return hasattr(x, "shape")
+
+
+def _any_batch(example: Any, batch: Any) -> jax.ShapeDtypeStruct:
+    """An array's first axis varies. A `ShapeDtypeStruct` is taken as it is."""
+    if isinstance(example, jax.ShapeDtypeStruct):
+        shape = list(example.shape)
+    else:
+        example = example if _is_array(example) else np.asarray(example)
+        shape = [batch, *example.shape[1:]] if example.ndim else []
+    return jax.ShapeDtypeStruct(shape, canonical_dtype(example.dtype))
+
+
+def _stored(spec: Spec) -> jax.ShapeDtypeStruct:
+    like = jax.ShapeDtypeStruct(spec.shape, spec.dtype)
+    return jax.eval_shape(jax.random.key_data, like) if is_key(spec.dtype) else like
+
+
+def _wrapped(data: jax.Array, spec: Spec) -> jax.Array:
+    if not is_key(spec.dtype):
+        return data
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(jnp.zeros((), spec.dtype)))

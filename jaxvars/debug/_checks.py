@@ -1,0 +1,160 @@
+"""Checks at run time. One that raises does so on every replica, so that none is left waiting."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from jaxvars._core import context
+from jaxvars._core.collectives import first_replica
+from jaxvars._core.errors import user_line
+from jaxvars._core.frame import Frame
+from jaxvars._core.keys import STREAM
+from jaxvars._core.modes import Synchronization
+from jaxvars._core.scopes import Match, matcher
+from jaxvars._core.spec import Spec
+from jaxvars._core.staging import stage
+from jaxvars._core.store import current_frame
+from jaxvars.debug._probes import Clock, P, Step, T, copies, replica_id, wrap
+
+
+def check_finite(fn: Callable[P, T], match: Match = None, *, step: Step = None) -> Callable[P, T]:
+    """Raise if a call of `fn` makes a variable NaN or infinite, naming the first that it wrote.
+
+    An element that was not finite before the call does not count. The error is JAX's
+    `JaxRuntimeError`, and its last line names the variable, the step and the replicas. The keywords
+    are those of `watch`.
+    """
+    matches, clock = matcher(match), Clock(step)
+
+    def around(frame: Frame, call: Callable[[], T]) -> T:
+        staged = stage(frame, call, keep_handles=True)
+        staged.create()
+        specs = [spec for spec in map(staged.spec, staged.writes) if matches(spec.name)]
+        specs = [spec for spec in specs if jnp.issubdtype(spec.dtype, jnp.inexact)]
+        before = [jnp.isfinite(copies(frame, spec)) for spec in specs]
+        out, writes = staged(staged.inputs())
+        staged.commit(writes)
+        spoilt = [
+            was & ~jnp.isfinite(copies(frame, s)) for s, was in zip(specs, before, strict=True)
+        ]
+        flags = [_from_all(frame, x.any(tuple(range(1, x.ndim)))) for x in spoilt]
+        _raise_for_first(frame, specs, flags, clock, FloatingPointError, "became NaN or infinite")
+        return out
+
+    return wrap(fn, around)
+
+
+def check_mirrored(fn: Callable[P, T], match: Match = None, *, step: Step = None) -> Callable[P, T]:
+    """Raise if, after a call of `fn`, a mirrored variable's bits are not replica 0's everywhere.
+
+    The trace-time check cannot see processes that pass different plain arguments, or faulty
+    hardware. This compares the devices' own copies. It raises as `check_finite` does.
+    """
+    matches, clock = matcher(match), Clock(step)
+
+    def around(frame: Frame, call: Callable[[], T]) -> T:
+        out = call()
+        frame.note("browsed", None, True)
+        specs = [spec for spec in frame.specs() if matches(spec.name) and _is_mirrored(frame, spec)]
+        flags = []
+        for spec in specs:
+            axis = frame.axis or (spec.mesh.axis_names[0] if spec.mesh else "")
+            compare: Any = functools.partial(_differs_from_first, axis=axis)
+            if frame.axis is None:
+                whole = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec()}
+                compare = jax.jit(jax.shard_map(compare, mesh=spec.mesh, check_vma=False, **whole))  # type: ignore[call-overload]
+            flags.append(compare(copies(frame, spec)))
+        _raise_for_first(frame, specs, flags, clock, ValueError, "differs from replica 0's copy")
+        return out
+
+    return wrap(fn, around)
+
+
+def check_indices(
+    fn: Callable[P, T], report: Callable[[str], object] | None = None
+) -> Callable[P, T]:
+    """Report each scatter in `fn` that drops a traced index because it is out of range.
+
+    The message names the variable, the index, the replica and the line. It goes to `report`, which
+    must not raise, or by default becomes a warning.
+
+    >>> v, found = jv.variable([0, 0], name="v"), []
+    >>> _ = jv.function(jv.debug.check_indices(v.scatter_add, found.append))(jnp.array([1, 2]), 1)
+    >>> found[0].split(" at ")[0]
+    "Index 2 is outside 'v', which has 2 rows, on replica 0"
+    """
+
+    def tell(spec: Spec, line: str, replica: Any, indices: Any) -> None:
+        indices = np.asarray(indices)
+        if (outside := indices[(indices < 0) | (indices >= spec.shape[0])]).size:
+            (report or functools.partial(warnings.warn, category=RuntimeWarning))(
+                f"Index {outside[0]} is outside {spec.name!r}, which has {spec.shape[0]} rows, on "
+                f"replica {replica} at {line}. The scatter dropped {outside.size} update(s)."
+            )
+
+    def observe(spec: Spec, indices: jax.Array) -> None:
+        send = functools.partial(tell, spec, user_line())
+        jax.debug.callback(send, replica_id(current_frame()), indices)
+
+    def around(frame: Frame, call: Callable[[], T]) -> T:
+        with context.scope("check_indices", on_indices=observe):
+            return call()
+
+    return wrap(fn, around)
+
+
+def _is_mirrored(frame: Frame, spec: Spec) -> bool:
+    one_value = spec.synchronization is not Synchronization.ON_READ and spec.name != STREAM
+    return one_value and spec.shard_axis is None and bool(frame.axis or spec.mesh)
+
+
+def _differs_from_first(value: jax.Array, axis: str) -> jax.Array:
+    """For each replica, whether its bits differ. So NaN equals NaN, and 0 differs from -0."""
+    if jnp.iscomplexobj(value):
+        value = jnp.stack([value.real, value.imag])
+    if jnp.issubdtype(value.dtype, jnp.floating):
+        value = lax.bitcast_convert_type(value, f"uint{8 * value.dtype.itemsize}")
+    return lax.all_gather((value != first_replica(value, axis)).any(), axis)
+
+
+def _from_all(frame: Frame, flags: jax.Array) -> jax.Array:
+    return flags if frame.axis is None else lax.all_gather(flags, frame.axis, tiled=True)
+
+
+def _raise_for_first(
+    frame: Frame,
+    specs: Sequence[Spec],
+    flags: Sequence[jax.Array],
+    clock: Clock,
+    kind: type[Exception],
+    problem: str,
+) -> None:
+    """Raise on the host for the first variable with a flag set. It has one, or one per replica."""
+
+    def check(sent: Any, replica: Any, flags: Sequence[Any]) -> None:
+        number = clock.number(sent, replica)
+        for spec, found in zip(specs, map(np.asarray, flags), strict=True):
+            if found.any():
+                some = f"replica {', '.join(map(str, np.flatnonzero(found)))}"
+                where = "every replica" if found.all() and spec.replicas > 1 else some
+                raise kind(f"{spec.name!r} {problem} at step {number}, on {where}.")
+
+    arguments = (clock.read(), replica_id(frame), flags)
+    mesh = next((spec.mesh for spec in specs if spec.mesh is not None), None)
+    if frame.axis is not None or mesh is None or not mesh.is_multi_process:
+        jax.debug.callback(check, *arguments)
+        return
+
+    def on_each(sent: Any, _: Any, flags: Any) -> None:  # Or only the first process would hear.
+        jax.debug.callback(check, sent, lax.axis_index(mesh.axis_names[0]), flags)
+
+    jax.shard_map(on_each, mesh=mesh, in_specs=PartitionSpec(), out_specs=None, check_vma=False)(
+        *arguments
+    )
