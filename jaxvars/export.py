@@ -1,6 +1,6 @@
 """Saving inference functions with their weights, to run without the model's code."""
 
-from jaxvars._export.loading import Exported, load
+from jaxvars._export.loading import Export, load
 from jaxvars._export.saving import save
 
-__all__ = ["Exported", "load", "save"]
+__all__ = ["Export", "load", "save"]

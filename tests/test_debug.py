@@ -69,12 +69,26 @@ def test_the_first_variable_to_become_nan_is_named_and_the_store_is_kept(strateg
     assert store.state["own"] == 10
 
 
+def test_the_order_of_writes_decides_and_checking_nothing_is_refused(strategy):
+    def spoil():
+        z = jv.variable(0.0, name="z").assign(jnp.nan)
+        jv.variable(0.0, name="a").assign(2 * z)
+
+    with pytest.raises(FAILURE, match="'z' became NaN or infinite at step 1, on every replica"):
+        jv.debug.check_finite(strategy.run)(spoil)
+    with pytest.raises(ValueError, match="no variable matches 'nope'"):
+        jv.debug.check_mirrored(strategy.run, "nope")(spoil)
+    t = jv.transform(spoil)
+    with pytest.raises(TypeError, match="cannot see inside `apply`"):
+        jv.debug.check_indices(t.apply)(t.init(KEY))
+
+
 def test_a_dropped_index_is_reported_with_its_replica(wrapped):
     def scatter(index):
         jv.variable([0, 0, 0], name="v", aggregation="sum").scatter_add(index, 1)
 
     found = []
-    run = wrapped(scatter, lambda fn: jv.debug.check_indices(fn, found.append))
+    run = wrapped(scatter, lambda fn: jv.debug.check_indices(fn, report=found.append))
     run(np.array([0, 3, 2, 2]))
     assert run.state["v"].tolist() == [1, 0, 2]
     jax.effects_barrier()

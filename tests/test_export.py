@@ -74,6 +74,12 @@ def test_what_cannot_be_exported_or_loaded_says_why(store, strategy, tmp_path):
     assert f([[1], [2]]).tolist() == [[2], [4]]
     with pytest.raises(ValueError, match=r"takes float32\[2,batch\], not float64\[1, 3\]"):
         f(x)
+    (path / "assets/mine.txt").touch()
+    with pytest.raises(FileExistsError):
+        jv.export.save(path, store, {"f": (lambda x: w * x, x)})
+    jv.export.save(tmp_path / "bytes", store, {"f": (lambda x: w * x, np.ones(1, np.uint8))})
+    with pytest.raises(OverflowError, match="300 does not fit"):
+        jv.export.load(tmp_path / "bytes")["f"]([300])
     (path / "functions/0").write_bytes(b"")
     with pytest.raises(jv.checkpoint.CorruptCheckpoint, match="functions/0"):
         jv.export.load(path)

@@ -28,8 +28,10 @@ HANDED = (
     jv.Variable,
     jv.PerReplica,
     jv.checkpoint.Deferred,
-    jv.export.Exported,
+    jv.export.Export,
 )
+HANDED += (jv.train.Progress, jv.checkpoint.Skipped)
+PROTOCOLS = ("__call__", "__enter__", "__getitem__", "__iter__", "__len__")
 
 
 def exports(module=jv, prefix="jv"):
@@ -78,6 +80,10 @@ def facts():
     found = {*config_facts(Config().model_dump()), *(f"preset {name}" for name in presets())}
     for name, value in public_objects():
         found.update([name, *signature_facts(name, value)])
+        if inspect.isclass(value) and not issubclass(value, enum.Enum | Exception):
+            fields = [field for field in getattr(value, "__dataclass_fields__", ()) if field != "_"]
+            protocols = [x for x in PROTOCOLS if any(x in vars(base) for base in value.__mro__)]
+            found.update(f"{name}.{member}" for member in (*fields, *protocols))
     (commands,) = (x for x in _parser()._actions if isinstance(x, argparse._SubParsersAction))
     for command, parser in commands.choices.items():
         for action in parser._actions:

@@ -90,7 +90,7 @@ def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
 
     (outputs, own), shared = _shard_map(mesh, step, (staged.main.consts, values, operands))
     own = {name: _from_parts(x, blocks[name]) if name in blocks else x for name, x in own.items()}
-    staged.commit({**own, **shared})
+    staged.commit({name: own[name] if name in own else shared[name] for name in kept})
     return staged.skeleton.fill([PerReplica(output) for output in outputs])
 
 

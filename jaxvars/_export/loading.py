@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars import checkpoint
+from jaxvars._core.convert import convert
 from jaxvars._core.errors import did_you_mean
 from jaxvars._export import ASSETS, MANIFEST, VERSION, WEIGHTS
 from jaxvars.checkpoint._format import CorruptCheckpoint, LaterFormat, PathLike, verify_files
 
 
-class Exported(Mapping[str, Callable[..., Any]]):
+class Export(Mapping[str, Callable[..., Any]]):
     """The functions of an export, by name. They share its weights, on the default device."""
 
     def __init__(
@@ -40,10 +41,10 @@ class Exported(Mapping[str, Callable[..., Any]]):
         return len(self._functions)
 
     def __repr__(self) -> str:
-        return f"Exported(functions={list(self)}, assets={list(self._assets)})"
+        return f"Export(functions={list(self)}, assets={list(self._assets)})"
 
 
-def load(path: PathLike) -> Exported:
+def load(path: PathLike) -> Export:
     """An export's functions. They need neither the model's code nor a strategy.
 
     A damaged file raises `jv.checkpoint.CorruptCheckpoint`, with its path.
@@ -54,6 +55,8 @@ def load(path: PathLike) -> Exported:
     try:
         content = json.loads((folder / MANIFEST).read_bytes())
         later = content["version"] > VERSION
+        if not later:
+            files, entries, assets = content["files"], content["functions"], content["assets"]
     except (ValueError, LookupError, TypeError):
         raise CorruptCheckpoint(
             f"The export is damaged: {folder / MANIFEST} is unreadable."
@@ -63,13 +66,13 @@ def load(path: PathLike) -> Exported:
             f"{folder} has format version {content['version']}, but this jaxvars reads versions up "
             f"to {VERSION}. Upgrade jaxvars."
         )
-    verify_files(folder, content["files"])
+    verify_files(folder, files)
     weights = jax.device_put(checkpoint.load(folder / WEIGHTS))
     functions = {
         name: _function(name, folder / entry["file"], [weights[x] for x in entry["weights"]])
-        for name, entry in content["functions"].items()
+        for name, entry in entries.items()
     }
-    return Exported(functions, {name: folder / ASSETS / name for name in content["assets"]})
+    return Export(functions, {name: folder / ASSETS / name for name in assets})
 
 
 def _function(name: str, file: Path, weights: list[jax.Array]) -> Callable[..., Any]:
@@ -87,6 +90,8 @@ def _function(name: str, file: Path, weights: list[jax.Array]) -> Callable[..., 
             raise ValueError(
                 f"{name!r} takes {like.str_short()}, not {array.dtype}{list(array.shape)}."
             )
+        if like.dtype == bool or jnp.issubdtype(like.dtype, jnp.integer):
+            return convert(array, like.dtype, name, cast=True)  # Refuses what would wrap.
         return jnp.asarray(array, like.dtype)
 
     def call(*args: Any) -> Any:

@@ -48,9 +48,12 @@ def save(
     >>> jv.export.load(path)["scale"](np.arange(3.0)).tolist()
     [0.0, 2.0, 4.0]
     """
-    path, assets = writable_path(path), dict(assets or {})
+    path, assets = writable_path(path).resolve(), dict(assets or {})
     _check(path, functions, assets)
     state = state.state if isinstance(state, Store) else state
+    if not isinstance(state, State):
+        raise TypeError(f"An export is made of a State or a Store, not a {type(state).__name__}.")
+    platforms = [platforms] if isinstance(platforms, str) else platforms
     specs = list(state._layout.specs.values())
     platforms = platforms or list(dict.fromkeys(["cpu", jax.export.default_export_platform()]))
     programs = {
@@ -99,13 +102,18 @@ def _check(path: Path, functions: Any, assets: Mapping[str, PathLike]) -> None:
             raise ValueError(
                 f"An asset needs a plain file name, like 'vocabulary.txt', not {name!r}."
             )
-    if path.exists() and not (path.is_dir() and {x.name for x in path.iterdir()} <= _OURS):
+    if path.exists() and not _is_replaceable(path):
         raise FileExistsError(f"{path} holds more than an export. Choose a new folder.")
-    if path.exists() and any(path.iterdir()) and not (path / MANIFEST).exists():
-        raise FileExistsError(f"{path} exists, and is not an export. Choose a new folder.")
 
 
-_OURS = {MANIFEST, FUNCTIONS, ASSETS, WEIGHTS}
+def _is_replaceable(path: Path) -> bool:
+    """Whether `path` is an empty folder, or holds only what its manifest lists."""
+    try:
+        listed = json.loads((path / MANIFEST).read_bytes())["files"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return path.is_dir() and not any(path.iterdir())
+    files = (x.relative_to(path) for x in path.rglob("*") if x.is_file())
+    return all(x.as_posix() in listed or x.parts[0] in (MANIFEST, WEIGHTS) for x in files)
 
 
 def _on_one_device(state: State, names: set[str]) -> State:

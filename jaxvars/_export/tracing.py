@@ -47,6 +47,12 @@ def export_function(
     (batch,) = jax.export.symbolic_shape("batch", scope=scope)
     is_leaf = lambda x: isinstance(x, list) and not any(map(_is_array, x))  # noqa: E731
     args = jax.tree.map(lambda x: _any_batch(x, batch), tuple(examples), is_leaf=is_leaf)
+    arrays = [x for x in jax.tree.leaves(examples) if isinstance(x, jax.Array | np.ndarray)]
+    if len(rows := {len(x) for x in arrays if x.ndim}) > 1:
+        raise ValueError(
+            f"The example arrays have {sorted(rows)} rows, but all are to share one batch size. "
+            "Give a `jax.ShapeDtypeStruct` for one that is not a batch."
+        )
     found: list[Staged] = []
 
     def trace(*args: Any) -> None:

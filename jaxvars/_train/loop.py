@@ -76,6 +76,7 @@ class Evaluation:
 
     evaluate: Callable[[jv.State], Mapping[str, float]]
     every: int | None = None
+    _: dataclasses.KW_ONLY
     metric: str = "loss"
     mode: str = "min"
     patience: int | None = None

@@ -143,7 +143,7 @@ def _evaluation(config: Config, task: Task, rows: Batch, strategy: Strategy) -> 
         return measure(state) if task.can_evaluate() else {}
 
     mode = "max" if plan.metric in _MAXIMISED else "min"
-    return Evaluation(evaluate, plan.every, plan.metric, mode, plan.patience, plan.keep_best)
+    return Evaluation(evaluate, mode=mode, **plan.model_dump(exclude={"batch_size"}))
 
 
 def _describe(data: Prepared) -> str:

@@ -82,6 +82,8 @@ class _Record:
     """The config and the preprocessing in a run's folder."""
 
     def __init__(self, folder: Path, overrides: Overrides = ()) -> None:
+        if (folder / MANIFEST).exists():
+            raise ConfigError(f"{folder} is an export, which can only predict. Pass the run.")
         if not (folder / CONFIG).is_file():
             raise ConfigError(f"{folder} is not a run: it has no {CONFIG}. Pass a run's folder.")
         if not (folder / PREPROCESSING).is_file():

@@ -54,7 +54,7 @@ class Manager:
     def __init__(
         self,
         directory: PathLike,
-        max_to_keep: int | None = 5,
+        max_to_keep: int | None = 3,
         *,
         background: bool = False,
         timeout: float = 60.0,

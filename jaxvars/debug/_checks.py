@@ -17,11 +17,11 @@ from jaxvars._core.errors import user_line
 from jaxvars._core.frame import Frame
 from jaxvars._core.keys import STREAM
 from jaxvars._core.modes import Synchronization
-from jaxvars._core.scopes import Match, matcher
+from jaxvars._core.scopes import Match
 from jaxvars._core.spec import Spec
 from jaxvars._core.staging import stage
 from jaxvars._core.store import current_frame
-from jaxvars.debug._probes import Clock, P, Step, T, copies, replica_id, wrap
+from jaxvars.debug._probes import Clock, P, Step, T, copies, replica_id, selected, wrap
 
 
 def check_finite(fn: Callable[P, T], match: Match = None, *, step: Step = None) -> Callable[P, T]:
@@ -31,12 +31,13 @@ def check_finite(fn: Callable[P, T], match: Match = None, *, step: Step = None) 
     `JaxRuntimeError`, and its last line names the variable, the step and the replicas. The keywords
     are those of `watch`.
     """
-    matches, clock = matcher(match), Clock(step)
+    clock = Clock(step)
 
     def around(frame: Frame, call: Callable[[], T]) -> T:
         staged = stage(frame, call, keep_handles=True)
         staged.create()
-        specs = [spec for spec in map(staged.spec, staged.writes) if matches(spec.name)]
+        names = {spec.name for spec in selected(frame, match)}
+        specs = [staged.spec(name) for name in staged.writes if name in names]
         specs = [spec for spec in specs if jnp.issubdtype(spec.dtype, jnp.inexact)]
         before = [jnp.isfinite(copies(frame, spec)) for spec in specs]
         out, writes = staged(staged.inputs())
@@ -57,12 +58,11 @@ def check_mirrored(fn: Callable[P, T], match: Match = None, *, step: Step = None
     The trace-time check cannot see processes that pass different plain arguments, or faulty
     hardware. This compares the devices' own copies. It raises as `check_finite` does.
     """
-    matches, clock = matcher(match), Clock(step)
+    clock = Clock(step)
 
     def around(frame: Frame, call: Callable[[], T]) -> T:
         out = call()
-        frame.note("browsed", None, True)
-        specs = [spec for spec in frame.specs() if matches(spec.name) and _is_mirrored(frame, spec)]
+        specs = [spec for spec in selected(frame, match) if _is_mirrored(frame, spec)]
         flags = []
         for spec in specs:
             axis = frame.axis or (spec.mesh.axis_names[0] if spec.mesh else "")
@@ -78,7 +78,7 @@ def check_mirrored(fn: Callable[P, T], match: Match = None, *, step: Step = None
 
 
 def check_indices(
-    fn: Callable[P, T], report: Callable[[str], object] | None = None
+    fn: Callable[P, T], *, report: Callable[[str], object] | None = None
 ) -> Callable[P, T]:
     """Report each scatter in `fn` that drops a traced index because it is out of range.
 
@@ -86,7 +86,8 @@ def check_indices(
     must not raise, or by default becomes a warning.
 
     >>> v, found = jv.variable([0, 0], name="v"), []
-    >>> _ = jv.function(jv.debug.check_indices(v.scatter_add, found.append))(jnp.array([1, 2]), 1)
+    >>> checked = jv.debug.check_indices(v.scatter_add, report=found.append)
+    >>> _ = jv.function(checked)(jnp.arange(3), 1)
     >>> found[0].split(" at ")[0]
     "Index 2 is outside 'v', which has 2 rows, on replica 0"
     """

@@ -38,6 +38,10 @@ def diff(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, str]:
 def _plain(values: Mapping[str, Any]) -> dict[str, np.ndarray]:
     if isinstance(values, State):
         return values.to_dict()
+    if not isinstance(values, Mapping):
+        raise TypeError(
+            f"`diff` compares states or dicts, such as `store.state`, not {type(values)}."
+        )
     return {name: _array(value) for name, value in values.items()}
 
 
@@ -49,13 +53,15 @@ def _array(value: Any) -> np.ndarray:
 def _change(old: np.ndarray, new: np.ndarray) -> str:
     if (old.shape, old.dtype) != (new.shape, new.dtype):
         return f"was {old.dtype}{list(old.shape)}, is {new.dtype}{list(new.shape)}"
-    wide = complex if np.iscomplexobj(old) else float
     with np.errstate(invalid="ignore", over="ignore"):
         differs = (old != new) & ((old == old) | (new == new))
         if not differs.any():
             return ""
-        largest = np.abs(new[differs].astype(wide) - old[differs].astype(wide)).max()
-    return f"{differs.sum():,} of {old.size:,} elements changed, by up to {largest:.3g}"
+        wide = complex if np.iscomplexobj(old) else np.longdouble
+        sizes = np.abs(new[differs].astype(wide) - old[differs].astype(wide)).astype(float)
+    text, finite = f"{differs.sum():,} of {old.size:,} elements changed", np.isfinite(sizes)
+    text += f", by up to {sizes[finite].max():.3g}" if finite.any() else ""
+    return text if finite.all() else f"{text}; {(~finite).sum():,} to or from NaN or infinity"
 
 
 def _change_of_copies(name: str, *sides: Mapping[str, Any]) -> str:

@@ -11,8 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxvars._core.convert import is_key
+from jaxvars._core.errors import did_you_mean
 from jaxvars._core.frame import Frame
+from jaxvars._core.scopes import Match, matcher
 from jaxvars._core.spec import Spec
+from jaxvars._core.state import State
 from jaxvars._core.store import atomic, current_frame
 from jaxvars._core.variable import Variable
 
@@ -28,9 +31,24 @@ def wrap(fn: Callable[P, T], around: Callable[[Frame, Callable[[], T]], T]) -> C
 
     @functools.wraps(fn)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        if args and isinstance(args[0], State):
+            raise TypeError(
+                "A jv.debug wrapper cannot see inside `apply`. Wrap the function that is given to "
+                "`jv.transform` or to `strategy.run`."
+            )
         return atomic(lambda: around(current_frame(), lambda: fn(*args, **kwargs)))
 
     return wrapped
+
+
+def selected(frame: Frame, match: Match) -> list[Spec]:
+    """The variables that `match` selects. Checking none would pass unnoticed, so that raises."""
+    frame.note("browsed", None, True)
+    matches = matcher(match)
+    if specs := [spec for spec in frame.specs() if matches(spec.name)]:
+        return specs
+    hint = did_you_mean(match, (spec.name for spec in frame.specs()))
+    raise ValueError(f"There is nothing to look at: no variable matches {match!r}.{hint}")
 
 
 def copies(frame: Frame, spec: Spec) -> jax.Array:

@@ -10,20 +10,20 @@ import jax
 import numpy as np
 
 from jaxvars._core.frame import Frame
-from jaxvars._core.scopes import Match, matcher
-from jaxvars.debug._probes import Clock, P, Step, T, copies, replica_id, wrap
+from jaxvars._core.scopes import Match
+from jaxvars.debug._probes import Clock, P, Step, T, copies, replica_id, selected, wrap
 
 
 def watch(
-    fn: Callable[P, T], folder: str | os.PathLike[str], match: Match = None, *, step: Step = None
+    fn: Callable[P, T], directory: str | os.PathLike[str], match: Match = None, *, step: Step = None
 ) -> Callable[P, T]:
-    """After each call of `fn`, write the matching variables to `folder/step-<n>/replica-<r>.npz`.
+    """After each call of `fn`, write variables to `<directory>/step-<n>/replica-<r>.npz`.
 
     The files may lag behind a `jit(apply)`: call `jax.effects_barrier()` before reading them.
 
     Args:
         fn: The step.
-        folder: It is made if need be. A step's files replace any earlier ones of its number.
+        directory: It is made if need be. A step's files replace any earlier ones of its number.
         match: Which variables. By default, all.
         step: A variable, or a function, that numbers the step. By default, calls count from 1.
 
@@ -32,7 +32,7 @@ def watch(
     >>> int(np.load(folder / "step-000001/replica-0.npz")["count"])
     5
     """
-    folder, matches, clock = Path(folder).absolute(), matcher(match), Clock(step)
+    folder, clock = Path(directory).absolute(), Clock(step)
 
     def dump(replicas: int, sent: Any, first: Any, values: Mapping[str, Any]) -> None:
         target = Path(folder, f"step-{clock.number(sent, first):06d}")
@@ -43,10 +43,7 @@ def watch(
 
     def around(frame: Frame, call: Callable[[], T]) -> T:
         out = call()
-        frame.note("browsed", None, True)
-        specs = [spec for spec in frame.specs() if matches(spec.name)]
-        if not specs:
-            raise ValueError(f"There is nothing to watch: no variable matches {match!r}.")
+        specs = selected(frame, match)
         replicas = 1 if frame.axis else max(spec.replicas for spec in specs)
         values = {spec.name: copies(frame, spec) for spec in specs}
         jax.debug.callback(lambda *x: dump(replicas, *x), clock.read(), replica_id(frame), values)
