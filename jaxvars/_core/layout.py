@@ -44,15 +44,15 @@ class Layout:
     def __repr__(self) -> str:
         return f"Layout({', '.join(self.specs)})"
 
-    def pack(self, stored: Callable[[str], Any], *, new: bool = False) -> list[jax.Array]:
-        """Arrays, on their devices, that hold copies of the variables' stored values."""
-        return [assemble(block, stored, self.mesh, new=new) for block in self.blocks]
+    def pack(self, stored: Callable[[str], Any]) -> list[jax.Array]:
+        """New arrays, on their devices, that hold each variable's stored value."""
+        return [assemble(block, stored, self.mesh) for block in self.blocks]
 
 
-def assemble(block: Block, stored: Callable[[str], Any], mesh: Mesh | None, *, new: bool) -> Any:
-    """A block's array. If the values are `new`, processes may disagree, and the first decides."""
+def assemble(block: Block, stored: Callable[[str], Any], mesh: Mesh | None) -> jax.Array:
+    """A block's array. Where processes disagree on the values, the first decides."""
     array = block.join([stored(name) for name in block.index])
-    return place(from_first_process(array, block.mesh or mesh) if new else array, block, mesh)
+    return place(from_first_process(array, block.mesh or mesh), block, mesh)
 
 
 def mesh_of(blocks: Iterable[Block]) -> Mesh | None:

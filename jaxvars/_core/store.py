@@ -161,7 +161,7 @@ class StoreFrame(Frame):
 
 
 def _new_arrays(specs: Iterable[Spec], stored: dict[str, Any]) -> dict[Block, jax.Array]:
-    return {b: assemble(b, stored.__getitem__, None, new=True) for b in plan_blocks(specs)}
+    return {b: assemble(b, stored.__getitem__, None) for b in plan_blocks(specs)}
 
 
 _DEFAULT = StoreFrame(seed=0)
@@ -208,9 +208,7 @@ class Store(Tabulated):
         frame = self._frame
         with frame.lock:
             layout = Layout(frame.known.values())
-            return State(
-                layout, layout.pack(lambda name: frame.export(name, frame.known[name]), new=True)
-            )
+            return State(layout, layout.pack(lambda name: frame.export(name, frame.known[name])))
 
     def clear(self) -> None:
         """Forget every variable and name. Handles made so far stop working."""

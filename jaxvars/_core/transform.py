@@ -238,7 +238,7 @@ class _InitFrame(Frame):
                     self._specs[name] = dataclasses.replace(spec, mesh=mesh)
         owners = (spec.mesh for spec in self._specs.values() if spec.mesh is not None)
         layout = Layout(self._specs.values(), mesh or next(owners, None) or self._mesh or fallback)
-        return State(layout, layout.pack(self._take, new=True))
+        return State(layout, layout.pack(self._take))
 
     def _take(self, name: str) -> jax.Array:
         # Each value is let go once it is copied, so that the whole state is never held twice.

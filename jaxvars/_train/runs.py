@@ -113,8 +113,10 @@ def phrase(metrics: Mapping[str, float]) -> str:
 @contextlib.contextmanager
 def _preloading() -> Iterator[None]:
     """Import what the end of a run needs, while the first steps compile on another core."""
+    # tensorboardX comes first, or two threads could be halfway through protobuf's modules at once.
+    modules = "tensorboardX orbax.checkpoint matplotlib.figure matplotlib.backends.backend_agg"
     with ThreadPoolExecutor(1) as pool:
-        for module in ("orbax.checkpoint", "matplotlib.figure", "matplotlib.backends.backend_agg"):
+        for module in modules.split():
             pool.submit(importlib.import_module, module)
         yield
 
