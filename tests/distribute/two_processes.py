@@ -73,3 +73,5 @@ if __name__ == "__main__":
     options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
     jax.distributed.initialize(address, 2, process, **options)
     main(process, sys.argv[3])
+    # At exit JAX raises the failed check's error again, and so never gets to this.
+    jax.distributed.shutdown()
