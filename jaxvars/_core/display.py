@@ -131,14 +131,14 @@ class Tabulated:
 
     __slots__ = ()
 
-    def _contents(self) -> Mapping[Block, Any]:
+    def _by_block(self) -> Mapping[Block, Any]:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}\n{text_table(_rows(self._contents()), SHOWN)}"
+        return f"{type(self).__name__}\n{text_table(_rows(self._by_block()), SHOWN)}"
 
     def _repr_html_(self) -> str:
-        arrays = self._contents()
+        arrays = self._by_block()
         places = {name: block for block in arrays for name in block.index}
         return html_table(
             _rows(arrays),

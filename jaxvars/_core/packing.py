@@ -186,9 +186,8 @@ def plan_blocks(specs: Iterable[Spec]) -> list[Block]:
             spec.trainable,
             spec.slot and spec.slot[0],
         )
-        groups.setdefault(family if is_small(spec) and not spec.sharded else spec.name, []).append(
-            spec
-        )
+        packs = is_small(spec) and not spec.sharded
+        groups.setdefault(family if packs else spec.name, []).append(spec)
     return [Block(group) for group in groups.values()]
 
 

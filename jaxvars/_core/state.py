@@ -66,9 +66,6 @@ class State(Tabulated, Mapping[str, jax.Array]):
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
-    def _contents(self) -> Mapping[Block, Any]:
-        return self._by_block()
-
     def components(self, name: str) -> tuple[jax.Array, ...]:
         """Each replica's copy of a variable."""
         spec, stored = self._spec(name), self._stored(name)
@@ -137,9 +134,8 @@ def plain_value(spec: Spec, stored: np.ndarray) -> np.ndarray:
     """A copy of a stored value, as `to_dict` gives it. A PRNG key's is its data."""
     if not spec.per_replica or spec.aggregation is Aggregation.NONE:
         return np.array(stored)
-    if is_key(
-        spec.dtype
-    ):  # Its one aggregation takes the first copy, and its data has an axis more.
+    if is_key(spec.dtype):
+        # Its one aggregation takes the first copy, and its data has an axis more.
         return np.take(stored, 0, stored.ndim - 1 - len(spec.stored_shape))
     return np.array(rules.aggregate(spec, stored))  # type: ignore[arg-type]
 

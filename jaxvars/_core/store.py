@@ -214,7 +214,7 @@ class Store(Tabulated):
         """Forget every variable and name. Handles made so far stop working."""
         self._frame.clear()
 
-    def _contents(self) -> dict[Block, jax.Array]:
+    def _by_block(self) -> dict[Block, jax.Array]:
         with self._frame.lock:
             return dict(self._frame.arrays)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxvars import checkpoint
+from jaxvars import _export, checkpoint
 from jaxvars._train import config as configs
 from jaxvars._train.data.preparing import Preprocessing
 from jaxvars._train.journal import CURVE, EVENTS, PICTURE, write_whole
@@ -25,7 +25,7 @@ _FILES = (CONFIG, CURVE, RESULT, PREPROCESSING, PICTURE)
 _FOLDERS = {
     CHECKPOINTS: f"ckpt-*/{MANIFEST}",
     BEST: MANIFEST,
-    "export": "export.json",
+    "export": _export.MANIFEST,
     EVENTS: f"../{PREPROCESSING}",
 }
 
@@ -50,10 +50,7 @@ def opened(
             learnt = preprocessing.model_dump_json(indent=1)
             notice = _make_way(folder, config, learnt)
             write_whole(folder / PREPROCESSING, learnt)
-            write_whole(
-                folder / CONFIG,
-                configs.as_yaml(config),
-            )
+            write_whole(folder / CONFIG, configs.as_yaml(config))
         except ConfigError as error:
             return {"refusal": str(error)}
         except OSError as error:
@@ -119,9 +116,8 @@ def _resumes(folder: Path, config: Config, learnt: str) -> bool:
             "Choose another folder with --out, or undo the change."
         )
     # Without periodic checkpoints, a changed command on a finished run asks for a new one.
-    finished = (folder / RESULT).exists() and step == json.loads((folder / RESULT).read_bytes())[
-        "step"
-    ]
+    result = folder / RESULT
+    finished = result.exists() and step == json.loads(result.read_bytes())["step"]
     return not binding and bool(periodic or not changes or not finished)
 
 

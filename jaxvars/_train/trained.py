@@ -23,8 +23,8 @@ from jaxvars._train.loop import BEST
 from jaxvars._train.run_folder import CONFIG, PREPROCESSING
 from jaxvars._train.schema import ConfigError
 from jaxvars._train.task import Task
+from jaxvars.checkpoint._format import PathLike
 
-PathLike = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Sequence[str]
 
 

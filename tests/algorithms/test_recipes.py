@@ -190,6 +190,13 @@ def test_the_wals_preset_completes_a_users_table(tmp_path):
     assert predicted == pytest.approx([matrix[4, 5], matrix.mean()], abs=0.1)
 
 
+def test_a_repeated_pair_is_refused_with_an_unobserved_weight(tmp_path, capsys):
+    (path := tmp_path / "clicks.csv").write_text("user,page,count\na,x,1\nb,x,2\na,x,3\n")
+    options = [f"data.path={path}", "model.unobserved_weight=1", "data.holdout=0"]
+    assert train(tmp_path / "run", *options, config="wals") == 2
+    assert "line 4: this row and column have a value already" in capsys.readouterr().err
+
+
 def test_the_algorithms_use_the_public_api_alone():
     package = pathlib.Path(jv.__file__).parent
     optimizers = [package / f"optim/_{name}.py" for name in ("averaging", "games", "shampoo")]

@@ -109,15 +109,20 @@ def _prepare_entries(config: DataConfig, *, centres: bool) -> Prepared:
     mean = float(np.nanmean(values[train])) if centres else 0.0
     target = Quantity(mean=mean, scale=float(np.sqrt(np.nanmean((values[train] - mean) ** 2))) or 1)
     whole = Batch(features.encode(rows, config), target.encode(labels))
-    firsts = np.unique(whole.features, axis=0, return_index=True)[1]
-    if not centres and len(again := np.setdiff1d(np.arange(len(values)), firsts)):
-        raise ConfigError(
-            f"{table.source}, {table.unit} {labels.table.places[again[0]]}: this row and column "
-            "have a value already. With an unobserved weight, each pair must appear once."
-        )
+    if not centres:
+        _check_pairs_differ(whole.features, labels.table)
     return _parted(
         whole, (train, held), test, Preprocessing(features=features, target=target), config
     )
+
+
+def _check_pairs_differ(pairs: np.ndarray, table: Table) -> None:
+    firsts = np.unique(pairs, axis=0, return_index=True)[1]
+    if len(again := np.setdiff1d(np.arange(len(pairs)), firsts)):
+        raise ConfigError(
+            f"{table.source}, {table.unit} {table.places[again[0]]}: this row and column have a "
+            "value already. With an unobserved weight, each pair must appear once."
+        )
 
 
 def _parted(
