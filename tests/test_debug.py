@@ -21,8 +21,9 @@ def no_error_left_behind():
     yield
     with contextlib.suppress(*FAILURE):
         jax.effects_barrier()
-    # A step that succeeds replaces what is kept for its devices.
-    mirrored(4).run(lambda: jax.debug.callback(lambda: None))
+    # A step that succeeds replaces what is kept for its devices. In JAX 0.10 it needs an output.
+    mirrored(4).run(lambda: (jax.debug.callback(lambda: None), jnp.ones(())))
+    jax.effects_barrier()
 
 
 def step(x):
