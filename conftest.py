@@ -1,5 +1,7 @@
 """Set-up shared by the tests and the docstring examples."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,18 +11,39 @@ import pytest
 import jaxvars as jv
 from jaxvars._core import packing
 
-# Real collectives need several devices, which only the CPU backend always has.
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 4)
-
 
 def pytest_addoption(parser):
     parser.addoption("--no-packing", action="store_true", help="give each variable its own array")
+    parser.addoption(
+        "--accelerator",
+        action="store_true",
+        help="run on this machine's GPUs or TPUs, and skip tests that need more than it has",
+    )
 
 
 def pytest_configure(config):
     if config.getoption("--no-packing"):
         packing.LIMIT = -1
+    if not config.getoption("--accelerator"):
+        # Real collectives need several devices, which only the CPU backend always has.
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", 4)
+        return
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share the device.
+    # The expected values are float32's. By default, an accelerator multiplies with fewer bits.
+    jax.config.update("jax_default_matmul_precision", "highest")
+    if jax.default_backend() == "cpu":
+        raise pytest.UsageError("--accelerator was given, but JAX finds no GPU or TPU.")
+
+
+def pytest_report_header():
+    return f"JAX {jax.__version__} on {jax.device_count()} x {jax.devices()[0].device_kind}"
+
+
+def pytest_runtest_setup(item):
+    examples = item.dtest.docstring if isinstance(item, pytest.DoctestItem) else ""
+    if "jax.devices()[:2]" in examples and jax.device_count() < 2:
+        pytest.skip("needs 2 devices")
 
 
 @pytest.fixture(autouse=True)

@@ -19,8 +19,15 @@ def table(name):
     return [pytest.param(case, id=case["id"]) for case in json.loads(text)["cases"]]
 
 
+def devices(count):
+    """That many devices. Under `--accelerator` there may be fewer, and the test is then skipped."""
+    if jax.device_count() < count:
+        pytest.skip(f"needs {count} devices")
+    return jax.devices()[:count]
+
+
 def mirrored(replicas):
-    return jv.MirroredStrategy(jax.devices()[:replicas])
+    return jv.MirroredStrategy(devices(replicas))
 
 
 def as_lists(values):

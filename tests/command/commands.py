@@ -7,11 +7,13 @@ import subprocess
 import sys
 
 from jaxvars._train.cli import main
+from tests.helpers import devices
 
 ENVIRONMENT = {**os.environ, "JAX_PLATFORMS": "cpu"}
 
 
 def train(out, *overrides, config="digits"):
+    devices(int(dict(str(x).partition("=")[::2] for x in overrides).get("replicas", 1)))
     return main(["train", str(config), *map(str, overrides), "--out", str(out)])
 
 

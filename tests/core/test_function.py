@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxvars as jv
-from tests.helpers import Runner, compilations
+from tests.helpers import Runner, compilations, devices
 
 
 def test_variables_may_be_created_on_the_first_call():
@@ -50,7 +50,7 @@ def test_assigning_a_sharded_array_does_not_recompile():
     w = jv.variable(jnp.zeros(4))
     double = jv.function(lambda: 2 * w)
     double()
-    split = NamedSharding(Mesh(np.array(jax.devices()), ("x",)), PartitionSpec("x"))
+    split = NamedSharding(Mesh(np.array(devices(4)), ("x",)), PartitionSpec("x"))
     w.assign(jax.device_put(jnp.arange(4.0), split))
     with compilations() as compiled:
         out = double()
@@ -116,7 +116,7 @@ def test_an_unhashable_argument_is_explained():
 
 @pytest.mark.parametrize("mode", ["function", "jit"])
 def test_a_step_that_assigns_a_sharded_argument_compiles_once(mode, store):
-    split = NamedSharding(Mesh(np.array(jax.devices()), ("x",)), PartitionSpec("x"))
+    split = NamedSharding(Mesh(np.array(devices(4)), ("x",)), PartitionSpec("x"))
     x = jax.device_put(jnp.arange(4.0), split)
     step = Runner(mode, lambda x: jv.variable(np.zeros(4), name="w").assign_add(x), store)
     step(x)

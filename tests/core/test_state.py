@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxvars as jv
-from tests.helpers import KEY, compilations
+from tests.helpers import KEY, compilations, devices
 
 
 @jv.transform
@@ -108,7 +108,7 @@ def test_variables_from_one_array_survive_donation():
 
 @pytest.mark.parametrize("replicas", [None, 1, 4])
 def test_one_compilation_through_init_replace_and_reset(replicas):
-    strategy = jv.MirroredStrategy(jax.devices()[:replicas]) if replicas else jv.get_strategy()
+    strategy = jv.MirroredStrategy(devices(replicas)) if replicas else jv.get_strategy()
     mean = jv.metrics.Mean()
 
     def step(x):
@@ -121,9 +121,7 @@ def test_one_compilation_through_init_replace_and_reset(replicas):
     state = apply(t.init(KEY, x), x)[1]
     for change in (
         lambda state: state,
-        lambda state: state.replace(
-            {"a": 3.0, "b": jax.device_put(jnp.ones(5000), jax.devices()[3])}
-        ),
+        lambda state: state.replace({"a": 3.0, "b": jax.device_put(jnp.ones(5000), devices(4)[3])}),
         mean.reset,
         lambda state: t.init_from(state, KEY, x),
         lambda state: t.init_from(state.to_dict(), KEY, x),

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import jaxvars as jv
-from tests.helpers import KEY
+from tests.helpers import KEY, devices
 
 X = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
 MASK = np.array([1, 1, 1, 0, 0, 0, 1, 1], bool)
@@ -27,7 +27,7 @@ def under_pmap(apply):
 
 
 def under_shard_map(check_vma):
-    mesh = Mesh(np.array(jax.devices()), ("batch",))
+    mesh = Mesh(np.array(devices(4)), ("batch",))
     specs = {"in_specs": (P(), P("batch"), P("batch")), "out_specs": (P("batch"), P())}
     return lambda apply: jax.jit(jax.shard_map(apply, mesh=mesh, check_vma=check_vma, **specs))
 
@@ -87,6 +87,6 @@ def test_control_flow_and_equal_results_pass_the_type_check_of_shard_map():
         total, _ = jv.scan(lambda carry, _: (carry + w, None), 0.0, length=3)
         return jv.cond(w > 0, lambda: total, lambda: jnp.zeros(()))
 
-    t, mesh = jv.transform(step, axis_name="batch"), Mesh(np.array(jax.devices()), ("batch",))
+    t, mesh = jv.transform(step, axis_name="batch"), Mesh(np.array(devices(4)), ("batch",))
     apply = jax.jit(jax.shard_map(t.apply, mesh=mesh, in_specs=P(), out_specs=P()))
     assert apply(t.init(KEY))[0] == 6
