@@ -3,6 +3,8 @@
 import contextlib
 from typing import Any
 
+import jax.numpy as jnp
+
 from jaxvars._core import context
 from jaxvars._core.context import Creator
 from jaxvars._core.convert import wide
@@ -52,10 +54,17 @@ class MovingAverage:
             )
         return made
 
-    def update(self) -> None:
-        """Move each shadow by `1 - decay` of the way to its variable."""
+    def update(self, num_updates: Any = None) -> None:
+        """Move each shadow by `1 - decay` of the way to its variable.
+
+        Given `num_updates`, such as `optimizer.iterations`, the decay is at most
+        `(1 + num_updates) / (10 + num_updates)`, so that the initial value is soon forgotten.
+        """
 
         def move() -> None:
+            share: Any = 1 - self._decay
+            if num_updates is not None:
+                share = jnp.maximum(share, 9 / (10 + jnp.asarray(num_updates, float)))
             shadows = [v for v in collection("moving_average") if v.name.startswith(self._prefix)]
             if not shadows:
                 raise ValueError(
@@ -64,7 +73,7 @@ class MovingAverage:
                 )
             for shadow in shadows:
                 variable = handle_for(shadow.name.removeprefix(self._prefix))
-                shadow.assign(shadow + (1 - self._decay) * (variable - shadow))
+                shadow.assign(shadow + jnp.asarray(share, shadow.dtype) * (variable - shadow))
 
         atomic(move)
 

@@ -139,3 +139,16 @@ def test_creators_inside_share_see_one_variable():
     state = jv.transform(net).init(KEY, X)
     assert [v.name for v in seen] == ["encoder/w", "encoder/b", "decoder/b"]
     assert [name for name in state if "lora" in name] == ["encoder/w/lora_a", "encoder/w/lora_b"]
+
+
+def test_a_moving_average_given_the_count_soon_forgets_its_start():
+    average, expected = jv.creators.MovingAverage(0.6), 100.0
+    with jv.variable_creator_scope(average):
+        w = jv.variable(expected, name="w")
+    for count in range(1, 20):
+        w.assign(float(count))
+        average.update(count)
+        decay = min(0.6, (1 + count) / (10 + count))
+        expected = decay * expected + (1 - decay) * count
+        with average.scope():
+            assert float(w) == pytest.approx(expected, rel=1e-5)
