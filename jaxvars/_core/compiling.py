@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxvars._core.convert import is_key
-from jaxvars._core.program import all_equations
+from jaxvars._core.walk import all_equations
 
 _CAPACITY = 256
 _compiled: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()

@@ -1,10 +1,13 @@
 """Turning what users pass into arrays of a variable's dtype, without silent truncation."""
 
+import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jaxvars._core.errors import library_depth
 
 _KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
@@ -21,9 +24,53 @@ def canonical_dtype(dtype: Any) -> Any:
     return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
 
 
+def is_half(dtype: Any) -> bool:
+    """Whether `dtype` is a float of fewer than 32 bits."""
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+
+
 def wide(dtype: Any) -> Any:
     """At least float32. In half precision, sums overflow and small increments vanish."""
-    return jnp.promote_types(dtype, jnp.float32)
+    return jnp.dtype(jnp.float32) if is_half(jnp.dtype(dtype)) else jnp.promote_types(dtype, "f4")
+
+
+def widened(array: Any) -> Any:
+    """`array` as float32 if it is in half precision, and otherwise as it is."""
+    return array.astype(jnp.float32) if is_half(array.dtype) else array
+
+
+def as_floats(value: Any) -> jax.Array:
+    """`value` as floats of at least 32 bits. A host integer is converted before it could wrap."""
+    if hasattr(value, "__jax_array__") or any(map(is_traced, jax.tree.leaves(value))):
+        value = jnp.asarray(value)
+    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    return jnp.asarray(array.astype(canonical_dtype(wide(array.dtype))))
+
+
+def check_fits(value: Any) -> Any:
+    """`value`, unless it is 64-bit NumPy data that JAX would spoil by keeping only 32 bits."""
+    if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "iuf":
+        return value
+    dtype = canonical_dtype(value.dtype)
+    if dtype == value.dtype or not value.size:
+        return value
+    fix = "or turn on 64-bit dtypes with `jax.config.update('jax_enable_x64', True)`"
+    limits: Any = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    for end in (value.min(), value.max()):
+        if dtype.kind != "f" and not limits.min <= end <= limits.max:
+            raise OverflowError(
+                f"JAX would take this {value.dtype} data as {dtype}, and {end} does not fit in "
+                f"one. Renumber the values, convert them with `.astype(...)`, {fix}."
+            )
+        if dtype.kind == "f" and float(limits.max) < abs(end) < np.inf:
+            message = f"{end} does not fit in a {dtype}, and becomes infinite. Rescale it, {fix}."
+            warnings.warn(message, RuntimeWarning, stacklevel=library_depth())
+    return value
+
+
+def to_jax(value: Any) -> jax.Array:
+    """`jnp.asarray`, after `check_fits`."""
+    return jnp.asarray(check_fits(value))
 
 
 def as_array(value: Any, name: str) -> jax.Array | np.ndarray:
@@ -36,11 +83,13 @@ def as_array(value: Any, name: str) -> jax.Array | np.ndarray:
         value = jax.tree.map(lambda leaf: leaf, value)  # Reads the handles in it.
         if any(map(is_traced, jax.tree.leaves(value))):
             return jnp.asarray(value)
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except TypeError as error:
+        raise TypeError(f"The value for {name!r} is not an array. {error}") from None
     if not any(jnp.issubdtype(array.dtype, kind) for kind in _KINDS):
         raise TypeError(
-            f"The value for {name!r} must be a number or an array of numbers, not {value!r}. "
-            "A per-replica value must be reduced first, with `strategy.reduce`."
+            f"The value for {name!r} must be a number or an array of numbers, not {value!r}."
         )
     return array
 

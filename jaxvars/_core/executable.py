@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxvars._core.compiling import compile_once
+from jaxvars._core.convert import check_fits
 from jaxvars._core.frame import first_copy
 from jaxvars._core.hosts import from_first_process, to_devices
 from jaxvars._core.layout import mesh_of, place, place_like, portable, sharding
 from jaxvars._core.packing import Block, Buffers
-from jaxvars._core.program import all_equations
 from jaxvars._core.staging import INITIAL, Staged
+from jaxvars._core.walk import all_equations
 
 
 class Executable:
@@ -26,7 +27,7 @@ class Executable:
         written = self._written = tuple(dict.fromkeys(places[name] for name in writes))
         mesh = staged.frame.notes.get(("mesh", None)) or mesh_of(blocks)
         self.writes = frozenset(writes)
-        self._skeleton = staged.skeleton
+        self._skeleton, self._used = staged.skeleton, program.positions
         # A callback's error surfaces late, and must not end up in the store. And XLA can deadlock
         # when many steps with collectives queue up on CPU devices.
         self._waits = any("callback" in e.primitive.name for e in all_equations(program.jaxpr)) or (
@@ -64,6 +65,8 @@ class Executable:
         self, arrays: Mapping[Block, jax.Array], args: Sequence[Any] = ()
     ) -> tuple[Any, dict[Block, jax.Array]]:
         """The function's result, and the new array of each block that it wrote."""
+        for position in self._used:
+            check_fits(args[position])
         inputs = [arrays[block] for block in self._blocks]
         for position, (source, moved) in self._visitors.items():
             if inputs[position].sharding == self._destination:

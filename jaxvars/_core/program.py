@@ -140,11 +140,3 @@ def has_side_effects(eqn: core.JaxprEqn) -> bool:
 
 def variables_in(atoms: Sequence[Any]) -> Iterator[core.Var]:
     return (atom for atom in atoms if not isinstance(atom, core.Literal))
-
-
-def all_equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
-    """The equations of `jaxpr` and of every jaxpr nested in it."""
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in core.jaxprs_in_params(eqn.params):
-            yield from all_equations(inner)

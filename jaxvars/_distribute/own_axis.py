@@ -17,7 +17,7 @@ from jaxvars._core.state import State
 from jaxvars._core.store import current_frame
 from jaxvars._core.transform import Transformed
 from jaxvars._core.variable import has_copies
-from jaxvars._distribute.replicate import check_replicas_agree
+from jaxvars._distribute.agreement import check_replicas_agree
 from jaxvars._distribute.strategy import Strategy
 from jaxvars._distribute.values import PerReplica
 
@@ -101,7 +101,7 @@ def _as_replica(fn: Callable[..., T], axis: str, /, *args: Any, **kwargs: Any) -
     with context.scope("a replica", strategy=_OwnAxisStrategy(axis)):
         staged = stage(frame, lambda: fn(*args, **kwargs), axis=axis)
     # Nothing says how the caller split its arrays, so any traced one may differ.
-    differing = check_replicas_agree(staged, axis, (), const_differs=is_traced)
+    agreement = check_replicas_agree(staged, axis, (), const_differs=is_traced)
     staged.create_from({n: first_replica(v, axis) for n, v in staged.initial_values().items()})
 
     values = staged.inputs()
@@ -112,7 +112,7 @@ def _as_replica(fn: Callable[..., T], axis: str, /, *args: Any, **kwargs: Any) -
             value = rules.spread(staged.spec(key), value, axis)
         values[key] = varying(value, axis)
     outputs = staged.main(values)
-    for position, differs in enumerate(differing):
+    for position, differs in enumerate(agreement.differing):
         outputs[position] = outputs[position] if differs else _known_equal(outputs[position], axis)
     out, writes = staged.unflatten(outputs)
     writes.pop(STREAM, None)
@@ -120,7 +120,7 @@ def _as_replica(fn: Callable[..., T], axis: str, /, *args: Any, **kwargs: Any) -
         if has_copies(staged.spec(name), staged.frame):
             writes[name] = rules.aggregate(staged.spec(name), value, axis)
         else:
-            writes[name] = _known_equal(value, axis)
+            writes[name] = agreement.settled(name, _known_equal(value, axis))
     staged.commit(writes)
     return out
 

@@ -2,7 +2,8 @@
 
 A step is staged and checked as if every variable were mirrored, so sharding cannot change what it
 means. This pass then evaluates it on the parts. Operations that have a rule in `shards.py` stay on
-them; any other, control flow included, has its inputs gathered first.
+them. Any other, control flow included, has its inputs gathered first, and so has one with a
+parameter that its rule does not allow for.
 """
 
 from collections.abc import Sequence
@@ -10,9 +11,11 @@ from typing import Any, NamedTuple
 
 from jax.extend import core, source_info_util
 
+from jaxvars._core.walk import bind
 from jaxvars._distribute import shards
+from jaxvars._distribute.primitives import ELEMENTWISE, SCATTERS, is_known
 from jaxvars._distribute.shards import Value
-from jaxvars._distribute.uniformity import follow
+from jaxvars._distribute.uniformity import Spread, follow
 
 
 class _Step(NamedTuple):
@@ -24,16 +27,16 @@ class _Step(NamedTuple):
 def run_on_parts(
     jaxpr: core.Jaxpr,
     inputs: Sequence[Any],
-    differing: Sequence[bool],
+    spreads: Sequence[Spread],
     in_axes: Sequence[int | None],
     out_axes: Sequence[int | None],
     replicas: str,
 ) -> list[Any]:
     """Evaluate `jaxpr`. An input or output with an axis is this replica's part along it."""
     sources = []
-    for var, x, differs, axis in zip(jaxpr.invars, inputs, differing, in_axes, strict=True):
+    for var, x, spread, axis in zip(jaxpr.invars, inputs, spreads, in_axes, strict=True):
         forms = {"array": x} if axis is None else {"part": x, "axis": axis}
-        sources.append(Value(var.aval, replicas, differs, **forms))
+        sources.append(Value(var.aval, replicas, spread, **forms))
     steps: list[_Step] = []
     results = _inline(jaxpr, sources, replicas, steps)
     for result, axis in zip(results, out_axes, strict=True):
@@ -58,13 +61,13 @@ def _inline(
 
     for eqn in jaxpr.eqns:
         operands = list(map(find, eqn.invars))
-        if eqn.primitive.name == "jit":
+        if eqn.primitive.name == "jit" and is_known(eqn):
             inner = eqn.params["jaxpr"]
             pairs = zip(inner.jaxpr.constvars, inner.consts, strict=True)
             consts = [Value(var.aval, replicas, array=const) for var, const in pairs]
             outputs = _inline(inner.jaxpr, [*consts, *operands], replicas, steps)
         else:
-            marks = follow(eqn, [x.differs for x in operands], replicas)
+            marks = follow(eqn, [x.spread for x in operands], replicas)
             outputs = [Value(v.aval, replicas, m) for v, m in zip(eqn.outvars, marks, strict=True)]
             steps.append(_Step(eqn, operands, outputs))
         known.update(zip(eqn.outvars, outputs, strict=True))
@@ -74,25 +77,23 @@ def _inline(
 def _pass_on_wish(step: _Step) -> None:
     """If only a part of the step's output is wanted, want the same part of its inputs."""
     name = step.eqn.primitive.name
-    if (
-        name in shards.ELEMENTWISE | shards.SCATTERS
-        and (axis := step.outputs[0].wanted) is not None
-    ):
-        for x in step.inputs[:1] if name in shards.SCATTERS else step.inputs:
+    if name in ELEMENTWISE | SCATTERS and (axis := step.outputs[0].wanted) is not None:
+        for x in step.inputs[:1] if name in SCATTERS else step.inputs:
             if x.spans(axis, step.outputs[0]):
                 x.wanted = axis
 
 
 def _evaluate(step: _Step) -> None:
     eqn, inputs, outputs = step
+    understood = len(outputs) == 1 and is_known(eqn)
     rule = shards.RULES.get(eqn.primitive.name)
-    if rule and len(outputs) == 1 and rule(eqn, inputs, outputs[0]):
+    if understood and rule and rule(eqn, inputs, outputs[0]):
         return
-    arrays = shards.bind(eqn, *(x.whole() for x in inputs))
+    arrays = bind(eqn, *(x.whole() for x in inputs))
     for out, array in zip(
         outputs, arrays if eqn.primitive.multiple_results else [arrays], strict=True
     ):
         out.array = array
-    if len(outputs) == 1:
+    if understood:
         # The dense form above is then often unused, and `jit` drops it.
         outputs[0].sparse = shards.sparse_form(eqn, inputs)

@@ -6,19 +6,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Literal
 from jax.sharding import Mesh, PartitionSpec
 
+from jaxvars._core import walk
 from jaxvars._core.collectives import first_replica
+from jaxvars._core.convert import check_fits
 from jaxvars._core.keys import STREAM, branch_stream, split_stream
 from jaxvars._core.packing import Block, pad
 from jaxvars._core.program import Program
 from jaxvars._core.staging import INITIAL, Staged, Values, stage
 from jaxvars._core.store import current_frame
 from jaxvars._core.trees import is_array, partition
-from jaxvars._core.variable import has_copies
+from jaxvars._distribute.agreement import check_replicas_agree, input_spreads
 from jaxvars._distribute.partition import run_on_parts
-from jaxvars._distribute.uniformity import may_differ, uses_axis
+from jaxvars._distribute.primitives import names_axis
 from jaxvars._distribute.values import PerReplica, is_value
 
 
@@ -47,8 +49,10 @@ def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
 
     jax.eval_shape(lambda: _shard_map(mesh, probe, operands))
     (staged,) = found
+    for position in staged.main.positions:
+        check_fits(operands[position])
     split = [isinstance(operand, PerReplica) for operand in operands]
-    check_replicas_agree(staged, axis, split, const_differs=lambda const: False)
+    agreement = check_replicas_agree(staged, axis, split, const_differs=lambda const: False)
     staged.create_from(_initial_values(staged, mesh, operands))
 
     values: dict[str, Any] = staged.inputs()
@@ -73,7 +77,7 @@ def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
             outputs = run_on_parts(
                 program.jaxpr,
                 program.inputs(values, arrays),
-                _differing_inputs(staged, program, split, const_differs=lambda const: False),
+                input_spreads(staged, program, split, const_differs=lambda const: False),
                 [
                     *[None] * len(consts),
                     *map(axes.get, program.keys),
@@ -86,7 +90,8 @@ def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
             outputs = program(values, arrays)
         writes = staged.unflatten(outputs)[1]
         own = {name: writes[name] for name in kept if name in blocks or specs[name].per_replica}
-        return (outputs[:count], own), {name: writes[name] for name in kept if name not in own}
+        shared = {name: agreement.settled(name, writes[name]) for name in kept if name not in own}
+        return (outputs[:count], own), shared
 
     (outputs, own), shared = _shard_map(mesh, step, (staged.main.consts, values, operands))
     own = {name: _from_parts(x, blocks[name]) if name in blocks else x for name, x in own.items()}
@@ -113,47 +118,6 @@ def check_replica_count(value: PerReplica, replicas: int) -> None:
             f"A PerReplica value of stacked shape {jnp.shape(value._array)} was given to a "
             f"strategy with {replicas} replica(s). Distribute it with the strategy that uses it."
         )
-
-
-def check_replicas_agree(
-    staged: Staged, axis: str, arguments: Sequence[bool], const_differs: Callable[[Any], bool]
-) -> list[bool]:
-    """Refuse a step that could leave mirrored copies unequal, or hang.
-
-    `arguments` and `const_differs` say which of its inputs may differ between replicas. Returns
-    which of its results may.
-    """
-
-    def check(program: Program) -> list[bool]:
-        inputs = _differing_inputs(staged, program, arguments, const_differs)
-        return may_differ(program.jaxpr, inputs, axis)
-
-    if staged.frame.starts:
-        check(staged.initializer(staged.frame.starts))
-    outputs, count = check(staged.main), staged.skeleton.count
-    for name, differs in zip(staged.writes, outputs[count:], strict=True):
-        if differs and not _is_own(staged, name):
-            raise ValueError(
-                f"The value written to {name!r} at {staged.frame.lines[name]} may differ between "
-                "replicas, or is written under a condition that may, so its mirrored copies would "
-                "drift apart. Combine the value with `all_reduce` first, declare an aggregation "
-                "('sum', 'mean' or 'only_first_replica'), or use synchronization='on_read'."
-            )
-    return outputs[:count]
-
-
-def _is_own(staged: Staged, key: str) -> bool:
-    return INITIAL not in key and (key == STREAM or has_copies(staged.spec(key), staged.frame))
-
-
-def _differing_inputs(
-    staged: Staged,
-    program: Program,
-    arguments: Sequence[bool],
-    const_differs: Callable[[Any], bool],
-) -> list[bool]:
-    own = {key: _is_own(staged, key) for key in program.keys}
-    return program.with_consts(list(map(const_differs, program.consts))).inputs(own, arguments)
 
 
 def _shard_map(mesh: Mesh, fn: Callable[[Any], Any], inputs: Any) -> Any:
@@ -218,8 +182,8 @@ def _needs_replicas(program: Program, axis: str) -> list[bool]:
             for var in eqn.outvars
             if hasattr(var.aval, "sharding")
         )
-        inner = (e for jaxpr in jaxprs_in_params(eqn.params) for e in jaxpr.eqns)
-        return on_mesh or uses_axis(eqn, axis) or any(map(is_tied, inner))
+        inner = (e for body in walk.bodies(eqn) for e in body.eqns)
+        return on_mesh or names_axis(eqn, axis) or any(map(is_tied, inner))
 
     for eqn in jaxpr.eqns:
         if any(map(is_bound, eqn.invars)) or is_tied(eqn):

@@ -14,18 +14,15 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxvars._core.convert import is_traced
+from jaxvars._core.convert import is_traced, wide
 from jaxvars._core.packing import pad
-
-ELEMENTWISE = frozenset(
-    "abs add add_any and atan2 cbrt ceil clamp complex conj convert_element_type copy cos div eq "
-    "erf exp exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p logistic lt max min "
-    "mul ne neg not or pow real reduce_precision rem round rsqrt select_n sign sin sqrt square "
-    "stop_gradient sub tanh xor".split()
-)
-SCATTERS = frozenset("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max".split())
+from jaxvars._core.walk import bind
+from jaxvars._distribute.primitives import ELEMENTWISE, SCATTERS
+from jaxvars._distribute.uniformity import Spread
 
 _MODE = lax.GatherScatterMode
+#: The ways to treat an index out of range that the rules below reproduce.
+_MODES = (_MODE.CLIP, _MODE.FILL_OR_DROP, _MODE.PROMISE_IN_BOUNDS)
 
 
 class Sparse(NamedTuple):
@@ -45,8 +42,7 @@ class Value:
     aval: Any
     #: The name of the replica axis.
     replicas: str
-    #: Whether it may differ between replicas. If so, no replica can supply a part of another's.
-    differs: bool = False
+    spread: Spread = Spread.EQUAL
     array: Any = None
     #: This replica's part along `axis`, padded so that all parts have one shape.
     part: Any = None
@@ -54,6 +50,11 @@ class Value:
     sparse: Sparse | None = None
     #: The axis along which a sharded variable is computed from it, element by element.
     wanted: int | None = None
+
+    @property
+    def differs(self) -> bool:
+        """Whether it may differ between replicas, so that none can supply a part of another's."""
+        return self.spread is Spread.DIFFERENT
 
     def whole(self) -> Any:
         if self.array is None:
@@ -90,11 +91,6 @@ class Value:
     def spans(self, axis: int, other: Value) -> bool:
         """Whether this operand has the `axis` of the result `other`, and is not broadcast."""
         return self.aval.ndim > axis and self.aval.shape[axis] == other.aval.shape[axis]
-
-
-def bind(eqn: core.JaxprEqn, *operands: Any, **changes: Any) -> Any:
-    primitive = eqn.primitive
-    return primitive.bind(*operands, **primitive.get_bind_params({**eqn.params, **changes}))
 
 
 #: Computes an equation's one output from parts, or returns False if it needs whole inputs.
@@ -173,6 +169,8 @@ def _lookup(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
     by_row = numbers.start_index_map == numbers.collapsed_slice_dims == (0,)
     if table.axis != 0 or not by_row or numbers.operand_batching_dims:
         return False
+    if eqn.params["mode"] not in _MODES:
+        return False
     if not (_few(indices, table) and jnp.issubdtype(table.aval.dtype, jnp.number)):
         return False
     fills = eqn.params["mode"] == _MODE.FILL_OR_DROP
@@ -195,7 +193,9 @@ def _scatter(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
     table, indices, updates = inputs
     if table.axis != 0 or out.differs or not _scatters_rows(eqn):
         return False
-    out.part, out.axis = _scatter_part(eqn, table.part, indices.whole(), updates.whole(), out), 0
+    rows = _own_rows(indices.whole(), table, clip=eqn.params["mode"] == _MODE.CLIP)
+    options = {"mode": _MODE.FILL_OR_DROP, **_NO_PROMISES}
+    out.part, out.axis = bind(eqn, table.part, rows, updates.whole(), **options), 0
     return True
 
 
@@ -208,15 +208,20 @@ def _sum(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
     if axis != 0 or x.sparse is None:
         out.part = lax.psum_scatter(x.padded(axis), x.replicas, scatter_dimension=axis, tiled=True)
         return True
-    out.part = jnp.broadcast_to(lax.psum(x.sparse.fill, x.replicas), x.part_shape(0))
+    dtype = wide(x.aval.dtype) if jnp.issubdtype(x.aval.dtype, jnp.floating) else x.aval.dtype
+    total = jnp.broadcast_to(lax.psum(x.sparse.fill, x.replicas), x.part_shape(0)).astype(dtype)
     for part in x.sparse.shared:
-        out.part += part * lax.axis_size(x.replicas)
+        total += part * lax.axis_size(x.replicas)
     for scatter, *operands in x.sparse.terms:
         indices, updates = lax.all_gather(operands, x.replicas)
+        rows = _own_rows(indices, x, clip=scatter.params["mode"] == _MODE.CLIP)
         numbers = scatter.params["dimension_numbers"]
         window = tuple(dim + 1 for dim in numbers.update_window_dims)
         stacked = numbers._replace(update_window_dims=window)
-        out.part = _scatter_part(scatter, out.part, indices, updates, x, dimension_numbers=stacked)
+        total = lax.scatter_add(
+            total, rows, updates.astype(dtype), stacked, mode=_MODE.FILL_OR_DROP
+        )
+    out.part = total.astype(x.aval.dtype)
     return True
 
 
@@ -252,7 +257,7 @@ def sparse_form(eqn: core.JaxprEqn, inputs: Sequence[Value]) -> Sparse | None:
         return form._replace(terms=(*form.terms, (eqn, inputs[1].whole(), inputs[2].whole())))
     avals: list[Any] = [inputs[0].aval, *(var.aval for var in eqn.outvars)]
     linear = name in ("convert_element_type", "copy", "div", "mul", "neg")
-    if not (form.terms and linear and all(jnp.issubdtype(x.dtype, jnp.floating) for x in avals)):
+    if not (linear and all(jnp.issubdtype(x.dtype, jnp.floating) for x in avals)):
         return None
     if any(x.aval.ndim or (x.differs and form.shared) for x in inputs[1:]):
         return None
@@ -275,7 +280,7 @@ def _few(indices: Value, table: Value) -> bool:
 def _scatters_rows(eqn: core.JaxprEqn) -> bool:
     numbers = eqn.params["dimension_numbers"]
     by_row = numbers.scatter_dims_to_operand_dims == numbers.inserted_window_dims == (0,)
-    return by_row and not numbers.operand_batching_dims
+    return by_row and not numbers.operand_batching_dims and eqn.params["mode"] in _MODES
 
 
 def _own_rows(indices: jax.Array, table: Value, *, clip: bool) -> jax.Array:
@@ -283,15 +288,3 @@ def _own_rows(indices: jax.Array, table: Value, *, clip: bool) -> jax.Array:
     indices, last = indices.astype(int), table.aval.shape[0] - 1
     indices = jnp.clip(indices, 0, last) if clip else jnp.where(indices > last, -1, indices)
     return indices - table.offset(0)
-
-
-def _scatter_part(
-    eqn: core.JaxprEqn, part: Any, indices: Any, updates: Any, table: Value, **changes: Any
-) -> jax.Array:
-    indices = _own_rows(indices, table, clip=eqn.params["mode"] == _MODE.CLIP)
-    rebuilt = {"scatter": lax.scatter, "scatter-add": lax.scatter_add}.get(eqn.primitive.name)
-    if rebuilt is None:
-        return bind(eqn, part, indices, updates, mode=_MODE.FILL_OR_DROP, **_NO_PROMISES)
-    # Built anew, since the updates of a `Sparse` may have changed their dtype.
-    numbers = changes.get("dimension_numbers", eqn.params["dimension_numbers"])
-    return rebuilt(part, indices, updates, numbers, mode=_MODE.FILL_OR_DROP)

@@ -5,93 +5,127 @@ fails to trace, and gradients of replicated weights arrive already summed. So `r
 and follows the dependencies of the staged program instead.
 """
 
+import enum
 import re
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 from jax.extend import core, source_info_util
 from jax.ref import AbstractRef
 
-from jaxvars._core.program import all_equations
+from jaxvars._core import walk
+from jaxvars._core.errors import library_depth
 from jaxvars._core.rules import WRITE_SCOPE
-
-#: Over all replicas, these give each the same result.
-_UNIFYING = frozenset(
-    {"psum", "psum_invariant", "pmin", "pmax", "all_gather", "all_gather_invariant"}
-)
-#: These name an axis but exchange nothing.
-_SILENT = frozenset({"axis_index", "pvary"})
-#: These may give equal inputs unequal results.
-_UNPREDICTABLE = frozenset({"pure_callback", "io_callback", "buffer_callback", "rng_uniform"})
-#: These only call their jaxpr.
-_CALLS = frozenset(
-    {"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
-)
-
-Marks = list[bool]
+from jaxvars._distribute import primitives
+from jaxvars._distribute.primitives import is_known, names_axis
 
 
-def may_differ(jaxpr: core.Jaxpr, inputs: Sequence[bool], axis: str) -> Marks:
-    """Which outputs may differ along `axis`, given which inputs may.
+class Spread(enum.IntEnum):
+    """How far the replicas' values may be apart. A result takes the greatest of its sources'."""
+
+    EQUAL = 0
+    #: Equal on a CPU. An accelerator may have added the same numbers in another order.
+    UNORDERED = 1
+    #: Computed from equal values, but by a primitive that is not known.
+    UNKNOWN = 2
+    DIFFERENT = 3
+
+
+Marks = list[Spread]
+
+
+def spreads(jaxpr: core.Jaxpr, inputs: Sequence[Spread], axis: str) -> Marks:
+    """The spread of each output along `axis`, given that of each input.
 
     Raises:
         ValueError: If some replicas could wait in a collective that others never reach.
     """
-    marked = {var for var, differs in zip(jaxpr.invars, inputs, strict=True) if differs}
+    known = dict(zip(jaxpr.invars, inputs, strict=True))
 
     def marks(atoms: Sequence[Any]) -> Marks:
-        return [not isinstance(atom, core.Literal) and atom in marked for atom in atoms]
+        return [
+            Spread.EQUAL if isinstance(atom, core.Literal) else known.get(atom, Spread.EQUAL)
+            for atom in atoms
+        ]
 
     for eqn in jaxpr.eqns:
-        outputs = follow(eqn, marks(eqn.invars), axis)
-        marked.update(var for var, differs in zip(eqn.outvars, outputs, strict=True) if differs)
+        known.update(zip(eqn.outvars, follow(eqn, marks(eqn.invars), axis), strict=True))
     return marks(jaxpr.outvars)
 
 
 def follow(eqn: core.JaxprEqn, inputs: Marks, axis: str) -> Marks:
-    """`may_differ`, for one equation."""
+    """`spreads`, for one equation."""
     name = eqn.primitive.name
     if name in _CONTROL_FLOW:
-        return _CONTROL_FLOW[name](eqn, inputs, axis)
-    inner = list(core.jaxprs_in_params(eqn.params))
-    if name in _CALLS and len(inner) == 1 and len(inner[0].invars) == len(inputs):
-        return may_differ(inner[0], inputs, axis)
-    if name in _UNIFYING and uses_axis(eqn, axis) and not eqn.params.get("axis_index_groups"):
-        return [False] * len(eqn.outvars)
-    differs = any(inputs) or _introduces_difference(eqn, axis)
-    for jaxpr in inner:  # An unfamiliar primitive: assume that anything may reach anything.
-        differs = differs or any(_introduces_difference(e, axis) for e in all_equations(jaxpr))
-        may_differ(jaxpr, [differs] * len(jaxpr.invars), axis)
-    return [differs] * len(eqn.outvars)
+        outputs = _CONTROL_FLOW[name](eqn, inputs, axis)
+    elif unifies(eqn, axis):
+        outputs = [Spread.EQUAL] * len(eqn.outvars)
+    elif _fits(body := walk.expansion(eqn), eqn):
+        return spreads(body, inputs, axis)  # type: ignore[arg-type]
+    elif name in primitives.CALLS and _fits(body := next(iter(walk.bodies(eqn)), None), eqn):
+        outputs = spreads(body, inputs, axis)  # type: ignore[arg-type]
+    else:
+        return [_without_rule(eqn, inputs, axis)] * len(eqn.outvars)
+    return outputs if is_known(eqn) else [max(mark, Spread.UNKNOWN) for mark in outputs]
 
 
-def uses_axis(eqn: core.JaxprEqn, axis: str) -> bool:
-    """Whether `eqn` is a collective over `axis`, or asks for its index."""
-    named = eqn.params.get("axis_name", eqn.params.get("axes", ()))
-    return axis in named if isinstance(named, tuple | list) else named == axis
+def unifies(eqn: core.JaxprEqn, axis: str) -> bool:
+    """Whether `eqn` gives every replica the same result, whatever their inputs."""
+    over_all = names_axis(eqn, axis) and not eqn.params.get("axis_index_groups")
+    return eqn.primitive.name in primitives.UNIFYING and over_all
 
 
-def _introduces_difference(eqn: core.JaxprEqn, axis: str) -> bool:
+def unknown_equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """The equations at any depth whose results count as `Spread.UNKNOWN`."""
+    return (e for e in walk.all_equations(jaxpr) if not (is_known(e) or walk.expansion(e)))
+
+
+def _fits(body: core.Jaxpr | None, eqn: core.JaxprEqn) -> bool:
+    ends = (len(eqn.invars), len(eqn.outvars))
+    return body is not None and (len(body.invars), len(body.outvars)) == ends
+
+
+def _without_rule(eqn: core.JaxprEqn, inputs: Marks, axis: str) -> Spread:
+    """Anything may reach anything, and a body may run as often as the inputs decide."""
+    bodies = walk.bodies(eqn)
+    inner = [e for body in bodies for e in walk.all_equations(body)]
+    spread = max([*inputs, *(_introduced(e, axis) for e in (eqn, *inner))])
+    for body in bodies:
+        _check_no_collective(body, spread, eqn, axis)
+    return spread
+
+
+def _introduced(eqn: core.JaxprEqn, axis: str) -> Spread:
+    """The spread that `eqn` itself gives to equal inputs, leaving its bodies aside."""
     name = eqn.primitive.name
     # What a mutable reference holds is not followed, so it may be anything.
-    if name in _UNPREDICTABLE or any(isinstance(x.aval, AbstractRef) for x in eqn.invars):
-        return True
-    if not uses_axis(eqn, axis) or name == "pvary":
-        return False
-    return name not in _UNIFYING or bool(eqn.params.get("axis_index_groups"))
+    if name in primitives.UNPREDICTABLE or any(isinstance(x.aval, AbstractRef) for x in eqn.invars):
+        return Spread.DIFFERENT
+    if _use_of_axis(eqn, axis) and name != "pvary" and not unifies(eqn, axis):
+        return Spread.DIFFERENT
+    if not (is_known(eqn) or walk.expansion(eqn)):
+        return Spread.UNKNOWN
+    return Spread.UNORDERED if primitives.is_unordered(eqn) else Spread.EQUAL
 
 
-def _either(first: Sequence[bool], second: Sequence[bool]) -> Marks:
-    return [a or b for a, b in zip(first, second, strict=True)]
+def _use_of_axis(eqn: core.JaxprEqn, axis: str) -> str | None:
+    if names_axis(eqn, axis):
+        return "index" if eqn.primitive.name in primitives.SILENT else "collective"
+    return None if is_known(eqn) or walk.bodies(eqn) else primitives.hidden_use_of_axis(eqn, axis)
+
+
+def _either(first: Sequence[Spread], second: Sequence[Spread]) -> Marks:
+    return [max(pair) for pair in zip(first, second, strict=True)]
 
 
 def _cond(eqn: core.JaxprEqn, inputs: Marks, axis: str) -> Marks:
     choice, *operands = inputs
     outputs = [choice] * len(eqn.outvars)
     for branch in eqn.params["branches"]:
-        if choice:
-            _refuse_collectives(branch.jaxpr, axis, eqn)
-        outputs = _either(outputs, may_differ(branch.jaxpr, operands, axis))
+        _check_no_collective(branch.jaxpr, choice, eqn, axis)
+        outputs = _either(outputs, spreads(branch.jaxpr, operands, axis))
     return outputs
 
 
@@ -107,7 +141,7 @@ def _scan(eqn: core.JaxprEqn, inputs: Marks, axis: str) -> Marks:
     carry = slice(end - carried, end)
     inputs = list(inputs)
     while True:
-        outputs = may_differ(body, inputs, axis)
+        outputs = spreads(body, inputs, axis)
         merged = _either(inputs[carry], outputs[:carried])
         if merged == inputs[carry]:
             return [*merged, *outputs[carried:]]
@@ -120,27 +154,55 @@ def _while(eqn: core.JaxprEqn, inputs: Marks, axis: str) -> Marks:
     test_consts = inputs[: len(test.invars) - carried]
     body_consts = inputs[len(test_consts) : len(inputs) - carried]
     carry = inputs[len(inputs) - carried :]
-    while (merged := _either(carry, may_differ(body, body_consts + carry, axis))) != carry:
+    while (merged := _either(carry, spreads(body, body_consts + carry, axis))) != carry:
         carry = merged
-    if not any(may_differ(test, test_consts + carry, axis)):
-        return carry
-    _refuse_collectives(test, axis, eqn)
-    _refuse_collectives(body, axis, eqn)
-    return [True] * carried
+    (choice,) = spreads(test, test_consts + carry, axis)
+    _check_no_collective(test, choice, eqn, axis)
+    _check_no_collective(body, choice, eqn, axis)
+    return _either(carry, [choice] * carried)
 
 
-_CONTROL_FLOW = {"cond": _cond, "scan": _scan, "while": _while}
+def _linear_solve(eqn: core.JaxprEqn, inputs: Marks, axis: str) -> Marks:
+    """Only the solver runs. The other three bodies are there for derivatives."""
+    lengths = eqn.params["const_lengths"]
+    start = lengths.matvec + lengths.vecmat
+    operands = inputs[start : start + lengths.solve] + inputs[sum(lengths) :]
+    return spreads(eqn.params["jaxprs"].solve.jaxpr, operands, axis)
 
 
-def _refuse_collectives(jaxpr: core.Jaxpr, axis: str, construct: core.JaxprEqn) -> None:
-    for eqn in all_equations(jaxpr):
-        if uses_axis(eqn, axis) and eqn.primitive.name not in _SILENT:
-            write = re.search(f"{WRITE_SCOPE}([^:]+):", str(eqn.source_info.name_stack))
-            what = f"The aggregated write to {write[1]!r}" if write else f"`{eqn.primitive.name}`"
-            lines = (source_info_util.summarize(e.source_info) for e in (eqn, construct))
-            raise ValueError(
-                f"{what} at {next(filter(None, lines), 'an unknown line')} needs every replica, "
-                f"but is under a `{construct.primitive.name}` whose condition may differ between "
-                "them, so it could hang. Make the condition the same everywhere with `all_reduce`, "
-                "or move this outside and select its operand with `jnp.where`."
-            )
+_CONTROL_FLOW = {
+    "cond": _cond,
+    "scan": _scan,
+    "while": _while,
+    "custom_linear_solve": _linear_solve,
+}
+
+
+def _check_no_collective(
+    body: core.Jaxpr, choice: Spread, construct: core.JaxprEqn, axis: str
+) -> None:
+    """Refuse a collective in a body that replicas may run unequally often. In doubt, warn."""
+    if choice is Spread.EQUAL or (choice is Spread.UNORDERED and jax.default_backend() == "cpu"):
+        return
+    for eqn in walk.all_equations(body):
+        if _use_of_axis(eqn, axis) == "collective":
+            message = _hang_message(eqn, "needs every replica", construct)
+            if choice is Spread.DIFFERENT:
+                raise ValueError(message)
+            warnings.warn(message, stacklevel=library_depth())
+    branches = choice is Spread.DIFFERENT and construct.primitive.name in _CONTROL_FLOW
+    for eqn in unknown_equations(body) if branches else ():
+        message = _hang_message(eqn, "is unknown to jaxvars, and may need every replica", construct)
+        warnings.warn(message, stacklevel=library_depth())
+
+
+def _hang_message(eqn: core.JaxprEqn, need: str, construct: core.JaxprEqn) -> str:
+    write = re.search(f"{WRITE_SCOPE}([^:]+):", str(eqn.source_info.name_stack))
+    what = f"The aggregated write to {write[1]!r}" if write else f"`{eqn.primitive.name}`"
+    lines = (source_info_util.summarize(e.source_info) for e in (eqn, construct))
+    return (
+        f"{what} at {next(filter(None, lines), 'an unknown line')} {need}, but is under a "
+        f"`{construct.primitive.name}` whose condition may differ between them, so it could hang. "
+        "Make the condition the same everywhere with `all_reduce`, or move this outside and select "
+        "its operand with `jnp.where`."
+    )

@@ -1,0 +1,88 @@
+"""Making sure that a step leaves every replica's copy of a mirrored variable the same."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+
+from jaxvars._core.collectives import first_replica
+from jaxvars._core.errors import library_depth
+from jaxvars._core.keys import STREAM
+from jaxvars._core.program import Program
+from jaxvars._core.staging import INITIAL, Staged
+from jaxvars._core.variable import has_copies
+from jaxvars._distribute.uniformity import Spread, spreads, unknown_equations
+
+
+class Agreement(NamedTuple):
+    """What is known about a step that passed the check."""
+
+    axis: str
+    #: For each of the step's results, whether it may differ between replicas.
+    differing: list[bool]
+    #: The spread of the value written to each mirrored variable.
+    writes: dict[str, Spread]
+
+    def settled(self, name: str, value: jax.Array) -> jax.Array:
+        """The value to keep for a mirrored variable: replica 0's, unless all are surely equal."""
+        first = functools.partial(first_replica, axis=self.axis)
+        if self.writes[name] is Spread.UNORDERED:
+            return lax.platform_dependent(value, cpu=lambda x: x, default=first)
+        return value if self.writes[name] is Spread.EQUAL else first(value)
+
+
+def check_replicas_agree(
+    staged: Staged, axis: str, arguments: Sequence[bool], const_differs: Callable[[Any], bool]
+) -> Agreement:
+    """Refuse a step that could leave mirrored copies unequal, or hang.
+
+    `arguments` and `const_differs` say which of its inputs may differ between replicas.
+    """
+
+    def check(program: Program) -> list[Spread]:
+        return spreads(
+            program.jaxpr, input_spreads(staged, program, arguments, const_differs), axis
+        )
+
+    if staged.frame.starts:
+        check(staged.initializer(staged.frame.starts))
+    outputs, count = check(staged.main), staged.skeleton.count
+    written = zip(staged.writes, outputs[count:], strict=True)
+    writes = {name: spread for name, spread in written if not _is_own(staged, name)}
+    for name, spread in writes.items():
+        if spread is Spread.DIFFERENT:
+            raise ValueError(
+                f"The value written to {name!r} at {staged.frame.lines[name]} may differ between "
+                "replicas, or is written under a condition that may, so its mirrored copies would "
+                "drift apart. Combine the value with `all_reduce` first, declare an aggregation "
+                "('sum', 'mean' or 'only_first_replica'), or use synchronization='on_read'."
+            )
+    if doubted := [name for name, spread in writes.items() if spread is Spread.UNKNOWN]:
+        unknown = sorted({eqn.primitive.name for eqn in unknown_equations(staged.main.jaxpr)})
+        warnings.warn(
+            f"jaxvars does not know the primitive(s) {unknown}, or one of their parameters, so it "
+            f"cannot tell that all replicas write the same value to {doubted[0]!r}. All will take "
+            "replica 0's, which costs a collective. To choose another way, combine the value with "
+            "`all_reduce`.",
+            stacklevel=library_depth(),
+        )
+    return Agreement(axis, [spread is Spread.DIFFERENT for spread in outputs[:count]], writes)
+
+
+def input_spreads(
+    staged: Staged,
+    program: Program,
+    arguments: Sequence[bool],
+    const_differs: Callable[[Any], bool],
+) -> list[Spread]:
+    """The spread of each input of a program that was cut from `staged`."""
+    own = {key: _is_own(staged, key) for key in program.keys}
+    inputs = program.with_consts(list(map(const_differs, program.consts))).inputs(own, arguments)
+    return [Spread.DIFFERENT if differs else Spread.EQUAL for differs in inputs]
+
+
+def _is_own(staged: Staged, key: str) -> bool:
+    return INITIAL not in key and (key == STREAM or has_copies(staged.spec(key), staged.frame))

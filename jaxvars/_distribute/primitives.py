@@ -1,0 +1,134 @@
+"""What the passes over a replica's program know about JAX's primitives.
+
+Whatever is not listed here is unknown, and so is a listed primitive with a parameter that is not.
+The drift check then doubts its result, and the partitioner gathers its operands.
+"""
+
+import re
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.sharding import AbstractMesh, PartitionSpec
+
+from jaxvars._core.scatters import may_repeat
+from jaxvars._core.walk import aval, bind
+
+#: Over all replicas, these give each the same result.
+UNIFYING = frozenset("psum psum_invariant pmin pmax all_gather all_gather_invariant".split())
+#: These name an axis but exchange nothing.
+SILENT = frozenset("axis_index pvary".split())
+#: These may give equal inputs unequal results.
+UNPREDICTABLE = frozenset("pure_callback io_callback buffer_callback rng_uniform".split())
+#: These only call their one jaxpr.
+CALLS = frozenset(
+    "jit closed_call eval_jaxpr remat2 checkpoint custom_jvp_call custom_vjp_call custom_vmap_call "
+    "custom_partitioning composite shard_map linear_call remat_opt".split()
+)
+ELEMENTWISE = frozenset(
+    "abs add add_any and atan2 cbrt ceil clamp complex conj convert_element_type copy cos div eq "
+    "erf exp exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p logistic lt max min "
+    "mul ne neg not or pow real reduce_precision rem round rsqrt select_n sign sin sqrt square "
+    "stop_gradient sub tanh xor".split()
+)
+SCATTERS = frozenset("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max".split())
+REDUCTIONS = frozenset("reduce_sum reduce_or reduce_and reduce_max reduce_min".split())
+
+#: The primitives that JAX publishes, and those that its functions produce beside them.
+_NAMES = frozenset(
+    [p.name for p in vars(core.primitives).values() if isinstance(p, core.Primitive)]
+    + [*UNIFYING, *SILENT, *UNPREDICTABLE, *CALLS, *ELEMENTWISE, *SCATTERS]
+    + "addupdate broadcast_to check cholesky_update debug_callback debug_print dim_as_value "
+    "dot_product_attention_bwd_wrapper dot_product_attention_fwd_wrapper empty empty_ref free_ref "
+    "freeze from_edtype geqp3 geqrf iota_2x32_shape layout_constraint lu_pivots_to_permutation "
+    "mulhi new_ref optimization_barrier ormqr pbroadcast platform_index ragged_dot_general "
+    "random_clone random_gamma_grad random_poisson random_unwrap random_wrap raw_bits "
+    "reduce_scatter reshard scaled_dot split stack stage symmetric_product tile to_edtype "
+    "unstack zeros_like".split()
+)
+
+# fmt: off
+_PARAMETERS_BY_GROUP: list[tuple[frozenset[str] | set[str], str]] = [
+    (UNIFYING,      "axes axis_name axis_index_groups axis_size all_gather_dimension tiled"),
+    (CALLS,         "jaxpr call_jaxpr call name inline keep_unused donated_invars ctx_mesh "
+                    "in_shardings out_shardings in_layouts out_layouts compiler_options_kvs "
+                    "prevent_cse differentiated policy num_consts symbolic_zeros jvp_jaxpr_fun "
+                    "fwd_jaxpr_thunk bwd out_trees rule in_tree out_tree attributes version "
+                    "mesh in_specs out_specs check_vma newly_manual_axes callee transpose_thunk "
+                    "num_callee_consts num_res fwd_jaxpr fun_jaxpr_thunk partition sharding_rule "
+                    "propagate_user_sharding infer_sharding_from_operands decode_shardings "
+                    "static_args"),
+    ({"cond"},      "branches branches_platforms"),
+    ({"scan"},      "jaxpr length reverse unroll num_consts num_carry ft_in ft_out"),
+    ({"while"},     "cond_jaxpr cond_nconsts body_jaxpr body_nconsts"),
+    ({"custom_linear_solve"}, "jaxprs const_lengths"),
+    (ELEMENTWISE,   "accuracy new_dtype weak_type out_dtype sharding y rounding_method "
+                    "exponent_bits mantissa_bits input_dtype"),
+    (REDUCTIONS,    "axes out_sharding"),
+    (SCATTERS,      "dimension_numbers mode indices_are_sorted unique_indices update_jaxpr "
+                    "update_consts"),
+    ({"gather"},    "dimension_numbers mode indices_are_sorted unique_indices slice_sizes "
+                    "fill_value"),
+    ({"broadcast_in_dim"}, "shape broadcast_dimensions sharding"),
+]
+# fmt: on
+#: For each primitive that some pass has a rule for: the parameters that the rules allow for.
+_PARAMETERS = {
+    name: frozenset(keys.split()) for names, keys in _PARAMETERS_BY_GROUP for name in names
+}
+
+
+def is_known(eqn: core.JaxprEqn) -> bool:
+    """Whether the primitive is listed, and each parameter is either listed or left at None."""
+    name = eqn.primitive.name
+    if name not in _PARAMETERS:
+        return name in _NAMES
+    return all(key in _PARAMETERS[name] or value is None for key, value in eqn.params.items())
+
+
+def names_axis(eqn: core.JaxprEqn, axis: str) -> bool:
+    """Whether `eqn` is itself a collective over `axis`, or asks for its index."""
+    named = eqn.params.get("axis_name", eqn.params.get("axes", ()))
+    return axis in named if isinstance(named, tuple | list) else named == axis
+
+
+def is_unordered(eqn: core.JaxprEqn) -> bool:
+    """Whether an accelerator may combine the elements that `eqn` scatters in any order."""
+    name = eqn.primitive.name
+    if name not in {*SCATTERS, "select_and_scatter_add"} - {"scatter-min", "scatter-max"}:
+        return False
+    if name in SCATTERS and not may_repeat(eqn):
+        return False
+    # Integers add up to the same in any order, but of several plain updates any one may win.
+    return name == "scatter" or jnp.issubdtype(aval(eqn.outvars[0]).dtype, jnp.inexact)
+
+
+_COLLECTIVE = re.compile(r"stablehlo\.(all_|collective_|reduce_scatter|send|recv)")
+_REPLICA_ID = re.compile(r"stablehlo\.(partition|replica)_id")
+
+
+def hidden_use_of_axis(eqn: core.JaxprEqn, axis: str) -> str | None:
+    """For an unknown primitive with no body: "collective", "index", or None if it shows neither.
+
+    It may declare its use of the axis as an effect. If it does not, its lowering tells.
+    """
+    if any(getattr(effect, "name", None) == axis for effect in eqn.effects):
+        return "collective"
+    whole = PartitionSpec()
+    mapped = jax.shard_map(
+        lambda *operands: bind(eqn, *operands),
+        mesh=AbstractMesh((2,), (axis,)),
+        in_specs=whole,
+        out_specs=whole,
+        check_vma=False,
+    )
+    try:
+        operands = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(aval, eqn.invars)]
+        with jax.core.eval_context(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            traced = jax.jit(mapped).trace(*operands)
+            text = traced.lower(lowering_platforms=(jax.default_backend(),)).as_text()
+    except Exception:  # It is doubted all the same.
+        return None
+    if _COLLECTIVE.search(text):
+        return "collective"
+    return "index" if _REPLICA_ID.search(text) else None
