@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import jax
 import numpy as np
 
+from jaxvars._core.convert import check_fits
 from jaxvars._core.hosts import to_host
-from jaxvars._core.trees import Handle, values_of
+from jaxvars._core.trees import Handle
 
 _ARITHMETIC = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split()
 _COMPARISONS = "eq ne lt le gt ge".split()
@@ -58,7 +59,7 @@ class ArrayLike(Handle):
         return getattr(self.read_value(), attribute)
 
     def __getitem__(self, index: Any) -> jax.Array:
-        return self.read_value()[values_of(index)]
+        return self.read_value()[jax.tree.map(check_fits, index)]
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise TypeError(
@@ -96,7 +97,7 @@ class ArrayLike(Handle):
 
 def _on_values(fn: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
-        values = [x.read_value() if isinstance(x, ArrayLike) else x for x in operands]
+        values = [x.read_value() if isinstance(x, ArrayLike) else check_fits(x) for x in operands]
         return fn(*(reversed(values) if reflected else values))
 
     return method

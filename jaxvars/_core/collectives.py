@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxvars._core.convert import is_key
+from jaxvars._core.convert import is_half, is_key, widened
 
 
 def first_replica(value: jax.Array, axis: str) -> jax.Array:
@@ -20,14 +20,25 @@ def first_replica(value: jax.Array, axis: str) -> jax.Array:
     return lax.psum(kept, axis).astype(value.dtype)
 
 
-def _mean(tree: Any, axis: str) -> Any:
-    # In float16, the sum could overflow where the mean does not.
-    def mean(x: jax.Array) -> jax.Array:
-        if x.dtype != jnp.float16:
-            return lax.pmean(x, axis)
-        return lax.pmean(x.astype(jnp.float32), axis).astype(x.dtype)
+def _in_float32(combine: Callable[[Any, Any], jax.Array]) -> Callable[[Any, Any], Any]:
+    """`combine` for each array of a tree. Half precision is rounded once, at the end."""
 
-    return jax.tree.map(mean, tree)
+    def one(x: jax.Array, axis: Any) -> jax.Array:
+        return combine(widened(x), axis).astype(x.dtype) if is_half(x.dtype) else combine(x, axis)
+
+    return lambda tree, axis: jax.tree.map(lambda x: one(x, axis), tree)
+
+
+def _keeping_nan(pick: Callable[[Any, Any], jax.Array]) -> Callable[[Any, Any], Any]:
+    """`pick`, a maximum or minimum. Between devices, XLA's passes over a NaN."""
+
+    def one(x: jax.Array, axis: Any) -> jax.Array:
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            return pick(x, axis)
+        any_over = lax.pmax if isinstance(axis, str) else jnp.any
+        return jnp.where(any_over(jnp.isnan(x), axis), jnp.nan, pick(x, axis))
+
+    return lambda tree, axis: jax.tree.map(lambda x: one(x, axis), tree)
 
 
 class Combiner(NamedTuple):
@@ -43,10 +54,10 @@ def _sum(stack: jax.Array, axis: int) -> jax.Array:
 
 #: Keyed by the values of `Aggregation` and `ReduceOp`.
 COMBINERS: dict[str, Combiner] = {
-    "sum": Combiner(lax.psum, _sum),
-    "mean": Combiner(_mean, jnp.mean),
-    "min": Combiner(lax.pmin, jnp.min),
-    "max": Combiner(lax.pmax, jnp.max),
+    "sum": Combiner(_in_float32(lax.psum), _in_float32(_sum)),
+    "mean": Combiner(_in_float32(lax.pmean), _in_float32(jnp.mean)),
+    "min": Combiner(_keeping_nan(lax.pmin), _keeping_nan(jnp.min)),
+    "max": Combiner(_keeping_nan(lax.pmax), _keeping_nan(jnp.max)),
     "only_first_replica": Combiner(first_replica, lambda x, axis: jnp.take(x, 0, axis)),
 }
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxvars._core.convert import to_jax
 from jaxvars._core.keys import STREAM, branch_stream, split_stream
 from jaxvars._core.loops import first_row, like_reads
 from jaxvars._core.staging import Staged, Values, stage
@@ -49,7 +50,7 @@ def cond(pred: Any, true_fun: Callable[..., T], false_fun: Callable[..., T], *op
 
 def _traceable(operand: Any) -> Any:
     def convert(leaf: Any) -> Any:
-        return jnp.asarray(leaf) if is_data(leaf) else leaf
+        return to_jax(leaf) if is_data(leaf) else leaf
 
     return jax.tree.map(convert, operand, is_leaf=is_handle)
 
@@ -115,7 +116,7 @@ def vmap(
             (tuple(in_axes) if isinstance(in_axes, list) else in_axes, 0), args, kwargs
         )
         mapped = {
-            position: jnp.moveaxis(jnp.asarray(leaf), axis, 0)
+            position: jnp.moveaxis(to_jax(leaf), axis, 0)
             for position, (leaf, axis) in enumerate(zip(leaves, axes, strict=True))
             if axis is not None
         }

@@ -1,5 +1,6 @@
 """The ten ways to write a variable, as pure functions of one copy's value."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +10,13 @@ import numpy as np
 from jax import lax
 
 from jaxvars._core import context
-from jaxvars._core.convert import as_array, convert, is_traced
+from jaxvars._core.convert import as_array, convert, is_traced, widened
 from jaxvars._core.spec import Spec
 
 # A traced index outside the variable is dropped. JAX's default would wrap a negative one.
 _DROP: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+# For indices of which no two name one row, so that the order of the updates cannot matter.
+_ONCE: dict[str, Any] = {**_DROP, "unique_indices": True}
 
 
 def _last_positions(indices: jax.Array) -> jax.Array:
@@ -26,21 +29,47 @@ def _last_positions(indices: jax.Array) -> jax.Array:
 def _scatter_update(old: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
     # XLA lets any of several updates to one row win. Keep only the last, on every backend.
     is_last = _last_positions(indices) == jnp.arange(len(indices))
-    return old.at[jnp.where(is_last, indices, -1)].set(updates, **_DROP)
+    return old.at[jnp.where(is_last, indices, -1)].set(updates, **_ONCE)
 
 
-@jax.jit
-def _scatter_div(old: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
-    # One at a time: `.at[].divide` multiplies the divisors first, which can overflow, and it
-    # returns floats for integers.
-    def divide(rows: jax.Array, item: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        position, divisor = item
-        return rows.at[position].set(lax.div(rows[position], divisor)), None
+@functools.partial(jax.jit, static_argnums=0)
+def _in_turn(
+    combine: Callable[..., jax.Array], old: jax.Array, indices: jax.Array, updates: jax.Array
+) -> jax.Array:
+    """Apply the updates one at a time. Multiplying them together first could overflow."""
+
+    def apply(rows: jax.Array, item: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        position, update = item
+        return rows.at[position].set(combine(rows[position], update)), None
 
     if not len(indices):
         return old
-    rows = lax.scan(divide, old[indices], (_last_positions(indices), updates))[0]
-    return _scatter_update(old, indices, rows)
+    items = (_last_positions(indices), widened(updates))
+    rows = lax.scan(apply, widened(old[indices]), items)[0]
+    return _scatter_update(old, indices, rows.astype(old.dtype))
+
+
+@jax.jit
+def add_in_order(old: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
+    """`scatter_add`, which first sums each row's updates pairwise, in at least float32.
+
+    An ordinary scatter adds them one by one, which loses the later ones of many. On a GPU it also
+    adds them in any order, so that two replicas could round differently.
+    """
+
+    def add_within_runs(left: Any, right: Any) -> Any:
+        starts = right[0].reshape(-1, *[1] * (updates.ndim - 1))
+        return left[0] | right[0], jnp.where(starts, right[1], left[1] + right[1])
+
+    if not len(indices):
+        return old
+    order = jnp.argsort(indices, stable=True)
+    rows = indices[order]
+    is_first = jnp.append(True, rows[1:] != rows[:-1])
+    totals = lax.associative_scan(add_within_runs, (is_first, widened(updates)[order]))[1]
+    return old.at[jnp.where(jnp.roll(is_first, -1), rows, -1)].add(
+        totals.astype(old.dtype), **_ONCE
+    )
 
 
 OPERATIONS: dict[str, Callable[..., jax.Array]] = {
@@ -52,8 +81,16 @@ OPERATIONS: dict[str, Callable[..., jax.Array]] = {
     "scatter_mul": lambda old, indices, updates: old.at[indices].multiply(updates, **_DROP),
     "scatter_min": lambda old, indices, updates: old.at[indices].min(updates, **_DROP),
     "scatter_max": lambda old, indices, updates: old.at[indices].max(updates, **_DROP),
-    "scatter_div": _scatter_div,
+    "scatter_div": functools.partial(_in_turn, lax.div),
     "scatter_update": _scatter_update,
+}
+
+#: Slower forms for floats, whose rounding is the same on every device and does not pile up.
+IN_ORDER: dict[str, Callable[..., jax.Array]] = {
+    **OPERATIONS,
+    "scatter_add": add_in_order,
+    "scatter_sub": lambda old, indices, updates: add_in_order(old, indices, -updates),
+    "scatter_mul": functools.partial(_in_turn, lax.mul),
 }
 
 

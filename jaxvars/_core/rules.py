@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxvars._core.collectives import COMBINERS
+from jaxvars._core.convert import is_half, widened
 from jaxvars._core.modes import Aggregation, Synchronization
-from jaxvars._core.operations import OPERATIONS
+from jaxvars._core.operations import IN_ORDER, OPERATIONS
 from jaxvars._core.spec import Spec
 
 #: Prefixes the variable's name in the JAX name stack of an aggregated write's collectives.
@@ -33,7 +34,7 @@ def _combined(spec: Spec, operands: Operands, axis: str) -> Operands:
 def _gathered(spec: Spec, operands: Operands, axis: str) -> Operands:
     indices, updates = (lax.all_gather(operand, axis, tiled=True) for operand in operands)
     if spec.aggregation is Aggregation.MEAN:
-        updates = updates / lax.axis_size(axis)
+        updates = widened(updates) / lax.axis_size(axis)
     return indices, updates
 
 
@@ -105,8 +106,13 @@ def write(
     in_replica: bool = False,
 ) -> jax.Array:
     """The variable's stored value after a write."""
+    # Each device computes its own copy of a mirrored variable, and all must round alike.
+    mirrored = spec.synchronization is not Synchronization.ON_READ
+    copied = mirrored and (axis is not None or spec.replicas > 1)
+    in_order = is_half(spec.dtype) or (copied and jnp.issubdtype(spec.dtype, jnp.inexact))
+    apply = (IN_ORDER if in_order else OPERATIONS)[operation]
     if axis is None and not spec.per_replica:
-        return OPERATIONS[operation](old, *operands)
+        return apply(old, *operands)
     rule = RULES[spec.synchronization, spec.aggregation, operation]
     route = rule.replica if in_replica else rule.cross_replica
     if isinstance(route, _Refused):
@@ -116,7 +122,7 @@ def write(
         )
     with jax.named_scope(f"{WRITE_SCOPE}{spec.name}:"):
         operands = route(spec, operands, axis)
-    return OPERATIONS[operation](old, *operands)
+    return apply(old, *operands)
 
 
 def spread(spec: Spec, value: jax.Array, axis: str | None = None) -> jax.Array:

@@ -11,13 +11,14 @@ import numpy as np
 
 from jaxvars._core import context, display, rules
 from jaxvars._core.arraylike import ArrayLike
+from jaxvars._core.convert import check_fits
 from jaxvars._core.errors import user_line
 from jaxvars._core.frame import Frame
 from jaxvars._core.modes import Aggregation, Synchronization
 from jaxvars._core.operations import OPERATIONS, dense_operands, scatter_operands
 from jaxvars._core.spec import Spec
 from jaxvars._core.store import Home, atomic, current_frame
-from jaxvars._core.trees import is_array, values_of
+from jaxvars._core.trees import is_array
 
 Constraint = Callable[[jax.Array], jax.Array]
 
@@ -145,9 +146,9 @@ class Variable(ArrayLike):
         def lookup() -> jax.Array:
             is_rows = type(index) is int or (is_array(index) and index.dtype.kind in "iu")
             if not is_rows:
-                return self.read_value()[values_of(index)]
+                return ArrayLike.__getitem__(self, index)
             # As an array of rows, even one is looked up, and not sliced out of the whole.
-            rows = index if isinstance(index, jax.Array) else np.asarray(index)
+            rows = index if isinstance(index, jax.Array) else check_fits(np.asarray(index))
             return self.read_value()[rows[None]][0]
 
         return atomic(lookup) if self._in_parts() else lookup()

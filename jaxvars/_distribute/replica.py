@@ -10,7 +10,8 @@ from jax import lax
 
 from jaxvars._core import context
 from jaxvars._core.collectives import COMBINERS
-from jaxvars._core.convert import wide
+from jaxvars._core.convert import as_floats, check_fits, to_jax
+from jaxvars._core.errors import user_line
 from jaxvars._core.modes import ReduceOp
 from jaxvars._core.store import current_frame
 from jaxvars._core.trees import is_array, values_of
@@ -42,14 +43,14 @@ class ReplicaContext:
     def all_reduce(self, op: str, value: Any) -> Any:
         """The "sum", "mean", "min" or "max" of a pytree over the replicas, on each of them."""
         combine, axis = COMBINERS[ReduceOp(op)].mapped, self._axis
-        arrays = jax.tree.map(jnp.asarray, value)
+        arrays = jax.tree.map(to_jax, value)
         return arrays if axis is None else combine(arrays, axis)
 
     def all_gather(self, value: Any, axis: int = 0) -> Any:
         """All replicas' arrays in a pytree, concatenated along `axis`. Scalars give a vector."""
 
         def gather(leaf: Any) -> jax.Array:
-            array = jnp.atleast_1d(leaf)
+            array = jnp.atleast_1d(check_fits(leaf))
             if self._axis is None:
                 return array
             return lax.all_gather(array, self._axis, axis=axis % array.ndim, tiled=True)
@@ -97,13 +98,13 @@ def global_mean(values: Any, weights: Any = None) -> jax.Array:
     2.0
     """
     frame = current_frame()
-    values = jnp.asarray(values_of(values))
     # At least float32: a float16 count is inexact past 2,048.
-    dtype = wide(values.dtype)
-    weights = row_weights(weights, values.shape).astype(dtype)
+    values = as_floats(values_of(values))
+    weights = row_weights(weights, values.shape).astype(values.dtype)
     sums = jnp.stack([(jnp.where(weights == 0, 0, values) * weights).sum(), weights.sum()])
     if frame.axis is not None and not context.current().merging:
         sums = lax.psum(sums, frame.axis)
+        frame.note("global mean", None, user_line())
     total, weight = sums
     mean = jnp.where(weight == 0, 0, total / jnp.where(weight == 0, 1, weight))
     if listener := frame.recall("global means", None):
@@ -128,7 +129,7 @@ def row_weights(weights: Any, shape: tuple[int, ...]) -> jax.Array:
     """`weights` broadcast to `shape`. Fewer axes align from the left, so a mask covers rows."""
     if weights is None:
         return jnp.ones(shape, bool)
-    weights = jnp.asarray(weights)
+    weights = weights if isinstance(weights, jax.Array) else as_floats(weights)
     padded = (*weights.shape, *[1] * (len(shape) - weights.ndim))
     if len(padded) != len(shape) or any(
         a not in (1, b) for a, b in zip(padded, shape, strict=True)

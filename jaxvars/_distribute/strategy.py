@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxvars._core import context
 from jaxvars._core.collectives import COMBINERS
+from jaxvars._core.convert import check_fits, is_half, to_jax, widened
 from jaxvars._core.loops import scan
 from jaxvars._core.modes import Aggregation, ReduceOp, Synchronization
 from jaxvars._core.scopes import variable_creator_scope
@@ -127,12 +128,16 @@ class Strategy:
                         "Cannot sum a value that is not a PerReplica: whether it counts once or "
                         "once per replica is unclear. Return an array from `run`, and pass that."
                     )
-                array = jnp.asarray(value)
+                given = to_jax(value)
+                array = widened(given)
             elif value._local:
-                array = combiner.mapped(value._array, self._axis)
+                given = value._array
+                array = combiner.mapped(widened(given), self._axis)
             else:
-                array = combiner.stacked(value._array, 0)
-            return array if axis is None else combiner.stacked(array, axis)
+                given = value._array
+                array = combiner.stacked(widened(given), 0)
+            array = array if axis is None else combiner.stacked(array, axis)
+            return array.astype(given.dtype) if is_half(given.dtype) else array
 
         return map_values(combine, per_replica)
 
@@ -189,7 +194,7 @@ class Strategy:
         With `local`, `batch` holds only the rows of this process's replicas. That must be done
         outside `jit`, and every process must pass as many rows for each replica.
         """
-        batch = batches.as_arrays(batch)
+        batch = jax.tree.map(check_fits, batches.as_arrays(batch))
         rows = batches.count_rows(batch)
         replicas = len(self.local_replica_ids) if local else self.num_replicas_in_sync
         if rows % replicas:
@@ -209,7 +214,7 @@ class Strategy:
             )
 
         def stack(*parts: Any) -> Any:
-            arrays = [jnp.asarray(part) for part in parts]
+            arrays = [to_jax(part) for part in parts]
             shapes = [array.shape for array in arrays]
             if len(set(shapes)) > 1:
                 raise ValueError(

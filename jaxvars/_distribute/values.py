@@ -1,12 +1,12 @@
 """`PerReplica`: one value for each replica."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxvars._core.trees import is_handle
+from jaxvars._core.trees import is_data, is_handle
 
 
 @jax.tree_util.register_pytree_node_class
@@ -36,6 +36,19 @@ class PerReplica:
     @classmethod
     def tree_unflatten(cls, local: bool, leaves: Sequence[Any]) -> Self:
         return cls(leaves[0], local)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "A PerReplica holds one value for each replica, so it cannot act as a single one. "
+            "Combine them with `strategy.reduce`, or take them apart with `strategy.local_results`."
+        )
+
+    __bool__ = __array__ = __float__ = __int__ = _refuse
+
+    def __eq__(self, other: object) -> bool:
+        return self._refuse() if is_data(other) else self is other
+
+    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         return f"PerReplica({self._array!r})"

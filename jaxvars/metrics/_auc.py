@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars.metrics._base import Metric, check_same_shape, ratio, refuse_outside
+from jaxvars.metrics._totals import histogram
 
 # TensorFlow's. It sets the precision of no predictions at 1, which shapes the curve's end.
 _EPSILON = 1e-6
@@ -49,10 +50,10 @@ class AUC(Metric):
         check_same_shape(self, labels, predictions)
         # A histogram with one bin between each two thresholds, which `compute` accumulates.
         bins = jnp.searchsorted(self._inner, predictions.astype(jnp.float32), method="compare_all")
-        empty = jnp.zeros(self._shape_of("positives"), weights.dtype)
+        (size,) = self._shape_of("positives")
         return {
-            "positives": empty.at[bins].add(weights * (labels > 0.5)),
-            "negatives": empty.at[bins].add(weights * (labels <= 0.5)),
+            "positives": histogram(bins, weights * (labels > 0.5), size),
+            "negatives": histogram(bins, weights * (labels <= 0.5), size),
             "outside": (~((predictions >= 0) & (predictions <= 1))).sum(),
         }
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvars._core.convert import as_array, canonical_dtype, convert, is_traced
+from jaxvars._core.convert import as_array, as_floats, canonical_dtype, convert, is_traced, widened
 from jaxvars._core.declare import library_variable
 from jaxvars._core.lookup import claim, exists, handle_for
 from jaxvars._core.scopes import full_name
@@ -156,11 +156,14 @@ class Metric(Streaming):
         shape = self._weight_shape(next(iter(inputs.values())))
         weights = as_array(True if weights is None else weights, self._name)
         # Both are cast on the host if they are there, where a weight may be too large for int32.
-        floats = row_weights(weights.astype(float), shape)
-        inputs = {name: _blanked(array, floats) for name, array in inputs.items()}
+        floats = row_weights(as_floats(weights), shape)
+        inputs = {
+            name: _blanked(_at_least_32_bits(array), floats) for name, array in inputs.items()
+        }
         wrapped = rounded = self.measure(**inputs, weights=floats)
         if not jnp.issubdtype(weights.dtype, jnp.inexact):
-            wrapped = self.measure(**inputs, weights=row_weights(weights.astype(np.int32), shape))
+            integers = row_weights(jnp.asarray(weights.astype(np.int32)), shape)
+            wrapped = self.measure(**inputs, weights=integers)
         if set(rounded) != set(self._fields()):
             raise TypeError(
                 f"{type(self).__name__}.measure returns the totals {sorted(rounded)}, but its "
@@ -182,6 +185,12 @@ def _members(state: State) -> list[State]:
     if not blocks or arrays[0].ndim == len(blocks[0].shape):
         return []
     return [jax.tree.map(operator.itemgetter(i), state) for i in range(len(arrays[0]))]
+
+
+def _at_least_32_bits(array: jax.Array) -> jax.Array:
+    """So that a difference of bytes does not wrap, and a square of half floats does not round."""
+    is_short = jnp.issubdtype(array.dtype, jnp.integer) and array.dtype.itemsize < 4
+    return array.astype(jnp.int32) if is_short else widened(array)
 
 
 def _blanked(array: jax.Array, weights: jax.Array) -> jax.Array:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxvars.metrics._base import Metric, check_same_shape, ratio, refuse_outside
 from jaxvars.metrics._means import Averaged, averaged, weighted_sum
+from jaxvars.metrics._totals import histogram
 
 
 class Accuracy(Averaged):
@@ -35,8 +36,8 @@ class ConfusionMatrix(Metric):
         pairs = jnp.stack([labels, predictions])
         cells = pairs.astype(jnp.int32)
         valid = ((cells == pairs) & (cells >= 0) & (cells < self._classes)).all(0)
-        matrix = jnp.zeros(self._shape_of("matrix"), weights.dtype)
-        return {"matrix": matrix.at[*cells].add(weights * valid), "outside": (~valid).sum()}
+        matrix = histogram(cells[0] * self._classes + cells[1], weights * valid, self._classes**2)
+        return {"matrix": matrix.reshape(self._shape_of("matrix")), "outside": (~valid).sum()}
 
     def compute(self, matrix: Any, outside: Any) -> Any:
         return refuse_outside(self, matrix, outside, f"classes from 0 to {self._classes - 1}")

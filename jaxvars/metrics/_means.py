@@ -45,7 +45,12 @@ class MeanSquaredError(Averaged):
     ) -> dict[str, Any]:
         check_same_shape(self, labels, predictions)
         dtype = jnp.result_type(labels, predictions, jnp.float32)
-        return averaged(jnp.square(labels.astype(dtype) - predictions.astype(dtype)), weights)
+        errors = labels.astype(dtype) - predictions.astype(dtype)
+        if labels.dtype == predictions.dtype and jnp.issubdtype(labels.dtype, jnp.integer):
+            # Large integers that are close would round to one float. Their gap fits unsigned.
+            gap = jnp.maximum(labels, predictions) - jnp.minimum(labels, predictions)
+            errors = gap.astype(f"uint{8 * gap.dtype.itemsize}").astype(dtype)
+        return averaged(jnp.square(errors), weights)
 
 
 def averaged(values: jax.Array, weights: jax.Array) -> dict[str, Any]:

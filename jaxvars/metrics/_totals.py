@@ -12,9 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._core.convert import is_traced
+from jaxvars._core.operations import add_in_order
 
 PARTS = 3
 _UNIT = 2**16
+_WRAP = 2.0**32
+#: Up to this many floats are added one by one, with a relative error below 1e-4.
+_FEW = 1024
 
 
 def from_float(amount: jax.Array) -> jax.Array:
@@ -28,11 +32,21 @@ def from_float(amount: jax.Array) -> jax.Array:
 def from_integer(wrapped: jax.Array, rounded: jax.Array) -> jax.Array:
     """The parts of a sum computed twice: in integers, which may wrap, and in floats, which round.
 
-    The first has the low bits right, and the second the high ones.
+    The first has the low 32 bits right. The second only has to tell how often it wrapped.
     """
-    low = (wrapped.astype(jnp.int32) & (_UNIT - 1)).astype(float)
-    high = jnp.round((rounded.astype(float) - low) / _UNIT) * _UNIT
-    return jnp.stack([high, low, jnp.zeros_like(low)])
+    wrapped = wrapped.astype(jnp.int32)
+    low = wrapped & (_UNIT - 1)
+    wraps = jnp.round((rounded.astype(float) - wrapped) / _WRAP)
+    high = wraps * _WRAP + (wrapped - low)
+    return jnp.stack([high, low, jnp.zeros_like(high)])
+
+
+def histogram(bins: jax.Array, weights: jax.Array, size: int) -> jax.Array:
+    """The sum of the weights in each of `size` bins."""
+    empty, bins, weights = jnp.zeros(size, weights.dtype), bins.ravel(), weights.ravel()
+    if len(weights) <= _FEW or not jnp.issubdtype(weights.dtype, jnp.inexact):
+        return empty.at[bins].add(weights)
+    return add_in_order(empty, bins, weights)
 
 
 def add(total: jax.Array, parts: jax.Array) -> jax.Array:

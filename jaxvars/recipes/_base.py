@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxvars as jv
 
@@ -78,7 +79,8 @@ def gather(tree: Any, axis: int = 0) -> Any:
 
 def checked_rows(x: Any, mask: Any = None) -> tuple[jax.Array, jax.Array]:
     """Rows of floats, and a weight for each. A row of weight 0 is zeroed, in case it holds NaN."""
-    x = jnp.asarray(x)
+    # On the host first, where an int64 would otherwise wrap into an int32.
+    x = jnp.asarray(x.astype(float) if isinstance(x, np.ndarray) and x.dtype.kind in "iu" else x)
     if x.ndim != 2 or (mask is not None and jnp.shape(mask) != x.shape[:1]):
         raise ValueError(
             f"Expected rows of features, and at most one weight for each, but the rows have shape "

@@ -145,5 +145,7 @@ def _refill(
     taken = order.at[jnp.cumsum(empty) - 1].get(mode="fill", fill_value=len(order))
     weight = jnp.where(empty & (taken < len(order)) & (errors[taken] > 0), weights[taken], 0)
     row, source = rows[taken], labels[taken]
-    offsets = offsets.at[source].subtract(weight[:, None] * (row - centres[source]))
-    return offsets + weight[:, None] * (row - centres), sizes.at[source].subtract(weight) + weight
+    # A product, since a GPU would scatter repeated sources in any order, and replicas could drift.
+    leaves = jax.nn.one_hot(source, len(sizes), dtype=weight.dtype).T * weight
+    offsets -= jnp.dot(leaves, row - centres[source], precision="highest")
+    return offsets + weight[:, None] * (row - centres), sizes - leaves.sum(1) + weight

@@ -113,7 +113,7 @@ class WALS(Recipe):
         ]
 
     def _inside(self, rows: Any, columns: Any) -> tuple[list[jax.Array], jax.Array]:
-        i, j = jnp.asarray(rows), jnp.asarray(columns)
+        i, j = map(_as_indices, (rows, columns), self._shape)
         inside = (i >= 0) & (i < self._shape[0]) & (j >= 0) & (j < self._shape[1])
         return [jnp.where(inside, i, 0), jnp.where(inside, j, 0)], inside
 
@@ -169,6 +169,12 @@ def _conjugate_gradients(times: Callable[[jax.Array], jax.Array], target: jax.Ar
     return (
         scale * lax.while_loop(unfinished, improve, (0, jnp.zeros_like(target), target, target))[1]
     )
+
+
+def _as_indices(given: Any, size: int) -> jax.Array:
+    """Clipped while on the host, where an int64 could otherwise wrap round into the matrix."""
+    is_long = isinstance(given, np.ndarray) and given.dtype.kind in "iu"
+    return jnp.asarray(given.astype(np.int64).clip(-1, size) if is_long else given)
 
 
 def _dots(a: jax.Array, b: jax.Array) -> jax.Array:
