@@ -37,6 +37,8 @@ class Context:
     repeated_template: str | None = None
     #: Outermost first.
     creators: tuple[Creator, ...] = ()
+    #: What creators want called when the outermost creator scope ends, as an ordered set.
+    after_creators: dict[Callable[[], None], None] | None = None
 
     #: Gives the variable that is read in place of another, or None. Both are then read-only.
     stand_in: Callable[[Any], Any] | None = None

@@ -187,8 +187,14 @@ def variable_creator_scope(creator: Creator) -> Iterator[None]:
     """
     if not callable(creator):
         raise TypeError(f"A creator is a function `(next_creator, **kwargs)`, not {creator!r}.")
-    with context.scope("a creator scope", creators=(*context.current().creators, creator)):
+    outer = context.current()
+    after = outer.after_creators if outer.creators else {}
+    with context.scope(
+        "a creator scope", creators=(*outer.creators, creator), after_creators=after
+    ):
         yield
+    for callback in () if outer.creators else after or ():
+        callback()
 
 
 def with_creator(fn: Callable[P, T], creator: Creator) -> Callable[P, T]:

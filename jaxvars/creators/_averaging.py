@@ -10,10 +10,10 @@ from jaxvars._core.context import Creator
 from jaxvars._core.convert import wide
 from jaxvars._core.declare import library_variable
 from jaxvars._core.lookup import claim, collection, handle_for
-from jaxvars._core.scopes import Match, full_name, matcher
+from jaxvars._core.scopes import Match, full_name
 from jaxvars._core.store import atomic, current_frame
 from jaxvars._core.variable import Variable
-from jaxvars.creators._support import is_weight
+from jaxvars.creators._support import Selector
 
 
 class MovingAverage:
@@ -33,12 +33,13 @@ class MovingAverage:
     def __init__(self, decay: float, name: str = "ema", match: Match = None) -> None:
         if not 0 <= decay <= 1:
             raise ValueError(f"decay must be between 0 and 1, not {decay!r}.")
-        self._decay, self._matches = decay, matcher(match)
+        self._decay, self._selects = decay, Selector(match, "MovingAverage")
         self._prefix = full_name("", name) + "/"
 
     def __call__(self, next_creator: Creator, **kwargs: Any) -> Any:
         made = next_creator(**kwargs)
-        if is_weight(kwargs) and self._matches(kwargs["name"]):
+        is_weight = kwargs["trainable"] and jnp.issubdtype(kwargs["dtype"], jnp.inexact)
+        if self._selects(kwargs["name"]) and is_weight:
             variable = handle_for(getattr(made, "name", kwargs["name"]))
             claim(self._prefix, self)
             library_variable(
@@ -84,7 +85,7 @@ class MovingAverage:
     def _shadow_of(self, variable: Variable) -> Variable | None:
         if current_frame().find(self._prefix + variable.name) is not None:
             return handle_for(self._prefix + variable.name)
-        if variable.trainable and self._matches(variable.name):
+        if variable.trainable and self._selects.matches(variable.name):
             raise ValueError(
                 f"{variable.name!r} has no moving average to read. Declare it with this creator in "
                 "training, and evaluate on that state; or leave it out of `match`."

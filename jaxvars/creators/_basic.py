@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxvars._core.context import Creator
 from jaxvars._core.declare import get_variable
 from jaxvars._core.modes import Synchronization
-from jaxvars._core.scopes import Match, matcher
+from jaxvars._core.scopes import Match
 from jaxvars._core.store import current_frame
-from jaxvars.creators._support import Derived, is_weight
+from jaxvars.creators._support import Derived, Selector, frozen, is_frozen_weight, is_weight
 
 
 def observe(callback: Callable[[Any], Any]) -> Creator:
@@ -52,12 +52,10 @@ def share(names: Mapping[str, str] | Callable[[str], str] | None = None) -> Crea
 
 def freeze(match: Match = None) -> Creator:
     """Declare the matching variables as not trainable. It works on an existing state too."""
-    matches = matcher(match)
+    matches = Selector(match, "freeze")
 
     def creator(next_creator: Creator, **kwargs: Any) -> Any:
-        if matches(kwargs["name"]):
-            kwargs["trainable"] = False
-        return next_creator(**kwargs)
+        return next_creator(**(frozen(kwargs) if matches(kwargs["name"]) else kwargs))
 
     return creator
 
@@ -73,11 +71,11 @@ def shard(match: Match = None) -> Creator:
     >>> [part.data.shape for part in table.read_value().addressable_shards]
     [(5, 3), (5, 3)]
     """
-    matches = matcher(match)
+    matches = Selector(match, "shard")
 
     def creator(next_creator: Creator, **kwargs: Any) -> Any:
         one_value = Synchronization(kwargs["synchronization"]) is not Synchronization.ON_READ
-        if one_value and kwargs["shape"] and matches(kwargs["name"]):
+        if matches(kwargs["name"]) and one_value and kwargs["shape"]:
             kwargs.setdefault("sharded", True)
         return next_creator(**kwargs)
 
@@ -85,18 +83,19 @@ def shard(match: Match = None) -> Creator:
 
 
 def cast(dtype: Any, match: Match = None) -> Creator:
-    """Compute with the matching trainables in `dtype`. They are stored and updated as declared.
+    """Compute with the matching weights in `dtype`. They are stored and updated as declared.
 
     >>> with jv.variable_creator_scope(jv.creators.cast(jnp.float16)):
     ...     print((jv.variable(1.0, name="w") * 2).dtype)
     float16
     """
-    matches, dtype = matcher(match), jnp.dtype(dtype)
+    matches, dtype = Selector(match, "cast"), jnp.dtype(dtype)
 
     def creator(next_creator: Creator, **kwargs: Any) -> Any:
         variable = next_creator(**kwargs)
-        if not (is_weight(kwargs) and matches(kwargs["name"])):
+        is_frozen = is_frozen_weight(kwargs)
+        if not ((is_frozen or is_weight(kwargs)) and matches(kwargs["name"])):
             return variable
-        return Derived(variable, dtype, lambda: jnp.asarray(variable))
+        return Derived(variable, dtype, lambda: jnp.asarray(variable), writable=is_frozen)
 
     return creator

@@ -1,6 +1,7 @@
 """Low-rank adaptation."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,10 +10,11 @@ import jax.numpy as jnp
 
 from jaxvars._core.context import Creator
 from jaxvars._core.declare import get_variable
-from jaxvars._core.scopes import Match, matcher
+from jaxvars._core.errors import library_depth
+from jaxvars._core.scopes import Match
 from jaxvars._core.spec import is_bookkeeping
 from jaxvars._core.state import State
-from jaxvars.creators._support import Derived, is_weight
+from jaxvars.creators._support import Derived, Selector, frozen, is_weight
 
 
 class LoRA:
@@ -40,19 +42,18 @@ class LoRA:
         if not isinstance(rank, int) or rank < 1:
             raise ValueError(f"rank must be a positive integer, not {rank!r}.")
         self._rank, self._scale = rank, 1.0 if alpha is None else alpha / rank
-        self._matches, self._freeze_rest = matcher(match), freeze_rest
+        self._selects, self._freeze_rest = Selector(match, "LoRA"), freeze_rest
 
     def __call__(self, next_creator: Creator, **kwargs: Any) -> Any:
         name, shape, dtype = kwargs["name"], kwargs["shape"], kwargs["dtype"]
-        frozen = {**kwargs, "trainable": False}
-        if not (is_weight(kwargs) and len(shape or ()) > 1 and self._matches(name)):
-            return next_creator(**(frozen if self._freeze_rest else kwargs))
-        base = next_creator(**frozen)
+        if not (is_weight(kwargs) and len(shape or ()) > 1 and self._selects(name)):
+            return next_creator(**(frozen(kwargs) if self._freeze_rest else kwargs))
+        base = next_creator(**frozen(kwargs))
         name = base.name  # An outer creator may have tied it to another weight.
         lecun = jax.nn.initializers.lecun_normal()
         a = get_variable(f"{name}/lora_a", (math.prod(shape[:-1]), self._rank), dtype, lecun)
         b = get_variable(f"{name}/lora_b", (self._rank, shape[-1]), dtype, 0.0)
-        return Derived(base, dtype, lambda: self._adapted(base, a, b))
+        return Derived(base, base.dtype, lambda: self._adapted(base, a, b))
 
     def merge(self, state: Mapping[str, Any]) -> dict[str, jax.Array]:
         """The variables with each update added in, for `init_from` of the model without LoRA.
@@ -64,8 +65,23 @@ class LoRA:
         merged = {name: state[name] for name in names if not name.endswith(("/lora_a", "/lora_b"))}
         for name, base in merged.items():
             if f"{name}/lora_a" in state:
+                self._check_own(name, jnp.shape(state[f"{name}/lora_a"])[-1])
                 merged[name] = self._adapted(base, state[f"{name}/lora_a"], state[f"{name}/lora_b"])
         return merged
+
+    def _check_own(self, name: str, rank: int) -> None:
+        """The scale is not stored with the factors, so only the creator that made them knows it."""
+        if not self._selects.matches(name):
+            warnings.warn(
+                f"{name!r} has LoRA factors, but this LoRA does not match it. They are merged with "
+                f"its scale, {self._scale:g}. If theirs differs, merge a dict without them.",
+                stacklevel=library_depth(),
+            )
+        elif rank != self._rank:
+            raise ValueError(
+                f"The factors of {name!r} have rank {rank}, but this LoRA has rank {self._rank}, "
+                "so its scale may not be theirs. Merge with the `rank` and `alpha` of the training."
+            )
 
     def _adapted(self, base: Any, a: Any, b: Any) -> jax.Array:
         return base + self._scale * jnp.matmul(a, b).reshape(base.shape)

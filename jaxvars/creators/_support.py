@@ -1,12 +1,61 @@
-"""What several creators need: telling weights apart, and values derived from variables."""
+"""What several creators need: selecting declarations, and values derived from variables."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 
+from jaxvars._core import context
 from jaxvars._core.arraylike import ArrayLike
+from jaxvars._core.errors import did_you_mean, library_depth
+from jaxvars._core.scopes import Match, in_scope, matcher
+from jaxvars._core.store import current_frame
+
+
+class Selector:
+    """A creator's `match`. It warns, once, of a scope in it that has selected no declaration."""
+
+    def __init__(self, match: Match, creator: str) -> None:
+        if not (match is None or callable(match)):
+            match = [match] if isinstance(match, str) else list(match)
+        self.matches, self._creator = matcher(match), creator
+        self._unused = [] if match is None else [match] if callable(match) else match
+        self._seen: set[str] = set()
+
+    def __call__(self, name: str) -> bool:
+        """Whether to act on the declaration of `name`."""
+        selected = self.matches(name)
+        if self._unused and (callbacks := context.current().after_creators) is not None:
+            callbacks[self._warn_of_unused] = None
+            self._seen.add(name)
+            if selected:
+                self._unused = [x for x in self._unused if not (callable(x) or in_scope(name, x))]
+        return selected
+
+    def _warn_of_unused(self) -> None:
+        parts = [name.split("/") for name in self._seen]
+        scopes = sorted({"/".join(p[:end]) for p in parts for end in range(1, len(p) + 1)})
+        unused, self._unused, self._seen = self._unused, [], set()
+        for match in unused:
+            warnings.warn(
+                f"`{self._creator}` does nothing for {match!r}, which matches no variable that it "
+                f"could act on.{did_you_mean(match, scopes)} A match is a whole name or scope, "
+                "from the top: 'net/encoder', not 'encoder'.",
+                stacklevel=library_depth(),
+            )
+
+
+def frozen(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A declaration made not trainable. Outer creators can still tell that it is a weight."""
+    if is_weight(kwargs):
+        current_frame().note("frozen weight", kwargs["name"], True)
+    return {**kwargs, "trainable": False}
+
+
+def is_frozen_weight(kwargs: dict[str, Any]) -> bool:
+    return bool(current_frame().recall("frozen weight", kwargs["name"]))
 
 
 def is_weight(kwargs: dict[str, Any]) -> bool:
@@ -17,9 +66,11 @@ def is_weight(kwargs: dict[str, Any]) -> bool:
 class Derived(ArrayLike):
     """Acts as an array that is computed from variables. Each use reads them anew."""
 
-    def __init__(self, source: Any, dtype: Any, compute: Callable[[], jax.Array]) -> None:
+    def __init__(
+        self, source: Any, dtype: Any, compute: Callable[[], jax.Array], *, writable: bool = False
+    ) -> None:
         self.name, self.shape, self.dtype = source.name, source.shape, jnp.dtype(dtype)
-        self._source, self._compute = source, compute
+        self._source, self._compute, self._writable = source, compute, writable
 
     def read_value(self) -> jax.Array:
         return self._compute().astype(self.dtype)
@@ -28,7 +79,7 @@ class Derived(ArrayLike):
         if attribute in ("trainable", "synchronization", "aggregation", "sharded", "constraint"):
             return getattr(self._source, attribute)
         if attribute.startswith(("assign", "scatter_")):
-            self._refuse_write()
+            return getattr(self._source, attribute) if self._writable else self._refuse_write()
         return super().__getattr__(attribute)
 
     def _refuse_write(self) -> NoReturn:
