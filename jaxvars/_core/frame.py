@@ -60,6 +60,9 @@ class Frame(abc.ABC):
         self.births: list[str] = []
         #: The values that users read from each trainable since this frame last wrote it.
         self.lent: dict[str, list[weakref.ref[jax.Array]]] = {}
+        #: The values that a model's statistics had before the last differentiated function wrote
+        #: them. An update that loss scaling skips falls back on these.
+        self.overwritten: dict[str, jax.Array] = {}
         #: In a root frame: stored values, by name, that new variables take in place of their own.
         #: A supply that gives None has none for that declaration, and is dropped.
         self.supplies: dict[str, Callable[[Spec], Any]] = {}

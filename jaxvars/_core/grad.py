@@ -12,7 +12,7 @@ from jaxvars._core.collectives import varying
 from jaxvars._core.errors import did_you_mean
 from jaxvars._core.frame import Frame
 from jaxvars._core.lookup import handle_for
-from jaxvars._core.program import sources_of_first_output
+from jaxvars._core.scatters import has_half_lookups, with_wide_sums
 from jaxvars._core.scopes import in_scope
 from jaxvars._core.staging import Staged, Values, stage
 from jaxvars._core.store import atomic, current_frame
@@ -44,7 +44,12 @@ def value_and_grad(
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> tuple[Any, dict[str, jax.Array]]:
-        return atomic(lambda: differentiate(lambda: fn(*args, **kwargs), var_list, has_aux)[:2])
+        def run() -> tuple[Any, Values, Values]:
+            result = differentiate(lambda: fn(*args, **kwargs), var_list, has_aux)
+            return result.out, result.gradients, result.overwritten
+
+        out, gradients, current_frame().overwritten = atomic(run)
+        return out, gradients
 
     return call
 
@@ -68,8 +73,10 @@ class Differentiated(NamedTuple):
     gradients: Values
     #: The handle through which each of those variables was read.
     handles: dict[str, Variable]
-    #: For each array in `out`, whether the loss is computed from it.
-    feeds_loss: Callable[[], list[bool]]
+    #: The function, whose first output is the loss.
+    staged: Staged
+    #: The values that the statistics which it wrote had before.
+    overwritten: Values
     #: The loss at other values of the trainables. It makes no writes.
     loss_at: Callable[[Values], jax.Array]
 
@@ -89,15 +96,22 @@ def differentiate(
         loss = varying(outputs[0], frame.axis)
         return loss if scale is None else loss * scale, outputs
 
-    gradients, outputs = jax.grad(scaled_loss, has_aux=True)(staged.inputs(names))
+    gradient_fn = jax.grad(scaled_loss, has_aux=True)
+    if has_half_lookups(staged.main.jaxpr):
+        gradient_fn = functools.partial(with_wide_sums, gradient_fn)
+    gradients, outputs = gradient_fn(staged.inputs(names))
     out, writes = staged.unflatten(outputs)
+    overwritten = staged.statistics()
     staged.commit(writes)
     for name, gradient in gradients.items():
         if staged.spec(name).per_replica and frame.axis is None:
             gradients[name] = gradient.sum(0)
     handles = {name: staged.frame.notes["read", name] for name in names}
-    feeds_loss = functools.partial(sources_of_first_output, staged.main.jaxpr)
-    return Differentiated(out, gradients, handles, feeds_loss, lambda at: scaled_loss(at)[1][0])
+
+    def loss_at(at: Values) -> jax.Array:
+        return scaled_loss({name: x.astype(handles[name].dtype) for name, x in at.items()})[1][0]
+
+    return Differentiated(out, gradients, handles, staged, overwritten, loss_at)
 
 
 def check_loss(out: Any, has_aux: bool) -> Any:

@@ -10,6 +10,9 @@ from jax.sharding import Mesh
 from jaxvars._core.convert import is_key
 from jaxvars._core.modes import Aggregation, Synchronization
 
+#: The collection of an optimizer's accumulators that count each micro-batch by its rows.
+WEIGHED_BY_ROWS = "optimizer/by_rows"
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Spec:
@@ -114,3 +117,8 @@ def is_bookkeeping(spec: Spec) -> bool:
     """Whether a variable serves training, and is neither a weight nor a statistic of a model."""
     kinds = {"optimizer", "local", "global_step", "moving_average"}
     return spec.name.startswith("_") or not kinds.isdisjoint(spec.collections)
+
+
+def is_statistic(spec: Spec) -> bool:
+    """Whether a variable is a float that a model keeps for itself, as batch norm's mean is."""
+    return jnp.issubdtype(spec.dtype, jnp.inexact) and not (spec.trainable or is_bookkeeping(spec))

@@ -14,9 +14,10 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jaxvars._core import context
 from jaxvars._core.collectives import varying
+from jaxvars._core.convert import check_fits
 from jaxvars._core.frame import Frame, all_copies
 from jaxvars._core.program import Program, cut, either_p, input_p
-from jaxvars._core.spec import Spec
+from jaxvars._core.spec import Spec, is_statistic
 from jaxvars._core.trees import Skeleton, is_data, is_handle, partition
 
 #: Added to a variable's name, it makes the key of an input that holds the initial value.
@@ -107,6 +108,7 @@ class StagingFrame(Frame):
         values = [*self.written.values(), *self.starts.values()]
         for traced in (self.written, self.starts, self._inputs, self._reads):
             traced.update(dict.fromkeys(traced))  # type: ignore[arg-type]
+        self.overwritten.clear()
         return values
 
     def _input(self, key: str, spec: Spec, shape: tuple[int, ...]) -> jax.Array:
@@ -155,6 +157,10 @@ class Staged:
             for key in (self.main.keys if keys is None else keys)
         }
 
+    def statistics(self) -> Values:
+        """The parent frame's values of the model statistics that the step writes."""
+        return self.inputs(name for name in self.writes if is_statistic(self.spec(name)))
+
     def initializer(self, names: Iterable[str]) -> Program:
         """The program that computes the initial values of `names`."""
         first = self.skeleton.count + len(self.writes)
@@ -166,7 +172,10 @@ class Staged:
         if not names:
             return {}
         program = self.initializer(names)
-        values = program(self.inputs(program.keys), jax.tree.leaves(args))
+        leaves = jax.tree.leaves(args)
+        for position in program.positions:
+            check_fits(leaves[position])
+        values = program(self.inputs(program.keys), leaves)
         return dict(zip(names, values, strict=True))
 
     def create(self, *args: Any) -> None:

@@ -59,6 +59,7 @@ class StoreFrame(Frame):
     def _reset(self) -> None:
         self.home = Home(self)
         self.notes, self.lent, self.births, self.supplies = {}, {}, [], {}
+        self.overwritten = {}
         self.known: dict[str, Spec] = {}
         self.places: dict[str, Block] = {}
         self.arrays: dict[Block, jax.Array] = {}
@@ -111,7 +112,7 @@ class StoreFrame(Frame):
 
     def note(self, kind: str, subject: Any, note: Any) -> None:
         # The other kinds describe one call, and a store outlives its calls.
-        if kind in ("handle", "template", "unshared", "draws", "asked trainable"):
+        if kind in ("handle", "template", "unshared", "draws", "asked trainable", "frozen weight"):
             self.notes[kind, subject] = note
 
     def admit(self, variable: Variable, frame: Frame) -> None:

@@ -10,10 +10,12 @@ from jaxvars._core.convert import wide
 from jaxvars._core.fusing import Arrays, Fuser
 from jaxvars._core.grad import Differentiated, VarList, differentiate
 from jaxvars._core.lookup import handle_for
+from jaxvars._core.program import sources_of_first_output
+from jaxvars._core.spec import WEIGHED_BY_ROWS
 from jaxvars._core.store import current_frame
 from jaxvars._core.trees import is_array, is_handle
 from jaxvars._core.variable import Variable
-from jaxvars._distribute.replica import recording_means
+from jaxvars._distribute.replica import get_replica_context, recording_means
 from jaxvars.optim._slots import ACCUMULATOR, Slots, read, write
 
 
@@ -28,62 +30,78 @@ class Step(NamedTuple):
     applies: jax.Array | None
 
 
-def accumulate(
-    step: Step,
-    weight: jax.Array | None,
-    count: int,
-    slots: Slots,
-    variables: Mapping[str, Variable],
-    fuser: Fuser,
-) -> Step:
-    """Add a micro-batch, and return the update that applies if it is the last of `count`.
+class Weight(NamedTuple):
+    """What a micro-batch weighs, over all replicas."""
 
-    Gradients are averaged by `weight`, or summed if that is None. A micro-batch whose step does
-    not apply leaves no trace.
+    amount: Any
+    #: Whether it is the number of rows that the replicas were given.
+    by_rows: bool = False
+
+
+class Accumulator:
+    """Adds one micro-batch to those before it. `count` of them make an update.
+
+    They are averaged by `weight`, or summed if that is None. One whose step does not apply leaves
+    no trace.
     """
-    counts = jnp.bool_(True) if step.applies is None else step.applies
-    seen = slots.scalar("micro_steps", jnp.int32)
-    complete = counts & (read(seen) + 1 >= count)
 
-    def add(old: jax.Array, amount: Any) -> tuple[jax.Array, jax.Array]:
+    def __init__(self, slots: Slots, count: int, weight: Weight | None, applies: Any) -> None:
+        self._slots, self._counts = slots, jnp.bool_(True) if applies is None else applies
+        seen = slots.scalar("micro_steps", jnp.int32)
+        self._complete = self._counts & (read(seen) + 1 >= count)
+        self._add_to(seen, 1)
+        self._weight = None if weight is None else jnp.float32(weight.amount)
+        marks = (WEIGHED_BY_ROWS,) if weight and weight.by_rows else ()
+        self._collections = ("global", "optimizer", *marks)
+        self._divisor: Any = 1
+        if weight is not None:
+            so_far = slots.scalar("accumulated_weight", jnp.float32, collections=self._collections)
+            total = self._add_to(so_far, self._weight)
+            self._divisor = jnp.where(total == 0, 1, total)
+
+    def step(self, step: Step, variables: Mapping[str, Variable], fuser: Fuser) -> Step:
+        """The update that applies if this micro-batch is the last."""
+        slots, sums = self._slots, {}
+        for name, variable in variables.items():
+            like = jax.ShapeDtypeStruct(variable.shape, wide(variable.dtype))
+            sums[name] = slots.slot(variable, ACCUMULATOR, like, collections=self._collections)
+        gradients, kept = {}, {}
+        for key, old in fuser.join({name: read(slot) for name, slot in sums.items()}).items():
+            total, kept[key] = self._add(old, self._weighted(step.gradients[key]))
+            gradients[key] = total / self._divisor
+        for name, value in fuser.split(kept).items():
+            write(sums[name], value)
+        rows, totals = {}, fuser.split(gradients) if step.rows else {}
+        for name, variable in variables.items():
+            if name in step.rows:
+                counter = slots.slot(variable, "accumulated_rows", step.rows[name])
+                # An earlier micro-batch may have been dense.
+                dense = (totals[name] != 0).reshape(len(variable), -1).any(1)
+                rows[name] = self._add_to(counter, step.rows[name]) + dense
+            elif current_frame().find(counter_name := slots.name_of(name, "accumulated_rows")):
+                self._add_to(handle_for(counter_name), 1)
+        return Step(gradients, rows, self._complete)
+
+    def loss(self, loss: jax.Array, *, per_replica: bool) -> jax.Array:
+        """The loss of the micro-batches so far, combined as their gradients are."""
+        modes: Any = {"synchronization": "on_read", "aggregation": "mean"} if per_replica else {}
+        so_far = self._slots.scalar("accumulated_loss", jnp.float32, **modes)
+        return self._add_to(so_far, self._weighted(loss)) / self._divisor
+
+    def _weighted(self, value: jax.Array) -> jax.Array:
+        if self._weight is None:
+            return value
+        return jnp.where(self._weight == 0, 0, self._weight * value)  # A mean of no rows is NaN.
+
+    def _add(self, old: jax.Array, amount: Any) -> tuple[jax.Array, jax.Array]:
         """The total with this micro-batch, and what to keep for the next."""
-        total = jnp.where(counts, old + amount, old)
-        return total, jnp.where(complete, 0, total)
+        total = jnp.where(self._counts, old + amount, old)
+        return total, jnp.where(self._complete, 0, total)
 
-    def add_to(variable: Variable, amount: Any) -> jax.Array:
-        total, kept = add(read(variable), amount)
+    def _add_to(self, variable: Variable, amount: Any) -> jax.Array:
+        total, kept = self._add(read(variable), amount)
         write(variable, kept)
         return total
-
-    add_to(seen, 1)
-    divisor: Any = 1
-    if weight is not None:
-        total_weight = add_to(slots.scalar("accumulated_weight", jnp.float32), weight)
-        divisor = jnp.where(total_weight == 0, 1, total_weight)
-    sums = {}
-    for name, variable in variables.items():
-        like = jax.ShapeDtypeStruct(variable.shape, wide(variable.dtype))
-        sums[name] = slots.slot(variable, ACCUMULATOR, like)
-    gradients, kept = {}, {}
-    for key, old in fuser.join({name: read(slot) for name, slot in sums.items()}).items():
-        gradient = step.gradients[key]
-        if weight is not None:  # The mean of no rows may be NaN.
-            gradient = jnp.where(weight == 0, 0, weight * gradient)
-        total, kept[key] = add(old, gradient)
-        gradients[key] = total / divisor
-    for name, value in fuser.split(kept).items():
-        write(sums[name], value)
-    rows, totals = {}, fuser.split(gradients) if step.rows else {}
-    for name, variable in variables.items():
-        if name in step.rows:
-            counted = add_to(
-                slots.slot(variable, "accumulated_rows", step.rows[name]), step.rows[name]
-            )
-            # An earlier micro-batch may have been dense.
-            rows[name] = counted + (totals[name] != 0).reshape(len(variable), -1).any(1)
-        elif current_frame().find(counter := slots.name_of(name, "accumulated_rows")):
-            add_to(handle_for(counter), 1)
-    return Step(gradients, rows, complete)
 
 
 def pending(slots: Slots) -> list[str]:
@@ -94,7 +112,7 @@ def pending(slots: Slots) -> list[str]:
 
 def differentiate_and_weigh(
     fn: Callable[[], Any], var_list: VarList, has_aux: bool, scale: Any, args: Sequence[Any]
-) -> tuple[Differentiated, Any]:
+) -> tuple[Differentiated, Weight]:
     """Differentiate a micro-batch's loss, and find the batch's weight.
 
     That is the weight of the `global_mean` that the loss is made of, or else the rows in `args`.
@@ -109,19 +127,25 @@ def differentiate_and_weigh(
 
     result = differentiate(with_means, var_list, True, scale)
     means, out = result.out[1]
-    feeds_loss = result.feeds_loss()[1::2]  # The outputs are the loss, then (mean, weight) pairs.
+    # The outputs are the loss, then (mean, weight) pairs.
+    feeds_loss = sources_of_first_output(result.staged.main.jaxpr)[1::2]
     weights = [weight for (_, weight), feeds in zip(means, feeds_loss, strict=False) if feeds]
     if len(weights) > 1:
         raise _ambiguous("is made of several `global_mean`s")
-    return result._replace(out=out), weights[0] if weights else _rows(args)
+    return result._replace(out=out), Weight(weights[0]) if weights else _rows(args)
 
 
-def _rows(args: Sequence[Any]) -> int:
+def _rows(args: Sequence[Any]) -> Weight:
     arrays = [x for x in jax.tree.leaves(args, is_handle) if is_array(x) and x.ndim]
     rows = {len(x) for x in arrays if (x.shape, x.dtype) != ((2,), jnp.uint32)}  # Not a raw key.
     if len(rows) > 1:
         raise _ambiguous(f"takes arrays with different numbers of rows, {sorted(rows)}")
-    return rows.pop() if rows else 1
+    replica, frame = get_replica_context(), current_frame()
+    # Under the caller's own axis, a checkpoint does not say how many replicas there were. Those of
+    # version 1, which counted one replica's rows, could then not be converted.
+    if not rows or replica is None or (frame.axis is not None and frame.mesh is None):
+        return Weight(rows.pop() if rows else 1)
+    return Weight(rows.pop() * replica.num_replicas_in_sync, by_rows=True)
 
 
 def _ambiguous(why: str) -> ValueError:

@@ -42,12 +42,21 @@ class _TwoPlayers:
             raise TypeError(f"Expected two scalar losses, one for each player, not {losses!r}.")
         if isinstance(var_lists, str) or len(var_lists) != 2:
             raise ValueError(f"var_lists needs one var_list for each player, not {var_lists!r}.")
-        weights = [call.weights(var_list) for var_list in var_lists]
+        stored = [call.weights(var_list) for var_list in var_lists]
+        dtypes = {name: x.dtype for own in stored for name, x in own.items()}
+        for name in (name for name, dtype in dtypes.items() if dtype.kind == "c"):
+            raise TypeError(
+                f"A game's gradients are those of real weights, but {name!r} is complex. Declare "
+                "its real and imaginary parts as two variables."
+            )
+        # Norms and products of gradients would overflow or vanish in half precision.
+        weights = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, "float32")), stored)
         if shared := sorted(weights[0].keys() & weights[1].keys()):
             raise ValueError(f"Both players would move {shared}. Give each variable to one.")
 
         def loss(own: Any, weights: Pair, player: int) -> jax.Array:
-            out = call({**weights[1 - player], **own})
+            at = {**weights[1 - player], **own}
+            out = call({name: x.astype(dtypes[name]) for name, x in at.items()})
             return (out[0] if has_aux else out)[player]
 
         self._move(lambda at: [jax.grad(loss)(at[p], at, p) for p in range(2)], weights)
@@ -61,10 +70,15 @@ class _TwoPlayers:
         for optimizer, own in zip(self._optimizers, gradients, strict=True):
             optimizer.apply_gradients(jax.tree.map(optimizer.scale_loss, own), **options)
 
-
-def _mean_over_replicas(tree: Any) -> Any:
-    replica = jv.get_replica_context()
-    return tree if replica is None else replica.all_reduce("mean", tree)
+    def _over_replicas(self, shares: Pair) -> Pair:
+        """The whole batch's gradients, as each player's optimizer would aggregate them."""
+        replica = jv.get_replica_context()
+        if replica is None:
+            return shares
+        return [
+            replica.all_reduce("sum" if optimizer.gradient_aggregation == "sum" else "mean", own)
+            for optimizer, own in zip(self._optimizers, shares, strict=True)
+        ]
 
 
 class Consensus(_TwoPlayers):
@@ -88,8 +102,8 @@ class Consensus(_TwoPlayers):
 
     def _move(self, gradients: Callable[[Pair], Pair], weights: Pair) -> None:
         own, transposed = jax.vjp(gradients, weights)
-        # Linear in the replica's own Jacobian, so the optimizers' mean gives the whole batch's.
-        (descent,) = transposed(_mean_over_replicas(own))
+        # Linear in the replica's own Jacobian, so the optimizers' aggregate is the whole batch's.
+        (descent,) = transposed(self._over_replicas(own))
         self._apply(optax.tree.add_scale(own, self._gamma, descent))
 
 
@@ -112,14 +126,14 @@ class SymplecticAdjustment(_TwoPlayers):
 
     def _move(self, gradients: Callable[[Pair], Pair], weights: Pair) -> None:
         own, transposed = jax.vjp(gradients, weights)
-        whole = _mean_over_replicas(own)
+        whole = self._over_replicas(own)
         # Transposing again gives Jv without forward mode, which a `custom_vjp` would refuse.
         (descent,), straight = jax.vjp(transposed, whole)
         turn = jax.tree.map(lambda a, b: (a - b) / 2, descent, straight((whole,))[0])
         sign: Any = 1
         if self._align:
-            descent, mean_turn = _mean_over_replicas((descent, turn))
-            product = optax.tree.vdot(whole, descent) * optax.tree.vdot(mean_turn, descent)
+            descent, whole_turn = map(self._over_replicas, (descent, turn))
+            product = optax.tree.vdot(whole, descent) * optax.tree.vdot(whole_turn, descent)
             sign = jnp.sign(product / optax.tree.size(whole) + 0.1)
         self._apply(optax.tree.add_scale(own, sign * self._strength, turn))
 
@@ -150,7 +164,7 @@ class GigaWolf(_TwoPlayers):
                 for name, x in before.items():
                     project, stepped = (
                         variables[name].constraint or jnp.asarray,
-                        variables[name].read_value(),
+                        variables[name].astype(x.dtype),
                     )
                     fast[name], near[name] = (
                         project(stepped),
@@ -159,11 +173,10 @@ class GigaWolf(_TwoPlayers):
                 reach = optax.tree.norm({name: near[name] - slow[name] for name in before})
                 gap = optax.tree.norm(optax.tree.sub(near, fast))
                 share = jnp.where(gap > reach, reach / gap, 1)
-                for name, x in before.items():
-                    variables[name].assign(
-                        (fast[name] + share * (near[name] - fast[name])).astype(x.dtype)
-                    )
-                    slow[name].assign(near[name])
+                for name in before:
+                    moved = fast[name] + share * (near[name] - fast[name])
+                    variables[name].assign(moved.astype(variables[name].dtype))
+                    slow[name].assign(near[name].astype(slow[name].dtype))
 
         # Across replicas, a write applies once whatever the variable's aggregation.
         replica = jv.get_replica_context()

@@ -3,10 +3,13 @@
 import dataclasses
 import math
 import numbers
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 
+from jaxvars._core.errors import user_line
+from jaxvars._core.store import current_frame
 from jaxvars.optim._slots import Slots, read, write
 
 
@@ -85,3 +88,11 @@ def adjust_scale(rule: LossScale, slots: Slots, finite: jax.Array) -> None:
     bad = jnp.where(grows | shrinks, 0, jnp.where(finite, bad, bad + 1))
     for variable, value in zip(variables, (scale, good, bad), strict=True):
         write(variable, value)
+
+
+def keep_statistics_finite(overwritten: Mapping[str, jax.Array], finite: jax.Array) -> None:
+    """If this step is skipped, undo each write that made an element of a statistic non-finite."""
+    frame = current_frame()
+    for name, old in overwritten.items():
+        new = frame.get(name)
+        frame.put(name, jnp.where(finite | jnp.isfinite(new), new, old), user_line())

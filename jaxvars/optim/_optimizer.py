@@ -1,6 +1,7 @@
 """`Optimizer`: any Optax transformation, applied to variables."""
 
 import copy
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
@@ -10,10 +11,10 @@ import optax
 
 from jaxvars._core import context
 from jaxvars._core.collectives import COMBINERS
-from jaxvars._core.convert import convert, wide
+from jaxvars._core.convert import convert, wide, widened
 from jaxvars._core.errors import did_you_mean
 from jaxvars._core.fusing import Arrays, Fuser
-from jaxvars._core.grad import VarList, check_loss, differentiate
+from jaxvars._core.grad import Differentiated, VarList, check_loss, differentiate
 from jaxvars._core.lookup import claim, handle_for
 from jaxvars._core.modes import ReduceOp
 from jaxvars._core.scopes import full_name
@@ -21,10 +22,17 @@ from jaxvars._core.store import atomic, current_frame
 from jaxvars._core.variable import Variable
 from jaxvars._distribute.strategy import get_strategy
 from jaxvars._distribute.values import PerReplica
-from jaxvars.optim._accumulation import Step, accumulate, differentiate_and_weigh, pending
-from jaxvars.optim._loss_scale import LossScale, adjust_scale, checked_loss_scale, current_scale
+from jaxvars.optim._accumulation import Accumulator, Step, Weight, differentiate_and_weigh, pending
+from jaxvars.optim._loss_scale import (
+    LossScale,
+    adjust_scale,
+    checked_loss_scale,
+    current_scale,
+    keep_statistics_finite,
+)
 from jaxvars.optim._slots import Slots, read, write
 from jaxvars.optim._sparse import IndexedSlices, densify
+from jaxvars.optim._summed import is_whole_loss, warn_of_sum
 from jaxvars.optim._update import Rule, update
 
 
@@ -95,6 +103,11 @@ class Optimizer:
         return None
 
     @property
+    def gradient_aggregation(self) -> str:
+        """How the replicas' gradients combine: "mean", "sum" or "none"."""
+        return self._aggregation
+
+    @property
     def iterations(self) -> Variable:
         """The number of updates applied. Skipped steps and micro-batches do not count."""
         return self._slots.scalar("iterations", jnp.int32)
@@ -133,14 +146,9 @@ class Optimizer:
                     differentiate(loss, var_list, has_aux, scale),
                     self._total_weight(weight),
                 )
-            # For line searches. Averaging the parameters changes nothing but their gradient.
-            offer = {
-                "value": self._aggregated(result.out[0] if has_aux else result.out),
-                "value_fn": lambda p: self._aggregated(result.loss_at(self._aggregated(p, "mean"))),
-            }
             # JAX's gradient for a complex weight is the conjugate of the way up.
             gradients = {result.handles[name]: g.conj() for name, g in result.gradients.items()}
-            self._apply(gradients, total, global_step, {}, offer if self._accumulate == 1 else {})
+            self._apply(gradients, total, global_step, result.overwritten, of=result)
             return result.out
 
         return atomic(run)
@@ -163,10 +171,17 @@ class Optimizer:
         if not isinstance(gradients, Mapping) or not gradients:
             raise ValueError(f"Expected a dict from variable name to gradient, not {gradients!r}.")
 
+        frame = current_frame()
+        overwritten, frame.overwritten = frame.overwritten, {}
+        line = frame.recall("global mean", None)
+        if line and self._aggregation == "sum" and _replica_axis():
+            warn_of_sum(f"These gradients may be those of the `global_mean` at {line}")
+
         def run() -> None:
             claim(self._name, self)
+            total = self._total_weight(weight)
             self._apply(
-                gradients, self._total_weight(weight), global_step, extra_args, {}, constrain
+                gradients, total, global_step, overwritten, extra=extra_args, constrain=constrain
             )
 
         atomic(run)
@@ -199,53 +214,56 @@ class Optimizer:
     def _apply(
         self,
         given: Mapping[Any, Any],
-        weight: Any,
+        weight: Weight,
         global_step: Variable | None,
-        extra: dict[str, Any],
-        on_demand: dict[str, Any],
+        overwritten: Arrays,
+        *,
+        of: Differentiated | None = None,
+        extra: dict[str, Any] | None = None,
         constrain: bool = True,
     ) -> None:
+        """Take a step on gradients, which are `of` a loss if `minimize` computed them."""
         variables, gradients, rows = self._checked(given)
         if self._accumulate > 1:
             for variable in map(handle_for, pending(self._slots)):
                 if variable.trainable and variable.name not in variables:
                     variables[variable.name] = variable
-                    gradients[variable.name] = jnp.zeros(variable.shape, variable.dtype)
+                    gradients[variable.name] = jnp.zeros(variable.shape, wide(variable.dtype))
         if not constrain:
             variables = {name: Variable(v._spec, v._home) for name, v in variables.items()}
         fuser = Fuser(list(variables.values()))
-        gradients = {key: g.astype(wide(g.dtype)) for key, g in fuser.join(gradients).items()}
-        finite = None
+        gradients, finite, how = fuser.join(gradients), None, self._aggregation
+        if (
+            of
+            and how == "sum"
+            and (axis := _replica_axis())
+            and is_whole_loss(of.staged, of.handles, axis)
+        ):
+            how = "mean"
         if (scale := self._scale()) is not None:
             gradients = {key: gradient / scale for key, gradient in gradients.items()}
-        gradients, rows = self._aggregated((gradients, rows))
+        gradients, rows = _over_replicas(how, (gradients, rows))
         if self._loss_scale is not None:
             finite = jnp.stack([jnp.isfinite(g).all() for g in gradients.values()]).all()
             if self._aggregation == "none":
                 finite = _over_replicas("min", finite)
             adjust_scale(self._loss_scale, self._slots, finite)
-        step = Step(gradients, rows, finite)
+            keep_statistics_finite(overwritten, finite)
+        step, accumulator = Step(gradients, rows, finite), None
         if self._accumulate > 1:
-            weight = None if self._aggregation == "sum" else jnp.float32(weight)
-            step = accumulate(step, weight, self._accumulate, self._slots, variables, fuser)
+            by = None if self._aggregation == "sum" else weight
+            accumulator = Accumulator(self._slots, self._accumulate, by, finite)
+            step = accumulator.step(step, variables, fuser)
 
         iterations = self.iterations
-        update(
-            self._tx,
-            self._RULE,
-            self._slots,
-            variables,
-            fuser,
-            step,
-            read(iterations),
-            extra,
-            on_demand,
-        )
+        offer = functools.partial(_loss_keywords, of, how, accumulator) if of else None
+        rule = (self._tx, self._RULE, self._slots)
+        update(*rule, variables, fuser, step, read(iterations), extra or {}, offer)
         for counter in [iterations] if global_step is None else [iterations, global_step]:
             write(counter, read(counter) + (1 if step.applies is None else step.applies))
 
     def _checked(self, given: Mapping[Any, Any]) -> tuple[dict[str, Variable], Arrays, Arrays]:
-        """The variables by name, their dense gradients, and the rows that sparse ones touch."""
+        """The variables by name, their dense, wide gradients, and the rows of sparse ones."""
         variables, gradients, rows = {}, {}, {}
         for key, gradient in given.items():
             variable = key if isinstance(key, Variable) else handle_for(key)
@@ -259,14 +277,15 @@ class Optimizer:
             if spec.per_replica and frame.axis is None:
                 raise ValueError(f"Each replica has its own {name!r}: update it in `strategy.run`.")
             if isinstance(gradient, PerReplica) and not gradient._local:
-                gradient = COMBINERS[ReduceOp(self._aggregation)].stacked(gradient._array, 0)
+                stack = widened(gradient._array)
+                gradient = COMBINERS[ReduceOp(self._aggregation)].stacked(stack, 0)
             elif isinstance(gradient, PerReplica):
-                gradient = get_strategy().reduce(self._aggregation, gradient)
+                gradient = get_strategy().reduce(self._aggregation, jax.tree.map(widened, gradient))
             if isinstance(gradient, IndexedSlices):
                 gradient, touched = densify(spec, gradient)
                 if self._RULE.lazy_weights:
                     rows[name] = touched
-            gradients[name] = convert(gradient, spec.dtype, name, cast=True)
+            gradients[name] = convert(gradient, wide(spec.dtype), name, cast=True)
             variables[name] = variable
             if gradients[name].shape != spec.shape:
                 raise ValueError(
@@ -278,22 +297,39 @@ class Optimizer:
     def _scale(self) -> jax.Array | None:
         return None if self._loss_scale is None else current_scale(self._loss_scale, self._slots)
 
-    def _aggregated(self, tree: Any, how: str | None = None) -> Any:
-        if self._aggregation == "none":
-            return tree
-        return _over_replicas(how or self._aggregation, tree)
-
-    def _total_weight(self, weight: Any) -> Any:
+    def _total_weight(self, weight: Any) -> Weight:
         if weight is not None and (self._accumulate == 1 or self._aggregation == "sum"):
             raise ValueError(
                 "`weight` weighs the micro-batches of an accumulated mean, and would do nothing "
                 "here. To weigh rows or replicas, compute the loss with `jv.global_mean`."
             )
-        return 1.0 if weight is None else _over_replicas("sum", jnp.float32(weight))
+        return Weight(1.0 if weight is None else _over_replicas("sum", jnp.float32(weight)))
+
+
+def _loss_keywords(of: Differentiated, how: str, accumulator: Accumulator | None) -> dict[str, Any]:
+    """What rules such as a line search need to know about the loss, over all replicas."""
+
+    def value_fn(weights: Arrays) -> jax.Array:
+        if accumulator:
+            raise ValueError(
+                "This Optax rule evaluates the loss again, as a line search does, but under "
+                "accumulation the earlier micro-batches are gone. Leave `accumulate` at 1."
+            )
+        # Averaging the weights changes nothing but their gradient.
+        loss = of.loss_at(_over_replicas("none" if how == "none" else "mean", weights))
+        return _over_replicas(how, widened(loss))
+
+    value = _over_replicas(how, widened(jnp.asarray(jax.tree.leaves(of.out)[0])))
+    if accumulator:
+        value = accumulator.loss(value, per_replica=how == "none")
+    return {"value": value, "value_fn": value_fn}
+
+
+def _replica_axis() -> str | None:
+    """The axis over which gradients are still to be combined, if there is one."""
+    return None if context.current().merging else current_frame().axis
 
 
 def _over_replicas(how: str, tree: Any) -> Any:
-    axis = current_frame().axis
-    if axis is None or context.current().merging:
-        return tree
-    return COMBINERS[how].mapped(tree, axis)
+    axis = _replica_axis()
+    return tree if axis is None or how == "none" else COMBINERS[how].mapped(tree, axis)

@@ -91,17 +91,22 @@ class _Rule:
     epsilon: float
 
     def init(self, weights: Any) -> _State:
+        for name in (name for name, x in weights.items() if jnp.iscomplexobj(x)):
+            raise TypeError(
+                f"Shampoo's statistics are those of real gradients, but {name!r} is complex. "
+                "Declare its real and imaginary parts as two variables, or use another rule."
+            )
+
         def matrices(x: jax.Array) -> tuple[jax.Array, ...]:
             counts, sizes = self.grid(x)
-            return tuple(jnp.zeros((math.prod(counts), n, n), _wide(x)) for n in sizes)
+            return tuple(jnp.zeros((math.prod(counts), n, n), x.dtype) for n in sizes)
 
-        zeros = {name: jnp.zeros(x.shape, _wide(x)) for name, x in weights.items()}
+        zeros = {name: jnp.zeros(x.shape, x.dtype) for name, x in weights.items()}
         squares = {name: matrices(x) for name, x in weights.items()}
         return _State(jnp.int32(0), zeros, zeros, squares, squares)
 
     def update(self, gradients: Any, old: _State, params: Any = None) -> tuple[Any, _State]:
         new = _State(old.steps + 1, {}, {}, {}, {})
-        gradients = {name: g.astype(_wide(g)) for name, g in gradients.items()}
         for name, g in gradients.items():
             new.accumulator[name] = old.accumulator[name] + g**2
             new.statistics[name] = tuple(
@@ -161,10 +166,6 @@ class _Rule:
         return {
             n: tuple(map(functools.partial(root, axes=len(x)), x)) for n, x in statistics.items()
         }
-
-
-def _wide(x: Any) -> Any:
-    return jnp.promote_types(x.dtype, jnp.float32)
 
 
 def _gram(blocks: jax.Array, axis: int) -> jax.Array:

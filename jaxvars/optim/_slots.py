@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxvars._core.convert import wide
+from jaxvars._core.convert import wide, widened
 from jaxvars._core.declare import library_variable
 from jaxvars._core.modes import Aggregation, Synchronization
 from jaxvars._core.variable import Variable, overwrite
@@ -42,28 +42,31 @@ def write(variable: Variable, value: jax.Array) -> None:
 class Slots:
     """Declares the variables of the optimizer called `name`.
 
-    `aliases` renames Optax's fields. `joined` says that the rule runs on joined arrays, of at least
-    float32.
+    `aliases` renames Optax's fields. `joined` says that the rule runs on joined arrays.
     """
 
     def __init__(self, name: str, aliases: Mapping[str, str], joined: bool) -> None:
         self._name, self._aliases, self._joined = name, aliases, joined
 
-    def scalar(self, field: str, dtype: Any, start: float = 0) -> Variable:
-        return _declare(f"{self._name}/{field}", (), dtype, lambda: start)
+    def scalar(self, field: str, dtype: Any, start: float = 0, **options: Any) -> Variable:
+        return _declare(f"{self._name}/{field}", (), dtype, lambda: start, **options)
 
     def name_of(self, variable: str, slot: str) -> str:
         return f"{self._name}/{variable}/{slot}"
 
     def slot(
-        self, variable: Variable, slot: str, like: Any, start: Callable[[], Any] | None = None
+        self,
+        variable: Variable,
+        slot: str,
+        like: Any,
+        start: Callable[[], Any] | None = None,
+        **modes: Any,
     ) -> Variable:
         """A slot with the shape and dtype of `like`. It is local or sharded as `variable` is."""
-        modes = {}
         if variable.synchronization is Synchronization.ON_READ:
             floats = jnp.issubdtype(like.dtype, jnp.inexact)
             aggregation = variable.aggregation if floats else Aggregation.ONLY_FIRST_REPLICA
-            modes = {"synchronization": Synchronization.ON_READ, "aggregation": aggregation}
+            modes.update(synchronization=Synchronization.ON_READ, aggregation=aggregation)
         joined = self._joined or slot == ACCUMULATOR
         family = (f"{self._name}/{slot}", variable.name) if joined else None
         name = self.name_of(variable.name, slot)
@@ -72,17 +75,19 @@ class Slots:
     def for_state(
         self, tx: optax.GradientTransformation, variables: Mapping[str, Variable]
     ) -> dict[Place, Variable]:
-        """A variable for each leaf of the state that `tx` keeps for `variables`."""
+        """A variable for each leaf of the state that `tx` keeps for `variables`.
 
-        def dtype(variable: Variable) -> Any:
-            return wide(variable.dtype) if self._joined else variable.dtype
+        It sees them as at least float32, since a running sum in half precision stops growing.
+        """
 
         @functools.cache
         def initial() -> dict[Place, Any]:
-            values = {name: v.initialized_value().astype(dtype(v)) for name, v in variables.items()}
+            values = {name: widened(v.initialized_value()) for name, v in variables.items()}
             return self.flatten(tx.init(values), variables)
 
-        shapes = {name: jax.ShapeDtypeStruct(v.shape, dtype(v)) for name, v in variables.items()}
+        shapes = {
+            name: jax.ShapeDtypeStruct(v.shape, wide(v.dtype)) for name, v in variables.items()
+        }
         declared = {}
         for place, like in self.flatten(jax.eval_shape(tx.init, shapes), variables).items():
             owner, field = place
@@ -110,7 +115,7 @@ class Slots:
 
 _RESERVED = frozenset(
     "iterations loss_scale good_steps bad_steps micro_steps accumulated_weight "
-    "accumulated_gradient accumulated_rows".split()
+    "accumulated_gradient accumulated_rows accumulated_loss".split()
 )
 
 

@@ -1,10 +1,12 @@
 """Sparse gradients."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxvars._core.convert import wide
 from jaxvars._core.operations import OPERATIONS, scatter_operands
 from jaxvars._core.spec import Spec
 
@@ -24,7 +26,8 @@ class IndexedSlices(NamedTuple):
 
 
 def densify(spec: Spec, gradient: IndexedSlices) -> tuple[jax.Array, jax.Array]:
-    """The dense gradient, and how often each row is touched."""
+    """The dense gradient, in at least float32, and how often each row is touched."""
+    spec = dataclasses.replace(spec, dtype=wide(spec.dtype))
     indices, rows = scatter_operands(spec, "scatter_add", *gradient)
     add = OPERATIONS["scatter_add"]
     dense = add(jnp.zeros(spec.shape, spec.dtype), indices, rows)

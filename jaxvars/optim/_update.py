@@ -1,14 +1,14 @@
 """Running an Optax transformation on variables, and writing what it gives."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxvars._core.convert import wide
+from jaxvars._core.convert import widened
 from jaxvars._core.fusing import Arrays, Fuser
 from jaxvars._core.variable import Variable
 from jaxvars.optim._accumulation import Step
@@ -38,29 +38,29 @@ def update(
     step: Step,
     iterations: jax.Array,
     extra: dict[str, Any],
-    on_demand: dict[str, Any],
+    on_demand: Callable[[], dict[str, Any]] | None,
 ) -> None:
     """Update `variables` and their slots, if the step applies.
 
-    `extra` are keywords for `tx.update`. It gets `on_demand` instead if it requires more.
+    `extra` are keywords for `tx.update`. It gets `on_demand()` instead if it requires more. It
+    computes in at least float32, and the new weights are rounded once.
     """
     declared = slots.for_state(tx, variables)
     weights = {name: read(variable) for name, variable in variables.items()}
     state = {place: read(variable) for place, variable in declared.items()}
     if rule.elementwise:
-        widened = {key: x.astype(wide(x.dtype)) for key, x in fuser.join(weights).items()}
-        joined = widened, _by_slot(fuser.join, state)
+        joined = fuser.join(weights), _by_slot(fuser.join, state)
         new_weights, new_state = _run(tx, slots, step.gradients, *joined, {"step": iterations})
         new_weights, new_state = fuser.split(new_weights), _by_slot(fuser.split, new_state)
     else:
         gradients = fuser.split(step.gradients, rejoined=False)
         try:
             new_weights, new_state = _run(tx, slots, gradients, weights, state, extra)
-        except TypeError as error:
+        except TypeError:
             # Offered only on demand, since some transformations refuse unknown keywords.
-            if not on_demand or "keyword-only argument" not in str(error):
+            if on_demand is None:
                 raise
-            offer = {"grad": gradients, **on_demand}
+            offer = {"grad": gradients, **on_demand()}
             new_weights, new_state = _run(tx, slots, gradients, weights, state, offer)
 
     def touched_rows(name: str | None, new: jax.Array, old: jax.Array) -> jax.Array:
@@ -88,9 +88,10 @@ def _run(
     state: Mapping[Place, jax.Array],
     extra: dict[str, Any],
 ) -> tuple[Arrays, dict[Place, jax.Array]]:
+    weights = {key: widened(weight) for key, weight in weights.items()}
     template = jax.eval_shape(tx.init, weights)
     leaves = [state[place] for place in slots.flatten(template, weights)]
-    gradients = {key: gradients[key].astype(weight.dtype) for key, weight in weights.items()}
+    gradients = {key: gradients[key] for key in weights}
     updates, new = tx.update(
         gradients, jax.tree.unflatten(jax.tree.structure(template), leaves), weights, **extra
     )
