@@ -1,0 +1,98 @@
+"""Replacing a file whole or not at all, forcing it to the disk, and taking turns at a folder."""
+
+import contextlib
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+#: What a system answers if it cannot sync a folder at all, as on some network mounts, or if the
+#: folder may be entered but not read.
+_CANNOT_SYNC = {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES}
+
+
+class NotSynced(OSError):
+    """A file was replaced, but the disk did not confirm it."""
+
+
+class InUse(TimeoutError):
+    """Another process or thread kept a lock for longer than the caller would wait."""
+
+
+def sync_folder(folder: Path) -> None:
+    """Force a folder's list of files to the disk, where the file system allows it."""
+    if os.name != "posix":
+        return
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, drafts: Path | None = None) -> Iterator[Path]:
+    """Yield a draft to write. It takes the place of `path` in one step, unless the block raises.
+
+    A reader finds the old file or the new. The draft lies beside `path`, or in the folder `drafts`,
+    which must be on the same file system. Any error but `NotSynced` means that the old file stays.
+    """
+    if path.exists() and not path.is_file():
+        yield path  # A pipe or a device, such as /dev/stdout, can be written but not replaced.
+        return
+    path = path.resolve()  # A link keeps pointing at the file.
+    draft = (drafts or path.parent) / f".draft-{secrets.token_hex(6)}{path.suffix}"
+    try:
+        yield draft
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        with contextlib.suppress(OSError):  # There may be no old file, or no modes on this mount.
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        if isinstance(error, OSError) and error.errno and error.filename in (None, str(draft)):
+            error.filename = str(path)  # The user has never heard of the draft.
+        raise
+    try:
+        sync_folder(path.parent)
+    except OSError as error:
+        raise NotSynced(
+            f"{path} was replaced, but a power cut could undo that, because its folder could not "
+            f"be forced to the disk: {error.strerror}. Check the disk, and save again."
+        ) from error
+
+
+def write_whole(path: Path, data: str | bytes, *, drafts: Path | None = None) -> None:
+    """Make `data` the content of `path`, as `replacing` does. Text is written as UTF-8."""
+    with replacing(path, drafts=drafts) as draft:
+        draft.write_bytes(data.encode() if isinstance(data, str) else data)
+
+
+@contextlib.contextmanager
+def locked(file: Path, timeout: float) -> Iterator[None]:
+    """Hold the lock `file`, which guards its folder. Raise `InUse` after `timeout` seconds.
+
+    The system frees the lock however its holder ends. But on a mount without `flock`, the file
+    itself is the lock, and one that a killed job left on another host stays until it is removed.
+    """
+    import filelock
+
+    try:
+        held = filelock.FileLock(file).acquire(timeout=timeout)
+    except filelock.Timeout:
+        waited = f", and did not finish within {timeout:g} s" if timeout else ""
+        raise InUse(
+            f"Another job is writing to {file.parent}{waited}. Wait for it to end, or choose "
+            f"another folder. If no such job is running on any host, a killed one left its lock "
+            f"behind: remove {file}."
+        ) from None
+    with held:
+        yield
