@@ -37,16 +37,19 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *, drafts: Path | None = None) -> Iterator[Path]:
+def replacing(
+    path: Path, *, drafts: Path | None = None, through_link: bool = True
+) -> Iterator[Path]:
     """Yield a draft to write. It takes the place of `path` in one step, unless the block raises.
 
     A reader finds the old file or the new. The draft lies beside `path`, or in the folder `drafts`,
     which must be on the same file system. Any error but `NotSynced` means that the old file stays.
+    If `path` is a link, its target is replaced, or without `through_link` the link itself.
     """
     if path.exists() and not path.is_file():
         yield path  # A pipe or a device, such as /dev/stdout, can be written but not replaced.
         return
-    path = path.resolve()  # A link keeps pointing at the file.
+    path = path.resolve() if through_link else path
     draft = (drafts or path.parent) / f".draft-{secrets.token_hex(6)}{path.suffix}"
     try:
         yield draft
@@ -61,6 +64,11 @@ def replacing(path: Path, *, drafts: Path | None = None) -> Iterator[Path]:
         if isinstance(error, OSError) and error.errno and error.filename in (None, str(draft)):
             error.filename = str(path)  # The user has never heard of the draft.
         raise
+    sync_replacement(path)
+
+
+def sync_replacement(path: Path) -> None:
+    """Force to the disk the rename that has just put `path` in place, or raise `NotSynced`."""
     try:
         sync_folder(path.parent)
     except OSError as error:
@@ -70,9 +78,11 @@ def replacing(path: Path, *, drafts: Path | None = None) -> Iterator[Path]:
         ) from error
 
 
-def write_whole(path: Path, data: str | bytes, *, drafts: Path | None = None) -> None:
+def write_whole(
+    path: Path, data: str | bytes, *, drafts: Path | None = None, through_link: bool = True
+) -> None:
     """Make `data` the content of `path`, as `replacing` does. Text is written as UTF-8."""
-    with replacing(path, drafts=drafts) as draft:
+    with replacing(path, drafts=drafts, through_link=through_link) as draft:
         draft.write_bytes(data.encode() if isinstance(data, str) else data)
 
 
