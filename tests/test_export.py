@@ -85,8 +85,9 @@ def test_what_cannot_be_exported_or_loaded_says_why(store, strategy, tmp_path):
         jv.export.load(path)
 
 
-def test_the_first_format_still_opens():
-    """The fixture was saved by format version 1, with JAX 0.10. Never regenerate it."""
-    model = jv.export.load(pathlib.Path(__file__).parent / "data" / "export-v1")
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_format_still_opens(version):
+    """Each fixture was saved by its format version, with JAX 0.10. Never regenerate one."""
+    model = jv.export.load(pathlib.Path(__file__).parent / "data" / f"export-v{version}")
     assert model["affine"](np.arange(3.0)).tolist() == [1, 3, 5]
     assert model.assets["words.txt"].read_text() == "no yes"

@@ -1,4 +1,4 @@
 """Exports: a folder of `export.json`, `functions/`, `assets/` and a checkpoint, `weights/`."""
 
-VERSION = 1
+VERSION = 2
 MANIFEST, FUNCTIONS, ASSETS, WEIGHTS = "export.json", "functions", "assets", "weights"

@@ -1,6 +1,8 @@
 """Reading an export."""
 
-import json
+import contextlib
+import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,23 +13,39 @@ import numpy as np
 
 from jaxvars import checkpoint
 from jaxvars._core.convert import convert
-from jaxvars._core.errors import did_you_mean
-from jaxvars._export import ASSETS, MANIFEST, VERSION, WEIGHTS
-from jaxvars.checkpoint._format import CorruptCheckpoint, LaterFormat, PathLike, verify_files
+from jaxvars._core.errors import did_you_mean, library_depth
+from jaxvars._export import ASSETS, MANIFEST, WEIGHTS
+from jaxvars._export.manifest import Manifest, check_weights, read_manifest
+from jaxvars._export.swapping import locate
+from jaxvars.checkpoint._format import LaterFormat, PathLike
+from jaxvars.checkpoint._integrity import CorruptCheckpoint, verify_files
+from jaxvars.checkpoint._sharing import retrying, unless_replaced
 
 
 class Export(Mapping[str, Callable[..., Any]]):
     """The functions of an export, by name. They share its weights, on the default device."""
 
     def __init__(
-        self, functions: Mapping[str, Callable[..., Any]], assets: dict[str, Path]
+        self, functions: Mapping[str, Callable[..., Any]], path: Path, manifest: Manifest
     ) -> None:
-        self._functions, self._assets = functions, assets
+        self._functions, self._path, self._manifest = functions, path, manifest
 
     @property
     def assets(self) -> dict[str, Path]:
-        """The path of each asset file, by name."""
-        return dict(self._assets)
+        """The path of each asset file, by name. It warns if a later export has changed them."""
+        folder, stamp = locate(self._path)
+        names = self._manifest.assets
+        if stamp != self._manifest.stamp:
+            files = [f"{ASSETS}/{name}" for name in names]
+            try:
+                verify_files(folder, {file: self._manifest.files[file] for file in files})
+            except (CorruptCheckpoint, OSError):
+                warnings.warn(
+                    f"{self._path} has been replaced since it was loaded, and its assets no longer "
+                    "belong to these functions. Load it again.",
+                    stacklevel=library_depth(),
+                )
+        return {name: folder / ASSETS / name for name in names}
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
         if name not in self._functions:
@@ -41,7 +59,7 @@ class Export(Mapping[str, Callable[..., Any]]):
         return len(self._functions)
 
     def __repr__(self) -> str:
-        return f"Export(functions={list(self)}, assets={list(self._assets)})"
+        return f"Export(functions={list(self)}, assets={self._manifest.assets})"
 
 
 def load(path: PathLike) -> Export:
@@ -49,34 +67,63 @@ def load(path: PathLike) -> Export:
 
     A damaged file raises `jv.checkpoint.CorruptCheckpoint`, with its path.
     """
-    folder = Path(path).absolute()
-    if not (folder / MANIFEST).is_file():
-        raise FileNotFoundError(f"{folder} is not an export: it has no {MANIFEST}.")
+    path = Path(path).absolute()
+    manifest, programs, weights = retrying(functools.partial(_read, path))
+
+    @functools.cache
+    def weights_on(device: Any) -> dict[str, jax.Array]:
+        return jax.device_put(weights, device)
+
+    functions = {}
+    for name, used in manifest.functions.items():
+        exported, device = programs[name], _device_for(programs[name])
+        functions[name] = _function(name, exported, [weights_on(device)[x] for x in used], device)
+    return Export(functions, path, manifest)
+
+
+def _read(path: Path) -> tuple[Manifest, dict[str, jax.export.Exported], dict[str, np.ndarray]]:
+    """The checked parts of one and the same export."""
+    folder, stamp = found = locate(path)
+    with unless_replaced(path, lambda: locate(path) == found):
+        if stamp is None:
+            raise FileNotFoundError(f"{path} is not an export: it has no {MANIFEST}.")
+        manifest = read_manifest(folder, stamp)
+        verify_files(folder, manifest.files)
+        weights = checkpoint.load(folder / WEIGHTS)
+        programs = {name: _deserialize(manifest, name) for name in manifest.functions}
+        check_weights(manifest, programs, weights)
+    return manifest, programs, weights
+
+
+def _deserialize(manifest: Manifest, name: str) -> jax.export.Exported:
+    file = manifest.program(name)
+    data = bytearray(file.read_bytes())
     try:
-        content = json.loads((folder / MANIFEST).read_bytes())
-        later = content["version"] > VERSION
-        if not later:
-            files, entries, assets = content["files"], content["functions"], content["assets"]
-    except (ValueError, LookupError, TypeError):
-        raise CorruptCheckpoint(
-            f"The export is damaged: {folder / MANIFEST} is unreadable."
-        ) from None
-    if later:
+        exported = jax.export.deserialize(data)
+        exported.mlir_module()  # Otherwise JAX parses the program only at the first call.
+    except Exception as error:  # The file is intact, and its parsers raise errors of many kinds.
+        if manifest.jax == jax.__version__:
+            raise
         raise LaterFormat(
-            f"{folder} has format version {content['version']}, but this jaxvars reads versions up "
-            f"to {VERSION}. Upgrade jaxvars."
-        )
-    verify_files(folder, files)
-    weights = jax.device_put(checkpoint.load(folder / WEIGHTS))
-    functions = {
-        name: _function(name, folder / entry["file"], [weights[x] for x in entry["weights"]])
-        for name, entry in entries.items()
-    }
-    return Export(functions, {name: folder / ASSETS / name for name in assets})
+            f"{file} was exported with JAX {manifest.jax}, and this JAX, {jax.__version__}, cannot "
+            f"read it. Install JAX {manifest.jax}, or export the model again with this one. The "
+            f"cause: {error}"
+        ) from error
+    return exported
 
 
-def _function(name: str, file: Path, weights: list[jax.Array]) -> Callable[..., Any]:
-    exported: Any = jax.export.deserialize(bytearray(file.read_bytes()))
+def _device_for(exported: jax.export.Exported) -> Any:
+    """None for the default device. If the program is not for its platform, one that suits it."""
+    if jax.export.default_export_platform() not in exported.platforms:
+        for platform in exported.platforms:
+            with contextlib.suppress(RuntimeError):  # This machine lacks that platform.
+                return jax.local_devices(backend=platform)[0]
+    return None
+
+
+def _function(
+    name: str, exported: Any, weights: list[jax.Array], device: Any
+) -> Callable[..., Any]:
     (_, *wanted), _ = exported.in_tree.unflatten(exported.in_avals)
     compiled = jax.jit(exported.call)
 
@@ -97,6 +144,10 @@ def _function(name: str, file: Path, weights: list[jax.Array]) -> Callable[..., 
     def call(*args: Any) -> Any:
         if len(args) != len(wanted):
             raise TypeError(f"{name!r} takes {len(wanted)} argument(s), not {len(args)}.")
-        return compiled(weights, *jax.tree.map(fitted, wanted, list(args)))
+        arrays = jax.tree.map(fitted, wanted, list(args))
+        if device is None:
+            return compiled(weights, *arrays)
+        with jax.default_device(device):  # For a function that takes no array at all.
+            return compiled(weights, *jax.device_put(arrays, device))
 
     return call

@@ -1,11 +1,8 @@
 """Writing an export."""
 
 import dataclasses
-import json
-import os
 import re
 import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,9 +13,11 @@ from jaxvars import checkpoint
 from jaxvars._core.layout import Layout
 from jaxvars._core.state import State, stored_value
 from jaxvars._core.store import Store
-from jaxvars._export import ASSETS, FUNCTIONS, MANIFEST, VERSION, WEIGHTS
+from jaxvars._export import ASSETS, FUNCTIONS, WEIGHTS
+from jaxvars._export.manifest import lists_all_files, write_manifest
+from jaxvars._export.swapping import replacing_folder
 from jaxvars._export.tracing import export_function
-from jaxvars.checkpoint._format import PathLike, checksums, writable_path
+from jaxvars.checkpoint._format import PathLike, writable_path
 
 _NAME = re.compile(r"\w[\w.-]*")
 
@@ -40,7 +39,8 @@ def save(
             reads. The first axis of every example array is the batch, of any size. A
             `jax.ShapeDtypeStruct` is taken as it is, with any `jax.export.symbolic_shape`.
         assets: Files to copy in, by the names that they are to have.
-        platforms: Such as `["cpu", "cuda"]`. By default, the CPU and the present backend.
+        platforms: Such as `["cpu", "cuda"]`. By default, those of the CPU, CUDA, TPU and the
+            present backend that each function can be lowered for.
 
     >>> path, scale = getfixture("tmp_path") / "model", lambda x: x * jv.variable(2.0, name="w")
     >>> state = jv.transform(scale).init(jax.random.key(0), 1.0)
@@ -49,49 +49,35 @@ def save(
     [0.0, 2.0, 4.0]
     """
     path, assets = writable_path(path).resolve(), dict(assets or {})
-    _check(path, functions, assets)
+    _check(functions, assets)
     state = state.state if isinstance(state, Store) else state
     if not isinstance(state, State):
         raise TypeError(f"An export is made of a State or a Store, not a {type(state).__name__}.")
     platforms = [platforms] if isinstance(platforms, str) else platforms
     specs = list(state._layout.specs.values())
-    platforms = platforms or list(dict.fromkeys(["cpu", jax.export.default_export_platform()]))
     programs = {
         name: export_function(fn, examples, specs, platforms)
         for name, (fn, *examples) in functions.items()
     }
     weights = _on_one_device(state, {name for _, names in programs.values() for name in names})
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}-", dir=path.parent) as scratch:
-        checkpoint.save((draft := Path(scratch, "new")) / WEIGHTS, weights)
+    with replacing_folder(path) as draft:
+        if path.exists() and not _is_replaceable(path):
+            raise FileExistsError(
+                f"{path} holds more than an export, or one whose manifest is damaged. Choose a "
+                "new folder, or delete this one."
+            )
+        checkpoint.save(draft / WEIGHTS, weights)
         (draft / FUNCTIONS).mkdir()
         (draft / ASSETS).mkdir()
         for number, (program, _) in enumerate(programs.values()):
             (draft / FUNCTIONS / str(number)).write_bytes(program)
         for name, source in assets.items():
             shutil.copyfile(source, draft / ASSETS / name)
-        files = [f"{kind}/{x}" for kind in (FUNCTIONS, ASSETS) for x in os.listdir(draft / kind)]
-        content = {
-            "format": "jaxvars export",
-            "version": VERSION,
-            "jax": jax.__version__,
-            "functions": {
-                name: {"file": f"{FUNCTIONS}/{number}", "weights": names}
-                for number, (name, (_, names)) in enumerate(programs.items())
-            },
-            "assets": list(assets),
-            "files": dict(
-                zip(files, checksums([draft / x for x in files], sync=True), strict=True)
-            ),
-        }
-        (draft / MANIFEST).write_text(json.dumps(content, indent=1))
-        if path.exists():
-            path.rename(Path(scratch, "old"))
-        draft.rename(path)
+        write_manifest(draft, {name: used for name, (_, used) in programs.items()}, list(assets))
 
 
-def _check(path: Path, functions: Any, assets: Mapping[str, PathLike]) -> None:
+def _check(functions: Any, assets: Mapping[str, PathLike]) -> None:
     if jax.process_count() > 1:
         raise RuntimeError("Export from one process: save a checkpoint, and restore it there.")
     pairs = functions.values() if isinstance(functions, Mapping) else ()
@@ -102,18 +88,10 @@ def _check(path: Path, functions: Any, assets: Mapping[str, PathLike]) -> None:
             raise ValueError(
                 f"An asset needs a plain file name, like 'vocabulary.txt', not {name!r}."
             )
-    if path.exists() and not _is_replaceable(path):
-        raise FileExistsError(f"{path} holds more than an export. Choose a new folder.")
 
 
 def _is_replaceable(path: Path) -> bool:
-    """Whether `path` is an empty folder, or holds only what its manifest lists."""
-    try:
-        listed = json.loads((path / MANIFEST).read_bytes())["files"]
-    except (OSError, ValueError, LookupError, TypeError):
-        return path.is_dir() and not any(path.iterdir())
-    files = (x.relative_to(path) for x in path.rglob("*") if x.is_file())
-    return all(x.as_posix() in listed or x.parts[0] in (MANIFEST, WEIGHTS) for x in files)
+    return path.is_dir() and (not any(path.iterdir()) or lists_all_files(path))
 
 
 def _on_one_device(state: State, names: set[str]) -> State:

@@ -1,5 +1,6 @@
 """A function with variables, as a `jax.export` program of its weights and a batch of any size."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -39,7 +40,10 @@ class _Declarations(Frame):
 
 
 def export_function(
-    fn: Callable[..., Any], examples: Sequence[Any], specs: Sequence[Spec], platforms: Sequence[str]
+    fn: Callable[..., Any],
+    examples: Sequence[Any],
+    specs: Sequence[Spec],
+    platforms: Sequence[str] | None,
 ) -> tuple[bytes, list[str]]:
     """The serialised program, and the names of the weights that it takes before its arguments."""
     sizes = [n for x in jax.tree.leaves(examples) for n in getattr(x, "shape", ())]
@@ -72,10 +76,31 @@ def export_function(
         values = (_wrapped(x, spec) for x, spec in zip(weights, used, strict=True))
         return staged(dict(zip(keys, values, strict=True)), *args)[0]
 
-    exported = jax.export.export(jax.jit(program), platforms=platforms)(
-        [_stored(s) for s in used], *args
-    )
+    compiled, weights = jax.jit(program), [_stored(spec) for spec in used]
+
+    def lower(platforms: Sequence[str]) -> jax.export.Exported:
+        return jax.export.export(compiled, platforms=platforms)(weights, *args)
+
+    exported = lower(platforms) if platforms else _for_most_platforms(lower)
     return bytes(exported.serialize()), [key.removesuffix(INITIAL) for key in keys]
+
+
+def _for_most_platforms(
+    lower: Callable[[Sequence[str]], jax.export.Exported],
+) -> jax.export.Exported:
+    """Lowering needs no device, but a few operations exist only on some platforms."""
+    present = jax.export.default_export_platform()
+    wanted = list(dict.fromkeys(["cpu", "cuda", "tpu", present]))
+    # JAX has no one error for an operation that a platform lacks. Any other is raised at the end.
+    with contextlib.suppress(Exception):
+        return lower(wanted)
+    possible: list[str] = []
+    exported = None
+    for platform in dict.fromkeys([present, *wanted]):
+        with contextlib.suppress(Exception):
+            exported = lower([*possible, platform])
+            possible.append(platform)
+    return exported or lower([present])
 
 
 def _is_array(x: Any) -> bool:

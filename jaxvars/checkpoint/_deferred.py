@@ -20,6 +20,7 @@ from jaxvars.checkpoint._matching import (
     settle,
 )
 from jaxvars.checkpoint._reading import read_values, renamed
+from jaxvars.checkpoint._sharing import retrying
 
 #: These are made without passing through creators.
 _UNDECLARED = (STREAM, "global_step", "eval_step")
@@ -111,9 +112,13 @@ def on_create(path: PathLike, *, partial: Partial = False, rename: Rename = None
     ...     int(count(0))
     7
     """
-    manifest = read_manifest(path)
-    entries = entries_by_new_name(manifest, rename)
-    return Deferred(manifest.folder, entries, read_values(manifest, entries), partial)
+
+    def read() -> Deferred:
+        manifest = read_manifest(path)
+        entries = entries_by_new_name(manifest, rename)
+        return Deferred(manifest.folder, entries, read_values(manifest, entries), partial)
+
+    return retrying(read)
 
 
 def waiting_in(store: Store) -> list[Saved]:

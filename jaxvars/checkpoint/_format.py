@@ -4,14 +4,12 @@ A checkpoint is a folder with `checkpoint.json` and one Orbax folder, `arrays-<t
 writes a new Orbax folder and then replaces the manifest, so that the folder is whole at any moment.
 """
 
+import contextlib
 import dataclasses
 import functools
-import json
 import os
 import re
-import zlib
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +18,11 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from jaxvars._core.convert import is_key
+from jaxvars._core.files import write_whole
 from jaxvars._core.modes import Aggregation, Synchronization
 from jaxvars._core.spec import Spec
+from jaxvars.checkpoint._integrity import CorruptCheckpoint, seal, unseal, verify_files
+from jaxvars.checkpoint._sharing import unless_replaced
 
 VERSION = 1
 MANIFEST = "checkpoint.json"
@@ -30,12 +31,17 @@ ARRAYS = re.compile(r"arrays-[0-9a-f]{12}")
 PathLike = str | os.PathLike[str]
 
 
-class CorruptCheckpoint(ValueError):
-    """A file of a checkpoint is missing, cut short or changed. The message names it."""
-
-
 class LaterFormat(ValueError):
     """A later release wrote this."""
+
+
+def check_version(file: Path, content: Mapping[str, Any], newest: int) -> None:
+    """Refuse a manifest whose format is later than `newest`."""
+    if content["version"] > newest:
+        raise LaterFormat(
+            f"{file} has format version {content['version']}, but this jaxvars reads versions up "
+            f"to {newest}. Upgrade jaxvars."
+        )
 
 
 def writable_path(path: PathLike) -> Path:
@@ -132,50 +138,40 @@ class Manifest:
             "files": self.files,
             "variables": {name: entry.to_json() for name, entry in self.entries.items()},
         }
-        body = json.dumps(content).encode().removeprefix(b"{") + b"\n"
-        draft = self.folder / self.arrays / MANIFEST
-        with draft.open("wb") as file:
-            file.write(_seal(body) + body)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.folder / MANIFEST)
-        sync_folders([self.folder, self.folder.parent])
+        # A draft among the arrays is cleared up with them if this process is killed.
+        drafts = self.folder / self.arrays
+        write_whole(self.folder / MANIFEST, seal(content), drafts=drafts, through_link=False)
 
     def verify(self) -> None:
         """Refuse a checkpoint of which any file is not as it was saved."""
-        verify_files(self.folder / self.arrays, self.files)
+        with self.reading():
+            verify_files(self.folder / self.arrays, self.files)
 
+    def reading(self) -> contextlib.AbstractContextManager[None]:
+        """A block that reads the arrays. It raises `Replaced` if they may have gone meanwhile."""
+        return unless_replaced(self.folder, self._is_current)
 
-def verify_files(folder: Path, files: Mapping[str, list[int]]) -> None:
-    """Refuse any of `files` that lacks its size and checksum."""
-    paths = [folder / name for name in files]
-    for path, (size, _) in zip(paths, files.values(), strict=True):
-        if not path.is_file():
-            raise _corrupt(path, "is missing")
-        if path.stat().st_size != size:
-            raise _corrupt(path, f"has {path.stat().st_size} bytes, but was saved with {size}")
-    for path, found, saved in zip(paths, checksums(paths), files.values(), strict=True):
-        if found != saved:
-            raise _corrupt(path, "has changed since it was saved")
+    def _is_current(self) -> bool:
+        # Arrays are deleted only once the manifest has stopped naming them.
+        try:
+            return read_content(self.folder)["arrays"] == self.arrays
+        except (FileNotFoundError, CorruptCheckpoint):
+            return False
 
 
 def read_content(path: PathLike) -> dict[str, Any]:
     """The checked fields of a checkpoint's manifest."""
     file = Path(path, MANIFEST)
-    if not file.is_file():
+    try:
+        data = file.read_bytes()
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         inside = sorted(found.parent.name for found in Path(path).glob(f"*/{MANIFEST}"))
         hint = f" It holds {', '.join(inside)}: pass one, or use a Manager." if inside else ""
-        raise FileNotFoundError(f"{os.fspath(path)} is not a checkpoint: {file} is missing.{hint}")
-    data = file.read_bytes()
-    length = len(_seal(b""))
-    if data[:length] != _seal(data[length:]):
-        raise _corrupt(file, "has changed since it was saved, or was cut short")
-    content = json.loads(data)
-    if content["version"] > VERSION:
-        raise LaterFormat(
-            f"{file} has format version {content['version']}, but this jaxvars reads versions up "
-            f"to {VERSION}. Upgrade jaxvars."
-        )
+        raise FileNotFoundError(
+            f"{os.fspath(path)} is not a checkpoint: {file} is missing.{hint}"
+        ) from None
+    content = unseal(file, data)
+    check_version(file, content, VERSION)
     return content
 
 
@@ -189,43 +185,3 @@ def read_manifest(path: PathLike) -> Manifest:
 def metadata(path: PathLike) -> dict[str, Any]:
     """The `metadata` that a checkpoint was saved with."""
     return read_content(path)["metadata"]
-
-
-def _seal(body: bytes) -> bytes:
-    """The start of a manifest: a first JSON field that holds the checksum of all that follows.
-
-    It is checked before the version is read, so no later format may change it.
-    """
-    return b'{"crc32": "%08x", ' % zlib.crc32(body)
-
-
-def _corrupt(path: Path, what: str) -> CorruptCheckpoint:
-    return CorruptCheckpoint(
-        f"{path} {what}, so it cannot be used. Use a copy of it, or an earlier save."
-    )
-
-
-def checksums(paths: Iterable[Path], *, sync: bool = False) -> list[list[int]]:
-    """The size and CRC-32 of each file. With `sync`, each is also forced to the disk."""
-
-    def checksum(path: Path) -> list[int]:
-        crc, buffer = 0, memoryview(bytearray(2**18))
-        with path.open("r+b" if sync else "rb", buffering=0) as file:
-            while count := file.readinto(buffer):
-                crc = zlib.crc32(buffer[:count], crc)
-            if sync:
-                os.fsync(file.fileno())
-            return [file.tell(), crc]
-
-    with ThreadPoolExecutor(8) as pool:
-        return list(pool.map(checksum, paths))
-
-
-def sync_folders(folders: Iterable[Path]) -> None:
-    """Force the folders' lists of files to the disk, where the system allows it."""
-    for folder in folders if os.name == "posix" else ():
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -3,44 +3,43 @@
 import contextlib
 import operator
 import re
-import shutil
 import threading
 import warnings
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, Self, overload
 
 from jaxvars._core.errors import library_depth
+from jaxvars._core.files import InUse
 from jaxvars._core.state import State
 from jaxvars._core.store import Store
 from jaxvars.checkpoint._deferred import Deferred
-from jaxvars.checkpoint._format import (
-    MANIFEST,
-    CorruptCheckpoint,
-    PathLike,
-    read_content,
-    writable_path,
-)
+from jaxvars.checkpoint._format import MANIFEST, PathLike, read_content, writable_path
+from jaxvars.checkpoint._integrity import CorruptCheckpoint
 from jaxvars.checkpoint._matching import Partial, Rename
 from jaxvars.checkpoint._processes import Team
 from jaxvars.checkpoint._restore import restore
-from jaxvars.checkpoint._save import Snapshot, is_ours
+from jaxvars.checkpoint._save import Snapshot, clear_remains, delete
+from jaxvars.checkpoint._sharing import Replaced, holding_briefly, retrying
 
 _NAME = re.compile(r"ckpt-\d+")
+#: The folder whose lock a manager holds while it saves. It exists only meanwhile.
+_TURN = ".saving"
 _unfinished: set[Future[None]] = set()
 
 
 class Manager:
     """Saves checkpoints as `<directory>/ckpt-<number>`, and keeps the most recently saved.
 
-    A manager that is opened on an existing folder carries on from what it finds there.
+    A manager that is opened on an existing folder carries on from what it finds there. Managers
+    that share a folder take turns to save.
 
     Args:
         directory: The folder. It is made by the first save.
         max_to_keep: How many checkpoints to keep, or None for all.
-        background: Whether `save` returns at once, having copied the state on its devices. A
-            failure is then raised by the next use of the manager.
+        background: Whether `save` returns before writing, having copied the state on its devices.
+            A failure to write is then raised by the next use of the manager.
         timeout: As for `jv.checkpoint.save`.
 
     >>> state = jv.transform(lambda: jv.variable(0, name="n")).init(jax.random.key(0))
@@ -120,30 +119,23 @@ class Manager:
         """
         if number is not None and (isinstance(number, bool) or operator.index(number) < 0):
             raise ValueError(f"A checkpoint's number must be 0 or more, not {number!r}.")
-        counter = self.save_counter + 1
-        while number is None and self._taken(counter) and self._path(counter) not in self._own:
-            counter += 1
-        path = self._path(counter if number is None else operator.index(number))
-        if number is None and self._taken(counter):
+        self.wait()
+        if number is None and self._taken(counter := self._next_counter(number)):
             warnings.warn(
-                f"The save counter has reached {path}, which was saved with an explicit number, "
-                "and replaces it. Number every save, or none.",
+                f"The save counter has reached {self._path(counter)}, which was saved with an "
+                "explicit number, and replaces it. Number every save, or none.",
                 stacklevel=library_depth(),
             )
         snapshot = Snapshot.of(state, metadata, copy=self._background)
-
-        def write() -> None:
-            team = Team(f"save {path}", self._timeout)
-            snapshot.write(path, team, counter)
-            self._own.add(path)
-            self._damaged.discard(path)
-            team.first(self._prune)
-
+        chosen = Future[Any]()
         if self._background:
-            self._saving = _in_background(write)
+            self._saving = _in_background(lambda: self._write(snapshot, number, chosen))
+            wait([chosen, self._saving], return_when=FIRST_COMPLETED)
+            if not chosen.done():
+                self.wait()  # Raises the reason why it got no turn.
         else:
-            write()
-        return path
+            self._write(snapshot, number, chosen)
+        return chosen.result()
 
     @overload
     def restore(self, like: State, *, partial: Partial = False, rename: Rename = None) -> State: ...
@@ -154,10 +146,17 @@ class Manager:
     def restore(self, like: Any, *, partial: Partial = False, rename: Rename = None) -> Any:
         """`jv.checkpoint.restore` from the latest checkpoint that is not damaged."""
         self.wait()
+        return retrying(lambda: self._restore(like, partial, rename))
+
+    def _restore(self, like: Any, partial: Partial, rename: Rename) -> Any:
         saved, damage = self._scan()
         for path in reversed(saved):
             try:
                 result = restore(path, like, partial=partial, rename=rename)
+            except FileNotFoundError:
+                if (path / MANIFEST).exists():
+                    raise
+                raise Replaced(path) from None  # Another manager has saved, and pruned this one.
             except CorruptCheckpoint as error:
                 damage.append(error)
                 self._damaged.add(path)
@@ -186,6 +185,34 @@ class Manager:
     def __exit__(self, *exception: object) -> None:
         self.wait()
 
+    def _write(self, snapshot: Snapshot, number: int | None, chosen: Future[Path]) -> None:
+        """Take a turn at the folder, give `chosen` the checkpoint's path, write it, and prune."""
+
+        def begin() -> int:
+            turn.enter_context(holding_briefly(self._directory / _TURN, self._timeout))
+            return self._next_counter(number)  # No other manager can take it now.
+
+        def end() -> None:
+            self._prune()
+            turn.close()
+
+        with contextlib.ExitStack() as turn:
+            which = "the next checkpoint" if number is None else f"checkpoint {number}"
+            team = Team(f"save {which} in {self._directory}", self._timeout)
+            counter = team.first(begin)
+            path = self._path(counter if number is None else operator.index(number))
+            chosen.set_result(path)
+            snapshot.write(path, team, counter)
+            self._own.add(path)
+            self._damaged.discard(path)
+            team.first(end)
+
+    def _next_counter(self, number: int | None) -> int:
+        counter = max(self._scan()[0].values(), default=0) + 1
+        while number is None and self._taken(counter) and self._path(counter) not in self._own:
+            counter += 1
+        return counter
+
     def _path(self, number: int) -> Path:
         return self._directory / f"ckpt-{number}"
 
@@ -198,25 +225,39 @@ class Manager:
 
     def _scan(self) -> tuple[dict[Path, int], list[CorruptCheckpoint]]:
         """Each checkpoint's counter, in order. And the errors of those that cannot be placed."""
-        counters, damage = {}, []
-        for folder in self._folders():
+        return retrying(self._scan_once)
+
+    def _scan_once(self) -> tuple[dict[Path, int], list[CorruptCheckpoint]]:
+        counters, damage = {}, {}
+        for folder in (folders := self._folders()):
             try:
                 counters[folder] = read_content(folder)["counter"] or 0
             except CorruptCheckpoint as error:
-                damage.append(error)
+                damage[folder] = error
             except FileNotFoundError:
-                pass  # Its first save, or its deletion, was cut short.
+                pass  # Its first save, or its deletion, is under way or was cut short.
+        # Otherwise a scan could pass the new checkpoint before it is whole and reach the old one
+        # after it is pruned, and so find none.
+        whole = {folder for folder in folders if (folder / MANIFEST).is_file()}
+        if whole != {*counters, *damage} or self._folders() != folders:
+            raise Replaced(self._directory)
         by_age = sorted(counters, key=lambda path: (counters[path], len(path.name), path.name))
-        return {path: counters[path] for path in by_age}, damage
+        return {path: counters[path] for path in by_age}, list(damage.values())
 
     def _prune(self) -> None:
         worst_first = sorted(self._scan()[0], key=lambda path: path not in self._damaged)
         for path in worst_first[: -self._max_to_keep] if self._max_to_keep else ():
-            # The manifest goes first, so that a half-deleted checkpoint is not one.
-            (path if path.is_symlink() else path / MANIFEST).unlink()
+            try:
+                delete(path)
+            except InUse as error:
+                warnings.warn(f"{path} is kept for now. {error}", stacklevel=library_depth())
+            except OSError as error:
+                error.add_note(f"The new checkpoint was saved, but {path} could not be deleted.")
+                raise
         for folder in self._folders():
-            if not (folder / MANIFEST).exists() and all(map(is_ours, folder.iterdir())):
-                shutil.rmtree(folder, ignore_errors=True)
+            if not (folder / MANIFEST).exists():
+                with contextlib.suppress(OSError):  # A plain `save` may be writing it.
+                    clear_remains(folder)
 
 
 def _in_background(task: Callable[[], None]) -> Future[None]:

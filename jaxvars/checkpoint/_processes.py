@@ -17,7 +17,7 @@ class Team:
     """All processes, at one `job` such as "save /path". It uses no device, and so no collective."""
 
     def __init__(self, job: str, timeout: float) -> None:
-        self.leads = jax.process_index() == 0
+        self.leads, self.timeout = jax.process_index() == 0, timeout
         self._job, self._posted = job, list[str]()
         self._name = f"jaxvars/{job}/{_meetings[job]}"
         if jax.process_count() > 1:

@@ -20,12 +20,14 @@ def read_values(
 ) -> dict[str, Any]:
     """Each entry's stored value, on the host. Those in `placed` go straight to their devices.
 
-    The checkpoint is verified first, so that Orbax never reads a damaged file.
+    The checkpoint is verified first, so that Orbax never reads a damaged file. If it is
+    replaced meanwhile this raises `Replaced`, so call it, and read the manifest, under `retrying`.
     """
     manifest.verify()
     placed = placed or {}
     wanted = {entry.array: placed.get(name) for name, entry in entries.items() if entry.array}
-    arrays = _orbax.read(manifest.folder / manifest.arrays, wanted)
+    with manifest.reading():
+        arrays = _orbax.read(manifest.folder / manifest.arrays, wanted)
     return {
         name: arrays[entry.array] if entry.array and name in placed else _cut(entry, arrays)
         for name, entry in entries.items()

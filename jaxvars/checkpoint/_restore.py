@@ -1,6 +1,7 @@
 """Restoring into a state or a store, and loading into NumPy."""
 
-from collections.abc import Collection, Mapping
+import zlib
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, overload
 
 import jax
@@ -22,12 +23,18 @@ from jaxvars.checkpoint._matching import (
     misfit,
     settle,
 )
+from jaxvars.checkpoint._processes import Team
 from jaxvars.checkpoint._reading import read_values, renamed
+from jaxvars.checkpoint._sharing import retrying
 
 
 def load(path: PathLike) -> dict[str, np.ndarray]:
     """Every saved variable by name, as `State.to_dict` gives it. It needs no model or strategy."""
-    manifest, values = read_manifest(path), {}
+    return retrying(lambda: _load(read_manifest(path)))
+
+
+def _load(manifest: Manifest) -> dict[str, np.ndarray]:
+    values = {}
     for name, stored in sorted(read_values(manifest, manifest.entries).items()):
         data = np.asarray(jax.random.key_data(stored)) if is_key(stored.dtype) else stored
         values[name] = plain_value(manifest.entries[name].spec, data)
@@ -70,7 +77,13 @@ def restore(
             f"`restore` fills a State or a Store, not a {type(like).__name__}. For plain arrays, "
             "use `jv.checkpoint.load(path)`."
         )
-    manifest = read_manifest(path)
+    return retrying(lambda: _restore(read_manifest(path), like, partial, rename))
+
+
+def _restore(
+    manifest: Manifest, like: State | Store, partial: Partial, rename: Rename
+) -> State | Deferred:
+    """One attempt. If it raises `Replaced`, it has changed nothing and reported nothing."""
     entries = entries_by_new_name(manifest, rename)
     if isinstance(like, State):
         arrays, _ = _read(manifest, entries, like._by_block(), like._layout.mesh, partial)
@@ -109,7 +122,8 @@ def _read(
         tuple(sorted(entries.keys() - targets.keys() - later.keys())),
         {name: why for name, why in sorted(misfits.items()) if why},
     )
-    settle(skipped, partial, manifest.folder)
+    if not partial:
+        settle(skipped, partial, manifest.folder)  # Refuse before the slow part.
     matched = {name: entries[name] for name, why in misfits.items() if not why}
 
     placed = {}
@@ -119,6 +133,8 @@ def _read(
             where = sharding_of(block, array.ndim, mesh)
             placed[name] = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where)
     values = read_values(manifest, {**matched, **later}, placed)
+    settle(skipped, partial, manifest.folder)  # Only now is this sure to be the last attempt.
+    on_host = [value for value in values.values() if isinstance(value, np.ndarray)]
 
     arrays = {}
     for block, array in old.items():
@@ -128,7 +144,32 @@ def _read(
             if spec.name in matched
         }
         arrays[block] = _filled(block, array, new, mesh)
+    if any(map(_spans_all_processes, arrays.values())):
+        _check_all_read_the_same(manifest, on_host)
     return arrays, values
+
+
+def _spans_all_processes(array: Any) -> bool:
+    if jax.process_count() == 1:
+        return False
+    return len({x.process_index for x in array.sharding.device_set}) == jax.process_count()
+
+
+def _check_all_read_the_same(manifest: Manifest, values: Iterable[np.ndarray]) -> None:
+    """Each process reads by itself, so another job's save may fall between two of them."""
+    checksum = sum(zlib.crc32(value.tobytes()) for value in values)
+    team = Team("restore a checkpoint", timeout=3600)
+    first = team.first(lambda: checksum)
+
+    def compare() -> None:
+        if checksum != first:
+            raise OSError(
+                f"{manifest.folder} gave other values than process 0 read, so the replicas would "
+                "differ. Pass every process the same checkpoint. If another job was saving over "
+                "it, restore again."
+            )
+
+    team.each(compare)
 
 
 def _filled(block: Block, old: Any, new: Mapping[str, Any], mesh: Mesh | None) -> jax.Array:

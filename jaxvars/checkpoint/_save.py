@@ -5,7 +5,7 @@ import dataclasses
 import json
 import secrets
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from jaxvars._core.convert import is_key, is_traced
+from jaxvars._core.files import NotSynced, sync_folder
 from jaxvars._core.hosts import is_local
 from jaxvars._core.packing import Block
 from jaxvars._core.state import State
@@ -25,14 +26,12 @@ from jaxvars.checkpoint._format import (
     Entry,
     Manifest,
     PathLike,
-    checksums,
     read_content,
-    sync_folders,
     writable_path,
 )
+from jaxvars.checkpoint._integrity import record_files
 from jaxvars.checkpoint._processes import Team
-
-LOCK = ".lock"
+from jaxvars.checkpoint._sharing import LOCK, holding, holding_briefly
 
 
 def save(
@@ -48,7 +47,8 @@ def save(
         path: The folder. Every process must pass the same one, on a file system that all share.
         state: A state or a store. A store's includes restored values that are yet to be declared.
         metadata: JSON data of your own, which `jv.checkpoint.metadata` gives back.
-        timeout: How many seconds to wait for each other process to make this call too.
+        timeout: How many seconds to wait for each other process to make this call too, and for
+            another job's save to the same folder to end.
 
     >>> path = getfixture("tmp_path") / "saved"
     >>> state = jv.transform(lambda: jv.variable([1, 2], name="n")).init(jax.random.key(0))
@@ -93,13 +93,10 @@ class Snapshot:
         """Write new arrays beside any old ones, switch the manifest over, and drop the old."""
 
         def begin() -> str:
-            import filelock
-
             _check_ours(path)
-            path.mkdir(parents=True, exist_ok=True)
-            cleanup.enter_context(filelock.FileLock(path / LOCK))
+            turn.enter_context(holding(path, team.timeout))
             _drop_unused(path)
-            cleanup.callback(_drop_unused, path)
+            clearing.callback(_drop_unused, path)
             folder = path / f"arrays-{secrets.token_hex(6)}"
             folder.mkdir()
             return folder.name
@@ -107,28 +104,37 @@ class Snapshot:
         def write_share() -> None:
             if not folder.is_dir():
                 raise OSError(f"{folder} is not visible here. Use a shared file system.")
-            _as_os_error(path, lambda: _orbax.write(folder, self.arrays))
+            with _explained(path):
+                _orbax.write(folder, self.arrays)
 
         def commit() -> None:
-            if self.arrays:
-                _as_os_error(path, lambda: _orbax.finish(folder))
-            else:  # Git and many archivers drop an empty folder.
-                (folder / "empty").touch()
-            found = sorted(folder.rglob("*"))
-            files = [file for file in found if file.is_file()]
-            sums = _as_os_error(path, lambda: checksums(files, sync=True))
-            sync_folders([folder, *filter(Path.is_dir, found)])
-            names = (file.relative_to(folder).as_posix() for file in files)
-            listed = dict(zip(names, sums, strict=True))
             place = _counter_of(path) if counter is None else counter
-            manifest = Manifest(path, self.entries, folder.name, listed, self.metadata, place)
-            _as_os_error(path, manifest.commit)
-            cleanup.close()
+            try:
+                with _explained(path):
+                    files = self._finish(folder)
+                    Manifest(path, self.entries, folder.name, files, self.metadata, place).commit()
+            except NotSynced:
+                clearing.pop_all()  # A power cut could bring back the old manifest.
+                raise
+            clearing.close()
+            turn.close()
 
-        with contextlib.ExitStack() as cleanup:
+        with contextlib.ExitStack() as turn, contextlib.ExitStack() as clearing:
             folder = path / team.first(begin)
             team.each(write_share)
             team.first(commit)
+
+    def _finish(self, folder: Path) -> dict[str, list[int]]:
+        """Force the new arrays to the disk, and return the size and checksum of each file."""
+        if self.arrays:
+            _orbax.finish(folder)
+        else:  # Git and many archivers drop an empty folder.
+            (folder / "empty").touch()
+        found = filter(Path.is_file, sorted(folder.rglob("*")))
+        files = record_files(folder, [file.relative_to(folder).as_posix() for file in found])
+        sync_folder(folder.parent)
+        sync_folder(folder.parent.parent)
+        return files
 
 
 def _blocks(state: State | Store) -> dict[Block, Any]:
@@ -141,17 +147,36 @@ def _blocks(state: State | Store) -> dict[Block, Any]:
         return {**state._frame.arrays, **waiting}
 
 
-def is_ours(file: Path) -> bool:
+def delete(path: Path) -> None:
+    """Delete a checkpoint. Raises `InUse` if a job is saving to it."""
+    if path.is_symlink():
+        path.unlink()
+        return
+    with holding_briefly(path, timeout=0):
+        # The manifest goes first, so that a half-deleted checkpoint is not one.
+        (path / MANIFEST).unlink(missing_ok=True)
+        _drop_unused(path)
+
+
+def clear_remains(path: Path) -> None:
+    """Delete a folder whose first save, or whose deletion, was cut short."""
+    if not path.is_symlink() and all(map(_is_ours, path.iterdir())):
+        with holding_briefly(path, timeout=0):
+            _drop_unused(path)
+
+
+def _is_ours(file: Path) -> bool:
     """Whether a save would make a file or folder of this name in a checkpoint."""
     return file.name in (MANIFEST, LOCK) or bool(ARRAYS.fullmatch(file.name))
 
 
 def _check_ours(path: Path) -> None:
-    if path.is_dir():
+    try:
         names = {file.name for file in path.iterdir()}
-        if names <= {LOCK} or any(map(ARRAYS.fullmatch, names)):
-            return
-    if path.exists():
+        is_free = names <= {LOCK} or any(map(ARRAYS.fullmatch, names))
+    except (FileNotFoundError, NotADirectoryError):
+        is_free = not path.is_file()
+    if not is_free:
         raise FileExistsError(
             f"Cannot save to {path}: it exists, and is not a checkpoint. Choose a new folder."
         )
@@ -173,10 +198,13 @@ def _drop_unused(path: Path) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _as_os_error(path: Path, task: Callable[[], Any]) -> Any:
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
     # Orbax reports a full disk as a ValueError, several screens long.
     try:
-        return task()
+        yield
+    except NotSynced:
+        raise  # The new checkpoint is in place, as its message says.
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or str(error).partition(" [source locations")[0]
         raise OSError(
