@@ -8,16 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxvars._core import context
-from jaxvars._core.collectives import COMBINERS
-from jaxvars._core.convert import convert
 from jaxvars._core.declare import library_variable
-from jaxvars._core.fusing import Fuser
 from jaxvars._core.lookup import claim, exists, handle_for
-from jaxvars._core.modes import Aggregation, Synchronization
+from jaxvars._core.modes import Aggregation
 from jaxvars._core.scopes import full_name
-from jaxvars._core.store import atomic, current_frame
-from jaxvars._core.variable import Variable
+from jaxvars._core.store import atomic
 
 PARAMS, BATCH_STATS = "params", "batch_stats"
 
@@ -92,23 +87,5 @@ class FlaxModel(abc.ABC):
         return handle_for(name).read_value() if state is None else jnp.asarray(state[name])
 
 
-def write_back(changes: Iterable[tuple[Any, jax.Array]]) -> None:
-    """Assign what a module changed. Its averaged statistics share one collective."""
-    axis, averaged, values = current_frame().axis, [], {}
-    for variable, value in changes:
-        if (
-            axis is not None
-            and isinstance(variable, Variable)
-            and variable.aggregation is Aggregation.MEAN
-            and variable.synchronization is Synchronization.ON_WRITE
-        ):
-            averaged.append(variable)
-            values[variable.name] = convert(value, variable.dtype, variable.name, cast=True)
-        else:
-            variable.assign(jnp.asarray(value, variable.dtype))
-    if axis is not None and averaged:
-        fuser = Fuser(averaged)
-        means = fuser.split(COMBINERS["mean"].mapped(fuser.join(values), axis))
-        with context.scope("batch statistics", merging=True):
-            for variable in averaged:
-                variable.assign(means[variable.name])
+def not_one_array(name: str) -> TypeError:
+    return TypeError(f"{name!r} is not one array. Make each of its parts a Flax variable.")
