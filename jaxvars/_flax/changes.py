@@ -85,6 +85,8 @@ def _forwarded(eqn: Any) -> Sequence[Sequence[int | None]]:
     name = eqn.primitive.name
     if name in _CALLS:
         return [[position] for position in _inputs_returned(eqn.params[_CALLS[name]])]
+    if name == "call_hi_primitive":
+        return [[position] for position in _forwarded_by_remat3(eqn)]
     if name == "select_n":  # What `cond` becomes under `vmap`.
         return [range(1, len(eqn.invars))]
     if name == "cond":
@@ -95,6 +97,16 @@ def _forwarded(eqn: Any) -> Sequence[Sequence[int | None]]:
         return list(enumerate(returned, len(eqn.invars) - len(eqn.outvars)))
     if name == "scan":
         return _forwarded_by_scan(eqn)
+    return []
+
+
+def _forwarded_by_remat3(eqn: Any) -> list[int | None]:
+    """With `jax_remat3` on, `jax.checkpoint` keeps its jaxpr in an object among the parameters."""
+    for operation in eqn.params.values():
+        if type(operation).__name__ == "RematTraced" and hasattr(operation, "jaxpr"):
+            body = _opened(operation.jaxpr)
+            if (len(body.invars), len(body.outvars)) == (len(eqn.invars), len(eqn.outvars)):
+                return _inputs_returned(body)
     return []
 
 

@@ -40,10 +40,10 @@ class NnxModel(FlaxModel):
         arguments, skeleton = partition((args, kwargs), _is_nnx, _is_nnx)
         originals = [self._module, *arguments]
         # Copied together, so that a part of the module that is also an argument stays one object.
-        template = nnx.clone(originals)
+        template = nnx.clone(_without_refs(originals))
         for _, node in nnx.iter_graph(template):
             if isinstance(node, nnx.RngKey):
-                _set_raw(node, jax.random.split(next_key(), _raw(node).shape))
+                _set_raw(node, jax.random.split(next_key(), node.get_raw_value().shape))
         declared = self._declare_all(template[0])
         dropped = _drop_sown_values(template[0])
         layouts = list(map(_layout, template))
@@ -76,7 +76,7 @@ class NnxModel(FlaxModel):
         """Declare the variables of a copy of the module, and give it their current values."""
         declared = {}
         for name, (path, variable) in self._variables(module).items():
-            if isinstance(raw := _raw(variable), Mapping):
+            if isinstance(raw := variable.get_raw_value(), Mapping):
                 raise not_one_array(name)
             value = as_array(raw, name)
             like = jax.ShapeDtypeStruct(value.shape, canonical_dtype(value.dtype))
@@ -152,20 +152,26 @@ def _is_state(node: Any) -> bool:
     return isinstance(node, nnx.Variable) and is_kept and node.get_raw_value() is not None
 
 
-def _raw(variable: nnx.Variable[Any]) -> Any:
-    value = variable.get_raw_value()
-    return value[...] if isinstance(value, jax.Ref) else value
+def _without_refs(objects: list[Any]) -> list[Any]:
+    """`objects`, with arrays in variables made with `ref=True`. A step cannot close over a Ref."""
+    if not any(isinstance(node, nnx.Variable) and node.ref for _, node in nnx.iter_graph(objects)):
+        return objects
+    with jax.ensure_compile_time_eval():
+        return nnx.vars_as(objects, ref=False, allow_duplicates=True)
 
 
 def _set_raw(variable: nnx.Variable[Any], value: Any) -> None:
-    is_ref = isinstance(variable.get_raw_value(), jax.Ref)
-    variable.set_raw_value(jax.new_ref(value) if is_ref else value)
+    """Replace a variable's value without running its hooks."""
+    if variable.ref:
+        variable.get_raw_value()[...] = value
+    else:
+        variable.set_raw_value(value)
 
 
 def _arrays(objects: list[Any]) -> dict[Path, Any]:
     """The values of the variables that hold state, and the bare arrays."""
     return {
-        path: node if is_array(node) else _raw(node)
+        path: node if is_array(node) else node.get_raw_value()
         for path, node in nnx.iter_graph(objects)
         if is_array(node) or _is_state(node)
     }
@@ -188,7 +194,7 @@ def _drop_sown_values(module: nnx.Module) -> set[str]:
         # Zeros would only fix the batch size. Any other perturbation changes the result.
         return not any(is_traced(x) or np.any(np.asarray(x)) for x in jax.tree.leaves(node))
 
-    return {path[-1] for path, _ in nnx.to_flat_state(nnx.pop(module, is_leftover))}
+    return {str(path[-1]) for path, _ in nnx.to_flat_state(nnx.pop(module, is_leftover))}
 
 
 def _kind(variable: nnx.Variable[Any]) -> str:

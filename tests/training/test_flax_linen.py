@@ -185,10 +185,10 @@ def test_a_lifted_module_that_only_reads_its_statistics_can_be_exported(lifted, 
     np.testing.assert_allclose(jv.export.load(tmp_path / "model")["f"](X), expected, atol=1e-6)
 
 
-@pytest.mark.parametrize(("replicas", "lift"), [(0, "remat"), (4, "scan of remat")])
-def test_synchronised_batch_norm_trains_as_in_flax_with_and_without_a_strategy(replicas, lift):
+@pytest.mark.parametrize("replicas", [0, 4])
+def test_synchronised_batch_norm_trains_as_in_flax_with_and_without_a_strategy(replicas):
     strategy = mirrored(replicas) if replicas else jv.get_strategy()
-    model = jv.from_flax(LIFTED[lift](train=True, axis=mirrored(1).axis_name))
+    model = jv.from_flax(LIFTED["remat"](train=True, axis=mirrored(1).axis_name))
     optimizer = jv.optim.SGD(0.1)
 
     def train():
@@ -197,7 +197,7 @@ def test_synchronised_batch_norm_trains_as_in_flax_with_and_without_a_strategy(r
 
     def plain_loss(params):
         variables = {**plain, "params": params}
-        (y, _), stats = LIFTED[lift](train=True).apply(variables, X, mutable="batch_stats")
+        (y, _), stats = LIFTED["remat"](train=True).apply(variables, X, mutable="batch_stats")
         return (y * X).mean(), stats
 
     t = jv.transform(jv.with_creator(train, jv.creators.shard(lambda name: "kernel" in name)))

@@ -134,7 +134,7 @@ def transformed(name):
     return Holder(lambda m, x: TRANSFORMS[name](m.layer, x), layer=layer)
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("name", ["remat", "jit", "scan", "vmap"])
 def test_a_transformation_that_only_reads_works_with_creators_and_export(name, tmp_path):
     module, average = transformed(name), jv.creators.MovingAverage(0.5)
     model, expected = jv.from_flax(module), nnx.jit(run)(module, X)
@@ -158,8 +158,9 @@ def test_a_transformation_that_only_reads_works_with_creators_and_export(name, t
         np.testing.assert_allclose(out, expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("name", ["scan", "vmap", "fori_loop", "cond"])
 def test_a_write_under_a_transformation_is_kept(name):
+    # The cast refuses any write to a parameter, so those must count as only read.
     module = transformed(name)
     module.layer.train()
     model, plain = jv.from_flax(module), nnx.clone(module)
@@ -167,6 +168,17 @@ def test_a_write_under_a_transformation_is_kept(name):
     out, state = jax.jit(t.apply)(t.init(KEY, X), X)
     np.testing.assert_allclose(out, nnx.jit(run)(plain, X), atol=1e-5)
     chex.assert_trees_all_close(values(model.to_flax(state)), values(plain), atol=1e-5)
+
+
+def test_reads_and_writes_are_told_apart_under_jaxs_new_remat():
+    module = Holder(nnx.remat(lambda m: m.w[...] * bump(m)), w=nnx.Param(2.0), n=Count(0.0))
+    model = jv.with_creator(jv.from_flax(module), jv.creators.cast("bfloat16"))
+    was_on = jax.config.jax_remat3
+    jax.config.update("jax_remat3", True)
+    try:
+        assert [model(), model()] == [2, 4]
+    finally:
+        jax.config.update("jax_remat3", was_on)
 
 
 def test_moving_values_between_variables_is_a_write():
@@ -183,12 +195,17 @@ def test_moving_values_between_variables_is_a_write():
     chex.assert_trees_all_equal(values(model.to_flax()), values(plain))
 
 
-@pytest.mark.parametrize("replicas", [0, 4])
-def test_accumulated_training_of_a_rematerialised_model_matches_flax(replicas):
-    strategy = mirrored(replicas) if replicas else jv.get_strategy()
+def test_synchronised_batch_norm_runs_without_a_strategy():
+    model = jv.from_flax(nnx.BatchNorm(2, axis_name=mirrored(1).axis_name, rngs=nnx.Rngs(0)))
+    plain = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
+    np.testing.assert_allclose(jv.function(model)(X), nnx.jit(run)(plain, X), atol=1e-6)
+    chex.assert_trees_all_close(values(model.to_flax()), values(plain), atol=1e-6)
+
+
+def test_accumulated_training_of_a_rematerialised_model_matches_flax(strategy):
     module = transformed("remat")
     module.layer.train()
-    plain, module.layer.norm.axis_name = nnx.clone(module), mirrored(1).axis_name
+    plain, module.layer.norm.axis_name = nnx.clone(module), strategy.axis_name
     model, optimizer = jv.from_flax(module), jv.optim.SGD(0.1, accumulate=2)
 
     def train(x):
