@@ -1,7 +1,7 @@
 """Restore on create: saved values that wait for their variables to be declared."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from jaxvars.checkpoint._matching import (
     misfit,
     settle,
 )
+from jaxvars.checkpoint._migrations import is_dropped, start_for, upgraded
 from jaxvars.checkpoint._reading import read_values, renamed
 from jaxvars.checkpoint._sharing import retrying
 
@@ -42,7 +43,7 @@ class Saved:
         if why := misfit(self.entry, target):
             settle(Skipped(misshapen={target.name: why}), self.partial, self.path)
         self.taken = True
-        return None if why else moved(self.value, self.spec, target)
+        return None if why else moved(upgraded(self.value, self.entry, target), self.spec, target)
 
 
 class Deferred:
@@ -54,12 +55,12 @@ class Deferred:
     def __init__(
         self, path: Path, entries: Mapping[str, Entry], values: Mapping[str, Any], partial: Partial
     ) -> None:
-        self._path, self._partial = path, partial
+        self._path, self._entries, self._partial = path, entries, partial
         #: The store that was restored, and the names that it had then.
         self._store: tuple[StoreFrame, set[str]] | None = None
         self._saved = {
-            name: Saved(entry, renamed(entry, name), values[name], path, partial)
-            for name, entry in entries.items()
+            name: Saved(entries[name], renamed(entries[name], name), value, path, partial)
+            for name, value in values.items()
         }
 
     @property
@@ -74,12 +75,17 @@ class Deferred:
         """
         frame, before = self._store or (None, set[str]())
         new = [s for s in frame.known.values() if s.name not in before] if frame else []
-        missing = [s.name for s in new if s.name not in self._saved and not s.belongs_to("local")]
-        if skipped := Skipped(tuple(missing), tuple(self.pending)):
+        wanted = [spec for spec in new if not spec.belongs_to("local")]
+        missing = [spec.name for spec in wanted if self._lacks(spec.name, spec.collections)]
+        extra = [name for name in self.pending if not is_dropped(self._entries[name])]
+        if skipped := Skipped(tuple(missing), tuple(extra)):
             raise ValueError(
                 f"{self._path} does not match what has been declared since:\n{skipped}\nSlots are "
                 "declared by the first update."
             )
+
+    def _lacks(self, name: str, collections: Iterable[str] | None) -> bool:
+        return name not in self._saved and not start_for(name, collections, self._entries)
 
     def _wait_in(self, frame: StoreFrame) -> None:
         kept = {name: x for name, x in frame.supplies.items() if name not in self._saved}
@@ -91,7 +97,7 @@ class Deferred:
         if frame.find(name) is not None:
             return next_creator(**kwargs)
         frame.root.refuse_creation(name)
-        if name not in self._saved:
+        if self._lacks(name, kwargs["collections"]):
             settle(Skipped(missing=(name,)), self._partial, self._path)
         for wanted in (name, *_UNDECLARED):
             if wanted in self._saved and frame.root.find(wanted) is None:

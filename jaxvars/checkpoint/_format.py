@@ -24,7 +24,7 @@ from jaxvars._core.spec import Spec
 from jaxvars.checkpoint._integrity import CorruptCheckpoint, seal, unseal, verify_files
 from jaxvars.checkpoint._sharing import unless_replaced
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "checkpoint.json"
 ARRAYS = re.compile(r"arrays-[0-9a-f]{12}")
 
@@ -65,6 +65,8 @@ class Entry:
     #: The array that holds it, or None if it has no elements; and where, if that array is shared.
     array: str | None
     offset: int | None
+    #: The format version whose meaning it has. A value that waits in a store keeps its own.
+    version: int = VERSION
 
     def to_json(self) -> dict[str, Any]:
         spec = self.spec
@@ -80,6 +82,7 @@ class Entry:
             "leading": self.leading,
             "array": self.array,
             "offset": self.offset,
+            "version": self.version,
         }
 
     @classmethod
@@ -95,7 +98,13 @@ class Entry:
             fields["replicas"] and _replicas(fields["replicas"]),
             sharded=fields["sharded"],
         )
-        return cls(spec, tuple(fields["leading"]), fields["array"], fields["offset"])
+        return cls(
+            spec,
+            tuple(fields["leading"]),
+            fields["array"],
+            fields["offset"],
+            fields.get("version", 1),
+        )
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from jaxvars._core.scopes import in_scope
 from jaxvars._core.spec import Spec
 from jaxvars._core.state import is_movable
 from jaxvars.checkpoint._format import Entry, Manifest
+from jaxvars.checkpoint._migrations import dtype_for
 
 Rename = Mapping[str, str] | Callable[[str], str] | None
 
@@ -59,9 +60,9 @@ def settle(skipped: Skipped, partial: Partial, path: Path) -> None:
 
 def misfit(entry: Entry, target: Spec, leading: tuple[int, ...] = ()) -> str | None:
     """Why a saved value cannot be that of `target`, if it cannot."""
-    saved = entry.spec
+    saved, dtype = entry.spec, dtype_for(entry, target)
     has, wants = [*entry.leading, *saved.shape], [*leading, *target.shape]
-    if (entry.leading, saved.shape, saved.dtype) != (leading, target.shape, target.dtype):
+    if (entry.leading, saved.shape, dtype) != (leading, target.shape, target.dtype):
         return f"is {target.dtype}{wants}, but was saved as {saved.dtype}{has}"
     if not is_movable(saved, target):
         return (

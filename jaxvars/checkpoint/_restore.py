@@ -1,5 +1,6 @@
 """Restoring into a state or a store, and loading into NumPy."""
 
+import warnings
 import zlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, overload
@@ -9,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxvars._core.convert import is_key, is_traced
+from jaxvars._core.errors import library_depth
 from jaxvars._core.layout import place, place_like, sharding_of
 from jaxvars._core.packing import Block
 from jaxvars._core.state import State, moved, plain_value
@@ -23,6 +25,7 @@ from jaxvars.checkpoint._matching import (
     misfit,
     settle,
 )
+from jaxvars.checkpoint._migrations import is_changed, is_dropped, start_for, upgraded
 from jaxvars.checkpoint._processes import Team
 from jaxvars.checkpoint._reading import read_values, renamed
 from jaxvars.checkpoint._sharing import retrying
@@ -94,7 +97,7 @@ def _restore(
         # Values that wait from an earlier restore count as variables of the store.
         waiting = frame.supplies.keys() - entries.keys()
         arrays, values = _read(manifest, entries, frame.arrays, None, partial, later, waiting)
-        deferred = Deferred(manifest.folder, later, values, partial)
+        deferred = Deferred(manifest.folder, entries, values, partial)
         frame.arrays.update(arrays)
         frame.lent.clear()
         deferred._wait_in(frame)
@@ -116,10 +119,14 @@ def _read(
     later = later or {}
     leading = {block: array.shape[: array.ndim - len(block.shape)] for block, array in old.items()}
     targets = {spec.name: (spec, leading[block]) for block in old for spec in block.specs}
+    starts = {name: start_for(name, s.collections, entries) for name, (s, _) in targets.items()}
+    entries = {**entries, **{name: entry for name, entry in starts.items() if entry}}
+    extra = sorted(entries.keys() - targets.keys() - later.keys())
+    dropped = [name for name in extra if is_dropped(entries[name])]
     misfits = {name: misfit(entries[name], *targets[name]) for name in targets if name in entries}
     skipped = Skipped(
         tuple(sorted([*(targets.keys() - entries.keys()), *also_missing])),
-        tuple(sorted(entries.keys() - targets.keys() - later.keys())),
+        tuple(name for name in extra if name not in dropped),
         {name: why for name, why in sorted(misfits.items()) if why},
     )
     if not partial:
@@ -129,20 +136,27 @@ def _read(
     placed = {}
     for block, array in old.items():
         entry = matched.get(name := block.specs[0].name)
-        if block.sharded and entry and entry.offset is None and not entry.spec.per_replica:
+        whole = entry and entry.offset is None and not entry.spec.per_replica
+        if block.sharded and whole and not is_changed(matched[name], block.specs[0]):
             where = sharding_of(block, array.ndim, mesh)
             placed[name] = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where)
     values = read_values(manifest, {**matched, **later}, placed)
     settle(skipped, partial, manifest.folder)  # Only now is this sure to be the last attempt.
+    if dropped:
+        warnings.warn(
+            f"{manifest.folder} has the Flax values {dropped}, which the model does not keep as "
+            "variables, so they were left out. Format version 1 saved sown values too.",
+            stacklevel=library_depth(),
+        )
     on_host = [value for value in values.values() if isinstance(value, np.ndarray)]
 
     arrays = {}
     for block, array in old.items():
-        new = {
-            spec.name: moved(values.pop(spec.name), renamed(matched[spec.name], spec.name), spec)
-            for spec in block.specs
-            if spec.name in matched
-        }
+        new = {}
+        for spec in block.specs:
+            if entry := matched.get(spec.name):
+                stored = upgraded(values.pop(spec.name), entry, spec)
+                new[spec.name] = moved(stored, renamed(entry, spec.name), spec)
         arrays[block] = _filled(block, array, new, mesh)
     if any(map(_spans_all_processes, arrays.values())):
         _check_all_read_the_same(manifest, on_host)

@@ -23,6 +23,7 @@ from jaxvars.checkpoint._deferred import waiting_in
 from jaxvars.checkpoint._format import (
     ARRAYS,
     MANIFEST,
+    VERSION,
     Entry,
     Manifest,
     PathLike,
@@ -72,13 +73,15 @@ class Snapshot:
     def of(cls, state: State | Store, metadata: Any, *, copy: bool = False) -> "Snapshot":
         """The variables now. With `copy`, it outlives a step that `state` is donated to."""
         entries, arrays = {}, dict[str, Any]()
-        for block, array in _blocks(state).items():
+        blocks, versions = _contents(state)
+        for block, array in blocks.items():
             if is_traced(array) or not isinstance(array, jax.Array | np.ndarray):
                 raise TypeError("Cannot save a traced or abstract state. Save outside `jax.jit`.")
             key = str(len(arrays)) if array.size else None
             leading = array.shape[: array.ndim - len(block.shape)]
             for spec, start in zip(block.specs, block.starts, strict=False):
-                entries[spec.name] = Entry(spec, leading, key, start if block.packed else None)
+                offset, version = start if block.packed else None, versions.get(spec.name, VERSION)
+                entries[spec.name] = Entry(spec, leading, key, offset, version)
             if key is not None:
                 array = jax.random.key_data(array) if is_key(array.dtype) else array
                 if jax.process_count() > 1 and is_local(array):
@@ -137,14 +140,16 @@ class Snapshot:
         return files
 
 
-def _blocks(state: State | Store) -> dict[Block, Any]:
+def _contents(state: State | Store) -> tuple[dict[Block, Any], dict[str, int]]:
+    """The array of each block, and the format version of each value that waits in a store."""
     if isinstance(state, State):
-        return state._by_block()
+        return state._by_block(), {}
     if not isinstance(state, Store):
         raise TypeError(f"A checkpoint holds a State or a Store, not a {type(state).__name__}.")
     with state._frame.lock:
-        waiting = {Block([saved.spec]): saved.value for saved in waiting_in(state)}
-        return {**state._frame.arrays, **waiting}
+        waiting = waiting_in(state)
+        blocks = {**state._frame.arrays, **{Block([x.spec]): x.value for x in waiting}}
+        return blocks, {x.spec.name: x.entry.version for x in waiting}
 
 
 def delete(path: Path) -> None:

@@ -1,0 +1,68 @@
+"""Checkpoints restore where a correction has since changed a program's variables."""
+
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxvars as jv
+from tests.checkpoint.changed import BATCHES, program
+from tests.helpers import KEY, mirrored
+
+pytestmark = pytest.mark.filterwarnings("ignore:Variable hooks are deprecated")
+
+DATA = pathlib.Path(__file__).parents[1] / "data"
+FIRST, SECOND = DATA / "checkpoint-v1-changed", DATA / "checkpoint-v2"
+
+
+def assert_continued(state, average_of_z):
+    """The state after the fourth call is that of plain arithmetic on all four batches."""
+    two_updates = -(BATCHES[:2].mean() + BATCHES[2:].mean())
+    np.testing.assert_allclose([state["a"], state["b"]], two_updates, rtol=1e-6)
+    assert state["half/h/trace"].dtype == jnp.float32
+    assert state["half/h/trace"].tolist() == [1 + 1 / 2 + 1 / 4 + 1 / 8] * 6
+    assert (state["z"], state["ema/z"]) == (1 + 5j, average_of_z)
+    assert (state["hooked/w"].dtype, state["hooked/w"]) == (jnp.float32, 1)
+    assert [name for name in state if name.startswith("model/")] == ["model/gain"]
+
+
+@pytest.mark.parametrize("replicas", [1, 2, 4])
+def test_a_state_continues_from_either_version(replicas):
+    t = jv.transform(program(mirrored(replicas)))
+    like, apply = t.init(KEY, BATCHES[3]), jax.jit(t.apply)
+    with pytest.warns(UserWarning, match=r"'model/nudge', 'model/sum'.*left out"):
+        first = jv.checkpoint.restore(FIRST, like)
+    assert_continued(apply(first, BATCHES[3])[1], 1 + 4.5j)  # Its average starts at 1 + 4j.
+    assert_continued(apply(jv.checkpoint.restore(SECOND, like), BATCHES[3])[1], 1 + 4.0625j)
+
+
+def test_values_that_wait_in_a_store_keep_their_version_when_saved_again(store, tmp_path):
+    with jv.Store() as between:
+        jv.checkpoint.restore(FIRST, between)
+        jv.checkpoint.save(tmp_path, between)
+    deferred = jv.checkpoint.restore(tmp_path, store)
+    jv.function(program(mirrored(2)))(BATCHES[3])
+    deferred.assert_consumed()
+    assert_continued(store.state, 1 + 4.5j)
+
+
+def test_restoring_on_create_migrates_too():
+    t = jv.transform(jv.with_creator(program(mirrored(2)), jv.checkpoint.on_create(FIRST)))
+    assert_continued(jax.jit(t.apply)(t.init(KEY, BATCHES[3]), BATCHES[3])[1], 1 + 4.5j)
+
+
+def test_the_second_version_gets_none_of_these_allowances(tmp_path):
+    def state(dtype, *more):
+        def declare():
+            jv.variable(jnp.ones(2, dtype), name="slot", collections="optimizer")
+            jv.variable(1j, name="z")
+            for name, collection in more:
+                jv.variable(1j, name=name, collections=collection)
+
+        return jv.transform(declare).init(KEY)
+
+    jv.checkpoint.save(tmp_path, state(jnp.bfloat16, ("cache", "flax/cache")))
+    with pytest.raises(ValueError, match=r"(?s)missing.*'ema/z'.*only.*'cache'.*misshapen: 'slot'"):
+        jv.checkpoint.restore(tmp_path, state(jnp.float32, ("ema/z", "moving_average")))
