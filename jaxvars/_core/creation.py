@@ -27,6 +27,8 @@ class Request:
     slot: tuple[str, str] | None = None
     #: For a variable that accompanies another: whether that one is sharded.
     sharded: bool | None = None
+    #: Whether the declaration was trainable before any creator saw it.
+    trainable: bool = False
 
 
 def find_or_create(
@@ -71,6 +73,7 @@ def find_or_create(
             context.current().mesh,
             request.slot,
             bool(next(choice for choice in choices if choice is not None)),
+            frozen=request.trainable and not trainable,
         )
         check_modes(spec)
         if existing is None and frame.eager and spec.shard_axis is not None:

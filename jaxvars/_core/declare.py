@@ -68,7 +68,12 @@ def variable(
     dtype = canonical_dtype(first.dtype if dtype is None else dtype)
     value = convert_unmoved(first, dtype, wanted, cast=True)
     keywords = _keywords(dtype, trainable, synchronization, aggregation, collections, constraint)
-    request = Request(user_line(), "auto" if now.sharing else None, always_new=always_new)
+    request = Request(
+        user_line(),
+        "auto" if now.sharing else None,
+        always_new=always_new,
+        trainable=keywords["trainable"],
+    )
     if name is None and not frame.eager:
         frame.note("unnamed", None, request.line)
     keywords.update(
@@ -137,11 +142,14 @@ def get_variable(
         constraint = first.constraint
     if trainable is None and existing is not None and reuse:
         trainable = frame.recall("asked trainable", name)
-        trainable = existing.trainable if trainable is None else trainable
+        if trainable is None:
+            # Creators must be asked what they were asked in `init`, or LoRA would not adapt it.
+            trainable = existing.trainable or (existing.frozen and bool(now.creators))
     keywords = _keywords(dtype, trainable, synchronization, aggregation, collections, constraint)
     frame.note("asked trainable", name, keywords["trainable"])
     keywords.update(name=name, shape=shape, initial_value=initial_value, **for_creators)
-    return _through_creators(now.creators, Request(user_line(), reuse), **keywords)
+    request = Request(user_line(), reuse, trainable=keywords["trainable"])
+    return _through_creators(now.creators, request, **keywords)
 
 
 def library_variable(

@@ -31,6 +31,8 @@ class Spec:
     slot: tuple[str, str] | None = None
     #: Whether each replica stores only a part of it. That never changes what a step computes.
     sharded: bool = False
+    #: Whether it was declared trainable, and a creator made it not so.
+    frozen: bool = False
 
     @property
     def size(self) -> int:
