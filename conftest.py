@@ -14,6 +14,10 @@ from jaxvars._core import packing
 
 def pytest_addoption(parser):
     parser.addoption("--no-packing", action="store_true", help="give each variable its own array")
+    parser.addoption("--programs", type=int, default=12, help="how many random programs to train")
+    parser.addoption(
+        "--upgrade-flags", action="store_true", help="turn on what JAX plans to make its defaults"
+    )
     parser.addoption(
         "--accelerator",
         action="store_true",
@@ -24,6 +28,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--no-packing"):
         packing.LIMIT = -1
+    if config.getoption("--upgrade-flags"):
+        for flag in {"jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3"} & set(jax.config.values):
+            jax.config.update(flag, True)
     if not config.getoption("--accelerator"):
         # Real collectives need several devices, which only the CPU backend always has.
         jax.config.update("jax_platforms", "cpu")

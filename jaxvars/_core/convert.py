@@ -1,13 +1,10 @@
 """Turning what users pass into arrays of a variable's dtype, without silent truncation."""
 
-import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-from jaxvars._core.errors import library_depth
 
 _KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
@@ -48,23 +45,17 @@ def as_floats(value: Any) -> jax.Array:
 
 
 def check_fits(value: Any) -> Any:
-    """`value`, unless it is 64-bit NumPy data that JAX would spoil by keeping only 32 bits."""
-    if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "iuf":
+    """`value`, unless it holds NumPy integers that JAX would wrap round by keeping 32 bits."""
+    if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "iu":
         return value
     dtype = canonical_dtype(value.dtype)
-    if dtype == value.dtype or not value.size:
-        return value
-    fix = "or turn on 64-bit dtypes with `jax.config.update('jax_enable_x64', True)`"
-    limits: Any = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
-    for end in (value.min(), value.max()):
-        if dtype.kind != "f" and not limits.min <= end <= limits.max:
+    for end in (value.min(), value.max()) if dtype != value.dtype and value.size else ():
+        if not np.iinfo(dtype).min <= end <= np.iinfo(dtype).max:
             raise OverflowError(
                 f"JAX would take this {value.dtype} data as {dtype}, and {end} does not fit in "
-                f"one. Renumber the values, convert them with `.astype(...)`, {fix}."
+                "one. Renumber the values, convert them with `.astype(...)`, or turn on 64-bit "
+                "dtypes with `jax.config.update('jax_enable_x64', True)`."
             )
-        if dtype.kind == "f" and float(limits.max) < abs(end) < np.inf:
-            message = f"{end} does not fit in a {dtype}, and becomes infinite. Rescale it, {fix}."
-            warnings.warn(message, RuntimeWarning, stacklevel=library_depth())
     return value
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
@@ -82,6 +83,10 @@ class Optimizer:
             )
         if not isinstance(accumulate, int) or accumulate < 1:
             raise ValueError(f"accumulate must be a positive integer, not {accumulate!r}.")
+        # Optax drops the keywords for any rule of another class, even if it takes them, as
+        # `MultiSteps` does.
+        if any(p.kind is p.VAR_KEYWORD for p in inspect.signature(tx.update).parameters.values()):
+            tx = optax.GradientTransformationExtraArgs(tx.init, tx.update)
         if clip_norm is not None:
             if not clip_norm > 0:
                 raise ValueError(f"clip_norm must be positive, not {clip_norm!r}.")

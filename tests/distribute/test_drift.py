@@ -5,8 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend import core
+from jax.interpreters import mlir
+from jax.scipy.sparse.linalg import bicgstab, cg
 
 import jaxvars as jv
+from jaxvars._distribute.uniformity import Spread, spreads
 from tests.helpers import KEY, mirrored
 
 AXIS = "replica"
@@ -31,7 +35,58 @@ def through_a_ref(x):
     return ref[...]
 
 
+def root(solve):
+    """On JAX 0.12, and for the next two under `--upgrade-flags`, no parameter holds the body."""
+    return lambda x: lax.custom_root(lambda y: y - x, x, lambda _, y: solve(y), lambda _, y: y)
+
+
+def with_own_vjp(fn):
+    wrapped = jax.custom_vjp(fn)
+    wrapped.defvjp(lambda x: (fn(x), None), lambda _, g: (g,))
+    return wrapped
+
+
+def with_own_jvp(fn):
+    wrapped = jax.custom_jvp(fn)
+    wrapped.defjvp(lambda x, t: (fn(*x), *t))
+    return wrapped
+
+
+def with_own_vmap(fn):
+    wrapped = jax.custom_batching.custom_vmap(fn)
+    wrapped.def_vmap(lambda size, batched, x: (fn(x), *batched))
+    return wrapped
+
+
+def opaque(fn):
+    """`fn` as a primitive of a user's own, which says nothing of what it does."""
+    primitive = core.Primitive("opaque")
+    primitive.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(primitive, mlir.lower_fun(fn, multiple_results=False))
+    return primitive.bind
+
+
+WRAPPERS = {
+    "custom_root": root,
+    "checkpoint": jax.checkpoint,
+    "custom_vjp": with_own_vjp,
+    "custom_jvp": with_own_jvp,
+    "custom_vmap": with_own_vmap,
+    "composite": lambda fn: lax.composite(fn, "test.body"),
+    "opaque": opaque,
+}
+
+
+def solved(solver, scale):
+    """The `y` for which the replicas' mean of `scale * y` is 5."""
+    return solver(lambda y: lax.pmean(scale * y, AXIS), jnp.full(2, 5.0))[0][0]
+
+
 DIFFERING = {
+    **{
+        f"axis_index in {name}": lambda x, wrap=wrap: wrap(lambda y: y + index())(jnp.float32(1))
+        for name, wrap in WRAPPERS.items()
+    },
     "ref": through_a_ref,
     "data": lambda x: x,
     "grouped psum": lambda x: lax.psum(x, AXIS, axis_index_groups=groups()),
@@ -49,6 +104,13 @@ DIFFERING = {
     "on_read": lambda x: jv.variable(0.0, name="own", synchronization="on_read").read_value(),
 }
 UNIFORM = {
+    **{
+        f"pmean in {name}": (wrap(lambda x: lax.pmean(x, AXIS)), 2.5)
+        for name, wrap in WRAPPERS.items()
+        if name != "opaque"
+    },
+    "cg": (lambda x: solved(cg, x), 2),
+    "bicgstab": (lambda x: solved(bicgstab, x), 2),
     "constant": (lambda x: 3.0, 3),
     "scan counter": (
         lambda x: lax.scan(lambda c, _: ((c[0] + 1, c[1] + x), x), (0.0, x), length=3)[0][0],
@@ -62,7 +124,6 @@ UNIFORM = {
         lambda x: lax.cond(lax.psum(x, AXIS) > 0, lambda: lax.pmean(x, AXIS), lambda: 0.0),
         2.5,
     ),
-    "pmean in remat": (jax.checkpoint(lambda x: lax.pmean(x, AXIS)), 2.5),
     "pmax in jit": (lambda x: jax.jit(lambda x: (x, lax.pmax(x, AXIS)))(x)[1], 4),
     "all_gather": (lambda x: lax.all_gather(x, AXIS)[1], 2),
 }
@@ -99,7 +160,24 @@ def total():
     return jv.variable(0.0, name="total", aggregation="sum")
 
 
+def counting_up(x):
+    return lax.while_loop(lambda c: c < x, lambda c: c + lax.psum(x, AXIS), 0.0)
+
+
 HANGING = {
+    **{
+        f"while in {name}": (wrap(counting_up), "`psum`")
+        for name, wrap in WRAPPERS.items()
+        if name != "opaque"
+    },
+    **{
+        f"{name} in cond": (
+            lambda x, wrap=wrap: lax.cond(x > 1, wrap(lambda y: lax.psum(y, AXIS)), jnp.sin, x),
+            "`opaque`" if name == "opaque" else "`psum`",
+        )
+        for name, wrap in WRAPPERS.items()
+    },
+    "cg of each replica's own": (lambda x: cg(lambda y: lax.pmean(y, AXIS), x[None])[0], "`psum`"),
     "initial value": (
         lambda x: jv.variable(lax.cond(x > 1, lambda: lax.psum(x, AXIS), lambda: x)),
         "`psum`",
@@ -144,3 +222,40 @@ def test_a_local_write_under_a_differing_condition_is_allowed(strategy):
     parts = strategy.distribute_values([True, False, True, True])
     strategy.run(lambda flag: jv.cond(flag, lambda: hits.update(1), lambda: None), (parts,))
     assert hits.result() == 3
+
+
+def test_an_unknown_primitive_still_runs_and_all_take_the_first_replicas_value(strategy):
+    t = assigning(strategy, lambda x: opaque(lambda y: 2 * y)(jnp.float32(3)))
+    with pytest.warns(UserWarning, match=r"\['opaque'\].*'v'.*replica 0's"):
+        apply = jax.jit(t.apply).lower(state := t.init(KEY))
+    assert "all_reduce" in apply.as_text()
+    assert apply.compile()(state)[1]["v"] == 6
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_unknown_primitive_before_a_collective_is_no_cause_for_doubt(strategy):
+    t = assigning(strategy, lambda x: lax.pmean(opaque(lambda y: 2 * y)(x), AXIS))
+    assert jax.jit(t.apply)(t.init(KEY))[1]["v"] == 5
+
+
+def test_a_condition_from_an_unknown_primitive_gets_a_warning(strategy):
+    def compute(x):
+        return lax.cond(opaque(jnp.cos)(jnp.float32(0)) > 0, lambda: lax.psum(x, AXIS), lambda: x)
+
+    with pytest.warns(UserWarning, match="`psum` at .* could hang"):
+        assert strategy.run(compute, (strategy.distribute_batch(np.ones(4)),)).values[0] == 4
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: lax.psum(x, AXIS), jax.jit(jnp.sin), lambda x: lax.cond(True, abs, abs, x)]
+)
+def test_a_parameter_that_a_later_jax_adds_casts_doubt(fn):
+    jaxpr = jax.make_jaxpr(fn, axis_env=[(AXIS, 4)])(1.0).jaxpr
+    *first, last = jaxpr.eqns
+
+    def spread(**more):
+        later = jaxpr.replace(eqns=[*first, last.replace(params={**last.params, **more})])
+        return spreads(later, [Spread.EQUAL], AXIS)
+
+    assert spread() == spread(stride=None) == [Spread.EQUAL]
+    assert spread(stride=2) == [Spread.UNKNOWN]

@@ -298,3 +298,24 @@ def test_eager_use_takes_any_operand_and_compiles_once(strategy):
     with compilations() as seen:
         rows = [v[row] for row in (1, 5, -1)]
     assert (seen, [int(row) for row in rows]) == ([], [1, 5, 6])
+
+
+ROWS = jnp.array([1, 6, 6, 99])
+ON_ROWS = {
+    "apply": lambda x: x.at[ROWS[:2]].apply(jnp.sqrt),
+    "power": lambda x: x.at[ROWS[:2]].power(2),
+    "clipped set": lambda x: x.at[ROWS[3:]].set(-1, mode="clip"),
+    "clipped subtract": lambda x: x.at[ROWS].subtract(1, mode="clip"),
+    "filled lookup": lambda x: x + x.at[ROWS].get(mode="fill", fill_value=7).sum(0),
+    "relu": lambda x: jax.nn.relu(x - 9),
+    "checkpoint": jax.checkpoint(lambda x: x / x.sum()),
+}
+
+
+@pytest.mark.parametrize("name", ON_ROWS)
+def test_every_parameter_of_an_operation_is_honoured(strategy, name):
+    start = jnp.arange(1.0, 23).reshape(11, 2)
+    with strategy.scope():
+        v = jv.variable(start, name="v", sharded=True)
+    strategy.run(lambda: v.assign(ON_ROWS[name](v.read_value())))
+    np.testing.assert_allclose(v, ON_ROWS[name](start), rtol=1e-6)

@@ -346,3 +346,20 @@ def test_a_step_on_cpu_replicas_has_finished_when_function_returns(strategy):
     step = jv.function(lambda x: strategy.run(lambda: jv.global_mean(jnp.tanh(x @ x))))
     x = jnp.ones((500, 500))
     assert all(jax.tree.leaves(step(x))[0].is_ready() for _ in range(3))
+
+
+@pytest.mark.parametrize("op", ["max", "min"])
+@pytest.mark.parametrize("replica", [0, 2])
+def test_an_extreme_keeps_a_nan_from_any_replica(strategy, op, replica):
+    rows = np.arange(8.0).reshape(4, 2)
+    rows[replica, 0] = np.nan
+    parts, expected = strategy.distribute_batch(rows), getattr(np, op)(rows, 0)
+    np.testing.assert_array_equal(strategy.reduce(op, parts, axis=0), expected)
+    inside = strategy.run(lambda x: jv.get_replica_context().all_reduce(op, x[0]), (parts,))
+    np.testing.assert_array_equal(inside.values, [expected] * 4)
+
+
+@pytest.mark.parametrize("use", [bool, float, np.asarray, np.mean, lambda x: x == 0])
+def test_a_per_replica_value_does_not_pass_for_one_value(strategy, use):
+    with pytest.raises(TypeError, match=r"strategy\.reduce"):
+        use(strategy.distribute_values([0.0, 0.0, 0.0, 1.0]))

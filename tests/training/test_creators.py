@@ -152,3 +152,77 @@ def test_a_moving_average_given_the_count_soon_forgets_its_start():
         expected = decay * expected + (1 - decay) * count
         with average.scope():
             assert float(w) == pytest.approx(expected, rel=1e-5)
+
+
+def two_parts():
+    return [jv.get_variable(f"{part}/w", (2, 2)) for part in ("encoder", "decoder")]
+
+
+SELECTING = {
+    "freeze": jv.creators.freeze,
+    "shard": jv.creators.shard,
+    "cast": lambda match: jv.creators.cast("float16", match),
+    "LoRA": lambda match: jv.creators.LoRA(1, match=match),
+    "MovingAverage": lambda match: jv.creators.MovingAverage(0.5, match=match),
+}
+
+
+@pytest.mark.parametrize("name", SELECTING)
+def test_a_match_that_selects_nothing_is_named_with_the_nearest_scope(name):
+    model = jv.with_creator(two_parts, SELECTING[name](["decoder", "encodre"]))
+    with pytest.warns(UserWarning, match=f"`{name}`.*'encodre'.*Did you mean 'encoder'") as seen:
+        jv.transform(model).init(KEY)
+    assert [warning.filename for warning in seen] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_match_may_wait_for_a_later_part_of_the_model():
+    cast = jv.creators.cast("float16")
+    with jv.variable_creator_scope(jv.creators.freeze("second")):
+        for name in ("first", "second"):
+            with jv.variable_creator_scope(cast):
+                jv.get_variable(name, ())
+    assert [variable.name for variable in jv.collection("trainable")] == ["first"]
+
+
+@pytest.mark.parametrize("inner", [jv.creators.LoRA(1), jv.creators.freeze()])
+def test_cast_reaches_the_weights_that_an_inner_creator_froze(inner):
+    def layer(x):
+        return x @ jv.get_variable("w", (2, 2)) + jv.get_variable("b", (2,))
+
+    model = jv.with_creator(jv.with_creator(layer, inner), jv.creators.cast("bfloat16"))
+    assert model(jnp.ones(2, jnp.bfloat16)).dtype == jnp.bfloat16
+
+
+def test_a_frozen_weight_under_cast_can_still_be_assigned(store):
+    declare = jv.with_creator(lambda: jv.variable(1.0, name="w"), jv.creators.freeze())
+    jv.with_creator(declare, jv.creators.cast("bfloat16"))().assign(1 + 2**-20)
+    assert store.state["w"] == 1 + 2**-20
+
+
+def test_lora_merges_only_with_the_scale_that_it_knows():
+    state = jv.transform(jv.with_creator(two_parts, jv.creators.LoRA(2, alpha=8))).init(KEY)
+    with pytest.raises(ValueError, match=r"'decoder/w' have rank 2.*rank 7"):
+        jv.creators.LoRA(7).merge(state)
+    with pytest.warns(UserWarning, match=r"'decoder/w' has LoRA factors.*does not match"):
+        jv.creators.LoRA(2, match="encoder").merge(state)
+
+
+def test_a_complex_weight_has_a_moving_average():
+    average = jv.creators.MovingAverage(0.75)
+    with jv.variable_creator_scope(average):
+        z = jv.variable(0j, name="z")
+    z.assign(4 + 8j), average.update()
+    with average.scope():
+        assert complex(z) == 1 + 2j
+
+
+def test_lora_adapts_a_weight_that_is_declared_under_reuse(runner):
+    def loss():
+        with jv.variable_scope("", reuse="auto"):
+            return jv.get_variable("w", (2, 2)).sum()
+
+    step = runner(lambda: jv.optim.SGD(1.0).minimize(jv.with_creator(loss, jv.creators.LoRA(1))))
+    step()
+    expected = -step.state["w/lora_a"].sum()
+    np.testing.assert_allclose(step.state["w/lora_b"], [[expected] * 2], rtol=1e-6)

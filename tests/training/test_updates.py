@@ -1,0 +1,168 @@
+"""An update means the same under accumulation, loss scaling and any number of replicas."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from optax.contrib import reduce_on_plateau
+
+import jaxvars as jv
+from tests.helpers import KEY, mirrored
+
+X, MASK = np.arange(8.0), np.arange(8) < 5
+
+
+def weight():
+    return jv.get_variable("w", initializer=1.0)
+
+
+def run(replicas, step, *batch):
+    strategy = mirrored(replicas)
+    return strategy.run(step, strategy.distribute_batch(batch))
+
+
+def total(x):
+    return jv.get_replica_context().all_reduce("sum", x)
+
+
+#: Each loss, and its gradient at w = 1 for the whole batch.
+SUMMED = {
+    "global_mean": (lambda w, x, mask: jv.global_mean(w * x, mask), 2),
+    "with a penalty": (lambda w, x, mask: 3 * jv.global_mean(w * x, mask) + w**2, 8),
+    "in remat": (lambda w, x, mask: jv.remat(jv.global_mean)(w * x, mask), 2),
+    "all_reduce": (lambda w, x, mask: total((w * x).sum()), 28),
+    "a share": (lambda w, x, mask: (w * x * mask).sum() / total(mask.sum()), 2),
+    "centred rows": (lambda w, x, mask: ((w * x - jv.global_mean(w * x)) ** 2).sum(), 84),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("replicas", [1, 4])
+@pytest.mark.parametrize("name", SUMMED)
+def test_summed_gradients_count_each_part_of_the_loss_once(store, name, replicas):
+    (loss, gradient), optimizer = SUMMED[name], jv.optim.SGD(1.0, gradient_aggregation="sum")
+    run(replicas, lambda *batch: optimizer.minimize(lambda: loss(weight(), *batch)), X, MASK)
+    assert store.state["w"] == pytest.approx(1 - gradient)
+
+
+def test_a_sum_that_may_count_a_global_mean_many_times_gets_a_warning():
+    optimizer = jv.optim.SGD(1.0, gradient_aggregation="sum")
+    with mirrored(4).scope():
+        w = weight()
+    with pytest.warns(UserWarning, match="part of this loss.*once for each replica"):
+        run(4, lambda x: optimizer.minimize(lambda: (w * x).sum() + jv.global_mean(w * x)), X)
+    with pytest.warns(UserWarning, match=r"`global_mean` at .*test_updates.py"):
+        run(4, lambda x: optimizer.apply_gradients(jv.grad(lambda: jv.global_mean(w * x))()), X)
+
+
+@pytest.mark.parametrize("game", [jv.optim.Consensus, jv.optim.SymplecticAdjustment])
+def test_a_game_of_summed_losses_is_the_same_on_four_replicas(store, game):
+    players = (jv.optim.SGD(0.125, name=name, gradient_aggregation="sum") for name in "ab")
+    optimizer = game(*players)
+
+    def losses(rows):
+        product = (rows * jv.variable(1.0, name="x") * jv.variable(2.0, name="y")).sum()
+        return product, -product
+
+    run(4, lambda rows: optimizer.minimize(losses, rows, var_lists=("x", "y")), X / 14)
+    # The rows add up to 2, so v = (2y, -2x). Both games add the transposed Jacobian times v.
+    v, jacobian = np.array([4, -2]), np.array([[0, 2], [-2, 0]])
+    expected = np.array([1, 2]) - 0.125 * (v + jacobian.T @ v)
+    np.testing.assert_allclose([store.state["x"], store.state["y"]], expected, atol=1e-6)
+
+
+def test_rules_for_real_weights_refuse_complex_ones():
+    z, w = jv.variable(1j, name="z"), weight()
+    with pytest.raises(TypeError, match="'z' is complex"):
+        jv.optim.Shampoo(0.1).minimize(lambda: abs(z))
+    game = jv.optim.GigaWolf(jv.optim.SGD(1.0, name="a"), jv.optim.SGD(1.0, name="b"))
+    with pytest.raises(TypeError, match="'z' is complex"):
+        game.minimize(lambda: (abs(z), w), var_lists=(z, w))
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize("replicas", [0, 4])
+def test_a_skipped_step_leaves_batch_statistics_finite(store, replicas, by_hand):
+    strategy = mirrored(replicas) if replicas else jv.get_strategy()
+    model = jv.from_flax(nn.BatchNorm(use_running_average=False, momentum=0.5))
+    optimizer, seen = jv.optim.SGD(0.1, loss_scale=8.0), jv.metrics.Sum()
+
+    def loss(x):
+        seen.update(1)
+        return (model(x) ** 2).mean()
+
+    def step(x):
+        if by_hand:
+            optimizer.apply_gradients(jv.grad(lambda: optimizer.scale_loss(loss(x)))())
+        else:
+            optimizer.minimize(loss, x)
+
+    for x in (X, np.where(X == 5, np.inf, X), X):
+        strategy.run(step, (strategy.distribute_batch(x[:, None]),))
+    assert store.state["model/mean"] == 0.75 * X.mean()
+    assert np.isfinite(store.state["model/var"])
+    assert (optimizer.iterations, seen.result()) == (2, 3 * max(replicas, 1))
+
+
+@pytest.mark.parametrize("later", [0, 2])
+def test_an_accumulation_may_change_its_replicas_half_way(later):
+    optimizer = jv.optim.SGD(1.0, accumulate=2)
+
+    def on(strategy):
+        def loss(x):
+            return (weight() * x).mean()
+
+        return jv.transform(
+            lambda x: strategy.run(optimizer.minimize, (loss, strategy.distribute_batch(x)))
+        )
+
+    first, second = on(mirrored(4)), on(mirrored(later) if later else jv.get_strategy())
+    state = first.apply(first.init(KEY, X), X)[1]
+    state = second.apply(second.init_from(state, KEY, X), 3 * X)[1]
+    assert state["w"] == 1 - np.mean([X, 3 * X])
+
+
+def plateau():
+    return optax.chain(optax.sgd(1.0), reduce_on_plateau(factor=0.5, patience=1))
+
+
+PLATEAUS = {
+    "accumulate": lambda: jv.optim.Optimizer(plateau(), accumulate=2),
+    "MultiSteps": lambda: jv.optim.Optimizer(optax.MultiSteps(plateau(), 2)),
+}
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize("name", PLATEAUS)
+def test_a_rule_that_watches_the_loss_runs_over_micro_batches(strategy, store, name, by_hand):
+    optimizer, losses = PLATEAUS[name](), np.array([[8, 4], [1, 5], [9, 3], [2, 2]], np.float32)
+
+    def step(x):
+        def loss():  # Its value is the mean of x, and its gradient is 1.
+            w = weight()
+            return x.mean() + w - jax.lax.stop_gradient(w.read_value())
+
+        if not by_hand:
+            return optimizer.minimize(loss)
+        value, gradients = jv.value_and_grad(loss)()
+        return optimizer.apply_gradients(gradients, value=total(value) / 4)
+
+    train = jv.function(lambda x: run(4, step, x))
+    for value in losses.ravel():
+        train(value + X - X.mean())
+
+    # Only `accumulate` under `minimize` knows every micro-batch's loss. The others get the last.
+    values = losses.mean(1) if (name, by_hand) == ("accumulate", False) else losses[:, 1]
+    w, slots = jnp.float32(1), plateau().init(jnp.float32(1))
+    for value in values:
+        update, slots = plateau().update(jnp.float32(1), slots, w, value=value)
+        w += update
+    assert store.state["w"] == w
+
+
+def test_a_line_search_under_accumulation_is_explained():
+    w = weight()
+    with pytest.raises(ValueError, match=r"line search.*`accumulate` at 1"):
+        jv.optim.Optimizer(optax.lbfgs(), accumulate=2).minimize(lambda: w**2)
