@@ -15,6 +15,7 @@ from typing import IO, NoReturn
 
 import jax
 
+from jaxvars._train import memory
 from jaxvars._train.config import as_yaml
 from jaxvars._train.schema import Config, ConfigError
 from jaxvars._train.signals import STOPPING
@@ -22,6 +23,8 @@ from jaxvars._train.signals import STOPPING
 #: Tells a process that `launch` started where the coordinator is, and which process it is.
 _ROLE = "JAXVARS_LOCAL_PROCESS"
 _LOOPBACK = ("127.", "localhost:", "[::1]:")
+#: Where Open MPI and Slurm give a process its number on its host. `mpirun` may run under Slurm.
+_LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 #: The seconds of silence after which a process counts as dead.
 _HEARTBEAT = 30
 
@@ -37,11 +40,14 @@ def must_launch(config: Config) -> bool:
 def join(config: Config) -> None:
     """Connect to the other processes, if there are any. JAX must not have computed yet."""
     address, process = config.cluster.coordinator, config.cluster.process_id
-    devices, share = None, config.replicas // config.processes
+    share = config.replicas // config.processes
+    devices: list[int] | None
     if _ROLE in os.environ:
         address, number = os.environ.pop(_ROLE).split()
-        process, devices = int(number), range(int(number) * share, (int(number) + 1) * share)
+        process, devices = int(number), _nth_share(int(number), share)
         threading.Thread(target=_end_with_launcher, daemon=True).start()
+    else:
+        devices = _own_gpus(address, process, share)
     if jax.distributed.is_initialized() or (address is None and not config.cluster.detect):
         return
     terminate = signal.getsignal(signal.SIGTERM)
@@ -50,7 +56,7 @@ def join(config: Config) -> None:
             address,
             config.processes,
             process,
-            local_device_ids=devices and list(devices),
+            local_device_ids=devices,
             cluster_detection_method=None if config.cluster.detect else "deactivate",
             coordinator_bind_address=address if address and address.startswith(_LOOPBACK) else None,
             heartbeat_timeout_seconds=_HEARTBEAT,
@@ -62,6 +68,29 @@ def join(config: Config) -> None:
         ) from None
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, terminate)  # JAX has put in a handler that swallows it.
+
+
+def _own_gpus(address: str | None, process: int | None, share: int) -> list[int] | None:
+    """Which of its host's GPUs a cluster's process takes, or None to leave that to JAX.
+
+    By itself, JAX takes one GPU under a scheduler, and otherwise all of them in every process.
+    """
+    if os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    if address and address.startswith(_LOOPBACK) and process is not None:
+        rank: int | None = process  # All processes are on this host.
+    else:
+        rank = next((int(os.environ[name]) for name in _LOCAL_RANKS if name in os.environ), None)
+    if rank is None:
+        return None
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES")
+    # With `--gpus-per-task`, a process sees only its own GPUs, and they are numbered from 0.
+    sees_only_its_own = visible and len(visible.split(",")) < (rank + 1) * share
+    return _nth_share(0 if sees_only_its_own else rank, share)
+
+
+def _nth_share(rank: int, share: int) -> list[int]:
+    return list(range(rank * share, (rank + 1) * share))
 
 
 def is_lost_peer(error: Exception) -> bool:
@@ -85,6 +114,7 @@ def _end_with_launcher() -> None:
 
 def launch(config: Config, name: str, out: Path | None) -> int:
     """Train in local processes, and return the exit status."""
+    memory.check_processes(config.processes)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     workers: list[subprocess.Popen[bytes]] = []
@@ -95,7 +125,7 @@ def launch(config: Config, name: str, out: Path | None) -> int:
 
     with contextlib.ExitStack() as stack:
         resolved = Path(stack.enter_context(tempfile.TemporaryDirectory()), f"{name}.yaml")
-        resolved.write_text(as_yaml(config))
+        resolved.write_text(as_yaml(config), encoding="utf-8")
         arguments = ["train", str(resolved), *([] if out is None else [f"--out={out}"])]
         logs = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(config.processes)]
         for process, log in enumerate(logs):

@@ -6,15 +6,20 @@ from typing import Any
 
 import jax
 
-from jaxvars._train import cluster
+from jaxvars._train import cluster, memory
 from jaxvars._train.schema import Config, ConfigError
+
+#: XLA runs CPU devices on at most so many threads. With more, a collective waits until it aborts.
+MAX_CPU_REPLICAS = 256
 
 
 def devices_for(config: Config) -> list[Any]:
     """Equally many from each process: accelerators if there are any, and otherwise CPU devices."""
     share = config.replicas // config.processes
+    cpus = share if share <= MAX_CPU_REPLICAS else 1  # Only accelerators can be so many.
+    memory.check_cpu_devices(cpus)
     with contextlib.suppress(RuntimeError):  # Too late if this process has already used JAX.
-        jax.config.update("jax_num_cpu_devices", share)
+        jax.config.update("jax_num_cpu_devices", cpus)
     cluster.join(config)
     try:
         devices = jax.devices()
@@ -22,6 +27,12 @@ def devices_for(config: Config) -> list[Any]:
         raise ConfigError(
             f"JAX found no devices. Check JAX_PLATFORMS, or unset it. {error}"
         ) from None
+    if devices[0].platform == "cpu" and share > MAX_CPU_REPLICAS:
+        raise ConfigError(
+            f"replicas={config.replicas} puts {share} CPU devices in a process, but the limit is "
+            f"{MAX_CPU_REPLICAS}, as XLA has no more threads for them. Lower it: more replicas "
+            "than cores are no faster."
+        )
     if jax.process_count() != config.processes:
         raise ConfigError(
             f"processes={config.processes}, but JAX is running in {jax.process_count()}. Start "

@@ -8,6 +8,7 @@ import numpy as np
 
 import jaxvars as jv
 from jaxvars._distribute.strategy import Strategy, get_strategy
+from jaxvars._train import memory
 from jaxvars._train.dataset import Dataset
 
 
@@ -36,6 +37,7 @@ class Evaluator:
 
         self._transformed = jv.transform(evaluate)
         self._apply = jax.jit(self._transformed.apply, donate_argnums=0)
+        self._is_known_to_fit = False
 
     def __call__(self, state: jv.State) -> dict[str, float]:
         """The metrics for `state`, which is not changed."""
@@ -45,5 +47,13 @@ class Evaluator:
                 for metric in self._metrics:  # One that training also updates starts anew.
                     if any(name.startswith(f"{metric.name}/") for name in trained):
                         state = metric.reset(state)
+            if not self._is_known_to_fit:
+                memory.check_program(
+                    self._apply.trace(state, batch),
+                    len(self._strategy.local_replica_ids),
+                    f"Evaluating {self._data.batch_size} rows at once",
+                    "Lower eval.batch_size, or the batch size of the evaluator's Dataset.",
+                )
+                self._is_known_to_fit = True
             _, state = jax.block_until_ready(self._apply(state, batch))
         return {metric.name: float(np.asarray(metric.result(state))) for metric in self._metrics}

@@ -11,12 +11,14 @@ import numpy as np
 import jaxvars as jv
 from jaxvars._core.walk import all_equations
 from jaxvars._distribute.strategy import Strategy
+from jaxvars._train import memory
 from jaxvars._train.dataset import Dataset
 
 #: A block of batches goes to the devices together. It has at most so many steps and bytes.
 _STEPS, _BYTES = 100, 2**24
 #: Up to so many random initial values compile faster as one program than one by one.
 _FEW_DRAWS = 8
+_SMALLER = "Use a smaller model or batch_size, or fewer replicas."
 
 Step = Callable[[Any, jax.Array], Any]
 
@@ -27,6 +29,9 @@ class Stepper:
     def __init__(self, step: Step, data: Dataset, strategy: Strategy) -> None:
         self._step, self._data, self._strategy = step, data, strategy
         self._length = max(1, min(_STEPS, _BYTES // max(1, data._bytes_per_step())))
+        self._own_replicas = len(strategy.local_replica_ids)
+        own_bytes = data._bytes_per_step() * self._own_replicas // strategy.num_replicas_in_sync
+        memory.require(own_bytes, f"A batch of {data.batch_size} rows", "Lower batch_size.")
         self._one = jax.jit(jv.transform(self._one_step).apply, donate_argnums=0)
         self._transformed = jv.transform(self._many_steps)
         self._many = jax.jit(self._transformed.apply, donate_argnums=0)
@@ -36,18 +41,20 @@ class Stepper:
 
     def init(self, values: Any, key: jax.Array) -> jv.State:
         arguments = (key, self._block(0), 0, 0)
-        if not values and jax.process_count() == 1:
+        if not values:
             traced = jax.jit(self._transformed.init).trace(*arguments)
+            memory.check_variables(traced.out_info._layout.specs.values())
             draws = sum(
                 e.primitive.name == "random_bits" for e in all_equations(traced.jaxpr.jaxpr)
             )
-            if draws <= _FEW_DRAWS:
-                return traced.lower().compile()(*arguments)
+            if draws <= _FEW_DRAWS and jax.process_count() == 1:
+                memory.check_program(traced, self._own_replicas, "Making the variables", _SMALLER)
+                return jax.block_until_ready(traced.lower().compile()(*arguments))
         return self._transformed.init_from(values, *arguments)
 
     def least(self, wish: int) -> int:
         """The least of all processes' wishes."""
-        strategy, own = self._strategy, len(self._strategy.local_replica_ids)
+        strategy, own = self._strategy, self._own_replicas
         if own == strategy.num_replicas_in_sync:
             return wish
         return int(strategy.reduce("min", strategy._scatter(np.full(own, wish, np.int32))))
@@ -60,12 +67,17 @@ class Stepper:
         number, first = divmod(start, self._length)
         block, end = self._block(number), min(first + steps, self._length)
         if self._loops is None:
-            self._loops = _is_fast_in_a_loop(self._many.trace(state, block, first, end).jaxpr.jaxpr)
+            traced = self._many.trace(state, block, first, end)
+            self._loops = _is_fast_in_a_loop(traced.jaxpr.jaxpr)
+            program = traced if self._loops else self._one.trace(state, block, first)
+            what = f"Besides the variables, a step on {self._data.batch_size} rows"
+            memory.check_program(program, self._own_replicas, what, _SMALLER)
+        # Waiting raises if an allocation failed. Copying a result to the host would never return.
         if not self._loops:
             loss, state = self._one(state, block, first)
-            return state, [float(loss)]
+            return state, [float(loss.block_until_ready())]
         out, state = self._many(state, block, first, end)
-        end, losses = jax.device_get(out)
+        end, losses = jax.device_get(jax.block_until_ready(out))
         return state, losses[first:end].tolist()
 
     def close(self) -> None:

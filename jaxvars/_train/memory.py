@@ -1,0 +1,102 @@
+"""Refusing a job that cannot fit in memory, before it is started.
+
+A failed allocation is no clean error on CPU. The system may kill the process, or one replica may
+fail while the others wait for it until XLA aborts them.
+"""
+
+import heapq
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import psutil  # type: ignore[import-untyped]
+
+from jaxvars._core.spec import Spec
+
+#: The address space that XLA's threads reserve for each CPU device. Little of it is ever used.
+_PER_CPU_DEVICE = 24 * 2**20
+
+
+def free() -> int:
+    """The bytes that this process can still allocate."""
+    memory = psutil.virtual_memory()
+    if not psutil.LINUX:  # Other systems make more swap space when they need it.
+        return memory.total
+    return min([memory.available + psutil.swap_memory().free, *_room_under_caps()])
+
+
+def _room_under_caps() -> list[int]:
+    """The address space that is left under each cap that is set, such as `ulimit -v`."""
+    if not psutil.LINUX:
+        return []
+    process = psutil.Process()
+    used = process.memory_info()
+    taken = {psutil.RLIMIT_AS: used.vms, psutil.RLIMIT_DATA: used.data}
+    caps = {kind: process.rlimit(kind)[0] for kind in taken}
+    return [max(0, cap - taken[kind]) for kind, cap in caps.items() if cap != psutil.RLIM_INFINITY]
+
+
+def in_words(count: float) -> str:
+    """A number of bytes, such as "1.6 GB"."""
+    units = [("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)]
+    unit, size = next((pair for pair in units if count >= pair[1]), ("bytes", 1))
+    return f"{count / size:,.1f}".removesuffix(".0") + f" {unit}"
+
+
+def require(needed: int, what: str, advice: str) -> None:
+    """Raise `MemoryError` unless `what`, which needs so many bytes, has room."""
+    if needed > (room := free()):
+        raise MemoryError(
+            f"{what} would need {in_words(needed)} of memory, but {in_words(room)} is free. "
+            f"{advice}"
+        )
+
+
+def check_cpu_devices(count: int) -> None:
+    """Refuse devices whose threads would not fit under a cap, since XLA then aborts."""
+    needed = count * _PER_CPU_DEVICE
+    if needed > (room := min(_room_under_caps(), default=needed)):
+        raise MemoryError(
+            f"{count} replicas would need {in_words(needed)} of memory for their threads, but the "
+            f"limit on this process leaves {in_words(room)}. Lower replicas."
+        )
+
+
+def check_processes(count: int) -> None:
+    """Refuse to start more local processes than fit, if each is as large as this one is now."""
+    needed = count * psutil.Process().memory_full_info().uss
+    if needed > (room := psutil.virtual_memory().total):
+        raise MemoryError(
+            f"processes={count} would need {in_words(needed)} of memory just to start, but this "
+            f"machine has {in_words(room)}. Lower it: one process can hold many replicas."
+        )
+
+
+def check_variables(specs: Collection[Spec]) -> None:
+    """Refuse variables that would not fit. An accelerator reports that by itself."""
+    if jax.default_backend() != "cpu":
+        return
+
+    def size(spec: Spec) -> int:
+        copies = 1 if spec.shard_axis is not None else spec.replicas
+        return spec.size * spec.dtype.itemsize * copies
+
+    weights = [spec for spec in specs if spec.trainable] or specs
+    largest = [f"{spec.name} {list(spec.shape)}" for spec in heapq.nlargest(3, weights, size)]
+    require(
+        sum(map(size, specs)) // jax.process_count(),
+        "The variables, with any optimizer slots and replicas' copies,",
+        f"The largest are {', '.join(largest)}. Use a smaller model, or fewer replicas.",
+    )
+
+
+def check_program(program: Any, replicas: int, what: str, advice: str) -> None:
+    """Refuse a traced `program` that would not fit, run on so many of this process's devices.
+
+    This compiles it. JAX keeps the result, so the call that follows does not compile again.
+    """
+    if jax.default_backend() != "cpu":
+        return
+    sizes = program.lower().compile().memory_analysis()
+    outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    require(replicas * (sizes.temp_size_in_bytes + outputs), what, advice)
