@@ -16,10 +16,12 @@ from typing import Any
 import jax
 
 import jaxvars as jv
+from jaxvars._core.files import write_whole
 from jaxvars._train import cluster, config, runs, spreadsheet, trained
 from jaxvars._train.listing import describe
 from jaxvars._train.loop import Diverged
 from jaxvars._train.schema import ConfigError, keys_of
+from jaxvars._train.seals import DamagedFile
 from jaxvars.checkpoint._format import CorruptCheckpoint, LaterFormat
 
 _FAILURES = (CorruptCheckpoint, LaterFormat, OSError, MemoryError, jax.errors.JaxRuntimeError)
@@ -43,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return arguments.command(arguments) or 0
     except (ConfigError, Diverged) as error:
         _tell(f"error: {error}")
-        return 2 if isinstance(error, ConfigError) else 1
+        return 1 if isinstance(error, Diverged | DamagedFile) else 2
     except (KeyboardInterrupt, SystemExit) as stop:
         status = 128 + signal.SIGINT if isinstance(stop, KeyboardInterrupt) else stop.code
         if status not in (128 + signal.SIGINT, 128 + signal.SIGTERM):
@@ -57,6 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         in_cluster = jax.distributed.is_initialized()
         if in_cluster and cluster.is_lost_peer(error):
             _tell(f"error: another process has stopped, or cannot be reached. {cluster.RESUME}")
+        elif _is_failed_allocation(error):
+            _tell(f"error: memory ran out. Use a smaller model, batch or data set. {error}")
         elif isinstance(error, _FAILURES):
             _tell(f"error: {error}")
         elif in_cluster:
@@ -64,6 +68,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             raise
         return cluster.abandon(1) if in_cluster else 1
+
+
+def _is_failed_allocation(error: Exception) -> bool:
+    """Whether `error` is a report that memory ran out which gives no advice of its own."""
+    is_bare = isinstance(error, MemoryError) and not str(error)
+    return is_bare or str(error).startswith("RESOURCE_EXHAUSTED")  # XLA's comes in several types.
 
 
 def _tell(text: str) -> None:
@@ -151,7 +161,7 @@ def _predict(arguments: argparse.Namespace) -> None:
     if out is None:
         sys.stdout.write(text)
     else:  # Without a BOM, Excel takes UTF-8 for a Windows encoding.
-        out.write_text(text, encoding="utf-8" if text.isascii() else "utf-8-sig")
+        write_whole(out, text.encode("utf-8" if text.isascii() else "utf-8-sig"))
 
 
 def _export(arguments: argparse.Namespace) -> None:

@@ -16,6 +16,8 @@ MAX_BYTES = 2**20
 MAX_DEPTH = 16
 MAX_VALUES = 10_000
 
+Overrides = Mapping[str, Any] | Sequence[str]
+
 _PATHS = ("data.path", "data.test_path", "init.checkpoint")
 #: On the command line these are plain text, so that a column may be named `yes` or `a: b`.
 _VERBATIM = (*_PATHS, "data.label", "data.row", "data.column", "data.delimiter", "data.decimal")
@@ -84,7 +86,7 @@ def presets() -> dict[str, Path]:
 
 def load(
     source: str | os.PathLike[str] | Mapping[str, Any],
-    overrides: Mapping[str, Any] | Sequence[str] = (),
+    overrides: Overrides = (),
 ) -> Config:
     """The config in a file, a preset or a dict, changed by a dict or by `key=value` strings."""
     given = source if isinstance(source, Mapping) else _parse(read(os.fspath(source)), str(source))

@@ -3,12 +3,17 @@
 import contextlib
 import json
 import math
-from collections.abc import Iterator, Sequence
+import os
+import warnings
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from jaxvars._core.files import replacing, write_whole
+from jaxvars._train.seals import DamagedFile
 from jaxvars._train.summary import SummaryWriter
 
 CURVE, EVENTS, PICTURE = "metrics.jsonl", "tensorboard", "loss.png"
@@ -21,16 +26,23 @@ class Journal:
         self._folder = folder
         self._events: SummaryWriter | None = None
         self.records: list[dict[str, Any]] = []
+        #: How many lines the file has, and their CRC-32.
+        self._count = self._crc = 0
 
-    def open(self, kept: int) -> None:
-        """Carry on after the folder's first `kept` records. Later ones are made anew."""
+    def open(self, mark: Mapping[str, Any]) -> None:
+        """Carry on from what `mark` gave, or from nothing. Later records are made anew."""
         if self._folder is None:
             return
         path = self._folder / CURVE
-        lines = path.read_text().splitlines()[:kept] if path.exists() else []
-        self.records = [record for record in map(_parse, lines) if record]
+        is_lost = bool(mark.get("records")) and not path.exists()
+        if is_lost:
+            warnings.warn(f"{path} is missing, so the curve starts from here.", stacklevel=1)
+        lines = _checked_lines(path, mark) if mark.get("records") and not is_lost else []
+        self.records = list(map(json.loads, lines))
+        self._count, self._crc = len(lines), zlib.crc32(b"".join(lines))
         if jax.process_index() == 0:
-            write_whole(path, "".join(json.dumps(record) + "\n" for record in self.records))
+            if not is_lost:  # An empty file would look cut short to the other processes.
+                write_whole(path, b"".join(lines))
             logged = self.records[-1]["step"] if self.records else 0
             self._events = SummaryWriter(self._folder / EVENTS, purge_step=logged + 1)
 
@@ -41,14 +53,21 @@ class Journal:
         yield
         values = {name: float(value) for name, value in record.items() if name != "step"}
         record.update({name: x if math.isfinite(x) else None for name, x in values.items()})
+        line = json.dumps(record).encode() + b"\n"
+        self._count, self._crc = self._count + 1, zlib.crc32(line, self._crc)
         if self._events and self._folder:
             self._events.scalars(values, record["step"])
-            with (self._folder / CURVE).open("a") as file:
-                print(json.dumps(record), file=file)
+            with (self._folder / CURVE).open("ab") as file:
+                file.write(line)
 
-    def flush(self) -> None:
-        if self._events:
+    def mark(self) -> dict[str, int]:
+        """Force the records to the disk, and describe them for a checkpoint to check them by."""
+        if self._events and self._folder:
             self._events.flush()
+            if self._count:
+                with (self._folder / CURVE).open("ab") as file:
+                    os.fsync(file.fileno())
+        return {"records": self._count, "records_crc32": self._crc}
 
     def close(self) -> None:
         if self._events and self._folder:
@@ -56,11 +75,27 @@ class Journal:
             _draw(self.records, self._folder / PICTURE)
 
 
-def _parse(line: str) -> Any:
+def _checked_lines(path: Path, mark: Mapping[str, Any]) -> list[bytes]:
+    """The lines up to `mark`. After it, a crash may have left anything, such as half a line."""
+    lines = [line + b"\n" for line in path.read_bytes().splitlines()[: mark["records"]]]
+    crc = zlib.crc32(b"".join(lines))
+    if len(lines) < mark["records"]:
+        problem = f"it has {len(lines)} of the {mark['records']} records that were saved"
+    elif crc != mark.get("records_crc32", crc) or not all(map(_is_record, lines)):
+        problem = "it has changed since it was saved"  # Format version 1 kept no checksum.
+    else:
+        return lines
+    raise DamagedFile(
+        f"{path} is damaged: {problem}. Restore it from a copy, or remove it to resume without "
+        "the curve so far."
+    )
+
+
+def _is_record(line: bytes) -> bool:
     try:
-        return json.loads(line)
-    except ValueError:  # A crash of the machine can leave half a line.
-        return None
+        return "step" in json.loads(line)
+    except (ValueError, TypeError):
+        return False
 
 
 def _draw(records: Sequence[dict[str, Any]], path: Path) -> None:
@@ -73,11 +108,5 @@ def _draw(records: Sequence[dict[str, Any]], path: Path) -> None:
             axes.legend(loc="upper right")
     axes.set(xlabel="step", ylabel="loss")
     axes.grid(alpha=0.3)
-    figure.savefig(path)
-
-
-def write_whole(path: Path, text: str) -> None:
-    """Write a file so that it appears whole or not at all."""
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+    with replacing(path) as draft:
+        figure.savefig(draft)

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
 import jax
 
+from jaxvars._core.files import InUse, locked
 from jaxvars._train.schema import ConfigError
 
 _held = threading.local()
@@ -15,7 +15,7 @@ _held = threading.local()
 
 @contextlib.contextmanager
 def sole_use(folder: Path) -> Iterator[None]:
-    """Make `folder`, and hold it. The system lets go of it however the process ends.
+    """Make `folder`, and hold it. Where there is `flock`, it is freed however the process ends.
 
     Of a run's processes the first holds it, and its thread may enter again.
     """
@@ -24,15 +24,15 @@ def sole_use(folder: Path) -> Iterator[None]:
         yield
         return
     path.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(path / ".lock").acquire(timeout=0)
-    except filelock.Timeout:
-        raise ConfigError(
-            f"Another run is using {folder}. Wait for it to end, or choose another folder."
-        ) from None
-    folders.add(path)
-    with lock:
+    with contextlib.ExitStack() as stack:
         try:
-            yield
-        finally:
-            folders.remove(path)
+            stack.enter_context(locked(path / ".lock", timeout=0))
+        except InUse:
+            raise ConfigError(
+                f"Another run is using {folder}. Wait for it to end, or choose another folder. If "
+                "none is running on any host, a killed one left its lock behind: remove "
+                f"{path / '.lock'}."
+            ) from None
+        folders.add(path)
+        stack.callback(folders.remove, path)
+        yield

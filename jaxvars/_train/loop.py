@@ -5,6 +5,7 @@ import dataclasses
 import math
 import os
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -183,6 +184,7 @@ class _Loop:
         self.window = (0.0, 0)
         self.saved_step: int | None = None
         self.evaluated_step: int | None = None
+        self.resumed = False
 
     def begin(self, init: Any, key: jax.Array) -> None:
         resumes = self.manager and any(self.manager.directory.glob(f"*/{MANIFEST}"))
@@ -196,14 +198,39 @@ class _Loop:
             self.saved_step, self.window = saved["step"], tuple(saved["window"])
         elif callable(init):
             state = self.stepper.init(init(state), key)
-        self.journal.open(saved.get("records", 0))
+        self.journal.open(saved)
         fields = {field: saved[field] for field in _SAVED if field in saved}
         self.now = Progress(state=state, history=self.journal.records, **fields)
-        if resumes and self.folder and (self.folder / BEST / MANIFEST).exists():
-            # The last evaluation of a run that is now extended came after its last checkpoint.
-            best = jv.checkpoint.metadata(self.folder / BEST)
-            if best["step"] <= self.now.step:
-                self.now.best_step, self.now.best_metrics = best["step"], best["metrics"]
+        self.resumed = bool(resumes)
+        # The last evaluation of a run that is now extended came after its last checkpoint.
+        if resumes and (best := self.stored_best()) and best["step"] <= self.now.step:
+            self.now.best_step, self.now.best_metrics = best["step"], best["metrics"]
+
+    def stored_best(self) -> dict[str, Any] | None:
+        """The step and the metrics of the model in `best/`, if there is one."""
+        if self.folder and (self.folder / BEST / MANIFEST).exists():
+            return jv.checkpoint.metadata(self.folder / BEST)
+        return None
+
+    def report_stored_best(self) -> None:
+        """Make a resumed run's best evaluation the one whose model is stored.
+
+        A crash can leave `best/` ahead of the last checkpoint. The best model before it is then
+        gone, and a run that resumes with fewer steps may never find a better one.
+        """
+        now, plan = self.now, self.evaluation
+        if not (self.resumed and plan and plan.every and plan.keep_best):
+            return
+        best = self.stored_best() or {"step": None, "metrics": {}}
+        if best["step"] == now.best_step:
+            return
+        now.best_step, now.best_metrics = best["step"], best["metrics"]
+        warnings.warn(
+            f"The best model in {self.folder} is missing, so the last one is the run's model."
+            if now.best_step is None
+            else f"The best model is that of step {now.best_step}, from before the run resumed.",
+            stacklevel=1,
+        )
 
     def run(self, steps: int) -> Progress:
         now, pace = self.now, 1
@@ -231,6 +258,7 @@ class _Loop:
         evaluates = self.evaluation is not None and self.evaluated_step != now.step
         if self.window[1] or evaluates:
             self.record(evaluate=evaluates, last=True)
+        self.report_stored_best()
         return now
 
     def periods(self) -> list[int]:
@@ -299,7 +327,6 @@ class _Loop:
         now = self.now
         if self.manager and self.saved_step != now.step:
             saved = {field: getattr(now, field) for field in _SAVED}
-            saved.update(window=self.window, records=len(now.history))
-            self.journal.flush()
+            saved.update(window=self.window, **self.journal.mark())
             self.manager.save(now.state, now.step, metadata=saved)
             self.saved_step = now.step

@@ -13,7 +13,7 @@ from jaxvars._train.data.labels import Quantity
 from jaxvars._train.data.preparing import Batch, Preprocessing
 from jaxvars._train.loop import Progress
 from jaxvars._train.schema import RECIPES, Config, ConfigError
-from jaxvars._train.task import RootMean, Task
+from jaxvars._train.task import MeanInUnits, Task
 
 
 class _StopWhenConverged:
@@ -85,11 +85,11 @@ class Mixture(_RecipeTask):
 
 class Factorisation(_RecipeTask):
     def _make(self, config: Config, options: dict[str, Any]) -> Any:
-        self.metrics = [RootMean(name="rmse"), jv.metrics.Mean(name="loss")]
         features, target = self._preprocessing.features, self._preprocessing.target
         assert isinstance(features, EntryFeatures)
         assert isinstance(target, Quantity)
         self._target = target
+        self.metrics = [MeanInUnits("rmse", target.scale, power=2), jv.metrics.Mean(name="loss")]
         rows, columns = (len(ids.values) for ids in features.columns)
         return jv.recipes.WALS((rows, columns), **options)
 
@@ -101,8 +101,8 @@ class Factorisation(_RecipeTask):
 
     def measure(self, batch: Batch, mask: jax.Array) -> None:
         squares = (self._outputs(batch.features) - jnp.asarray(batch.labels)) ** 2
-        for metric, scale in zip(self.metrics, (self._target.scale, 1), strict=True):
-            metric.update(squares * scale**2, mask)
+        for metric in self.metrics:
+            metric.update(squares, mask)
 
     def predict(self, features: jax.Array) -> dict[str, jax.Array]:
         outputs = self._outputs(features)

@@ -2,24 +2,22 @@
 
 import contextlib
 import itertools
-import json
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-import jax
 
 from jaxvars import _export, checkpoint
-from jaxvars._train import config as configs
+from jaxvars._train import run_files
 from jaxvars._train.data.preparing import Preprocessing
-from jaxvars._train.journal import CURVE, EVENTS, PICTURE, write_whole
+from jaxvars._train.journal import CURVE, EVENTS, PICTURE
 from jaxvars._train.locking import sole_use
 from jaxvars._train.loop import BEST, CHECKPOINTS
+from jaxvars._train.run_files import CONFIG, PREPROCESSING, RESULT
 from jaxvars._train.schema import Config, ConfigError, differences
+from jaxvars._train.seals import DamagedFile
 from jaxvars.checkpoint._format import MANIFEST
 from jaxvars.checkpoint._processes import Team
 
-CONFIG, RESULT, PREPROCESSING = "config.resolved.yaml", "result.json", "preprocessing.json"
 #: What a run leaves. The user may have a folder of such a name, so a pattern tells a run's apart.
 _FILES = (CONFIG, CURVE, RESULT, PREPROCESSING, PICTURE)
 _FOLDERS = {
@@ -32,9 +30,27 @@ _FOLDERS = {
 #: These may change while a run is under way.
 _FREE = frozenset(
     "steps replicas processes cluster log_every checkpoint shard hooks python_path data.path "
-    "data.test_path eval.batch_size eval.patience".split()
+    "data.test_path data.max_gb eval.batch_size eval.patience".split()
 )
-_PER_HOST = ("cluster.", "python_path", "data.path", "data.test_path", "init.checkpoint")
+_PER_HOST = tuple(
+    "cluster. python_path data.path data.test_path data.max_gb init.checkpoint".split()
+)
+
+
+def resumable_preprocessing(path: Path | None, config: Config) -> Preprocessing | None:
+    """That of a run in `path` which `config` would resume, if the rows have not changed."""
+    # This only looks. `opened` holds the folder, and reports whatever is wrong with it.
+    with contextlib.suppress(ValueError, OSError), warnings.catch_warnings(action="ignore"):
+        if path is not None and _has_checkpoints(path):
+            stored = run_files.read_preprocessing(path)
+            return stored if _resumes(path, config, stored) else None
+    return None
+
+
+def binding_changes(old: Config, new: Config) -> dict[str, str]:
+    """The differences between two configs that make them two runs."""
+    changes = differences(old, new).items()
+    return {key: change for key, change in changes if _FREE.isdisjoint([key, key.split(".")[0]])}
 
 
 @contextlib.contextmanager
@@ -47,10 +63,17 @@ def opened(
         try:
             folder = _new_folder(Path("runs", name)) if path is None else path
             stack.enter_context(sole_use(folder))
-            learnt = preprocessing.model_dump_json(indent=1)
-            notice = _make_way(folder, config, learnt)
-            write_whole(folder / PREPROCESSING, learnt)
-            write_whole(folder / CONFIG, configs.as_yaml(config))
+            if _has_checkpoints(folder) and _resumes(folder, config, preprocessing):
+                notice = f"Resuming the run in {folder}"
+                if _saved_step(folder) < config.steps:
+                    # Training on changes the model, which the old result would then misdescribe.
+                    (folder / RESULT).unlink(missing_ok=True)
+            else:
+                notice = _make_way(folder)
+                run_files.write_preprocessing(folder, preprocessing)
+            run_files.write_config(folder, config)
+        except DamagedFile:
+            raise
         except ConfigError as error:
             return {"refusal": str(error)}
         except OSError as error:
@@ -80,17 +103,22 @@ def _check_all_agree(team: Team, config: Config, preprocessing: Preprocessing) -
     team.each(compare)
 
 
-def write_result(folder: Path, result: dict[str, Any]) -> None:
-    if jax.process_index() == 0:
-        write_whole(folder / RESULT, json.dumps(result, indent=2) + "\n")
+def _has_checkpoints(folder: Path) -> bool:
+    return (folder / CONFIG).exists() and any((folder / CHECKPOINTS).glob(_FOLDERS[CHECKPOINTS]))
 
 
-def _make_way(folder: Path, config: Config, learnt: str) -> str:
-    """Leave an earlier run to be resumed, move it to `previous/`, or refuse."""
+def _saved_step(folder: Path) -> int:
+    latest = checkpoint.Manager(folder / CHECKPOINTS).latest
+    return checkpoint.metadata(latest or folder).get("step", 0)
+
+
+def _make_way(folder: Path) -> str:
+    """Move an earlier run to `previous/`.
+
+    Its config goes first, so that what a crash leaves here is never taken for a whole run.
+    """
     earlier = [file for file in _FILES if (folder / file).exists()]
     earlier += [name for name, sign in _FOLDERS.items() if any((folder / name).glob(sign))]
-    if {CONFIG, CHECKPOINTS}.issubset(earlier) and _resumes(folder, config, learnt):
-        return f"Resuming the run in {folder}"
     if not earlier:
         return ""
     previous = _new_folder(folder / "previous")
@@ -99,15 +127,13 @@ def _make_way(folder: Path, config: Config, learnt: str) -> str:
     return f"Moved the earlier run's files to {previous}"
 
 
-def _resumes(folder: Path, config: Config, learnt: str) -> bool:
-    earlier = configs.load(str(folder / CONFIG))
-    changes = differences(earlier, config)
-    binding = {key: x for key, x in changes.items() if _FREE.isdisjoint([key, key.split(".")[0]])}
-    saved = folder / PREPROCESSING
-    if not binding and saved.exists() and json.loads(saved.read_bytes()) != json.loads(learnt):
+def _resumes(folder: Path, config: Config, learnt: Preprocessing) -> bool:
+    """Whether `config` continues the run in `folder`, or starts anew. It may also be refused."""
+    earlier = run_files.read_config(folder)
+    changes, binding = differences(earlier, config), binding_changes(earlier, config)
+    if not binding and run_files.read_preprocessing(folder) != learnt:
         binding["data"] = "the training rows have changed"
-    latest = checkpoint.Manager(folder / CHECKPOINTS).latest
-    if (step := checkpoint.metadata(latest or folder).get("step", 0)) > config.steps:
+    if (step := _saved_step(folder)) > config.steps:
         binding["steps"] = f"steps is {config.steps}, but the run is at step {step}"
     periodic = earlier.checkpoint.every or config.checkpoint.every
     if binding and (periodic or any(key.startswith("model.") for key in binding)):
@@ -116,8 +142,7 @@ def _resumes(folder: Path, config: Config, learnt: str) -> bool:
             "Choose another folder with --out, or undo the change."
         )
     # Without periodic checkpoints, a changed command on a finished run asks for a new one.
-    result = folder / RESULT
-    finished = result.exists() and step == json.loads(result.read_bytes())["step"]
+    finished = step == run_files.finished_at(folder)
     return not binding and bool(periodic or not changes or not finished)
 
 

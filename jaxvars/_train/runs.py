@@ -14,9 +14,9 @@ import jaxvars as jv
 from jaxvars._core.errors import did_you_mean
 from jaxvars._distribute.strategy import Strategy
 from jaxvars._train import config as configs
-from jaxvars._train import recipe_tasks, run_folder, user_code
+from jaxvars._train import notices, recipe_tasks, run_files, run_folder, user_code
 from jaxvars._train.data.labels import Classes
-from jaxvars._train.data.preparing import Batch, Prepared, Preprocessing, prepare_for
+from jaxvars._train.data.preparing import VERSION, Batch, Prepared, Preprocessing, prepare_for
 from jaxvars._train.dataset import Dataset
 from jaxvars._train.devices import devices_for
 from jaxvars._train.evaluation import Evaluator
@@ -53,7 +53,7 @@ def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = (
     with user_code.importing_from(config.python_path):
         started = time.monotonic()
         devices = devices_for(config)
-        strategy, data = jv.MirroredStrategy(devices), prepare_for(config)
+        strategy, data = jv.MirroredStrategy(devices), _prepare(config, out)
         task = make_task(config, data.preprocessing)
         named = [user_code.checked("hooks", hook, "progress") for hook in config.hooks]
         evaluation = _evaluation(config, task, data.holdout or data.train, strategy)
@@ -63,6 +63,7 @@ def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = (
             say(notice)
             replicas = f"{len(devices)} {devices[0].platform} replica(s)"
             say(f"{_describe(data)} with {replicas}, in {folder}")
+            notices.before_training(config, data, batches.batch_size)
             with _preloading(), progress(config.steps) as show:
                 done = fit(
                     task.step,
@@ -79,15 +80,25 @@ def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = (
                     max_to_keep=config.checkpoint.keep,
                 )
             result = _result(config, done)
-            run_folder.write_result(folder, result)
+            run_files.write_result(folder, result)
     verb = "Stopped early after" if done.step < config.steps else "Finished"
     kind = "held-out" if data.holdout else "training"
     rows = f"{len((data.holdout or data.train).features)} {kind} rows"
     best = f", at the best step, {result['best_step']}" if "best_step" in result else ""
     scores = f" On {rows}{best}: {phrase(result['metrics'])}" if result["metrics"] else ""
     say(f"{verb} {done.step} steps in {time.monotonic() - started:.1f} s.{scores}")
-    say(f"Wrote {folder / run_folder.RESULT}")
+    say(f"Wrote {folder / run_files.RESULT}")
     return done
+
+
+def _prepare(config: Config, out: Path | None) -> Prepared:
+    """The rows. A run that resumes gets them encoded as they were when it began."""
+    stored = run_folder.resumable_preprocessing(out, config)
+    if stored is not None and stored.version != VERSION:
+        data = prepare_for(config, stored.version)
+        if data.preprocessing == stored:
+            return data
+    return prepare_for(config)
 
 
 def make_task(config: Config, preprocessing: Preprocessing) -> Task:
@@ -99,6 +110,7 @@ def make_task(config: Config, preprocessing: Preprocessing) -> Task:
 
 
 def evaluator(config: Config, task: Task, rows: Batch, strategy: Strategy) -> Evaluator:
+    task.will_measure(rows)
     data = Dataset(rows, min(len(rows.features), config.eval.batch_size))
     return Evaluator(task.measure, data, task.metrics, strategy)
 

@@ -72,6 +72,7 @@ class DataConfig(_Section):
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None
+    max_gb: _Positive = 16.0
     options: dict[str, Any] = {}
 
 

@@ -6,20 +6,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import jaxvars as jv
+from jaxvars._core.lookup import exists
 from jaxvars._train import user_code
 from jaxvars._train.data.labels import Classes
 from jaxvars._train.data.preparing import Batch, Preprocessing
 from jaxvars._train.models import make_model
 from jaxvars._train.optimizers import make_optimizer
 from jaxvars._train.schema import Config, ConfigError
-from jaxvars._train.task import RootMean, Task
+from jaxvars._train.task import MeanInUnits, Task
 
 
 class _Determination(jv.metrics.Metric):
-    """R squared: the share of the labels' variance that the predictions explain."""
+    """R squared: the share of the labels' variance that the predictions explain.
+
+    The labels must be centred, or their variance is lost in the rounding of their squares.
+    """
 
     def measure(self, labels: Any, errors: Any, weights: Any) -> dict[str, Any]:
         terms = {"count": 1.0, "total": labels, "squares": labels**2, "errors": errors**2}
@@ -35,6 +40,7 @@ class Supervised(Task):
         assert preprocessing.target is not None
         self._config, self._features = config, preprocessing.features
         self._target = target = preprocessing.target
+        self._input_dtype, self._label_mean = preprocessing.input_dtype(config.precision), 0.0
         self._model = make_model(config.model, self._features.shape, target.outputs)
         self._optimizer, self._called = make_optimizer(config), False
         self._average = (
@@ -47,12 +53,13 @@ class Supervised(Task):
         if isinstance(target, Classes):
             self.metrics = [jv.metrics.Accuracy(), loss]
         else:
-            errors = [RootMean(name="rmse"), jv.metrics.Mean(name="mae")]
+            errors = [MeanInUnits("rmse", target.scale, power=2), MeanInUnits("mae", target.scale)]
             self.metrics = [*errors, _Determination(name="r2"), loss]
 
     def step(self, batch: Batch, mask: jax.Array) -> jax.Array:
         x, y = self._inputs(batch.features), batch.labels
         with self._creators():
+            updates = self._updates() if self._average else None
             if self._own_step:
                 loss = self._own_step(self._call, self._optimizer, x, y, mask)
                 if getattr(loss, "shape", None) != ():
@@ -61,12 +68,27 @@ class Supervised(Task):
                 loss = self._optimizer.minimize(
                     lambda: jv.global_mean(self._losses(self._call(x), y), mask)
                 )
-            if self._average and self._config.optimizer.accumulate > 1:
-                applied = jv.global_step().assign_add(1) % self._config.optimizer.accumulate == 0
-                jv.cond(applied, self._average.update, lambda: None)
-            elif self._average:
-                self._average.update()
+            if self._average:
+                self._move(self._average, updates)
         return loss
+
+    def _updates(self) -> jax.Array | None:
+        """How many updates the optimizer has applied, or None if the step has not used it."""
+        counted = exists(f"{self._optimizer.name}/iterations")
+        return self._optimizer.iterations.read_value() if counted else None
+
+    def _move(self, average: jv.creators.MovingAverage, updates_before: jax.Array | None) -> None:
+        """Move the average if this step updated the weights, as a skipped one does not."""
+        due: Any = True
+        if (period := self._config.optimizer.accumulate) > 1:
+            due = jv.global_step().assign_add(1) % period == 0
+        # A `model.step` may change the weights by itself. Then only the steps can be counted.
+        if (updates := self._updates()) is not None:
+            due = updates > (0 if updates_before is None else updates_before)
+        jv.cond(due, lambda: average.update(updates), lambda: None)
+
+    def will_measure(self, rows: Batch) -> None:
+        self._label_mean = float(np.asarray(rows.labels).mean(dtype=np.float64))
 
     def measure(self, batch: Batch, mask: jax.Array) -> None:
         outputs, y = self._outputs(jnp.asarray(batch.features)), jnp.asarray(batch.labels)
@@ -75,9 +97,9 @@ class Supervised(Task):
         else:
             rmse, mae, r2, _ = self.metrics
             errors = outputs[:, 0] - y
-            rmse.update((errors * self._target.scale) ** 2, mask)
-            mae.update(jnp.abs(errors * self._target.scale), mask)
-            r2.update(y, errors, mask)
+            rmse.update(errors**2, mask)
+            mae.update(jnp.abs(errors), mask)
+            r2.update(y - self._label_mean, errors, mask)
         self.metrics[-1].update(self._losses(outputs, y), mask)
 
     def _outputs(self, features: jax.Array) -> jax.Array:
@@ -91,7 +113,7 @@ class Supervised(Task):
         return self._called
 
     def _inputs(self, features: Any) -> jax.Array:
-        return self._features.on_device(features).astype(self._config.precision)
+        return self._features.on_device(features).astype(self._input_dtype)
 
     def _call(self, x: jax.Array, train: bool = True) -> jax.Array:
         self._called, wanted = True, (x.shape[0], self._target.outputs)

@@ -11,9 +11,19 @@ from jaxvars._train.data.preparing import Batch
 from jaxvars._train.loop import Hook
 
 
-class RootMean(jv.metrics.Mean):
+class MeanInUnits(jv.metrics.Mean):
+    """The `power` mean of standardised errors, such as the root mean square, in the label's units.
+
+    `update` takes the errors raised to `power`. The unit comes last, as its square may not fit
+    float32.
+    """
+
+    def __init__(self, name: str, unit: float, power: int = 1) -> None:
+        super().__init__(name=name)
+        self._unit, self._power = unit, power
+
     def compute(self, total: Any, count: Any) -> Any:
-        return super().compute(total, count) ** 0.5
+        return super().compute(total, count) ** (1 / self._power) * self._unit
 
 
 class Task(abc.ABC):
@@ -26,6 +36,9 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def step(self, batch: Batch, mask: jax.Array) -> jax.Array:
         """Train on a batch, and return the loss."""
+
+    def will_measure(self, rows: Batch) -> None:  # noqa: B027
+        """Take note of all the rows, before `measure` is given their batches."""
 
     @abc.abstractmethod
     def measure(self, batch: Batch, mask: jax.Array) -> None: ...

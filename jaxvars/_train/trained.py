@@ -2,30 +2,29 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import pydantic
 
 import jaxvars as jv
 from jaxvars._export import ASSETS, MANIFEST
-from jaxvars._train import config as configs
-from jaxvars._train import runs, user_code
+from jaxvars._train import memory, notices, run_files, runs, user_code
+from jaxvars._train.config import Overrides
 from jaxvars._train.data import files, sources
-from jaxvars._train.data.labels import Classes
-from jaxvars._train.data.preparing import Batch, Preprocessing, prepare_for
+from jaxvars._train.data.labels import STANDARDISED, Classes, Quantity
+from jaxvars._train.data.preparing import Batch, prepare_for
 from jaxvars._train.dataset import Dataset
 from jaxvars._train.listing import find_checkpoint
 from jaxvars._train.loop import BEST
-from jaxvars._train.run_folder import CONFIG, PREPROCESSING
+from jaxvars._train.progress import note
+from jaxvars._train.run_files import CONFIG, PREPROCESSING
+from jaxvars._train.run_folder import binding_changes
 from jaxvars._train.schema import ConfigError
 from jaxvars._train.task import Task
 from jaxvars.checkpoint._format import PathLike
-
-Overrides = Mapping[str, Any] | Sequence[str]
 
 
 def evaluate(run: PathLike, data: Any = None, overrides: Overrides = ()) -> dict[str, float]:
@@ -44,6 +43,7 @@ def evaluate(run: PathLike, data: Any = None, overrides: Overrides = ()) -> dict
             if data is None
             else record.learnt.encode(record.read(data), config.data)
         )
+        notices.if_inputs_are_rounded(config, record.learnt, rows.features)
         return runs.evaluator(config, task, rows, jv.get_strategy())(state)
 
 
@@ -56,17 +56,22 @@ def predict(run: PathLike, data: Any, overrides: Overrides = ()) -> dict[str, np
     exported = jv.export.load(run) if Path(run, MANIFEST).exists() else None
     record = _Record(Path(run) if exported is None else Path(run, ASSETS), overrides)
     features = record.learnt.features.encode(record.read(data), record.config.data)
+    notices.if_inputs_are_rounded(record.config, record.learnt, features)
     batches = Dataset(features, min(len(features), record.config.eval.batch_size)).once()
+    # Waiting raises if an allocation failed. Copying a result to the host would never return.
     if exported is not None:
-        parts = [exported["predict"](x) for x, _ in batches]
+        parts = [jax.block_until_ready(exported["predict"](x)) for x, _ in batches]
     else:
         with record.model() as (task, state):
             apply = jax.jit(lambda state, x: jv.transform(task.predict).apply(state, x)[0])
-            parts = [apply(state, x) for x, _ in batches]
+            parts = [jax.block_until_ready(apply(state, x)) for x, _ in batches]
     names = sorted(parts[0], key=lambda name: name != "prediction")
     columns = {name: np.concat([part[name] for part in parts])[: len(features)] for name in names}
     if isinstance(record.learnt.target, Classes):
         columns["prediction"] = np.array(record.learnt.target.names)[columns["prediction"]]
+    elif isinstance(record.learnt.target, Quantity) and STANDARDISED in columns:
+        # An export from format version 1 has only the float32 prediction.
+        columns["prediction"] = record.learnt.target.in_units(columns.pop(STANDARDISED))
     return columns
 
 
@@ -76,6 +81,11 @@ def export(run: Path, out: Path) -> None:
     with record.model() as (task, state):
         assets = {name: run / name for name in (PREPROCESSING, CONFIG)}
         jv.export.save(out, state, {"predict": (task.predict, record.example)}, assets=assets)
+    if getattr(record.learnt.features, "on_host", False):
+        note(
+            "float32 cannot hold this model's raw features. If you call the export's `predict` "
+            f"yourself, first subtract `shift` and divide by `scale`, from its {PREPROCESSING}."
+        )
 
 
 class _Record:
@@ -88,13 +98,9 @@ class _Record:
             raise ConfigError(f"{folder} is not a run: it has no {CONFIG}. Pass a run's folder.")
         if not (folder / PREPROCESSING).is_file():
             raise ConfigError(f"The run in {folder} saved no model. Train it again.")
-        self._folder, self.config = folder, configs.load(folder / CONFIG, overrides)
-        try:
-            self.learnt = Preprocessing.model_validate_json((folder / PREPROCESSING).read_bytes())
-        except pydantic.ValidationError as error:
-            raise ConfigError(
-                f"{folder / PREPROCESSING} is damaged, or from a later jaxvars: {error}"
-            ) from None
+        self._folder, self._overrides = folder, overrides
+        self.config = run_files.read_config(folder, overrides)
+        self.learnt = run_files.read_preprocessing(folder)
         features = self.learnt.features
         self.example = np.zeros((1, *features.shape), "i4" if features.kind == "entries" else "f4")
 
@@ -112,11 +118,24 @@ class _Record:
 
         with user_code.importing_from(self.config.python_path):
             task = runs.make_task(self.config, self.learnt)
-            like = jv.transform(task.predict).init(jax.random.key(0), self.example)
+            init, arguments = jv.transform(task.predict).init, (jax.random.key(0), self.example)
+            memory.check_variables(jax.eval_shape(init, *arguments)._layout.specs.values())
+            like = init(*arguments)
             if (path := find_checkpoint(self._folder, prefer_best=True)).name == BEST:
-                yield task, jv.checkpoint.restore(path, like, partial=check)
+                state = jv.checkpoint.restore(path, like, partial=check)
             else:
-                yield task, jv.checkpoint.Manager(path.parent).restore(like, partial=check)
+                state = jv.checkpoint.Manager(path.parent).restore(like, partial=check)
+            self._check_is_same_run()
+            yield task, state
+
+    def _check_is_same_run(self) -> None:
+        """Refuse one run's weights with another's preprocessing. Readers take no lock."""
+        now = _Record(self._folder, self._overrides)
+        if now.learnt != self.learnt or binding_changes(self.config, now.config):
+            raise ConfigError(
+                f"A new run replaced the one in {self._folder} while it was being read. Try "
+                "again, or pass the earlier run, which is now in a folder named `previous` there."
+            )
 
     def read(self, data: Any) -> files.Rows:
         config = self.config.data
@@ -127,10 +146,11 @@ class _Record:
             parts = files.read(
                 Path(data), config, [*self.learnt.names, *filter(None, [config.label])]
             )
-        return parts.main if parts.test is None else parts.test
+        rows = parts.main if parts.test is None else parts.test
+        return files.with_integers_rounded(rows) if self.learnt.version == 1 else rows
 
     def held_out(self) -> Batch:
-        data = prepare_for(self.config)
+        data = prepare_for(self.config, self.learnt.version)
         if data.preprocessing != self.learnt:
             raise ConfigError(
                 "The run's data has changed since it was trained, so its held-out rows are no "

@@ -55,6 +55,7 @@ class Cells:
         self._table, self._decimal = table, config.decimal
         tokens = _MISSING if config.missing is None else ("", *config.missing)
         self._missing = {str(token).casefold() for token in tokens}
+        self._missing_numbers = [parse_number(token, ".") for token in self._missing]
         self._text = set(map(folded, [*config.ignore, *config.categorical]))
         self._readings: dict[str, _Reading] = {}
 
@@ -77,7 +78,7 @@ class Cells:
     def all_numbers(self, column: Column) -> bool:
         """Whether every value that is there is a number, and no two are the same number."""
         missing, numbers = self._reading(column)
-        count = len(set(np.array(column.values)[~missing]))
+        count = len(set(np.array(column.values, object)[~missing]))
         return any(len(set(x[~np.isnan(x)])) == count for x in numbers.values())
 
     def numbers(self, column: Column) -> np.ndarray:
@@ -111,7 +112,7 @@ class Cells:
                 blank = self._missing | _NO_NUMBER
                 missing = np.array([value.casefold() in blank for value in values])
                 numbers = {mark: np.array([parse_number(x, mark) for x in values]) for mark in ".,"}
-            missing |= np.isin(numbers["."], [parse_number(x, ".") for x in self._missing])
+            missing |= np.isin(numbers["."], self._missing_numbers)
             numbers = {mark: np.where(missing, np.nan, x) for mark, x in numbers.items()}
             self._readings[column.name] = _Reading(missing, numbers)
         return self._readings[column.name]

@@ -12,6 +12,7 @@ import charset_normalizer
 import numpy as np
 
 from jaxvars._train.data.cells import parse_number
+from jaxvars._train.data.limits import Limit
 from jaxvars._train.data.table import Column, Table, folded, tidy
 from jaxvars._train.progress import note
 from jaxvars._train.schema import ConfigError, DataConfig
@@ -22,6 +23,8 @@ _ENCODINGS = "utf_8 utf_16 utf_16_le utf_16_be utf_32 cp1252 cp1250 cp1251 cp125
 _TOTALS = ("total", "totals", "total:", "grand total", "sum", "summe", "gesamt")
 #: How many records are looked at to find the delimiter and the header.
 _SAMPLE = 200
+#: The bytes of memory that parsing takes at the least, for each of these in the file.
+_PER_CHARACTER, _PER_CELL, _PER_LINE = 5, 16, 150
 
 
 class _Record(NamedTuple):
@@ -35,6 +38,8 @@ class _Record(NamedTuple):
 
 def read(source: str, data: bytes, config: DataConfig, expected: Collection[str]) -> Table:
     """The table in `data`. The names that are `expected` in its header help to find that."""
+    limit = Limit(source, config)
+    limit.check(len(data), memory_needed=_PER_CHARACTER * len(data))
     text = _decode(source, data, config.encoding)
     if not text.strip():
         raise ConfigError(f"{source} is empty.")
@@ -45,6 +50,8 @@ def read(source: str, data: bytes, config: DataConfig, expected: Collection[str]
         for delimiter in config.delimiter or (declared and declared[1]) or _DELIMITERS
     }
     delimiter = max(layouts, key=lambda delimiter: layouts[delimiter][0])
+    objects = _PER_LINE * max(map(text.count, "\r\n")) + _PER_CELL * text.count(delimiter)
+    limit.check(len(data), memory_needed=_PER_CHARACTER * len(text) + objects)
     above, header, rows, skipped = layouts[delimiter][1], None, [], []
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
     for record in _records(text, delimiter, source):

@@ -12,14 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 import pydantic
 
+from jaxvars._train.data import narrowing
 from jaxvars._train.data.cells import Cells
 from jaxvars._train.data.files import Arrays, Rows, arrays_of
+from jaxvars._train.data.limits import Limit
 from jaxvars._train.data.table import Column, Table
 from jaxvars._train.progress import note
 from jaxvars._train.schema import ConfigError, DataConfig
 
 #: A column gets an input for at most so many of its values, each seen at least twice.
 MAX_CATEGORIES = 100
+#: Arrays are scaled on the host if float32 would move a value by this share of their deviation.
+_TOLERATED_ROUNDING = 1e-3
 
 
 def moments(values: np.ndarray, axis: int | None = None) -> tuple[Any, Any]:
@@ -27,7 +31,19 @@ def moments(values: np.ndarray, axis: int | None = None) -> tuple[Any, Any]:
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # If all are NaN.
         mean = np.nan_to_num(np.nanmean(values, axis, np.float64))
         deviation = np.nan_to_num(np.nanstd(values, axis, np.float64))
-    return mean, np.where(deviation > 1e-12 * np.abs(mean), deviation, 1.0)
+    return mean, _unless_constant(deviation, mean)
+
+
+def _wide_moments(x: np.ndarray, axis: int | None) -> tuple[Any, Any]:
+    """Like `moments`, for any dtype. NumPy squares in that of `x`, where float16 overflows."""
+    count = np.maximum(sum((~np.isnan(part)).sum(axis) for part in narrowing.in_float64(x)), 1)
+    mean = sum(np.nansum(part, axis) for part in narrowing.in_float64(x)) / count
+    squares = sum(np.nansum((part - mean) ** 2, axis) for part in narrowing.in_float64(x))
+    return mean, _unless_constant(np.sqrt(squares / count), mean)
+
+
+def _unless_constant(deviation: Any, mean: Any) -> np.ndarray:
+    return np.where(deviation > 1e-12 * np.abs(mean), deviation, 1.0)
 
 
 def finder(names: Sequence[str]) -> Callable[[str], int]:
@@ -55,6 +71,8 @@ class Number(pydantic.BaseModel):
 
     def encode(self, cells: Cells, column: Column) -> np.ndarray:
         values = cells.numbers(column)
+        if (self.shift, self.scale) == (0, 1):
+            narrowing.note_if_rounded(f"Column {self.name!r}", values)
         scaled = (
             np.where(missing := np.isnan(values), self.mean, values) - self.shift
         ) / self.scale
@@ -112,6 +130,7 @@ class TableFeatures(pydantic.BaseModel):
         if not isinstance(rows, Table):
             names = ", ".join(column.name for column in self.columns)
             raise ConfigError(f"The model takes a table, but {rows.source} is not one: {names}.")
+        Limit(rows.source, config).check(4 * len(rows) * self.shape[0], "encoded")
         cells, why = cells or Cells(rows, config), "which the model was trained on"
         return np.concat([c.encode(cells, rows.require(c.name, why)) for c in self.columns], 1)
 
@@ -145,15 +164,19 @@ class ArrayFeatures(pydantic.BaseModel):
     shape: list[int]
     shift: list[float] = [0.0]
     scale: list[float] = [1.0]
+    #: Whether they are scaled on the host instead, as float32 cannot tell the raw values apart.
+    on_host: bool = False
 
     @classmethod
-    def learn(cls, x: np.ndarray, scales: bool) -> "ArrayFeatures":
+    def learn(cls, x: np.ndarray, scales: bool, version: int) -> "ArrayFeatures":
         """Pixels are divided by 255. Other rows are standardised: by column, if they are flat."""
         shape = list(x.shape[1:])
         if not scales or (x.dtype == np.uint8 and x.ndim > 2):
             return cls(shape=shape, scale=[255.0 if scales else 1.0])
-        shift, scale = (np.ravel(a).tolist() for a in moments(x, 0 if x.ndim == 2 else None))
-        return cls(shape=shape, shift=shift, scale=scale)
+        measure = moments if version == 1 else _wide_moments
+        shift, scale = (np.ravel(a) for a in measure(x, 0 if x.ndim == 2 else None))
+        on_host = version > 1 and _is_blurred_by_float32(x, scale)
+        return cls(shape=shape, shift=shift.tolist(), scale=scale.tolist(), on_host=on_host)
 
     def encode(self, rows: Rows, config: DataConfig) -> np.ndarray:
         if isinstance(rows, Table):  # One column for each element, in order.
@@ -167,18 +190,36 @@ class ArrayFeatures(pydantic.BaseModel):
                 f"shape {list(x.shape[1:])}."
             )
         check_finite(rows)
-        return x.astype(x.dtype if x.itemsize < 8 else np.float32, copy=False).reshape(
-            -1, *self.shape
-        )
+        x = x.reshape(-1, *self.shape)
+        if self.on_host:
+            parts = ((part - self.shift) / self.scale for part in narrowing.in_float64(x))
+            return np.concat([part.astype(np.float32) for part in parts])
+        if (self.shift, self.scale) == ([0], [1]):
+            narrowing.note_if_rounded(rows.source, x)
+        if x.itemsize < 8:
+            return x
+        with np.errstate(over="ignore"):
+            narrow = x.astype(np.float32)
+        check_finite(rows._replace(features=narrow), "too large for float32")
+        return narrow
 
     def on_device(self, x: jax.Array) -> jax.Array:
-        scaled = (x.astype(jnp.float32) - np.array(self.shift, "f4")) / np.array(self.scale, "f4")
+        scaled = x.astype(jnp.float32)
+        if not self.on_host:
+            scaled = (scaled - np.array(self.shift, "f4")) / np.array(self.scale, "f4")
         return jnp.where(jnp.isnan(x), 0, scaled)
 
 
-def check_finite(rows: Arrays) -> None:
+def _is_blurred_by_float32(x: np.ndarray, deviation: np.ndarray) -> bool:
+    return not np.can_cast(x.dtype, np.float32) and any(
+        (np.abs(narrowing.rounded(part, "float32") - part) > _TOLERATED_ROUNDING * deviation).any()
+        for part in narrowing.in_float64(x)
+    )
+
+
+def check_finite(rows: Arrays, problem: str = "infinite") -> None:
     x = rows.features
     if x.dtype.kind == "f" and (bad := np.isinf(x).reshape(len(x), -1).any(1)).any():
         raise ConfigError(
-            f"{rows.source}, row {bad.argmax() + 1}: a feature is infinite. NaN means missing."
+            f"{rows.source}, row {bad.argmax() + 1}: a feature is {problem}. NaN means missing."
         )

@@ -1,5 +1,6 @@
 """Reading a data file of any format, which is told by its content."""
 
+import dataclasses
 import gzip
 import io
 import math
@@ -12,7 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxvars._train.data.table import Column, Table
+from jaxvars._train.data import parquet
+from jaxvars._train.data.limits import Limit
+from jaxvars._train.data.table import CELL_BYTES, Column, Table
 from jaxvars._train.schema import ConfigError, DataConfig
 
 
@@ -20,6 +23,8 @@ class Arrays(NamedTuple):
     source: str
     features: np.ndarray
     labels: np.ndarray | None
+    #: As for a `Table`.
+    rounds_integers: bool = False
 
 
 Rows = Table | Arrays
@@ -39,15 +44,31 @@ _LABELS = ("y", "labels", "label", "target", "targets")
 
 def read(path: Path, config: DataConfig, expected: Collection[str] = ()) -> Parts:
     """The rows in a file, or in a folder of IDX files. `expected` are names of its columns."""
-    if path.is_dir():
-        return _idx_folder(path)
-    data, source = _bytes(path), str(path)
+    try:
+        return _idx_folder(path, config) if path.is_dir() else _file(path, config, expected)
+    except MemoryError:  # The limits go by estimates, and a file's header may lie.
+        raise ConfigError(
+            f"{path} is too large: memory ran out while it was read. Use fewer rows or columns, or "
+            "more memory."
+        ) from None
+
+
+def with_integers_rounded(rows: Rows) -> Rows:
+    """The rows as format version 1 read them, with each ID and label as the nearest float64."""
+    if isinstance(rows, Arrays):
+        return rows._replace(rounds_integers=True)
+    columns = [column.rounded() for column in rows.columns]
+    return dataclasses.replace(rows, columns=columns, rounds_integers=True)
+
+
+def _file(path: Path, config: DataConfig, expected: Collection[str]) -> Parts:
+    data, source = _bytes(path, config), str(path)
     if _is_idx(data):
-        return Parts(_idx_pair(path, data, config.label))
+        return Parts(_idx_pair(path, data, config, config.label))
     if data.startswith(b"PAR1"):
-        return Parts(_parquet(source, data))
+        return Parts(parquet.read(source, data, Limit(source, config)))
     if data.startswith((b"PK\3\4", b"\x93NUMPY")):
-        return _numpy(source, data, config.label)
+        return _numpy(source, data, config)
     if data.startswith((b"\xd0\xcf\x11\xe0", b"\x80\4", b"\x80\5", b"%PDF", b"\x89PNG")):
         raise _unsupported(source)
     from jaxvars._train.data import delimited
@@ -61,10 +82,14 @@ def _unsupported(source: str) -> ConfigError:
     )
 
 
-def _bytes(path: Path) -> bytes:
+def _bytes(path: Path, config: DataConfig) -> bytes:
+    limit = Limit(str(path), config)
     try:
-        data = path.read_bytes()
-        return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        limit.check(path.stat().st_size)
+        with path.open("rb") as file:
+            data = limit.read(file)
+        is_gzip = data.startswith(b"\x1f\x8b")
+        return limit.read(gzip.GzipFile(fileobj=io.BytesIO(data))) if is_gzip else data
     except (OSError, EOFError, zlib.error) as error:
         raise ConfigError(
             f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}."
@@ -88,18 +113,19 @@ def _idx(path: Path, data: bytes) -> np.ndarray:
     return array.astype(dtype.newbyteorder("="), copy=False)
 
 
-def _idx_pair(path: Path, data: bytes, label: str | None = None) -> Arrays:
+def _idx_pair(path: Path, data: bytes, config: DataConfig, label: str | None = None) -> Arrays:
     """IDX features. Their labels are in the file `label`, or in the one named like theirs."""
     sibling = path.with_name(re.sub(r"idx\d", "idx1", path.name.replace("images", "labels")))
     found = [sibling] if "images" in path.name and sibling.exists() else []
-    labels = (_idx(file, _bytes(file)) for file in found or ([Path(label)] if label else []))
+    files = found or ([Path(label)] if label else [])
+    labels = (_idx(file, _bytes(file, config)) for file in files)
     return arrays_of(str(path), _idx(path, data), *labels)
 
 
-def _idx_folder(folder: Path) -> Parts:
+def _idx_folder(folder: Path, config: DataConfig) -> Parts:
     def part(*prefixes: str) -> Arrays | None:
         files = [file for prefix in prefixes for file in folder.glob(f"*{prefix}-images*")]
-        return _idx_pair(file := min(files), _bytes(file)) if files else None
+        return _idx_pair(file := min(files), _bytes(file, config), config) if files else None
 
     if (main := part("train")) is None:
         raise ConfigError(
@@ -109,36 +135,15 @@ def _idx_folder(folder: Path) -> Parts:
     return Parts(main, part("t10k", "test"))
 
 
-def _parquet(source: str, data: bytes) -> Table:
-    try:
-        import pyarrow as pa
-        import pyarrow.parquet
-    except ImportError:
-        raise ConfigError(
-            f"Reading {source} needs pyarrow: install it, or jaxvars with its `parquet` extra."
-        ) from None
-    try:
-        table = pyarrow.parquet.ParquetFile(pa.BufferReader(data)).read()
-    except (pa.ArrowException, OSError) as error:
-        raise ConfigError(f"{source} is not a readable Parquet file: {error}") from None
-    columns = []
-    for name, cells in zip(table.column_names, table.columns, strict=True):
-        kind = cells.type
-        if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
-            values = cells.cast(pa.float64(), safe=False).to_numpy()
-        else:
-            values = ["" if value is None else str(value) for value in cells.to_pylist()]
-        if not name.startswith("__index_level_"):  # The row numbers that pandas adds.
-            columns.append(Column.of(name, values))
-    if not table.num_rows:
-        raise ConfigError(f"{source} has no rows.")
-    return Table(source, columns, np.arange(1, table.num_rows + 1))
-
-
-def _numpy(source: str, data: bytes, label: str | None) -> Parts:
+def _numpy(source: str, data: bytes, config: DataConfig) -> Parts:
+    limit = Limit(source, config)
     try:
         loaded = np.load(io.BytesIO(data), allow_pickle=False)
+        if not isinstance(loaded, np.ndarray):  # `zipfile` stops at the size that a member states.
+            limit.check(sum(member.file_size for member in loaded.zip.infolist()))
         named = {"x": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    except ConfigError:
+        raise
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ConfigError(
             f"Cannot read {source}: {error}. It must hold arrays of numbers or text, since Python "
@@ -146,7 +151,9 @@ def _numpy(source: str, data: bytes, label: str | None) -> Parts:
         ) from None
     if not all(isinstance(array, np.ndarray) for array in named.values()):
         raise _unsupported(source)
-    return from_named(source, named, label)
+    # A flat array is labels, or a table's column.
+    limit.check(CELL_BYTES * sum(array.size for array in named.values() if array.ndim == 1))
+    return from_named(source, named, config.label)
 
 
 def from_named(source: str, named: Mapping[str, Any], label: str | None) -> Parts:

@@ -10,12 +10,15 @@ import pydantic
 from jaxvars._train.data.cells import Cells, number_text
 from jaxvars._train.data.features import finder, moments
 from jaxvars._train.data.files import Rows
+from jaxvars._train.data.narrowing import EXACT_IN_FLOAT64
 from jaxvars._train.data.table import Column, Table
 from jaxvars._train.progress import note
 from jaxvars._train.schema import ConfigError, DataConfig
 
 #: Unless told, a table's label of whole numbers is a class if it has at most so many values.
 MAX_NUMBERED_CLASSES = 20
+#: The column in which a regression's model also gives its output before that is scaled back.
+STANDARDISED = "standardised"
 
 
 class Labels:
@@ -24,6 +27,7 @@ class Labels:
     def __init__(self, rows: Rows, config: DataConfig, cells: Cells | None = None) -> None:
         #: Whether their type says that they are classes.
         self.counts = False
+        self._rounds = rows.rounds_integers
         if isinstance(rows, Table):
             if config.label is None:
                 raise ConfigError(
@@ -36,10 +40,8 @@ class Labels:
                 "the path of their IDX file."
             )
         else:
-            self.column, self.counts = (
-                Column.of("label", rows.labels),
-                rows.labels.dtype.kind in "iu",
-            )
+            column, self.counts = Column.of("label", rows.labels), rows.labels.dtype.kind in "iu"
+            self.column = column.rounded() if rows.rounds_integers else column
             self.table = Table(rows.source, [self.column], np.arange(1, len(rows.labels) + 1))
         self.cells = cells or Cells(self.table, config)
         values = self.column.values
@@ -61,7 +63,8 @@ class Labels:
         """The distinct labels in order, as text, and which one each row has."""
         if self.numeric:
             values, codes = np.unique(self.numbers(), return_inverse=True)
-            return list(map(number_text, values)), codes
+            if self._rounds or not (np.abs(values) >= EXACT_IN_FLOAT64).any():
+                return list(map(number_text, values)), codes
         values, codes = np.unique(self.cells.categories(self.column), return_inverse=True)
         return values.tolist(), codes
 
@@ -91,7 +94,8 @@ class Classes(pydantic.BaseModel):
     @classmethod
     def learn(cls, *parts: Labels) -> "Classes":
         names = parts[0].names()[0]
-        names += [name for part in parts[1:] for name in part.names()[0] if finder(names)(name) < 0]
+        find = finder(names)
+        names += [name for part in parts[1:] for name in part.names()[0] if find(name) < 0]
         if len(names) < 2:
             raise ConfigError(f"Every label in {parts[0].table.source} is {names[0]!r}.")
         if len({name.casefold() for name in names}) < len(names):
@@ -135,4 +139,8 @@ class Quantity(pydantic.BaseModel):
         return ((values - self.mean) / self.scale).astype(np.float32)
 
     def decode(self, outputs: jax.Array) -> dict[str, jax.Array]:
-        return {"prediction": outputs[:, 0] * self.scale + self.mean}
+        """The prediction in float32, and the value from which `in_units` gives it in float64."""
+        return {"prediction": outputs[:, 0] * self.scale + self.mean, STANDARDISED: outputs[:, 0]}
+
+    def in_units(self, standardised: np.ndarray) -> np.ndarray:
+        return standardised.astype(np.float64) * self.scale + self.mean

@@ -2,21 +2,25 @@
 
 import zlib
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import numpy as np
 import pydantic
 
-from jaxvars._train.data import sources
+from jaxvars._train.data import narrowing, sources
 from jaxvars._train.data.cells import Cells
 from jaxvars._train.data.entries import EntryFeatures, as_entries, named_columns
 from jaxvars._train.data.features import ArrayFeatures, TableFeatures, check_finite
-from jaxvars._train.data.files import Arrays, Rows
+from jaxvars._train.data.files import Parts, Rows, with_integers_rounded
 from jaxvars._train.data.labels import Classes, Labels, Quantity
 from jaxvars._train.data.table import Table
 from jaxvars._train.progress import note
 from jaxvars._train.schema import RECIPES, Config, ConfigError, DataConfig
+
+#: The format of a new run. Version 1 narrowed some inputs too early, and its runs still do, since
+#: their models were trained on those inputs.
+VERSION = 2
 
 _ALL = slice(None)
 _ByKind = pydantic.Field(discriminator="kind")
@@ -30,9 +34,11 @@ class Batch(NamedTuple):
 class Preprocessing(pydantic.BaseModel):
     """The content of a run's `preprocessing.json`."""
 
-    version: Literal[1] = 1
+    version: Annotated[int, pydantic.Field(ge=1, le=VERSION)]
     features: Annotated[TableFeatures | ArrayFeatures | EntryFeatures, _ByKind]
     target: Annotated[Classes | Quantity, _ByKind] | None
+    #: The values of `precision` that cannot hold the unscaled features.
+    too_narrow: list[str] = []
     #: Of the encoded training rows, to notice when a run is resumed on other data.
     checksum: int = 0
 
@@ -40,6 +46,9 @@ class Preprocessing(pydantic.BaseModel):
     def names(self) -> list[str]:
         """The columns that a table must have."""
         return [column.name for column in getattr(self.features, "columns", ())]
+
+    def input_dtype(self, precision: str) -> str:
+        return "float32" if precision in self.too_narrow else precision
 
     def encode(self, rows: Rows, config: DataConfig) -> Batch:
         """Features, with labels if the model has any."""
@@ -61,16 +70,17 @@ class Prepared(NamedTuple):
     preprocessing: Preprocessing
 
 
-def prepare_for(config: Config) -> Prepared:
+def prepare_for(config: Config, version: int = VERSION) -> Prepared:
+    """The rows of a run, read and encoded as that `version` of the format has them."""
     if config.model.name == "wals":
         # Where only observed entries count, an unknown one is better guessed as their mean than 0.
-        return _prepare_entries(config.data, centres=not config.model.unobserved_weight)
-    return prepare(config.data, supervised=config.model.name not in RECIPES)
+        return _prepare_entries(config.data, version, centres=not config.model.unobserved_weight)
+    return prepare(config.data, version, supervised=config.model.name not in RECIPES)
 
 
-def prepare(config: DataConfig, *, supervised: bool = True) -> Prepared:
+def prepare(config: DataConfig, version: int = VERSION, *, supervised: bool = True) -> Prepared:
     """The encoded rows. Their split is stratified where it can be, and the same for every seed."""
-    rows, test = sources.read(config, [config.label] if config.label else ())
+    rows, test = _read(config, version, config.label)
     labels = _labelled(rows, config) if supervised else None
     rows = rows if labels is None else labels[0]
     classes = None
@@ -90,18 +100,31 @@ def prepare(config: DataConfig, *, supervised: bool = True) -> Prepared:
         if config.name == "digits" and config.scale:
             features = ArrayFeatures(shape=[64], scale=[16.0])
         else:
-            features = ArrayFeatures.learn(rows.features[train], config.scale)
+            features = ArrayFeatures.learn(rows.features[train], config.scale, version)
         x = features.encode(rows, config)
     target = classes or (labels and Quantity.learn(labels[1].numbers()[train]))
     if isinstance(target, Quantity) and labels:
         y = target.encode(labels[1])
 
-    learnt = Preprocessing(features=features, target=target or None)
-    return _parted(Batch(x, y), (train, held), test, learnt, config)
+    learnt = Preprocessing(version=version, features=features, target=target or None)
+    data = _parted(Batch(x, y), (train, held), test, learnt, config)
+    if version > 1 and supervised and not config.scale:
+        inputs = [part.features for part in (data.train, data.holdout) if part]
+        for precision in ("bfloat16", "float16"):
+            if not all(narrowing.holds(precision, x) for x in inputs):
+                learnt.too_narrow.append(precision)
+    return data
 
 
-def _prepare_entries(config: DataConfig, *, centres: bool) -> Prepared:
-    rows, test = sources.read(config, list(filter(None, [config.row, config.column, config.label])))
+def _read(config: DataConfig, version: int, *columns: str | None) -> Parts:
+    main, test = parts = sources.read(config, list(filter(None, columns)))
+    if version > 1:
+        return parts
+    return Parts(with_integers_rounded(main), None if test is None else with_integers_rounded(test))
+
+
+def _prepare_entries(config: DataConfig, version: int, *, centres: bool) -> Prepared:
+    rows, test = _read(config, version, config.row, config.column, config.label)
     config = named_columns(table := as_entries(rows), config)
     rows, labels = _labelled(table, config)
     features, values = EntryFeatures.learn(as_entries(rows), config), labels.numbers()
@@ -111,9 +134,8 @@ def _prepare_entries(config: DataConfig, *, centres: bool) -> Prepared:
     whole = Batch(features.encode(rows, config), target.encode(labels))
     if not centres:
         _check_pairs_differ(whole.features, labels.table)
-    return _parted(
-        whole, (train, held), test, Preprocessing(features=features, target=target), config
-    )
+    learnt = Preprocessing(version=version, features=features, target=target)
+    return _parted(whole, (train, held), test, learnt, config)
 
 
 def _check_pairs_differ(pairs: np.ndarray, table: Table) -> None:
@@ -154,7 +176,8 @@ def _labelled(rows: Rows, config: DataConfig) -> tuple[Rows, Labels]:
     if isinstance(rows, Table):
         rows = rows.rows(~missing)
     else:
-        rows = Arrays(rows.source, rows.features[~missing], np.asarray(rows.labels)[~missing])
+        labelled = np.asarray(rows.labels)[~missing]
+        rows = rows._replace(features=rows.features[~missing], labels=labelled)
     return rows, Labels(rows, config)
 
 

@@ -1,6 +1,8 @@
 """A table's named columns, whatever file they came from."""
 
+import collections
 import dataclasses
+import functools
 import unicodedata
 from collections.abc import Sequence
 from typing import NoReturn
@@ -8,7 +10,11 @@ from typing import NoReturn
 import numpy as np
 
 from jaxvars._core.errors import did_you_mean
+from jaxvars._train.data.narrowing import EXACT_IN_FLOAT64
 from jaxvars._train.schema import ConfigError
+
+#: What one cell takes in a `Column`, however little it took in its file.
+CELL_BYTES = 8
 
 
 def tidy(text: str) -> str:
@@ -29,14 +35,30 @@ class Column:
     #: Text, or else floats with NaN for a missing one.
     values: Sequence[str] | np.ndarray
     codes: np.ndarray
+    #: Whether the source had integers, which are kept as text since floats would merge some.
+    long_integers: bool = False
 
     @classmethod
     def of(cls, name: str, cells: Sequence[str] | np.ndarray) -> "Column":
         if isinstance(cells, np.ndarray) and cells.dtype.kind in "iuf":
-            return cls(name, *np.unique(cells.astype(float), return_inverse=True))
+            numbers = cells.astype(float)
+            if cells.dtype.kind != "f" and (np.abs(numbers) >= EXACT_IN_FLOAT64).any():
+                return cls.of_long_integers(name, list(map(str, cells.tolist())))
+            return cls(name, *np.unique(numbers, return_inverse=True))
         known: dict[object, int] = {}
         codes = np.fromiter((known.setdefault(cell, len(known)) for cell in cells), int, len(cells))
         return cls(name, [tidy(str(value)) for value in known], codes)
+
+    @classmethod
+    def of_long_integers(cls, name: str, digits: Sequence[str]) -> "Column":
+        return dataclasses.replace(cls.of(name, digits), long_integers=True)
+
+    def rounded(self) -> "Column":
+        """The column with floats in place of long integers."""
+        if not self.long_integers:
+            return self
+        numbers = np.array([float(digits or "nan") for digits in self.values])
+        return Column.of(self.name, numbers[self.codes])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,17 +70,26 @@ class Table:
     unit: str = "row"
     #: What separates the fields, if the source is text.
     delimiter: str | None = None
+    #: Whether long integers count as the nearest float, even as labels, as in format version 1.
+    rounds_integers: bool = False
 
     def __len__(self) -> int:
         return len(self.places)
 
     def find(self, name: str) -> Column | None:
-        exact = [column for column in self.columns if column.name == name]
-        near = exact or [column for column in self.columns if folded(column.name) == folded(name)]
+        alike = self._by_folded_name.get(folded(name), [])
+        near = [column for column in alike if column.name == name] or alike
         if len(near) > 1:
             names = " and ".join(repr(column.name) for column in near)
             raise ConfigError(f"In {self.source}, {name!r} could be {names}. Rename one.")
         return near[0] if near else None
+
+    @functools.cached_property
+    def _by_folded_name(self) -> dict[str, list[Column]]:
+        index = collections.defaultdict(list)
+        for column in self.columns:
+            index[folded(column.name)].append(column)
+        return index
 
     def require(self, name: str, why: str) -> Column:
         if (column := self.find(name)) is not None:
@@ -87,5 +118,5 @@ class Table:
             used, codes = np.unique(column.codes[kept], return_inverse=True)
             known = column.values
             values = known[used] if isinstance(known, np.ndarray) else [known[i] for i in used]
-            columns.append(Column(column.name, values, codes))
+            columns.append(dataclasses.replace(column, values=values, codes=codes))
         return dataclasses.replace(self, columns=columns, places=self.places[kept])

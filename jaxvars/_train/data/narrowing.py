@@ -1,0 +1,42 @@
+"""Finding out whether a narrower float type would change what some rows say."""
+
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxvars._train.progress import note
+
+#: float64 holds every integer up to this, and not all beyond.
+EXACT_IN_FLOAT64 = 2**53
+
+
+def in_float64(x: np.ndarray) -> Iterator[np.ndarray]:
+    """The rows of `x` as float64, a few at a time, so that there is never a wide copy of all."""
+    rows = max(1, 2**20 // x[0].size)
+    return (x[start : start + rows].astype(np.float64) for start in range(0, len(x), rows))
+
+
+def rounded(x: np.ndarray, dtype: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return x.astype(jnp.dtype(dtype)).astype(np.float64)
+
+
+def holds(dtype: str, x: np.ndarray) -> bool:
+    """Whether `dtype` keeps each whole number in `x` exact, as an ID must be, and all finite."""
+    if np.fmin.reduce(x, None) >= -256 and np.fmax.reduce(x, None) <= 256:
+        return True  # Even bfloat16 holds these.
+    for part in in_float64(x):
+        narrow = rounded(part, dtype)
+        if ((narrow != part) & ((part == np.trunc(part)) | np.isinf(narrow))).any():
+            return False
+    return True
+
+
+def note_if_rounded(what: str, x: np.ndarray) -> None:
+    """Say so if float32, the widest type that a model is given, cannot hold unscaled values."""
+    if not holds("float32", x):
+        note(
+            f"{what} has whole numbers beyond 16,777,216, which reach the model rounded to "
+            "float32. Set data.scale=true, or number IDs from 0."
+        )
