@@ -7,6 +7,7 @@ from jaxvars._train.loop import BEST, CHECKPOINTS
 from jaxvars._train.schema import ConfigError
 from jaxvars.checkpoint import Manager
 from jaxvars.checkpoint._format import MANIFEST, read_manifest
+from jaxvars.checkpoint._sharing import retrying
 
 
 def find_checkpoint(path: Path, *, prefer_best: bool = False) -> Path:
@@ -22,7 +23,11 @@ def find_checkpoint(path: Path, *, prefer_best: bool = False) -> Path:
 
 def describe(path: Path) -> str:
     """The variables of the checkpoint at or in `path`, which is verified."""
-    manifest = read_manifest(path := find_checkpoint(path))
+    return retrying(lambda: _describe(find_checkpoint(path)))
+
+
+def _describe(path: Path) -> str:
+    manifest = read_manifest(path)
     manifest.verify()
     step = manifest.metadata.get("step")
     heading = f"{path}: format {manifest.version}{'' if step is None else f', step {step}'}, intact"

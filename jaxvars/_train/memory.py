@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import Any
 
 import jax
-import psutil  # type: ignore[import-untyped]
+import psutil
 
 from jaxvars._core.spec import Spec
 

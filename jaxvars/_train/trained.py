@@ -11,6 +11,7 @@ import numpy as np
 
 import jaxvars as jv
 from jaxvars._export import ASSETS, MANIFEST
+from jaxvars._export.swapping import locate
 from jaxvars._train import memory, notices, run_files, runs, user_code
 from jaxvars._train.config import Overrides
 from jaxvars._train.data import files, sources
@@ -53,8 +54,11 @@ def predict(run: PathLike, data: Any, overrides: Overrides = ()) -> dict[str, np
     The arguments are those of `evaluate`, but `run` may also be a run's export, and `data` needs no
     labels and may be one array.
     """
-    exported = jv.export.load(run) if Path(run, MANIFEST).exists() else None
-    record = _Record(Path(run) if exported is None else Path(run, ASSETS), overrides)
+    folder, stamp = locate(Path(run))
+    exported = None if stamp is None else jv.export.load(run)
+    record = _Record(folder if exported is None else folder / ASSETS, overrides)
+    if locate(Path(run)) != (folder, stamp):  # One export's weights, and another's preprocessing.
+        return predict(run, data, overrides)
     features = record.learnt.features.encode(record.read(data), record.config.data)
     notices.if_inputs_are_rounded(record.config, record.learnt, features)
     batches = Dataset(features, min(len(features), record.config.eval.batch_size)).once()

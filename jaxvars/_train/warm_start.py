@@ -10,8 +10,11 @@ from jaxvars._core.spec import is_bookkeeping
 from jaxvars._train.listing import find_checkpoint
 from jaxvars._train.progress import note
 from jaxvars._train.schema import Config, ConfigError
-from jaxvars.checkpoint._format import read_manifest
+from jaxvars.checkpoint._format import Manifest, read_manifest
 from jaxvars.checkpoint._matching import Skipped, misfit
+from jaxvars.checkpoint._migrations import is_dropped
+from jaxvars.checkpoint._restore import load_values
+from jaxvars.checkpoint._sharing import retrying
 
 
 def starting_values(config: Config, state: jv.State) -> dict[str, Any]:
@@ -28,12 +31,19 @@ def starting_values(config: Config, state: jv.State) -> dict[str, Any]:
                 )
     if config.init.checkpoint is None:
         return {}
-    path = find_checkpoint(Path(config.init.checkpoint), prefer_best=True)
-    saved = {n: e for n, e in read_manifest(path).entries.items() if not is_bookkeeping(e.spec)}
+    source = Path(config.init.checkpoint)
+
+    def read() -> tuple[Manifest, dict[str, Any]]:
+        manifest = read_manifest(find_checkpoint(source, prefer_best=True))
+        return manifest, load_values(manifest)
+
+    manifest, values = retrying(read)  # The run that it comes from may still be saving.
+    path = manifest.folder
+    saved = {n: e for n, e in manifest.entries.items() if not is_bookkeeping(e.spec)}
     misfits = {name: misfit(saved[name], spec) for name, spec in specs.items() if name in saved}
     skipped = Skipped(
         tuple(name for name in specs if name not in saved),
-        tuple(name for name in saved if name not in specs),
+        tuple(name for name in saved if name not in specs and not is_dropped(saved[name])),
         {name: why for name, why in misfits.items() if why},
     )
     if skipped and not config.init.partial:
@@ -42,5 +52,4 @@ def starting_values(config: Config, state: jv.State) -> dict[str, Any]:
         )
     if skipped:
         note(f"Starting from {path}, but for:\n{skipped}")
-    values = jv.checkpoint.load(path)
     return {name: values[name] for name, why in misfits.items() if not why}

@@ -33,10 +33,10 @@ from jaxvars.checkpoint._sharing import retrying
 
 def load(path: PathLike) -> dict[str, np.ndarray]:
     """Every saved variable by name, as `State.to_dict` gives it. It needs no model or strategy."""
-    return retrying(lambda: _load(read_manifest(path)))
+    return retrying(lambda: load_values(read_manifest(path)))
 
 
-def _load(manifest: Manifest) -> dict[str, np.ndarray]:
+def load_values(manifest: Manifest) -> dict[str, np.ndarray]:
     values = {}
     for name, stored in sorted(read_values(manifest, manifest.entries).items()):
         data = np.asarray(jax.random.key_data(stored)) if is_key(stored.dtype) else stored
