@@ -9,6 +9,9 @@ from jax import lax
 
 from jaxvars._core.convert import is_half, is_key, widened
 
+#: The name of the axis that a `MirroredStrategy` maps.
+REPLICA_AXIS = "replica"
+
 
 def first_replica(value: jax.Array, axis: str) -> jax.Array:
     """Replica 0's `value`, on every replica."""

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxvars._core import context
+from jaxvars._core.collectives import REPLICA_AXIS
 from jaxvars._core.frame import is_untraced
 from jaxvars._core.layout import put, sharding
 from jaxvars._core.store import atomic, current_frame
@@ -54,7 +55,7 @@ class MirroredStrategy(Strategy):
 
     @property
     def axis_name(self) -> str:
-        return "replica"
+        return REPLICA_AXIS
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[Self]:

@@ -5,14 +5,12 @@ from typing import TypeVar
 
 import jax
 
+from jaxvars._core.collectives import REPLICA_AXIS
 from jaxvars._core.convert import is_traced
 from jaxvars._core.store import current_frame
 from jaxvars._core.trees import Skeleton, partition
 
 T = TypeVar("T")
-
-#: `MirroredStrategy.axis_name`.
-REPLICA_AXIS = "replica"
 
 
 def with_replica_axis(name: str, fn: Callable[[], T]) -> T:
