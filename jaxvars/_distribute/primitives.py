@@ -9,7 +9,7 @@ import re
 import jax
 import jax.numpy as jnp
 from jax.extend import core
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 from jaxvars._core.scatters import may_repeat
 from jaxvars._core.walk import aval, bind
@@ -66,9 +66,9 @@ _PARAMETERS_BY_GROUP: list[tuple[frozenset[str] | set[str], str]] = [
                     "exponent_bits mantissa_bits input_dtype"),
     (REDUCTIONS,    "axes out_sharding"),
     (SCATTERS,      "dimension_numbers mode indices_are_sorted unique_indices update_jaxpr "
-                    "update_consts"),
+                    "update_consts out_sharding"),
     ({"gather"},    "dimension_numbers mode indices_are_sorted unique_indices slice_sizes "
-                    "fill_value"),
+                    "fill_value out_sharding"),
     ({"broadcast_in_dim"}, "shape broadcast_dimensions sharding"),
 ]
 # fmt: on
@@ -117,7 +117,7 @@ def hidden_use_of_axis(eqn: core.JaxprEqn, axis: str) -> str | None:
     whole = PartitionSpec()
     mapped = jax.shard_map(
         lambda *operands: bind(eqn, *operands),
-        mesh=AbstractMesh((2,), (axis,)),
+        mesh=AbstractMesh((2,), (axis,), (AxisType.Auto,)),
         in_specs=whole,
         out_specs=whole,
         check_vma=False,
