@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxvars._core.convert import to_jax
+from jaxvars._core.convert import check_batch_fits
 from jaxvars._core.keys import STREAM, branch_stream, split_stream
 from jaxvars._core.loops import first_row, like_reads
 from jaxvars._core.staging import Staged, Values, stage
@@ -28,6 +28,7 @@ def cond(pred: Any, true_fun: Callable[..., T], false_fun: Callable[..., T], *op
     def run() -> T:
         frame, predicate = current_frame(), values_of(pred)
         branches = []
+        check_batch_fits(operands)
         for fn in (true_fun, false_fun):
             branches.append(stage(frame, functools.partial(fn, *map(_traceable, operands))))
             branches[-1].create()
@@ -50,7 +51,7 @@ def cond(pred: Any, true_fun: Callable[..., T], false_fun: Callable[..., T], *op
 
 def _traceable(operand: Any) -> Any:
     def convert(leaf: Any) -> Any:
-        return to_jax(leaf) if is_data(leaf) else leaf
+        return jnp.asarray(leaf) if is_data(leaf) else leaf
 
     return jax.tree.map(convert, operand, is_leaf=is_handle)
 
@@ -111,12 +112,12 @@ def vmap(
 
     def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
         frame = current_frame()
-        leaves, treedef = jax.tree.flatten((args, kwargs), is_leaf=is_handle)
+        leaves, treedef = jax.tree.flatten(check_batch_fits((args, kwargs)), is_leaf=is_handle)
         axes = _axes_of_leaves(
             (tuple(in_axes) if isinstance(in_axes, list) else in_axes, 0), args, kwargs
         )
         mapped = {
-            position: jnp.moveaxis(to_jax(leaf), axis, 0)
+            position: jnp.moveaxis(jnp.asarray(leaf), axis, 0)
             for position, (leaf, axis) in enumerate(zip(leaves, axes, strict=True))
             if axis is not None
         }

@@ -1,10 +1,14 @@
 """Turning what users pass into arrays of a variable's dtype, without silent truncation."""
 
+import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jaxvars._core.errors import library_depth
+from jaxvars._core.trees import is_handle
 
 _KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
@@ -44,19 +48,35 @@ def as_floats(value: Any) -> jax.Array:
     return jnp.asarray(array.astype(canonical_dtype(wide(array.dtype))))
 
 
-def check_fits(value: Any) -> Any:
-    """`value`, unless it holds NumPy integers that JAX would wrap round by keeping 32 bits."""
+def check_fits(value: Any, *, used: bool = True) -> Any:
+    """`value`, unless it holds NumPy integers that JAX would wrap round by keeping 32 bits.
+
+    If the program may never have `used` them, they get a warning in place of the error.
+    """
     if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "iu":
         return value
     dtype = canonical_dtype(value.dtype)
-    for end in (value.min(), value.max()) if dtype != value.dtype and value.size else ():
-        if not np.iinfo(dtype).min <= end <= np.iinfo(dtype).max:
-            raise OverflowError(
-                f"JAX would take this {value.dtype} data as {dtype}, and {end} does not fit in "
-                "one. Renumber the values, convert them with `.astype(...)`, or turn on 64-bit "
-                "dtypes with `jax.config.update('jax_enable_x64', True)`."
-            )
+    for end in (value.max(), value.min()) if dtype != value.dtype and value.size else ():
+        if np.iinfo(dtype).min <= end <= np.iinfo(dtype).max:
+            continue
+        message = (
+            f"JAX takes this {value.dtype} data as {dtype}, and {end} does not fit in one. "
+            "Renumber the values, convert them with `.astype(...)`, leave them out, or turn on "
+            "64-bit dtypes with `jax.config.update('jax_enable_x64', True)`."
+        )
+        if used:
+            raise OverflowError(message)
+        warnings.warn(message, RuntimeWarning, stacklevel=library_depth())
+        break
     return value
+
+
+def check_batch_fits(batch: Any) -> Any:
+    """`check_fits` for a pytree. Of several arrays, one may be a column of ids that goes unused."""
+    leaves = jax.tree.leaves(batch, is_leaf=is_handle)
+    for leaf in leaves:
+        check_fits(leaf, used=len(leaves) == 1)
+    return batch
 
 
 def to_jax(value: Any) -> jax.Array:

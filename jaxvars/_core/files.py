@@ -5,6 +5,7 @@ import errno
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -44,10 +45,11 @@ def replacing(
 
     A reader finds the old file or the new. The draft lies beside `path`, or in the folder `drafts`,
     which must be on the same file system. Any error but `NotSynced` means that the old file stays.
-    If `path` is a link, its target is replaced, or without `through_link` the link itself.
+    If `path` is a link, its target is replaced, or without `through_link` the link itself. What
+    cannot be replaced, such as `/dev/stdout` or a file in a read-only folder, is written in place.
     """
-    if path.exists() and not path.is_file():
-        yield path  # A pipe or a device, such as /dev/stdout, can be written but not replaced.
+    if path.exists() and not _is_replaceable(path, through_link):
+        yield path
         return
     path = path.resolve() if through_link else path
     draft = (drafts or path.parent) / f".draft-{secrets.token_hex(6)}{path.suffix}"
@@ -64,7 +66,24 @@ def replacing(
         if isinstance(error, OSError) and error.errno and error.filename in (None, str(draft)):
             error.filename = str(path)  # The user has never heard of the draft.
         raise
+    _clear_old_drafts(draft.parent)
     sync_replacement(path)
+
+
+def _is_replaceable(path: Path, through_link: bool) -> bool:
+    """If not, an existing `path` is written in place, or is refused as any program would be."""
+    by_descriptor = path.absolute().as_posix().startswith(("/dev/std", "/dev/fd/", "/proc/"))
+    if by_descriptor or not path.is_file():  # A pipe or a device has no folder to rename in.
+        return False
+    return not through_link or all(os.access(x, os.W_OK) for x in (path, path.resolve().parent))
+
+
+def _clear_old_drafts(folder: Path) -> None:
+    """Remove what killed writers left. No running one takes an hour over a single file."""
+    for draft in folder.glob(f".draft-{'[0-9a-f]' * 12}*"):
+        with contextlib.suppress(OSError):
+            if time.time() - draft.stat().st_mtime > 3600:
+                draft.unlink()
 
 
 def sync_replacement(path: Path) -> None:

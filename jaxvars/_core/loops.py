@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxvars._core.collectives import varying
-from jaxvars._core.convert import to_jax
+from jaxvars._core.convert import check_batch_fits
 from jaxvars._core.frame import Frame
 from jaxvars._core.packing import Block, Buffers, plan_blocks
 from jaxvars._core.staging import Staged, Values, stage
@@ -35,7 +35,7 @@ def scan(
     """
 
     def run() -> tuple[Carry, Any]:
-        rows = jax.tree.map(to_jax, xs)
+        rows = jax.tree.map(jnp.asarray, check_batch_fits(xs))
         first = jax.tree.map(functools.partial(first_row, index=-1 if reverse else 0), rows)
         staged, start = _stage_loop(f, lambda out: out[0], init, first)
         loop = _LoopState(staged)
@@ -89,7 +89,7 @@ def _stage_loop(
 ) -> tuple[Staged, Any]:
     """Stage a loop's body and create its variables. Also returns the carry to start from."""
     frame = current_frame()
-    start = like_reads(jax.tree.map(to_jax, init))
+    start = like_reads(jax.tree.map(jnp.asarray, check_batch_fits(init)))
     staged = stage(frame, body, (start, *rest))
     staged.create(start, *rest)
     # A body that looked for variables before it made them, as a metric's reset before its first

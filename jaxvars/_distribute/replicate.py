@@ -49,8 +49,8 @@ def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
 
     jax.eval_shape(lambda: _shard_map(mesh, probe, operands))
     (staged,) = found
-    for position in staged.main.positions:
-        check_fits(operands[position])
+    # Only these go in, so that an enclosing function can tell which of its own arguments are used.
+    used = {position: check_fits(operands[position]) for position in staged.main.positions}
     split = [isinstance(operand, PerReplica) for operand in operands]
     agreement = check_replicas_agree(staged, axis, split, const_differs=lambda const: False)
     staged.create_from(_initial_values(staged, mesh, operands))
@@ -93,7 +93,7 @@ def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
         shared = {name: agreement.settled(name, writes[name]) for name in kept if name not in own}
         return (outputs[:count], own), shared
 
-    (outputs, own), shared = _shard_map(mesh, step, (staged.main.consts, values, operands))
+    (outputs, own), shared = _shard_map(mesh, step, (staged.main.consts, values, used))
     own = {name: _from_parts(x, blocks[name]) if name in blocks else x for name, x in own.items()}
     staged.commit({name: own[name] if name in own else shared[name] for name in kept})
     return staged.skeleton.fill([PerReplica(output) for output in outputs])

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxvars._core import context
 from jaxvars._core.collectives import COMBINERS
-from jaxvars._core.convert import check_fits, is_half, to_jax, widened
+from jaxvars._core.convert import check_batch_fits, is_half, to_jax, widened
 from jaxvars._core.loops import scan
 from jaxvars._core.modes import Aggregation, ReduceOp, Synchronization
 from jaxvars._core.scopes import variable_creator_scope
@@ -194,7 +194,7 @@ class Strategy:
         With `local`, `batch` holds only the rows of this process's replicas. That must be done
         outside `jit`, and every process must pass as many rows for each replica.
         """
-        batch = jax.tree.map(check_fits, batches.as_arrays(batch))
+        batch = check_batch_fits(batches.as_arrays(batch))
         rows = batches.count_rows(batch)
         replicas = len(self.local_replica_ids) if local else self.num_replicas_in_sync
         if rows % replicas:
@@ -214,7 +214,7 @@ class Strategy:
             )
 
         def stack(*parts: Any) -> Any:
-            arrays = [to_jax(part) for part in parts]
+            arrays = [jnp.asarray(part) for part in parts]
             shapes = [array.shape for array in arrays]
             if len(set(shapes)) > 1:
                 raise ValueError(
@@ -223,7 +223,7 @@ class Strategy:
                 )
             return self._scatter(jnp.stack(arrays))
 
-        return jax.tree.map(stack, *values, is_leaf=_is_list_of_numbers)
+        return jax.tree.map(stack, *map(check_batch_fits, values), is_leaf=_is_list_of_numbers)
 
     def pad_batch(self, batch: Any, size: int | None = None) -> tuple[Any, Any]:
         """Pad a batch to `size` rows, by default the next multiple of the number of replicas.

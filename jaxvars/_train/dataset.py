@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxvars._core.convert import check_batch_fits
 from jaxvars._distribute.batches import count_rows
 from jaxvars._distribute.strategy import Strategy, get_strategy
 
@@ -40,7 +41,7 @@ class Dataset:
         for array in jax.tree.leaves(self._arrays):
             if array.dtype.kind in "OSUM":
                 raise TypeError(f"A Dataset holds numbers, not {array.dtype}. Encode them first.")
-            _check_integers_fit(array)
+        check_batch_fits(self._arrays)
         self._batch_size, self._seed, self._shuffle = int(batch_size), seed, shuffle
         self._epoch = (-1, np.arange(0))
 
@@ -108,17 +109,3 @@ class Dataset:
         chosen = np.moveaxis(numbers[..., places.reshape(shape)[own]], -2, 0)
         rows = jax.tree.map(lambda array: np.take(array, chosen, axis=0), self._arrays)
         return jax.tree.map(strategy._scatter, (rows, (mask & (places < real)).reshape(shape)[own]))
-
-
-def _check_integers_fit(array: np.ndarray) -> None:
-    """Refuse 64-bit integers that would wrap around on their way to a device."""
-    if array.dtype.kind not in "iu" or not array.size:
-        return
-    if (narrow := np.iinfo(jax.dtypes.canonicalize_dtype(array.dtype))).dtype == array.dtype:
-        return
-    for value in (int(array.min()), int(array.max())):
-        if not narrow.min <= value <= narrow.max:
-            raise OverflowError(
-                f"A Dataset's array holds {value}, which does not fit the {narrow.dtype} that a "
-                "step is given. Number IDs from 0, scale quantities, or turn on jax_enable_x64."
-            )

@@ -4,8 +4,10 @@ A failed allocation is no clean error on CPU. The system may kill the process, o
 fail while the others wait for it until XLA aborts them.
 """
 
+import contextlib
 import heapq
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,13 +18,34 @@ from jaxvars._core.spec import Spec
 #: The address space that XLA's threads reserve for each CPU device. Little of it is ever used.
 _PER_CPU_DEVICE = 24 * 2**20
 
+_MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+#: By controller, the file with a control group's memory limit: in cgroup v2, and in v1.
+_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
+
 
 def free() -> int:
     """The bytes that this process can still allocate."""
     memory = psutil.virtual_memory()
     if not psutil.LINUX:  # Other systems make more swap space when they need it.
         return memory.total
-    return min([memory.available + psutil.swap_memory().free, *_room_under_caps()])
+    used = psutil.Process().memory_info().rss
+    resident = min([memory.available, *(max(0, limit - used) for limit in _group_limits())])
+    return min([resident + psutil.swap_memory().free, *_room_under_caps()])
+
+
+def _group_limits() -> Iterator[int]:
+    """The memory limit of each control group that this process is in, such as a container's."""
+    with contextlib.suppress(OSError):
+        for line in _MEMBERSHIP.read_text().splitlines():
+            _, controller, name = line.split(":", 2)
+            if controller not in _LIMIT_FILES:
+                continue
+            group = Path(name.lstrip("/"))
+            for ancestor in (group, *group.parents):
+                with contextlib.suppress(OSError, ValueError):  # No limit reads "max".
+                    yield int(
+                        (_GROUPS / controller / ancestor / _LIMIT_FILES[controller]).read_text()
+                    )
 
 
 def _room_under_caps() -> list[int]:

@@ -31,7 +31,10 @@ def read_config(folder: Path, overrides: configs.Overrides = ()) -> Config:
     advice = f"{_RESTORE} If you edited it on purpose, delete its first line."
     # A file without a seal must at least reach its last section, or keys would take defaults.
     if not seals.check(seals.YAML_SEAL, path, data, advice) and b"\ncluster:" not in data:
-        raise DamagedFile(f"{path} is damaged: it was cut short. {_RESTORE}")
+        raise DamagedFile(
+            f"{path} is damaged: it was cut short. {_RESTORE} If you removed its last section on "
+            "purpose, end the file with the line `cluster: {}`."
+        )
     return configs.load(path, overrides)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxvars import _export, checkpoint
+from jaxvars._core.files import write_whole
 from jaxvars._train import run_files
 from jaxvars._train.data.preparing import Preprocessing
 from jaxvars._train.journal import CURVE, EVENTS, PICTURE
@@ -66,8 +67,7 @@ def opened(
             if _has_checkpoints(folder) and _resumes(folder, config, preprocessing):
                 notice = f"Resuming the run in {folder}"
                 if _saved_step(folder) < config.steps:
-                    # Training on changes the model, which the old result would then misdescribe.
-                    (folder / RESULT).unlink(missing_ok=True)
+                    stack.enter_context(_result_withdrawn(folder))
             else:
                 notice = _make_way(folder)
                 run_files.write_preprocessing(folder, preprocessing)
@@ -88,6 +88,29 @@ def opened(
         if "refusal" in outcome:
             raise ConfigError(outcome["refusal"])
         yield Path(outcome["folder"]), outcome["notice"]
+
+
+@contextlib.contextmanager
+def _result_withdrawn(folder: Path) -> Iterator[None]:
+    """Remove the result, which training on makes untrue. If nothing is saved, put it back."""
+
+    def models() -> dict[Path, bytes]:
+        manifests = [
+            *folder.glob(f"{CHECKPOINTS}/*/{MANIFEST}"),
+            *folder.glob(f"{BEST}/{MANIFEST}"),
+        ]
+        return {path: path.read_bytes() for path in manifests}
+
+    kept = {path: path.read_bytes() for path in (folder / CONFIG, folder / RESULT) if path.exists()}
+    before = models()
+    (folder / RESULT).unlink(missing_ok=True)
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(OSError):  # The first error is the one to report.
+            for path, data in kept.items() if models() == before else ():
+                write_whole(path, data)
+        raise
 
 
 def _check_all_agree(team: Team, config: Config, preprocessing: Preprocessing) -> None:

@@ -12,7 +12,7 @@ from jaxvars._train.progress import note
 from jaxvars._train.schema import Config, ConfigError
 from jaxvars.checkpoint._format import Manifest, read_manifest
 from jaxvars.checkpoint._matching import Skipped, misfit
-from jaxvars.checkpoint._migrations import is_dropped
+from jaxvars.checkpoint._migrations import is_dropped, warn_of_dropped
 from jaxvars.checkpoint._restore import load_values
 from jaxvars.checkpoint._sharing import retrying
 
@@ -41,9 +41,11 @@ def starting_values(config: Config, state: jv.State) -> dict[str, Any]:
     path = manifest.folder
     saved = {n: e for n, e in manifest.entries.items() if not is_bookkeeping(e.spec)}
     misfits = {name: misfit(saved[name], spec) for name, spec in specs.items() if name in saved}
+    dropped = [name for name in saved if name not in specs and is_dropped(saved[name])]
+    warn_of_dropped(path, dropped)
     skipped = Skipped(
         tuple(name for name in specs if name not in saved),
-        tuple(name for name in saved if name not in specs and not is_dropped(saved[name])),
+        tuple(name for name in saved if name not in specs and name not in dropped),
         {name: why for name, why in misfits.items() if why},
     )
     if skipped and not config.init.partial:

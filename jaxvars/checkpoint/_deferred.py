@@ -19,7 +19,7 @@ from jaxvars.checkpoint._matching import (
     misfit,
     settle,
 )
-from jaxvars.checkpoint._migrations import is_dropped, start_for, upgraded
+from jaxvars.checkpoint._migrations import is_dropped, start_for, upgraded, warn_of_dropped
 from jaxvars.checkpoint._reading import read_values, renamed
 from jaxvars.checkpoint._sharing import retrying
 
@@ -83,6 +83,7 @@ class Deferred:
                 f"{self._path} does not match what has been declared since:\n{skipped}\nSlots are "
                 "declared by the first update."
             )
+        warn_of_dropped(self._path, self.pending)
 
     def _lacks(self, name: str, collections: Iterable[str] | None) -> bool:
         return name not in self._saved and not start_for(name, collections, self._entries)

@@ -3,12 +3,15 @@
 Each rule needs both the saved variable and its declaration, so all apply while restoring.
 """
 
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 
 from jaxvars._core.convert import is_half
+from jaxvars._core.errors import library_depth
 from jaxvars._core.spec import WEIGHED_BY_ROWS, Spec
 from jaxvars.checkpoint._format import Entry
 
@@ -18,9 +21,11 @@ def dtype_for(entry: Entry, target: Spec) -> Any:
 
     Optax's slots had the dtype of their weight, and NNX variables the one that their hooks gave.
     """
-    affected = any(x == "optimizer" or x.startswith("flax/") for x in entry.spec.collections)
-    widens = entry.version == 1 and affected and is_half(entry.spec.dtype)
-    return target.dtype if widens and target.dtype == jnp.float32 else entry.spec.dtype
+    saved = entry.spec
+    floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in (saved, target))
+    is_hooked = any(kind.startswith("flax/") for kind in saved.collections)
+    widens = saved.belongs_to("optimizer") and is_half(saved.dtype) and target.dtype == jnp.float32
+    return target.dtype if entry.version == 1 and floats and (is_hooked or widens) else saved.dtype
 
 
 def is_changed(entry: Entry, target: Spec) -> bool:
@@ -43,6 +48,16 @@ def is_dropped(entry: Entry) -> bool:
     """Whether a saved variable may be a value that a Flax module sowed, and so not state."""
     kinds = {kind for kind in entry.spec.collections if kind.startswith("flax/")}
     return entry.version == 1 and bool(kinds - {"flax/params", "flax/batch_stats"})
+
+
+def warn_of_dropped(path: Path, names: Sequence[str]) -> None:
+    if names:
+        warnings.warn(
+            f"{path} has the Flax values {list(names)}, which the model does not declare, so they "
+            "were left out. That is right for sown values, which format version 1 saved too. If "
+            "they are state, the model is not the one that was saved.",
+            stacklevel=library_depth(),
+        )
 
 
 def start_for(

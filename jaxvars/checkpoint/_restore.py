@@ -1,6 +1,5 @@
 """Restoring into a state or a store, and loading into NumPy."""
 
-import warnings
 import zlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, overload
@@ -10,7 +9,6 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxvars._core.convert import is_key, is_traced
-from jaxvars._core.errors import library_depth
 from jaxvars._core.layout import place, place_like, sharding_of
 from jaxvars._core.packing import Block
 from jaxvars._core.state import State, moved, plain_value
@@ -25,7 +23,13 @@ from jaxvars.checkpoint._matching import (
     misfit,
     settle,
 )
-from jaxvars.checkpoint._migrations import is_changed, is_dropped, start_for, upgraded
+from jaxvars.checkpoint._migrations import (
+    is_changed,
+    is_dropped,
+    start_for,
+    upgraded,
+    warn_of_dropped,
+)
 from jaxvars.checkpoint._processes import Team
 from jaxvars.checkpoint._reading import read_values, renamed
 from jaxvars.checkpoint._sharing import retrying
@@ -142,12 +146,7 @@ def _read(
             placed[name] = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where)
     values = read_values(manifest, {**matched, **later}, placed)
     settle(skipped, partial, manifest.folder)  # Only now is this sure to be the last attempt.
-    if dropped:
-        warnings.warn(
-            f"{manifest.folder} has the Flax values {dropped}, which the model does not keep as "
-            "variables, so they were left out. Format version 1 saved sown values too.",
-            stacklevel=library_depth(),
-        )
+    warn_of_dropped(manifest.folder, dropped)
     on_host = [value for value in values.values() if isinstance(value, np.ndarray)]
 
     arrays = {}

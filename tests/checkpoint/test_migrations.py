@@ -44,7 +44,8 @@ def test_values_that_wait_in_a_store_keep_their_version_when_saved_again(store, 
         jv.checkpoint.save(tmp_path, between)
     deferred = jv.checkpoint.restore(tmp_path, store)
     jv.function(program(mirrored(2)))(BATCHES[3])
-    deferred.assert_consumed()
+    with pytest.warns(UserWarning, match="'model/sum'.*left out"):
+        deferred.assert_consumed()
     assert_continued(store.state, 1 + 4.5j)
 
 
@@ -66,3 +67,12 @@ def test_the_second_version_gets_none_of_these_allowances(tmp_path):
     jv.checkpoint.save(tmp_path, state(jnp.bfloat16, ("cache", "flax/cache")))
     with pytest.raises(ValueError, match=r"(?s)missing.*'ema/z'.*only.*'cache'.*misshapen: 'slot'"):
         jv.checkpoint.restore(tmp_path, state(jnp.float32, ("ema/z", "moving_average")))
+
+
+def test_a_flax_variable_of_the_first_version_may_also_be_narrower_now():
+    """Its hook widened it, and the hook's result was saved."""
+    t = jv.transform(lambda: jv.variable(jnp.bfloat16(0), name="model/gain"))
+    skipped = []
+    with pytest.warns(UserWarning, match="left out"):
+        state = jv.checkpoint.restore(FIRST, t.init(KEY), partial=skipped.append)
+    assert (state["model/gain"].dtype, state["model/gain"]) == (jnp.bfloat16, 1)

@@ -7,6 +7,7 @@ import sys
 import zipfile
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -179,3 +180,21 @@ def test_the_work_on_a_wide_table_grows_with_its_columns(tmp_path, monkeypatch):
         assert x.tolist() == [[-1] * width, [1] * width]
         counts.append(len(comparisons))
     assert 0 < counts[1] <= 16 * counts[0]
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="needs control groups")
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [("0::/job/task", "job/memory.max"), ("4:memory:/job", "memory/job/memory.limit_in_bytes")],
+)
+def test_the_limit_of_a_container_or_a_slurm_job_counts(tmp_path, monkeypatch, line, file):
+    (tmp_path / "cgroup").write_text(f"1:cpu:/\n{line}\n")
+    (tmp_path / file).parent.mkdir(parents=True)
+    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+    needed = psutil.swap_memory().total + 2**20
+    (tmp_path / file).write_text("1000\n")
+    with pytest.raises(MemoryError, match="A model would need"):
+        memory.require(needed, "A model", "")
+    (tmp_path / file).write_text("max\n")
+    assert memory.free() > 2**20

@@ -169,7 +169,7 @@ def test_regression_metrics_hold_for_huge_labels_and_rows_far_from_the_mean(tmp_
 
 
 def test_a_dataset_refuses_integers_that_would_wrap_around():
-    with pytest.raises(OverflowError, match="4294967303, which does not fit the int32"):
+    with pytest.raises(OverflowError, match="as int32, and 4294967303 does not fit"):
         jv.train.Dataset(np.array([1, 2**32 + 7]), 2)
     ((rows, _),) = jv.train.Dataset(np.array([-(2**31), 2**31 - 1]), 2).once()
     assert rows.tolist() == [-(2**31), 2**31 - 1]

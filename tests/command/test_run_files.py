@@ -6,12 +6,14 @@ import os
 import pathlib
 import shutil
 import stat
+import tempfile
 
 import filelock
 import numpy as np
 import pytest
 
 import jaxvars as jv
+from jaxvars._core.files import write_whole
 from jaxvars._train import run_files, runs, seals
 from jaxvars._train.cli import main
 from jaxvars._train.seals import DamagedFile
@@ -186,14 +188,35 @@ def test_after_a_crash_the_result_and_evaluate_describe_one_model(tmp_path):
     assert jv.train.evaluate(tmp_path) == pytest.approx(result["metrics"])
 
 
-def test_a_run_that_trains_on_withdraws_its_old_result(run, monkeypatch):
+def test_a_result_is_withdrawn_only_once_the_model_has_changed(run, monkeypatch):
     def crash(*args, **kwargs):
         raise MemoryError
 
-    monkeypatch.setattr(runs, "fit", crash)
-    (run / "result.json").write_text('{"step": 4}')
-    assert (resume(run, "steps=4"), (run / "result.json").exists()) == (1, True)
-    assert (resume(run), (run / "result.json").exists()) == (1, False)
+    files = [run / "result.json", run / "config.resolved.yaml"]
+    files[0].write_text('{"step": 4}')
+    before = [file.read_text() for file in files]
+    with monkeypatch.context() as patch:
+        patch.setattr(runs, "fit", crash)
+        assert (resume(run, "steps=20"), [file.read_text() for file in files]) == (1, before)
+    monkeypatch.setattr(run_files, "write_result", crash)
+    assert (resume(run), files[0].exists()) == (1, False)
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="needs /dev/fd")
+def test_predictions_reach_a_file_that_is_given_by_its_descriptor(run, tmp_path):
+    with tempfile.TemporaryFile(dir=tmp_path) as file:
+        out = f"/dev/fd/{file.fileno()}"
+        assert main(["predict", str(run), str(run / "rows.npz"), "--out", out]) == 0
+        assert file.read().startswith(b"row,prediction")
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def test_a_write_clears_the_drafts_of_killed_ones_but_not_of_running_ones(tmp_path):
+    killed, running = tmp_path / ".draft-0123456789ab.csv", tmp_path / ".draft-ba9876543210.csv"
+    killed.touch(), running.touch()
+    os.utime(killed, (0, 0))
+    write_whole(tmp_path / "out.csv", "new")
+    assert sorted(tmp_path.iterdir()) == [running, tmp_path / "out.csv"]
 
 
 def test_a_reader_never_mixes_a_run_with_the_one_that_replaces_it(run, monkeypatch):
