@@ -5,7 +5,8 @@ A *high-level* primitive, such as `custom_root` on JAX 0.12, holds none, and is 
 primitives only when it is compiled.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -42,6 +43,26 @@ def all_equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
         yield eqn
         for body in bodies(eqn):
             yield from all_equations(body)
+
+
+def may_repeat(eqn: core.JaxprEqn) -> bool:
+    """Whether a gather or a scatter may address one element more than once."""
+    numbers, indices = eqn.params["dimension_numbers"], aval(eqn.invars[1])
+    batches = [aval(eqn.invars[0]).shape[axis] for axis in numbers.operand_batching_dims]
+    return not eqn.params["unique_indices"] and math.prod(indices.shape[:-1]) > math.prod(batches)
+
+
+def scan_carry(eqn: core.JaxprEqn) -> range:
+    """The positions of a scan's carry among its operands. Its results start with the carry."""
+    body = eqn.params["jaxpr"].jaxpr
+
+    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        ranks = ([getattr(atom.aval, "ndim", 0) for atom in atoms] for atoms in (outer, inner))
+        return sum(a == b for a, b in zip(*ranks, strict=True))
+
+    # JAX versions name these counts differently, but only scanned operands gain an axis.
+    end = unstacked(eqn.invars, body.invars)
+    return range(end - unstacked(eqn.outvars, body.outvars), end)
 
 
 def bind(eqn: core.JaxprEqn, *operands: Any, **changes: Any) -> Any:

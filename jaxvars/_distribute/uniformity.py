@@ -130,15 +130,8 @@ def _cond(eqn: core.JaxprEqn, inputs: Marks, axis: str) -> Marks:
 
 
 def _scan(eqn: core.JaxprEqn, inputs: Marks, axis: str) -> Marks:
-    body = eqn.params["jaxpr"].jaxpr
-
-    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
-
-    # JAX versions name these counts differently, but only scanned operands gain an axis.
-    carried = unstacked(eqn.outvars, body.outvars)
-    end = unstacked(eqn.invars, body.invars)
-    carry = slice(end - carried, end)
+    body, positions = eqn.params["jaxpr"].jaxpr, walk.scan_carry(eqn)
+    carry, carried = slice(positions.start, positions.stop), len(positions)
     inputs = list(inputs)
     while True:
         outputs = spreads(body, inputs, axis)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from jax.extend import core
 
-from jaxvars._core import context
+from jaxvars._core import context, walk
 from jaxvars._core.convert import is_key, is_traced
 from jaxvars._core.staging import stage
 from jaxvars._core.store import current_frame
@@ -94,7 +94,7 @@ def _forwarded(eqn: Any) -> Sequence[Sequence[int | None]]:
         return list(zip(*branches, strict=True))
     if name == "while":
         returned = _inputs_returned(eqn.params["body_jaxpr"], offset=eqn.params["cond_nconsts"])
-        return list(enumerate(returned, len(eqn.invars) - len(eqn.outvars)))
+        return _carried(returned, range(len(eqn.invars) - len(eqn.outvars), len(eqn.invars)))
     if name == "scan":
         return _forwarded_by_scan(eqn)
     return []
@@ -111,23 +111,20 @@ def _forwarded_by_remat3(eqn: Any) -> list[int | None]:
 
 
 def _forwarded_by_scan(eqn: Any) -> list[list[int | None]]:
-    # The parameters that count the carries differ between JAX's versions. The ranks tell as well:
-    # the operands are constants, carries and stacks, and the results are carries and stacks.
-    body = _opened(eqn.params["jaxpr"])
-    first_stack = _count_unstacked(eqn.invars, body.invars)
-    carries = _count_unstacked(eqn.outvars, body.outvars)
-    options: list[list[int | None]] = []
-    for result, position in enumerate(_inputs_returned(body)):
-        if result < carries:
-            options.append([first_stack - carries + result, position])
-        else:
-            options.append([position if position is not None and position >= first_stack else None])
-    return options
+    carry, returned = walk.scan_carry(eqn), _inputs_returned(eqn.params["jaxpr"])
+    stacked = [None if x is None or x < carry.stop else x for x in returned[len(carry) :]]
+    return [*_carried(returned[: len(carry)], carry), *([position] for position in stacked)]
 
 
-def _count_unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-    ranks = ([getattr(atom.aval, "ndim", 0) for atom in atoms] for atoms in (outer, inner))
-    return sum(a == b for a, b in zip(*ranks, strict=True))
+def _carried(returned: Sequence[int | None], carry: range) -> list[list[int | None]]:
+    """A loop's result is its start or what the body returns, if that is itself or a constant.
+
+    Another part of the carry may start as the same array, and then change.
+    """
+    return [
+        [own, x if x is not None and (x == own or x < carry.start) else None]
+        for own, x in zip(carry, returned, strict=True)
+    ]
 
 
 def _inputs_returned(jaxpr: Any, offset: int = 0) -> list[int | None]:

@@ -23,7 +23,8 @@ def with_replica_axis(name: str, fn: Callable[[], T]) -> T:
         try:
             return fn()
         except NameError:  # JAX's error for an unbound axis. Any other is raised again below.
-            if axis is not None:
+            # Under an axis of another name there are replicas, which would go unsynchronised.
+            if axis is not None or jax.sharding.get_abstract_mesh().manual_axes:
                 raise
         # Only as a second try, because no jaxvars variable can be used under a raw `vmap`.
         return _mapped_once(fn)

@@ -11,13 +11,15 @@ from typing import Any
 
 from flax import linen
 
-from jaxvars._flax.model import not_one_array
+from jaxvars._flax.model import PARAMS, not_one_array
 
 #: A collection, then the path within it.
 Path = tuple[str, ...]
 
 #: Ends the key of a mark. It is also the name of a collection that no module has.
 MARK = ":sown"
+#: Comes before `MARK` in the mark of a value that the module looks up, and which so is state.
+_READ = ":read"
 
 
 def with_marks(model: str, call: Callable[..., Any], method: Any) -> Any:
@@ -40,8 +42,9 @@ def with_marks(model: str, call: Callable[..., Any], method: Any) -> Any:
 
 
 def marked(paths: Iterable[Path]) -> set[Path]:
-    """The paths that have a mark among `paths`."""
-    return {(*path[:-1], path[-1].removesuffix(MARK)) for path in paths if is_mark(path)}
+    """The paths that `paths` mark as sown, and not as looked up."""
+    found = {(*path[:-1], path[-1].removesuffix(MARK)) for path in paths if is_mark(path)}
+    return {path for path in found if (*path[:-1], path[-1] + _READ) not in found}
 
 
 def is_mark(path: Path) -> bool:
@@ -54,7 +57,7 @@ def is_within(path: Path, others: set[Path]) -> bool:
 
 
 def _watch(model: str, module: linen.Module) -> None:
-    """Replace three methods on one of the copies of a module that `init` and `apply` make."""
+    """Replace four methods on one of the copies of a module that `init` and `apply` make."""
     if module.scope is None:
         return
     declared: set[tuple[str, str]] = set()
@@ -62,7 +65,7 @@ def _watch(model: str, module: linen.Module) -> None:
     def variable(col: str, name: str, *args: Any, **kwargs: Any) -> Any:
         made = linen.Module.variable(module, col, name, *args, **kwargs)
         declared.add((col, name))
-        if isinstance(module.get_variable(col, name), tuple):
+        if isinstance(linen.Module.get_variable(module, col, name), tuple):
             raise not_one_array("/".join((model, *module.path, name)))
         return made
 
@@ -74,6 +77,11 @@ def _watch(model: str, module: linen.Module) -> None:
             module.put_variable(col, name + MARK, ())
         return stored
 
+    def get_variable(col: str, name: str, default: Any = None) -> Any:
+        if col != PARAMS and module.is_mutable_collection(col):
+            module.put_variable(col, name + _READ + MARK, ())
+        return linen.Module.get_variable(module, col, name, default)
+
     def perturb(name: str, value: Any, collection: str = "perturbations") -> Any:
         is_new = not module.has_variable(collection, name)
         value = linen.Module.perturb(module, name, value, collection)
@@ -81,7 +89,7 @@ def _watch(model: str, module: linen.Module) -> None:
             module.put_variable(collection, name + MARK, ())
         return value
 
-    for replacement in (variable, sow, perturb):
+    for replacement in (variable, sow, get_variable, perturb):
         name = replacement.__name__
         # A module may have a method or a field of its own with one of these names.
         if name not in vars(module) and getattr(type(module), name) is getattr(linen.Module, name):

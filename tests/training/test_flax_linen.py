@@ -295,3 +295,23 @@ def test_state_that_init_does_not_make_is_reported():
 
     with pytest.warns(UserWarning, match=r"made \['model/late'\]"):
         jv.from_flax(Compact(body))()
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_a_sown_value_that_the_module_reads_back_is_state(given):
+    def body(module, x):
+        module.sow("stats", "top", x.max(), reduce_fn=jnp.maximum, init_fn=lambda: 0.0)
+        return x / module.get_variable("stats", "top")
+
+    module = Compact(body)
+    variables = module.init(KEY, X)
+    model = jv.from_flax(module, variables=variables if given else None)
+    for x in (X, 4 * X, X):
+        expected, variables = module.apply(variables, x, mutable="stats")
+        np.testing.assert_allclose(model(x), expected, rtol=1e-6)
+
+
+def test_batch_norm_does_not_run_alone_under_an_axis_of_another_name():
+    t = jv.transform(jv.from_flax(nn.BatchNorm(use_running_average=False, axis_name="replica")))
+    with pytest.raises(NameError, match="replica"):
+        jax.pmap(t.apply, "batch", in_axes=(None, 0))(t.init(KEY, X), X[None])

@@ -296,3 +296,24 @@ def test_what_cannot_be_kept_is_refused_by_name(attributes, error, message):
     module = Holder(lambda m: m.n.set_value(jnp.float32(0.5)), **attributes)
     with pytest.raises(error, match=message):
         jv.from_flax(module)()
+
+
+LAGGING = {
+    "scan": lambda pair: jax.lax.fori_loop(0, 3, lambda _, c: (c[1], c[1] + 1), pair),
+    "while": lambda pair: jax.lax.fori_loop(0, jnp.int32(3), lambda _, c: (c[1], c[1] + 1), pair),
+}
+
+
+@pytest.mark.parametrize("loop", LAGGING)
+def test_a_carry_that_trails_another_counts_as_changed(loop):
+    class Trailing(nnx.Module):
+        def __init__(self):
+            self.v = nnx.Variable(jnp.float32(1))
+
+        def __call__(self):
+            start = self.v[...]
+            self.v[...] = LAGGING[loop]((start, start))[0]
+            return self.v[...]
+
+    model, plain = jv.from_flax(Trailing()), Trailing()
+    assert [model() for _ in range(3)] == [plain() for _ in range(3)] == [3, 5, 7]
