@@ -60,9 +60,11 @@ class Frame(abc.ABC):
         self.births: list[str] = []
         #: The values that users read from each trainable since this frame last wrote it.
         self.lent: dict[str, list[weakref.ref[jax.Array]]] = {}
-        #: The values that a model's statistics had before the last differentiated function wrote
-        #: them. An update that loss scaling skips falls back on these.
+        #: The values that a model's statistics had before the functions that were differentiated
+        #: since the last update wrote them. If loss scaling skips the next, it falls back on these.
         self.overwritten: dict[str, jax.Array] = {}
+        #: In replicated code: the last of those functions, and the names of its trainables.
+        self.differentiated: tuple[Staged, list[str]] | None = None
         #: In a root frame: stored values, by name, that new variables take in place of their own.
         #: A supply that gives None has none for that declaration, and is dropped.
         self.supplies: dict[str, Callable[[Spec], Any]] = {}
@@ -127,6 +129,10 @@ class Frame(abc.ABC):
         out, writes = staged(staged.inputs())
         staged.commit(writes)
         return out
+
+    def remember(self, overwritten: dict[str, jax.Array]) -> None:
+        """Add to `overwritten`, in which the oldest value of a statistic stays."""
+        self.overwritten = {**overwritten, **self.overwritten}
 
     def absorb(self, notes: dict[tuple[str, Any], Any]) -> None:
         """Take over the notes of a staged frame that succeeded."""

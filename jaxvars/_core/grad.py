@@ -12,12 +12,12 @@ from jaxvars._core.collectives import varying
 from jaxvars._core.errors import did_you_mean
 from jaxvars._core.frame import Frame
 from jaxvars._core.lookup import handle_for
-from jaxvars._core.scatters import has_half_lookups, with_wide_sums
 from jaxvars._core.scopes import in_scope
 from jaxvars._core.staging import Staged, Values, stage
 from jaxvars._core.store import atomic, current_frame
 from jaxvars._core.trees import is_handle
 from jaxvars._core.variable import Variable
+from jaxvars._core.wide_sums import sums_in_half, with_wide_sums
 
 VarList = Variable | str | Iterable[Variable | str] | Callable[[Variable], bool] | None
 
@@ -48,7 +48,8 @@ def value_and_grad(
             result = differentiate(lambda: fn(*args, **kwargs), var_list, has_aux)
             return result.out, result.gradients, result.overwritten
 
-        out, gradients, current_frame().overwritten = atomic(run)
+        out, gradients, overwritten = atomic(run)
+        current_frame().remember(overwritten)
         return out, gradients
 
     return call
@@ -97,7 +98,7 @@ def differentiate(
         return loss if scale is None else loss * scale, outputs
 
     gradient_fn = jax.grad(scaled_loss, has_aux=True)
-    if has_half_lookups(staged.main.jaxpr):
+    if sums_in_half(staged.main.jaxpr):
         gradient_fn = functools.partial(with_wide_sums, gradient_fn)
     gradients, outputs = gradient_fn(staged.inputs(names))
     out, writes = staged.unflatten(outputs)
@@ -146,6 +147,8 @@ def select_trainables(frame: Frame, staged: Staged, var_list: VarList) -> list[s
             f"There is nothing to differentiate: the function read no trainable{which}. It read "
             f"these trainables: {trainables}. Variables must be read inside the function."
         )
+    if frame.axis is not None:
+        frame.differentiated = (staged, names)
     return names
 
 

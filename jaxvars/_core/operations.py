@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxvars._core import context
-from jaxvars._core.convert import as_array, convert, is_traced, widened
+from jaxvars._core.convert import as_array, convert, is_half, is_traced, widened
 from jaxvars._core.spec import Spec
 
 # A traced index outside the variable is dropped. JAX's default would wrap a negative one.
@@ -67,9 +67,10 @@ def add_in_order(old: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.
     rows = indices[order]
     is_first = jnp.append(True, rows[1:] != rows[:-1])
     totals = lax.associative_scan(add_within_runs, (is_first, widened(updates)[order]))[1]
-    return old.at[jnp.where(jnp.roll(is_first, -1), rows, -1)].add(
-        totals.astype(old.dtype), **_ONCE
-    )
+    last = old.at[jnp.where(jnp.roll(is_first, -1), rows, -1)]
+    if not is_half(old.dtype):
+        return last.add(totals, **_ONCE)
+    return last.set((widened(old[rows]) + totals).astype(old.dtype), **_ONCE)
 
 
 OPERATIONS: dict[str, Callable[..., jax.Array]] = {

@@ -25,7 +25,7 @@ class Recording:
             read = [name for kind, name in staged.frame.notes if kind == "read"]
             self._values = staged.inputs([*staged.main.keys, *read])
             self._result, writes = staged(self._values)
-            frame.overwritten = staged.statistics()
+            frame.remember(staged.statistics())
             staged.commit(writes)
 
     @property

@@ -106,9 +106,9 @@ class StagingFrame(Frame):
     def release(self) -> list[jax.Array]:
         """The values written, then the initial values set. Only their names stay, so none leaks."""
         values = [*self.written.values(), *self.starts.values()]
-        for traced in (self.written, self.starts, self._inputs, self._reads):
+        for traced in (self.written, self.starts, self.overwritten, self._inputs, self._reads):
             traced.update(dict.fromkeys(traced))  # type: ignore[arg-type]
-        self.overwritten.clear()
+        self.differentiated = None
         return values
 
     def _input(self, key: str, spec: Spec, shape: tuple[int, ...]) -> jax.Array:
@@ -192,6 +192,7 @@ class Staged:
 
     def commit(self, writes: Mapping[str, jax.Array]) -> None:
         """Make the writes, and what the function declared, known to the parent frame."""
+        self.frame.parent.remember(self.inputs(self.frame.overwritten))
         for name, value in writes.items():
             self.frame.parent.put(name, value, self.frame.lines.get(name, ""))
         self.frame.parent.absorb(self.frame.notes)

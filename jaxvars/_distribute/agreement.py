@@ -9,7 +9,9 @@ import jax
 from jax import lax
 
 from jaxvars._core.collectives import first_replica
+from jaxvars._core.convert import is_traced
 from jaxvars._core.errors import library_depth
+from jaxvars._core.frame import Frame
 from jaxvars._core.keys import STREAM
 from jaxvars._core.program import Program
 from jaxvars._core.staging import INITIAL, Staged
@@ -86,3 +88,13 @@ def input_spreads(
 
 def _is_own(staged: Staged, key: str) -> bool:
     return INITIAL not in key and (key == STREAM or has_copies(staged.spec(key), staged.frame))
+
+
+def may_be_split(value: Any, frame: Frame) -> bool:
+    """In replicated code that is being traced: whether an array at hand may differ by replica."""
+    if not is_traced(value):
+        return False
+    if frame.mesh is None:  # Nothing says how the caller of a `pmap` split its arrays.
+        return True
+    made_outside = not jax.typeof(value).sharding.mesh.manual_axes
+    return not (made_outside or id(value) in frame.recall("shared arguments", None))

@@ -11,7 +11,6 @@ from jax import lax
 from jaxvars._core import context
 from jaxvars._core.collectives import COMBINERS
 from jaxvars._core.convert import as_floats, check_fits, to_jax
-from jaxvars._core.errors import user_line
 from jaxvars._core.modes import ReduceOp
 from jaxvars._core.store import current_frame
 from jaxvars._core.trees import is_array, values_of
@@ -104,7 +103,6 @@ def global_mean(values: Any, weights: Any = None) -> jax.Array:
     sums = jnp.stack([(jnp.where(weights == 0, 0, values) * weights).sum(), weights.sum()])
     if frame.axis is not None and not context.current().merging:
         sums = lax.psum(sums, frame.axis)
-        frame.note("global mean", None, user_line())
     total, weight = sums
     mean = jnp.where(weight == 0, 0, total / jnp.where(weight == 0, 1, weight))
     if listener := frame.recall("global means", None):

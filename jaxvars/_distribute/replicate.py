@@ -34,8 +34,11 @@ def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
     for operand in operands:
         if isinstance(operand, PerReplica):
             check_replica_count(operand, mesh.size)
+    split = [isinstance(operand, PerReplica) for operand in operands]
 
     def call(*arrays: jax.Array) -> Any:
+        shared = {id(x) for x, is_split in zip(arrays, split, strict=True) if not is_split}
+        current_frame().note("shared arguments", None, shared)
         args, kwargs = skeleton.fill(arrays)
         return fn(*args, **kwargs)
 
@@ -51,7 +54,6 @@ def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
     (staged,) = found
     # Only these go in, so that an enclosing function can tell which of its own arguments are used.
     used = {position: check_fits(operands[position]) for position in staged.main.positions}
-    split = [isinstance(operand, PerReplica) for operand in operands]
     agreement = check_replicas_agree(staged, axis, split, const_differs=lambda const: False)
     staged.create_from(_initial_values(staged, mesh, operands))
 

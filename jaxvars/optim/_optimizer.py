@@ -33,7 +33,7 @@ from jaxvars.optim._loss_scale import (
 )
 from jaxvars.optim._slots import Slots, read, write
 from jaxvars.optim._sparse import IndexedSlices, densify
-from jaxvars.optim._summed import is_whole_loss, warn_of_sum
+from jaxvars.optim._summed import check_gradients, is_whole_loss
 from jaxvars.optim._update import Rule, update
 
 
@@ -151,6 +151,7 @@ class Optimizer:
                     differentiate(loss, var_list, has_aux, scale),
                     self._total_weight(weight),
                 )
+            current_frame().differentiated = None  # It concerns no later `apply_gradients`.
             # JAX's gradient for a complex weight is the conjugate of the way up.
             gradients = {result.handles[name]: g.conj() for name, g in result.gradients.items()}
             self._apply(gradients, total, global_step, result.overwritten, of=result)
@@ -178,9 +179,8 @@ class Optimizer:
 
         frame = current_frame()
         overwritten, frame.overwritten = frame.overwritten, {}
-        line = frame.recall("global mean", None)
-        if line and self._aggregation == "sum" and _replica_axis():
-            warn_of_sum(f"These gradients may be those of the `global_mean` at {line}")
+        if frame.differentiated and self._sums_over_replicas():
+            check_gradients(*frame.differentiated)
 
         def run() -> None:
             claim(self._name, self)
@@ -237,14 +237,9 @@ class Optimizer:
         if not constrain:
             variables = {name: Variable(v._spec, v._home) for name, v in variables.items()}
         fuser = Fuser(list(variables.values()))
-        gradients, finite, how = fuser.join(gradients), None, self._aggregation
-        if (
-            of
-            and how == "sum"
-            and (axis := _replica_axis())
-            and is_whole_loss(of.staged, of.handles, axis)
-        ):
-            how = "mean"
+        gradients, finite = fuser.join(gradients), None
+        counts_once = of and self._sums_over_replicas() and is_whole_loss(of.staged, of.handles)
+        how = "mean" if counts_once else self._aggregation
         if (scale := self._scale()) is not None:
             gradients = {key: gradient / scale for key, gradient in gradients.items()}
         gradients, rows = _over_replicas(how, (gradients, rows))
@@ -298,6 +293,9 @@ class Optimizer:
                     f"variable has shape {spec.shape}."
                 )
         return variables, gradients, rows
+
+    def _sums_over_replicas(self) -> bool:
+        return self._aggregation == "sum" and _replica_axis() is not None
 
     def _scale(self) -> jax.Array | None:
         return None if self._loss_scale is None else current_scale(self._loss_scale, self._slots)

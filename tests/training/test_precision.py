@@ -94,6 +94,44 @@ def test_a_scatter_sums_a_rows_updates_before_it_rounds(dtype):
     assert v.scatter_add(np.arange(8192) % 2, 1).tolist() == [4096, 4096, 0]
 
 
+def test_a_scatters_total_may_exceed_float16_where_its_result_does_not():
+    v = jv.variable(jnp.float16([-60000]), name="v")
+    assert v.scatter_add([0, 0], 40000).tolist() == [20000]
+
+
+class Cell(nn.Module):
+    @nn.compact
+    def __call__(self, carry, index):
+        return carry, nn.Embed(4, 1)(index)
+
+
+SCANNED_EMBED = jv.from_flax(
+    nn.scan(Cell, variable_broadcast="params", split_rngs={"params": False})()
+)
+
+
+def through_scans(w):
+    def twice(total, _):
+        return total + w.astype("float32") + jax.lax.scan(once, 0.0, length=2047)[0], None
+
+    def once(total, _):
+        return total + w.astype("float32"), None
+
+    return jax.lax.scan(twice, 0.0, length=2)[0] / 4096
+
+
+SCANS = {
+    "flax": lambda: SCANNED_EMBED(None, jnp.zeros(4096, int))[1].astype("float32").mean(),
+    "nested": lambda: through_scans(jv.get_variable("w", ()).read_value()),
+}
+
+
+@pytest.mark.parametrize("name", SCANS)
+def test_every_iteration_of_a_scan_counts_in_a_cast_weights_gradient(strategy, name):
+    gradients = strategy.run(jv.grad(jv.with_creator(SCANS[name], jv.creators.cast("bfloat16"))))
+    assert [x.sum() for x in strategy.local_results(gradients)[3].values()] == [1]
+
+
 def test_replicas_sum_half_floats_before_they_round(strategy):
     parts = strategy.distribute_values(list(jnp.float16([60000, 60000, -60000, -59008])))
     assert strategy.reduce("sum", parts) == 992

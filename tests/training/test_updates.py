@@ -33,6 +33,7 @@ SUMMED = {
     "with a penalty": (lambda w, x, mask: 3 * jv.global_mean(w * x, mask) + w**2, 8),
     "in remat": (lambda w, x, mask: jv.remat(jv.global_mean)(w * x, mask), 2),
     "all_reduce": (lambda w, x, mask: total((w * x).sum()), 28),
+    "selected": (lambda w, x, mask: jnp.minimum(jv.global_mean(w * x, mask), 9), 2),
     "a share": (lambda w, x, mask: (w * x * mask).sum() / total(mask.sum()), 2),
     "centred rows": (lambda w, x, mask: ((w * x - jv.global_mean(w * x)) ** 2).sum(), 84),
 }
@@ -53,8 +54,60 @@ def test_a_sum_that_may_count_a_global_mean_many_times_gets_a_warning():
         w = weight()
     with pytest.warns(UserWarning, match="part of this loss.*once for each replica"):
         run(4, lambda x: optimizer.minimize(lambda: (w * x).sum() + jv.global_mean(w * x)), X)
-    with pytest.warns(UserWarning, match=r"`global_mean` at .*test_updates.py"):
+    with pytest.warns(UserWarning, match="These gradients.*once for each replica"):
         run(4, lambda x: optimizer.apply_gradients(jv.grad(lambda: jv.global_mean(w * x))()), X)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_summed_global_mean_may_be_scaled_by_a_shared_argument_or_be_only_a_metric(store):
+    strategy, optimizer = mirrored(4), jv.optim.SGD(1.0, gradient_aggregation="sum")
+    with strategy.scope():
+        w = weight()
+
+    def step(x, shared, captured):
+        optimizer.minimize(lambda: shared * captured() * jv.global_mean(w * x))
+        own = jv.grad(lambda: ((w * x).sum(), jv.global_mean(w * x)), has_aux=True)()[0]
+        optimizer.apply_gradients(own)
+
+    jv.function(lambda a, b: strategy.run(step, (strategy.distribute_batch(X), a, lambda: b)))(
+        2.0, 3.0
+    )
+    assert w == 1 - 6 * X.mean() - X.sum()
+
+
+def test_a_global_mean_that_is_divided_by_the_replicas_is_still_summed(store):
+    optimizer = jv.optim.SGD(1.0, gradient_aggregation="sum")
+    with pytest.warns(UserWarning, match="divided by 4"):
+        run(4, lambda x: optimizer.minimize(lambda: jv.global_mean(weight() * x) / 4), X)
+    assert store.state["w"] == 1 - X.mean()
+
+
+@pytest.mark.parametrize("where", ["twice", "scan", "run"])
+def test_a_skipped_step_undoes_what_any_of_its_gradients_spoilt(strategy, runner, where):
+    optimizer = jv.optim.SGD(0.1, loss_scale=8.0)
+
+    def gradient(x):
+        def loss():
+            with jv.variable_scope("", reuse="auto"):
+                level = jv.get_variable("level", (), "f4", 5.0, trainable=False, aggregation="mean")
+                level.assign(level + x.mean())
+                return (weight() * x).mean()
+
+        return jv.grad(loss)()
+
+    def step(x):
+        if where == "twice":
+            optimizer.apply_gradients([gradient(x), gradient(x)][0])
+        elif where == "scan":
+            stacked = jv.scan(lambda _, row: (None, gradient(row)), None, x)[1]
+            optimizer.apply_gradients({"w": stacked["w"].mean()})
+        else:
+            with strategy.scope():
+                optimizer.apply_gradients(strategy.run(gradient, (strategy.distribute_batch(x),)))
+
+    step = runner(step)
+    step(np.where(X == 5, np.inf, X))
+    assert (step.state["level"], step.state["w"]) == (5, 1)
 
 
 @pytest.mark.parametrize("game", [jv.optim.Consensus, jv.optim.SymplecticAdjustment])
