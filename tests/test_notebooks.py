@@ -34,6 +34,7 @@ def test_there_are_notebooks():
 
 
 @each_notebook
+@pytest.mark.slow
 def test_every_cell_runs_twice(path, tmp_path):
     sources = [cell.source for cell in code_cells(path) for _ in range(2)]
     sources.append(sources[0])  # The set-up again, now that JAX has computed.

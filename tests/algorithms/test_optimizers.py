@@ -148,6 +148,7 @@ def test_shampoo(run, refresh, warmup, graft):
         np.testing.assert_allclose([state[name] for state in states], expected, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_shampoo_needs_fewer_steps_than_adagrad_when_ill_conditioned():
     rng = np.random.default_rng(1)
     left, right = (np.linalg.qr(rng.normal(size=(8, 8)))[0] * np.logspace(0, -1, 8) for _ in "lr")

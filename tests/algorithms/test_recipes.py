@@ -54,6 +54,7 @@ def test_mini_batch_kmeans_keeps_running_means(run, cosine):
 
 
 @pytest.mark.parametrize("init", ["random", "k-means++"])
+@pytest.mark.slow
 def test_a_drawn_start_is_the_same_on_any_replicas_and_the_best_one_is_kept(run, init):
     kmeans = KMeans(4, init=init, starts=3)
     inertias, states = run(kmeans.step, (WINE,), 3, pad=True)
@@ -94,6 +95,7 @@ def test_a_mixture_matches_scikit_learn(run, covariance):
 @pytest.mark.parametrize(
     "make", [lambda: KMeans(4), lambda: KMeans(4, distance="cosine"), lambda: GaussianMixture(4)]
 )
+@pytest.mark.slow
 def test_degenerate_rows_give_no_nan(run, make):
     # Three distinct rows for four clusters, on one line, with a constant column and a zero row.
     x = np.array([[0, 0, 0], [1e4, 2e4, 0], [2e4, 4e4, 0]] * 3)
@@ -131,6 +133,7 @@ def test_wals_sweeps_match_numpy_and_never_raise_the_loss(
     assert (np.diff(losses) <= 0).all()
 
 
+@pytest.mark.slow
 def test_wals_works_at_any_scale():
     rows, columns = np.indices((6, 5)).reshape(2, -1)
     wals, values = WALS((6, 5), 1), (1.0 + rows) * (1 + columns) * 1e7
@@ -146,6 +149,7 @@ def test_a_singular_start_gives_no_nan(variances):
     assert np.isfinite([step(WINE[:, :2]) for _ in range(3)]).all()
 
 
+@pytest.mark.slow
 def test_wals_memory_follows_the_entries_and_the_factors(run):
     size, entries, rank = 100_000, 2_000, 8
     batch = (*RNG.integers(0, size, (2, entries)), RNG.normal(size=entries))
@@ -155,6 +159,7 @@ def test_wals_memory_follows_the_entries_and_the_factors(run):
     assert memory.temp_size_in_bytes < 6 * factors
 
 
+@pytest.mark.slow
 def test_the_kmeans_preset_is_within_one_percent_of_scikit_learn(tmp_path):
     assert train(tmp_path, "replicas=4", config="kmeans") == 0
     result, x = read(tmp_path)[0], load_digits().data
@@ -166,6 +171,7 @@ def test_the_kmeans_preset_is_within_one_percent_of_scikit_learn(tmp_path):
 
 
 @pytest.mark.parametrize("preset", ["kmeans", "gmm"])
+@pytest.mark.slow
 def test_a_preset_clusters_a_users_table(tmp_path, preset):
     rows = [f"{20 * (i % 2) + RNG.normal():.3f};{'ab'[i % 2]};n{i}" for i in range(40)]
     (path := tmp_path / "rows.csv").write_text("\n".join(["size;kind;name", *rows]))
@@ -178,6 +184,7 @@ def test_a_preset_clusters_a_users_table(tmp_path, preset):
     assert labels.tolist() == [labels[0], 1 - labels[0]] * 20
 
 
+@pytest.mark.slow
 def test_the_wals_preset_completes_a_users_table(tmp_path):
     matrix = 3 + RNG.normal(size=(30, 2)) @ RNG.normal(size=(2, 20))
     rows = [f"user {i},{j},{value}" for (i, j), value in np.ndenumerate(matrix) if (i, j) != (4, 5)]

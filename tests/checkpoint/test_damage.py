@@ -89,6 +89,7 @@ def test_retention_drops_a_damaged_checkpoint_first_and_spares_what_is_not_its_o
     assert number(checkpoint.load(tmp_path / "linked")) == 0
 
 
+@pytest.mark.slow
 def test_the_disk_holds_a_whole_checkpoint_at_every_moment_of_a_save(tmp_path):
     """What `kill -9` would leave is copied before each file operation that Python makes."""
     code = """
@@ -124,6 +125,7 @@ manager.save(states[1], 2)
         assert list(moment.glob("*/arrays-*")) == list(saved.glob("arrays-*")) != []
 
 
+@pytest.mark.slow
 def test_a_failed_write_keeps_the_old_checkpoint_and_an_exit_waits_for_a_background_one(tmp_path):
     code = """
 import resource

@@ -214,6 +214,7 @@ jax.distributed.shutdown()
 """
 
 
+@pytest.mark.slow
 def test_processes_that_read_different_checkpoints_all_raise(tmp_path):
     for name, n in {"one": 1, "also-one": 1, "two": 2}.items():
         with jv.Store() as store:

@@ -41,6 +41,7 @@ def capped(folder, gigabytes, *overrides):
 
 
 @on_linux
+@pytest.mark.slow
 def test_a_huge_model_exits_1_with_its_sizes(tmp_path):
     status, message = capped(tmp_path, 4, "model.hidden=[20000,20000]")
     assert status == 1
@@ -49,6 +50,7 @@ def test_a_huge_model_exits_1_with_its_sizes(tmp_path):
 
 
 @on_linux
+@pytest.mark.slow
 def test_a_gzip_bomb_is_refused_by_name(tmp_path):
     (bomb := tmp_path / "bomb.gz").write_bytes(gzip.compress(b"0" * 10**7) * 300)
     status, message = capped(tmp_path, 1, f"data.path={bomb}")
@@ -65,6 +67,7 @@ def test_a_gzip_bomb_is_refused_by_name(tmp_path):
         ("replicas=256", 1, "256 replicas would need 6.4 GB"),
     ],
 )
+@pytest.mark.slow
 def test_too_many_replicas_are_refused(tmp_path, overrides, status, reason):
     found, message = capped(tmp_path, 4, overrides)
     assert found == status
@@ -78,6 +81,7 @@ def test_too_many_replicas_are_refused(tmp_path, overrides, status, reason):
         ("batch_size=20000 model.hidden=[2000] replicas=2", "a step on 20000 rows would need"),
     ],
 )
+@pytest.mark.slow
 def test_a_huge_batch_exits_1(tmp_path, capsys, monkeypatch, overrides, reason):
     monkeypatch.setattr(memory, "free", lambda: 10**8)
     assert train(tmp_path, *overrides.split()) == 1

@@ -56,6 +56,7 @@ def test_predict_takes_columns_in_any_order_and_writes_text_as_text(wine, tmp_pa
     assert "no column 'ash'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_regression_reports_in_the_labels_units(tmp_path):
     x, y = load_diabetes(return_X_y=True)
     path = write(tmp_path / "d.csv", {**{f"x{i}": column for i, column in enumerate(x.T)}, "y": y})
@@ -71,6 +72,7 @@ def test_regression_reports_in_the_labels_units(tmp_path):
         jv.train.evaluate(tmp_path)
 
 
+@pytest.mark.slow
 def test_every_option_at_once_and_a_start_from_a_checkpoint_with_frozen_parts(tmp_path, capsys):
     model = ["model.name=cnn", "model.channels=[8]", "model.hidden=[32]", "model.dropout=0.1"]
     assert train(tmp_path / "a", *model, "steps=30") == 0

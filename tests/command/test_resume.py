@@ -22,6 +22,7 @@ def uninterrupted(tmp_path_factory):
     return out
 
 
+@pytest.mark.slow
 def test_a_run_survives_sigterm_ctrl_c_and_kill_and_ends_exactly_the_same(
     uninterrupted, tmp_path, capsys
 ):
@@ -46,6 +47,7 @@ def test_a_run_survives_sigterm_ctrl_c_and_kill_and_ends_exactly_the_same(
     )
 
 
+@pytest.mark.slow
 def test_a_run_is_extended_on_other_replicas_and_past_a_damaged_checkpoint(tmp_path, capsys):
     common = ("optimizer.schedule=constant", "log_every=4", "checkpoint.every=3", "model.hidden=[]")
     assert train(tmp_path / "whole", "steps=14", *common) == 0
@@ -75,7 +77,7 @@ def test_a_changed_run_in_an_old_folder_is_refused(uninterrupted, capsys, change
 def test_inspect_lists_the_variables(uninterrupted, tmp_path, capsys):
     assert main(["inspect", str(uninterrupted)]) == 0
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert lines[0][1:5] == ["format", "1,", "step", "3000,"]
+    assert lines[0][1:5] == ["format", "2,", "step", "3000,"]
     assert ["model/Dense_0/kernel", "[64,", "32]", "float32", "yes"] in [x[:5] for x in lines]
     assert f"({65 * 32 + 33 * 10:,}" in lines[-1]
     assert main(["inspect", str(tmp_path)]) == 2
@@ -86,6 +88,7 @@ SHORT = ("steps=200", "log_every=10", "checkpoint.every=20", "model.hidden=[]")
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="finds processes in /proc")
+@pytest.mark.slow
 def test_when_one_local_process_dies_the_command_ends_and_then_resumes(tmp_path):
     assert train(tmp_path / "one", *SHORT) == 0
     two = (tmp_path / "two", *SHORT, "replicas=4", "processes=2")
@@ -101,6 +104,7 @@ def test_when_one_local_process_dies_the_command_ends_and_then_resumes(tmp_path)
     assert read(two[0])[1] == [pytest.approx(x, rel=1e-4) for x in read(tmp_path / "one")[1]]
 
 
+@pytest.mark.slow
 def test_in_a_cluster_a_survivor_says_that_another_has_stopped(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"cluster.coordinator=127.0.0.1:{probe.getsockname()[1]}"

@@ -172,6 +172,7 @@ def test_a_run_resumes_without_its_curve_or_past_half_a_line_or_a_damaged_result
     assert [record["step"] for record in read(run)[1]] == [6, 8, 10]
 
 
+@pytest.mark.slow
 def test_after_a_crash_the_result_and_evaluate_describe_one_model(tmp_path):
     def crash(now):
         if now.step == 16:

@@ -18,6 +18,7 @@ from jaxvars._train.progress import progress
 from tests.command.commands import read
 
 
+@pytest.mark.slow
 def test_digits_reaches_97_percent_and_four_replicas_follow_one(tmp_path):
     command = [sys.executable, "-m", "jaxvars", "train", "digits", "replicas=4"]
     environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
@@ -31,6 +32,7 @@ def test_digits_reaches_97_percent_and_four_replicas_follow_one(tmp_path):
     assert four_curve == [pytest.approx(point, rel=1e-3) for point in one_curve]
 
 
+@pytest.mark.slow
 def test_held_out_metrics_match_scikit_learn_when_nothing_divides_evenly(tmp_path):
     overrides = ["steps=7", "log_every=3", "batch_size=10", "model.hidden=[]"]
     for replicas in ("1", "3"):
@@ -54,6 +56,7 @@ def test_held_out_metrics_match_scikit_learn_when_nothing_divides_evenly(tmp_pat
     )
 
 
+@pytest.mark.slow
 def test_an_earlier_run_in_the_folder_is_kept(tmp_path):
     (tmp_path / "best").mkdir()  # The user's own.
     for seed in (1, 2):
@@ -64,6 +67,7 @@ def test_an_earlier_run_in_the_folder_is_kept(tmp_path):
     assert (tmp_path / "previous/checkpoints/ckpt-2").exists()
 
 
+@pytest.mark.slow
 def test_a_diverging_run_exits_1_and_names_the_step(tmp_path, capsys):
     overrides = ["optimizer.name=sgd", "optimizer.learning_rate=1e30", "steps=5"]
     assert main(["train", "digits", *overrides, "--out", str(tmp_path)]) == 1

@@ -50,6 +50,7 @@ def test_steps_that_make_no_update_get_a_notice(notices, steps, notice):
     assert notices(f"steps={steps}", "optimizer.accumulate=3") == ""
 
 
+@pytest.mark.slow
 def test_a_short_run_with_a_slow_average_is_about_as_good_as_without(tmp_path):
     assert train(tmp_path, "steps=300", "average=0.999") == 0
     assert read(tmp_path)[0]["metrics"]["accuracy"] > 0.965  # Without the average, 97.5%.
@@ -82,6 +83,7 @@ def averaged(folder, step, *overrides):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.slow
 def test_the_average_moves_only_with_an_update_and_adds_no_variable(tmp_path, accumulate):
     options = ("optimizer.loss_scale=2", f"optimizer.accumulate={accumulate}", "replicas=2")
     values = averaged(tmp_path, "overflowing_step", *options)

@@ -8,6 +8,7 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 
 import jaxvars as jv
 from tests.checkpoint.programs import ROWS, training
@@ -29,6 +30,7 @@ def in_two_processes(folder):
     return [json.loads(output.splitlines()[-1]) for output in outputs]
 
 
+@pytest.mark.slow
 def test_two_processes_train_and_save_as_one_does(strategy, tmp_path):
     first, second = in_two_processes(tmp_path)
     assert "Process 1 did not come to save" in first.pop("alone")

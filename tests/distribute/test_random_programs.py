@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -47,6 +48,7 @@ def in_merge_call(write):
 
 @settings(max_examples=80, derandomize=True, database=None, deadline=None)
 @given(programs())
+@pytest.mark.slow
 def test_eager_function_and_apply_follow_the_model(program):
     replicas, initial, declaration, steps = program
     strategy, model = mirrored(replicas), Model(initial, replicas, **declaration)

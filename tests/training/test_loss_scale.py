@@ -88,6 +88,7 @@ def transformer(tokens, mask, width=16, vocabulary=11):
     return dense("logits", x, vocabulary)
 
 
+@pytest.mark.slow
 def test_a_float16_transformer_trains_to_the_same_weights_on_one_and_four_replicas():
     numbers = np.random.default_rng(0)
     tokens = (numbers.integers(0, 11, (12, 8, 1)) + np.arange(7)) % 11
