@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jaxvars as jv
-from jaxvars._core import packing
+from jaxvars._core.state import blocks
 
 
 def pytest_addoption(parser):
@@ -27,7 +27,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("--no-packing"):
-        packing.LIMIT = -1
+        blocks.LIMIT = -1
     if config.getoption("--upgrade-flags"):
         for flag in {"jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3"} & set(jax.config.values):
             jax.config.update(flag, True)

@@ -18,3 +18,10 @@ def strategy():
     from tests.helpers import mirrored
 
     return mirrored(4)
+
+
+@pytest.fixture(params=[1, 4])
+def run(request, tmp_path):
+    from tests.runs import Run
+
+    return Run(request.param, tmp_path)

@@ -11,10 +11,10 @@ import pathlib
 import re
 
 import jaxvars as jv
-from jaxvars._core.recording import Recording
-from jaxvars._core.transform import Transformed
+from jaxvars._bridges.model import FlaxModel
+from jaxvars._core.transforms.recording import Recording
+from jaxvars._core.transforms.transform import Transformed
 from jaxvars._distribute.replica import ReplicaContext
-from jaxvars._flax.model import FlaxModel
 from jaxvars._train.cli import _parser
 from jaxvars._train.config import presets
 from jaxvars._train.schema import Config

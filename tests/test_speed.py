@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import jaxvars as jv
-from jaxvars._core import packing
+from jaxvars._core.state import blocks
 from tests.helpers import KEY
 
 X = np.linspace(-1, 1, 32, dtype=np.float32).reshape(8, 4)
@@ -20,7 +20,7 @@ X = np.linspace(-1, 1, 32, dtype=np.float32).reshape(8, 4)
 
 @pytest.fixture
 def packed(monkeypatch):
-    monkeypatch.setattr(packing, "LIMIT", 4096)
+    monkeypatch.setattr(blocks, "LIMIT", 4096)
 
 
 def deep_loss(x, layers):
@@ -72,7 +72,7 @@ def test_the_number_of_arrays_in_a_state_does_not_grow_with_small_variables(stra
 def test_packing_changes_no_number(strategy, optimizer, monkeypatch):
     results = []
     for limit in (-1, 4096):
-        monkeypatch.setattr(packing, "LIMIT", limit)
+        monkeypatch.setattr(blocks, "LIMIT", limit)
         t = training(strategy, optimizer, 9)
         state, apply = t.init(KEY, X), jax.jit(t.apply)
         results.append(apply(apply(state, X)[1], X)[1].to_dict())

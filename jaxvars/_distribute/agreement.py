@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
-from jaxvars._core.collectives import first_replica
-from jaxvars._core.convert import is_traced
-from jaxvars._core.errors import library_depth
-from jaxvars._core.frame import Frame
-from jaxvars._core.keys import STREAM
-from jaxvars._core.program import Program
-from jaxvars._core.staging import INITIAL, Staged
-from jaxvars._core.variable import has_copies
+from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.staging import INITIAL, Staged
+from jaxvars._core.jaxprs.program import Program
+from jaxvars._core.support.collectives import first_replica
+from jaxvars._core.support.convert import is_traced
+from jaxvars._core.support.errors import library_depth
+from jaxvars._core.variables.keys import STREAM
+from jaxvars._core.variables.variable import has_copies
 from jaxvars._distribute.uniformity import Spread, spreads, unknown_equations
 
 

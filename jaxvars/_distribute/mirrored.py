@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxvars._core import context
-from jaxvars._core.collectives import REPLICA_AXIS
-from jaxvars._core.frame import is_untraced
-from jaxvars._core.layout import put, sharding
-from jaxvars._core.store import atomic, current_frame
+from jaxvars._core.frames import context
+from jaxvars._core.frames.frame import is_untraced
+from jaxvars._core.frames.store import atomic, current_frame
+from jaxvars._core.state.layout import put, sharding
+from jaxvars._core.support.collectives import REPLICA_AXIS
 from jaxvars._distribute.replicate import replicate
 from jaxvars._distribute.strategy import Strategy, checked_args
 from jaxvars._distribute.values import PerReplica

@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxvars._core import context, rules
-from jaxvars._core.collectives import first_replica, varying
-from jaxvars._core.convert import is_traced
-from jaxvars._core.keys import STREAM, branch_stream, split_stream
-from jaxvars._core.staging import INITIAL, stage
-from jaxvars._core.state import State
-from jaxvars._core.store import current_frame
-from jaxvars._core.transform import Transformed
-from jaxvars._core.variable import has_copies
+from jaxvars._core.frames import context
+from jaxvars._core.frames.staging import INITIAL, stage
+from jaxvars._core.frames.store import current_frame
+from jaxvars._core.specs import rules
+from jaxvars._core.state.state import State
+from jaxvars._core.support.collectives import first_replica, varying
+from jaxvars._core.support.convert import is_traced
+from jaxvars._core.transforms.transform import Transformed
+from jaxvars._core.variables.keys import STREAM, branch_stream, split_stream
+from jaxvars._core.variables.variable import has_copies
 from jaxvars._distribute.agreement import check_replicas_agree
 from jaxvars._distribute.strategy import Strategy
 from jaxvars._distribute.values import PerReplica

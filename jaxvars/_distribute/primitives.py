@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
-from jaxvars._core.walk import aval, bind, may_repeat
+from jaxvars._core.jaxprs.walk import aval, bind, may_repeat
 
 #: Over all replicas, these give each the same result.
 UNIFYING = frozenset("psum psum_invariant pmin pmax all_gather all_gather_invariant".split())

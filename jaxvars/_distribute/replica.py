@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxvars._core import context
-from jaxvars._core.collectives import COMBINERS
-from jaxvars._core.convert import as_floats, check_fits, to_jax
-from jaxvars._core.modes import ReduceOp
-from jaxvars._core.store import current_frame
-from jaxvars._core.trees import is_array, values_of
+from jaxvars._core.frames import context
+from jaxvars._core.frames.store import current_frame
+from jaxvars._core.specs.modes import ReduceOp
+from jaxvars._core.support.collectives import COMBINERS
+from jaxvars._core.support.convert import as_floats, check_fits, to_jax
+from jaxvars._core.support.trees import is_array, values_of
 from jaxvars._distribute.strategy import Strategy, get_strategy
 from jaxvars._distribute.values import PerReplica, map_values
 

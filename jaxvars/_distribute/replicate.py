@@ -9,18 +9,18 @@ from jax import lax
 from jax.extend.core import Literal
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxvars._core import walk
-from jaxvars._core.collectives import first_replica
-from jaxvars._core.convert import check_fits
-from jaxvars._core.keys import STREAM, branch_stream, split_stream
-from jaxvars._core.packing import Block, pad
-from jaxvars._core.program import Program
-from jaxvars._core.staging import INITIAL, Staged, Values, stage
-from jaxvars._core.store import current_frame
-from jaxvars._core.trees import is_array, partition
+from jaxvars._core.frames.staging import INITIAL, Staged, Values, stage
+from jaxvars._core.frames.store import current_frame
+from jaxvars._core.jaxprs import walk
+from jaxvars._core.jaxprs.program import Program
+from jaxvars._core.state.blocks import Block, pad
+from jaxvars._core.support.collectives import first_replica
+from jaxvars._core.support.convert import check_fits
+from jaxvars._core.support.trees import is_array, partition
+from jaxvars._core.variables.keys import STREAM, branch_stream, split_stream
 from jaxvars._distribute.agreement import check_replicas_agree, input_spreads
-from jaxvars._distribute.partition import run_on_parts
 from jaxvars._distribute.primitives import names_axis
+from jaxvars._distribute.sharding.evaluate import run_on_parts
 from jaxvars._distribute.values import PerReplica, is_value
 
 

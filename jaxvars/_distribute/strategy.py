@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxvars._core import context
-from jaxvars._core.collectives import COMBINERS
-from jaxvars._core.convert import check_batch_fits, is_half, to_jax, widened
-from jaxvars._core.loops import scan
-from jaxvars._core.modes import Aggregation, ReduceOp, Synchronization
-from jaxvars._core.scopes import variable_creator_scope
-from jaxvars._core.store import current_frame
-from jaxvars._core.trees import is_array, partition
-from jaxvars._core.variable import Variable, has_copies
+from jaxvars._core.frames import context
+from jaxvars._core.frames.store import current_frame
+from jaxvars._core.specs.modes import Aggregation, ReduceOp, Synchronization
+from jaxvars._core.support.collectives import COMBINERS
+from jaxvars._core.support.convert import check_batch_fits, is_half, to_jax, widened
+from jaxvars._core.support.trees import is_array, partition
+from jaxvars._core.transforms.loops import scan
+from jaxvars._core.variables.scopes import variable_creator_scope
+from jaxvars._core.variables.variable import Variable, has_copies
 from jaxvars._distribute import batches
 from jaxvars._distribute.replicate import check_replica_count
 from jaxvars._distribute.values import PerReplica, is_value, map_values

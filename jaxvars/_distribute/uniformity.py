@@ -15,9 +15,9 @@ import jax
 from jax.extend import core, source_info_util
 from jax.ref import AbstractRef
 
-from jaxvars._core import walk
-from jaxvars._core.errors import library_depth
-from jaxvars._core.rules import WRITE_SCOPE
+from jaxvars._core.jaxprs import walk
+from jaxvars._core.specs.rules import WRITE_SCOPE
+from jaxvars._core.support.errors import library_depth
 from jaxvars._distribute import primitives
 from jaxvars._distribute.primitives import is_known, names_axis
 

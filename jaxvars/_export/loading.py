@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars import checkpoint
-from jaxvars._core.convert import convert
-from jaxvars._core.errors import did_you_mean, library_depth
+from jaxvars._core.support.convert import convert
+from jaxvars._core.support.errors import did_you_mean, library_depth
 from jaxvars._export import ASSETS, MANIFEST, WEIGHTS
 from jaxvars._export.manifest import Manifest, check_weights, read_manifest
 from jaxvars._export.swapping import locate

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxvars._core.files import write_whole
+from jaxvars._core.support.files import write_whole
 from jaxvars._export import ASSETS, FUNCTIONS, MANIFEST, VERSION, WEIGHTS
 from jaxvars.checkpoint import _format as checkpoint_format
 from jaxvars.checkpoint._integrity import corrupt, record_files, seal, unseal

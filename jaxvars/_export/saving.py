@@ -10,9 +10,9 @@ from typing import Any
 import jax
 
 from jaxvars import checkpoint
-from jaxvars._core.layout import Layout
-from jaxvars._core.state import State, stored_value
-from jaxvars._core.store import Store
+from jaxvars._core.frames.store import Store
+from jaxvars._core.state.layout import Layout
+from jaxvars._core.state.state import State, stored_value
 from jaxvars._export import ASSETS, FUNCTIONS, WEIGHTS
 from jaxvars._export.manifest import lists_all_files, write_manifest
 from jaxvars._export.swapping import replacing_folder

@@ -12,7 +12,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxvars._core.files import NotSynced, sync_replacement
+from jaxvars._core.support.files import NotSynced, sync_replacement
 from jaxvars._export import MANIFEST, WEIGHTS
 from jaxvars.checkpoint._sharing import holding_briefly
 

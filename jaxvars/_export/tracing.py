@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvars._core import context
-from jaxvars._core.convert import canonical_dtype, is_key
-from jaxvars._core.frame import Frame
-from jaxvars._core.keys import STREAM
-from jaxvars._core.spec import Spec
-from jaxvars._core.staging import INITIAL, Staged, stage
+from jaxvars._core.frames import context
+from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.staging import INITIAL, Staged, stage
+from jaxvars._core.specs.spec import Spec
+from jaxvars._core.support.convert import canonical_dtype, is_key
+from jaxvars._core.variables.keys import STREAM
 
 
 class _Declarations(Frame):

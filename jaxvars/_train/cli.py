@@ -16,13 +16,14 @@ from typing import Any
 import jax
 
 import jaxvars as jv
-from jaxvars._core.files import write_whole
+from jaxvars._core.support.files import write_whole
 from jaxvars._train import cluster, config, runs, spreadsheet, trained
 from jaxvars._train.listing import describe
 from jaxvars._train.loop import Diverged
 from jaxvars._train.schema import ConfigError, keys_of
 from jaxvars._train.seals import DamagedFile
-from jaxvars.checkpoint._format import CorruptCheckpoint, LaterFormat
+from jaxvars.checkpoint._format import LaterFormat
+from jaxvars.checkpoint._integrity import CorruptCheckpoint
 
 _FAILURES = (CorruptCheckpoint, LaterFormat, OSError, MemoryError, jax.errors.JaxRuntimeError)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from jaxvars._core.errors import did_you_mean
+from jaxvars._core.support.errors import did_you_mean
 from jaxvars._train.schema import Config, ConfigError, validate
 
 MAX_BYTES = 2**20

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxvars._core.convert import check_batch_fits
+from jaxvars._core.support.convert import check_batch_fits
 from jaxvars._distribute.batches import count_rows
 from jaxvars._distribute.strategy import Strategy, get_strategy
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from jaxvars._core.files import replacing, write_whole
+from jaxvars._core.support.files import replacing, write_whole
 from jaxvars._train.seals import DamagedFile
 from jaxvars._train.summary import SummaryWriter
 

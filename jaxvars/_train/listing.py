@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from jaxvars._core.display import text_table
+from jaxvars._core.state.display import text_table
 from jaxvars._train.loop import BEST, CHECKPOINTS
 from jaxvars._train.schema import ConfigError
 from jaxvars.checkpoint import Manager

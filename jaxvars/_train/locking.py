@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from jaxvars._core.files import InUse, locked
+from jaxvars._core.support.files import InUse, locked
 from jaxvars._train.schema import ConfigError
 
 _held = threading.local()

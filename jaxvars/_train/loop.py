@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 import jaxvars as jv
-from jaxvars._core.errors import did_you_mean
+from jaxvars._core.support.errors import did_you_mean
 from jaxvars._distribute.strategy import Strategy, get_strategy
 from jaxvars._train import signals
 from jaxvars._train.dataset import Dataset

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import psutil
 
-from jaxvars._core.spec import Spec
+from jaxvars._core.specs.spec import Spec
 
 #: The address space that XLA's threads reserve for each CPU device. Little of it is ever used.
 _PER_CPU_DEVICE = 24 * 2**20

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import pydantic
 
-from jaxvars._core.files import write_whole
+from jaxvars._core.support.files import write_whole
 from jaxvars._train import config as configs
 from jaxvars._train import seals
 from jaxvars._train.data.preparing import VERSION, Preprocessing

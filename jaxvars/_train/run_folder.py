@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxvars import _export, checkpoint
-from jaxvars._core.files import write_whole
+from jaxvars._core.support.files import write_whole
 from jaxvars._train import run_files
 from jaxvars._train.data.preparing import Preprocessing
 from jaxvars._train.journal import CURVE, EVENTS, PICTURE

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxvars as jv
-from jaxvars._core.errors import did_you_mean
+from jaxvars._core.support.errors import did_you_mean
 from jaxvars._distribute.strategy import Strategy
 from jaxvars._train import config as configs
 from jaxvars._train import notices, recipe_tasks, run_files, run_folder, user_code

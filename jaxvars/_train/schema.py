@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import Field, PositiveInt
 
-from jaxvars._core.errors import did_you_mean
+from jaxvars._core.support.errors import did_you_mean
 
 
 class ConfigError(ValueError):

@@ -4,7 +4,7 @@ import zlib
 from pathlib import Path
 
 from jaxvars._train.schema import ConfigError
-from jaxvars.checkpoint._format import CorruptCheckpoint
+from jaxvars.checkpoint._integrity import CorruptCheckpoint
 
 #: A file's first line, which holds the CRC-32 of all that follows it. In JSON, it opens the object.
 YAML_SEAL = b"# crc32: %08x (delete this line if you edit the file)\n"

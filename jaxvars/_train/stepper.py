@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxvars as jv
-from jaxvars._core.walk import all_equations
+from jaxvars._core.jaxprs.walk import all_equations
 from jaxvars._distribute.strategy import Strategy
 from jaxvars._train import memory
 from jaxvars._train.dataset import Dataset

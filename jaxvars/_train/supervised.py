@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 import jaxvars as jv
-from jaxvars._core.lookup import exists
+from jaxvars._core.variables.lookup import exists
 from jaxvars._train import user_code
 from jaxvars._train.data.labels import Classes
 from jaxvars._train.data.preparing import Batch, Preprocessing

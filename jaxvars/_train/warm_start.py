@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 import jaxvars as jv
-from jaxvars._core.errors import did_you_mean
-from jaxvars._core.scopes import in_scope
-from jaxvars._core.spec import is_bookkeeping
+from jaxvars._core.specs.spec import is_bookkeeping
+from jaxvars._core.support.errors import did_you_mean
+from jaxvars._core.variables.scopes import in_scope
 from jaxvars._train.listing import find_checkpoint
 from jaxvars._train.progress import note
 from jaxvars._train.schema import Config, ConfigError

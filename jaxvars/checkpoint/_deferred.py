@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxvars._core.context import Creator
-from jaxvars._core.keys import STREAM
-from jaxvars._core.spec import Spec
-from jaxvars._core.state import moved
-from jaxvars._core.store import Store, StoreFrame, current_frame
+from jaxvars._core.frames.context import Creator
+from jaxvars._core.frames.store import Store, StoreFrame, current_frame
+from jaxvars._core.specs.spec import Spec
+from jaxvars._core.state.state import moved
+from jaxvars._core.variables.keys import STREAM
 from jaxvars.checkpoint._format import Entry, PathLike, read_manifest
 from jaxvars.checkpoint._matching import (
     Partial,

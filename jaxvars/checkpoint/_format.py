@@ -17,10 +17,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
-from jaxvars._core.convert import is_key
-from jaxvars._core.files import write_whole
-from jaxvars._core.modes import Aggregation, Synchronization
-from jaxvars._core.spec import Spec
+from jaxvars._core.specs.modes import Aggregation, Synchronization
+from jaxvars._core.specs.spec import Spec
+from jaxvars._core.support.convert import is_key
+from jaxvars._core.support.files import write_whole
 from jaxvars.checkpoint._integrity import CorruptCheckpoint, seal, unseal, verify_files
 from jaxvars.checkpoint._sharing import unless_replaced
 

@@ -10,10 +10,10 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, Self, overload
 
-from jaxvars._core.errors import library_depth
-from jaxvars._core.files import InUse
-from jaxvars._core.state import State
-from jaxvars._core.store import Store
+from jaxvars._core.frames.store import Store
+from jaxvars._core.state.state import State
+from jaxvars._core.support.errors import library_depth
+from jaxvars._core.support.files import InUse
 from jaxvars.checkpoint._deferred import Deferred
 from jaxvars.checkpoint._format import MANIFEST, PathLike, read_content, writable_path
 from jaxvars.checkpoint._integrity import CorruptCheckpoint

@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from jaxvars._core.errors import library_depth
-from jaxvars._core.scopes import in_scope
-from jaxvars._core.spec import Spec
-from jaxvars._core.state import is_movable
+from jaxvars._core.specs.spec import Spec
+from jaxvars._core.state.state import is_movable
+from jaxvars._core.support.errors import library_depth
+from jaxvars._core.variables.scopes import in_scope
 from jaxvars.checkpoint._format import Entry, Manifest
 from jaxvars.checkpoint._migrations import dtype_for
 

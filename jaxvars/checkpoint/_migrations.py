@@ -10,9 +10,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxvars._core.convert import is_half
-from jaxvars._core.errors import library_depth
-from jaxvars._core.spec import WEIGHED_BY_ROWS, Spec
+from jaxvars._core.specs.spec import WEIGHED_BY_ROWS, Spec
+from jaxvars._core.support.convert import is_half
+from jaxvars._core.support.errors import library_depth
 from jaxvars.checkpoint._format import Entry
 
 

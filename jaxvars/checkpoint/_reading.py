@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxvars._core.convert import is_key
-from jaxvars._core.spec import Spec
+from jaxvars._core.specs.spec import Spec
+from jaxvars._core.support.convert import is_key
 from jaxvars.checkpoint import _orbax
 from jaxvars.checkpoint._format import Entry, Manifest
 

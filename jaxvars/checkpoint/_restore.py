@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxvars._core.convert import is_key, is_traced
-from jaxvars._core.layout import place, place_like, sharding_of
-from jaxvars._core.packing import Block
-from jaxvars._core.state import State, moved, plain_value
-from jaxvars._core.store import Store
+from jaxvars._core.frames.store import Store
+from jaxvars._core.state.blocks import Block
+from jaxvars._core.state.layout import place, place_like, sharding_of
+from jaxvars._core.state.state import State, moved, plain_value
+from jaxvars._core.support.convert import is_key, is_traced
 from jaxvars.checkpoint._deferred import Deferred
 from jaxvars.checkpoint._format import Entry, Manifest, PathLike, read_manifest
 from jaxvars.checkpoint._matching import (

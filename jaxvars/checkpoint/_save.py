@@ -12,12 +12,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxvars._core.convert import is_key, is_traced
-from jaxvars._core.files import NotSynced, sync_folder
-from jaxvars._core.hosts import is_local
-from jaxvars._core.packing import Block
-from jaxvars._core.state import State
-from jaxvars._core.store import Store
+from jaxvars._core.frames.store import Store
+from jaxvars._core.state.blocks import Block
+from jaxvars._core.state.state import State
+from jaxvars._core.support.convert import is_key, is_traced
+from jaxvars._core.support.files import NotSynced, sync_folder
+from jaxvars._core.support.hosts import is_local
 from jaxvars.checkpoint import _orbax
 from jaxvars.checkpoint._deferred import waiting_in
 from jaxvars.checkpoint._format import (

@@ -5,14 +5,14 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxvars._core import context
-from jaxvars._core.context import Creator
-from jaxvars._core.convert import wide
-from jaxvars._core.declare import library_variable
-from jaxvars._core.lookup import claim, collection, handle_for
-from jaxvars._core.scopes import Match, full_name
-from jaxvars._core.store import atomic, current_frame
-from jaxvars._core.variable import Variable
+from jaxvars._core.frames import context
+from jaxvars._core.frames.context import Creator
+from jaxvars._core.frames.store import atomic, current_frame
+from jaxvars._core.support.convert import wide
+from jaxvars._core.variables.declare import library_variable
+from jaxvars._core.variables.lookup import claim, collection, handle_for
+from jaxvars._core.variables.scopes import Match, full_name
+from jaxvars._core.variables.variable import Variable
 from jaxvars.creators._support import Selector
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxvars._core.context import Creator
-from jaxvars._core.declare import get_variable
-from jaxvars._core.modes import Synchronization
-from jaxvars._core.scopes import Match
-from jaxvars._core.store import current_frame
+from jaxvars._core.frames.context import Creator
+from jaxvars._core.frames.store import current_frame
+from jaxvars._core.specs.modes import Synchronization
+from jaxvars._core.variables.declare import get_variable
+from jaxvars._core.variables.scopes import Match
 from jaxvars.creators._support import Derived, Selector, frozen, is_frozen_weight, is_weight
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxvars._core.context import Creator
-from jaxvars._core.declare import get_variable
-from jaxvars._core.errors import library_depth
-from jaxvars._core.scopes import Match
-from jaxvars._core.spec import is_bookkeeping
-from jaxvars._core.state import State
+from jaxvars._core.frames.context import Creator
+from jaxvars._core.specs.spec import is_bookkeeping
+from jaxvars._core.state.state import State
+from jaxvars._core.support.errors import library_depth
+from jaxvars._core.variables.declare import get_variable
+from jaxvars._core.variables.scopes import Match
 from jaxvars.creators._support import Derived, Selector, frozen, is_weight
 
 

@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 
-from jaxvars._core import context
-from jaxvars._core.arraylike import ArrayLike
-from jaxvars._core.errors import did_you_mean, library_depth
-from jaxvars._core.scopes import Match, in_scope, matcher
-from jaxvars._core.store import current_frame
+from jaxvars._core.frames import context
+from jaxvars._core.frames.store import current_frame
+from jaxvars._core.support.errors import did_you_mean, library_depth
+from jaxvars._core.variables.arraylike import ArrayLike
+from jaxvars._core.variables.scopes import Match, in_scope, matcher
 
 
 class Selector:

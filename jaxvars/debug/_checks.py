@@ -11,16 +11,16 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jaxvars._core import context
-from jaxvars._core.collectives import first_replica
-from jaxvars._core.errors import user_line
-from jaxvars._core.frame import Frame
-from jaxvars._core.keys import STREAM
-from jaxvars._core.modes import Synchronization
-from jaxvars._core.scopes import Match
-from jaxvars._core.spec import Spec
-from jaxvars._core.staging import stage
-from jaxvars._core.store import current_frame
+from jaxvars._core.frames import context
+from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.staging import stage
+from jaxvars._core.frames.store import current_frame
+from jaxvars._core.specs.modes import Synchronization
+from jaxvars._core.specs.spec import Spec
+from jaxvars._core.support.collectives import first_replica
+from jaxvars._core.support.errors import user_line
+from jaxvars._core.variables.keys import STREAM
+from jaxvars._core.variables.scopes import Match
 from jaxvars.debug._probes import Clock, P, Step, T, copies, replica_id, selected, wrap
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxvars._core.convert import is_key
-from jaxvars._core.hosts import to_host
-from jaxvars._core.state import State
+from jaxvars._core.state.state import State
+from jaxvars._core.support.convert import is_key
+from jaxvars._core.support.hosts import to_host
 
 
 class _Changes(dict[str, str]):

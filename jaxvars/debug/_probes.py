@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxvars._core.convert import is_key
-from jaxvars._core.errors import did_you_mean
-from jaxvars._core.frame import Frame
-from jaxvars._core.scopes import Match, matcher
-from jaxvars._core.spec import Spec
-from jaxvars._core.state import State
-from jaxvars._core.store import atomic, current_frame
-from jaxvars._core.variable import Variable
+from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.store import atomic, current_frame
+from jaxvars._core.specs.spec import Spec
+from jaxvars._core.state.state import State
+from jaxvars._core.support.convert import is_key
+from jaxvars._core.support.errors import did_you_mean
+from jaxvars._core.variables.scopes import Match, matcher
+from jaxvars._core.variables.variable import Variable
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxvars._core.frame import Frame
-from jaxvars._core.scopes import Match
+from jaxvars._core.frames.frame import Frame
+from jaxvars._core.variables.scopes import Match
 from jaxvars.debug._probes import Clock, P, Step, T, copies, replica_id, selected, wrap
 
 

@@ -11,13 +11,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvars._core.convert import as_array, as_floats, canonical_dtype, convert, is_traced, widened
-from jaxvars._core.declare import library_variable
-from jaxvars._core.lookup import claim, exists, handle_for
-from jaxvars._core.scopes import full_name
-from jaxvars._core.state import State
-from jaxvars._core.store import atomic
-from jaxvars._core.variable import Variable
+from jaxvars._core.frames.store import atomic
+from jaxvars._core.state.state import State
+from jaxvars._core.support.convert import (
+    as_array,
+    as_floats,
+    canonical_dtype,
+    convert,
+    is_traced,
+    widened,
+)
+from jaxvars._core.variables.declare import library_variable
+from jaxvars._core.variables.lookup import claim, exists, handle_for
+from jaxvars._core.variables.scopes import full_name
+from jaxvars._core.variables.variable import Variable
 from jaxvars._distribute.replica import row_weights
 from jaxvars.metrics import _totals
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvars._core.convert import is_traced
-from jaxvars._core.state import State
-from jaxvars._core.store import atomic, current_frame
+from jaxvars._core.frames.store import atomic, current_frame
+from jaxvars._core.state.state import State
+from jaxvars._core.support.convert import is_traced
 from jaxvars._distribute.replica import row_weights
 from jaxvars.metrics._base import Streaming
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvars._core.convert import is_traced
-from jaxvars._core.operations import add_in_order
+from jaxvars._core.specs.operations import add_in_order
+from jaxvars._core.support.convert import is_traced
 
 PARTS = 3
 _UNIT = 2**16

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxvars._core.convert import wide
-from jaxvars._core.fusing import Arrays, Fuser
-from jaxvars._core.grad import Differentiated, VarList, differentiate
-from jaxvars._core.lookup import handle_for
-from jaxvars._core.program import sources_of_first_output
-from jaxvars._core.spec import WEIGHED_BY_ROWS
-from jaxvars._core.store import current_frame
-from jaxvars._core.trees import is_array, is_handle
-from jaxvars._core.variable import Variable
+from jaxvars._core.frames.store import current_frame
+from jaxvars._core.jaxprs.program import sources_of_first_output
+from jaxvars._core.specs.spec import WEIGHED_BY_ROWS
+from jaxvars._core.state.fusing import Arrays, Fuser
+from jaxvars._core.support.convert import wide
+from jaxvars._core.support.trees import is_array, is_handle
+from jaxvars._core.transforms.grad import Differentiated, VarList, differentiate
+from jaxvars._core.variables.lookup import handle_for
+from jaxvars._core.variables.variable import Variable
 from jaxvars._distribute.replica import get_replica_context, recording_means
 from jaxvars.optim._slots import ACCUMULATOR, Slots, read, write
 

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-import jaxvars as jv
+import jaxvars._api as jv
+from jaxvars.optim._optimizer import Optimizer
 
 
 class _Copies:
@@ -17,7 +18,7 @@ class _Copies:
     #: What is kept for each weight, as `<name>/<weight>/<kind>`.
     _KINDS: tuple[str, ...] = ("centre",)
 
-    def __init__(self, optimizer: jv.optim.Optimizer, period: int, name: str) -> None:
+    def __init__(self, optimizer: Optimizer, period: int, name: str) -> None:
         if not hasattr(period, "__index__") or period < 1:
             raise ValueError(f"The steps between exchanges must be at least 1, not {period!r}.")
         self._optimizer, self._period, self._name = optimizer.local(), period, name
@@ -109,9 +110,7 @@ class ModelAveraging(_Copies):
     [3.0, 3.0]
     """
 
-    def __init__(
-        self, optimizer: jv.optim.Optimizer, every: int, *, name: str = "averaging"
-    ) -> None:
+    def __init__(self, optimizer: Optimizer, every: int, *, name: str = "averaging") -> None:
         super().__init__(optimizer, every, name)
 
     def minimize(self, loss_fn: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -144,7 +143,7 @@ class ElasticAveraging(_Copies):
 
     def __init__(
         self,
-        optimizer: jv.optim.Optimizer,
+        optimizer: Optimizer,
         tau: int = 10,
         alpha: float | None = None,
         rho: float | None = None,

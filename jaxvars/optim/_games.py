@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-import jaxvars as jv
+import jaxvars._api as jv
+from jaxvars.optim._optimizer import Optimizer
 
 #: One dict from name to array for each player.
 Pair = list[dict[str, jax.Array]]
 
 
 class _TwoPlayers:
-    def __init__(self, first: jv.optim.Optimizer, second: jv.optim.Optimizer) -> None:
+    def __init__(self, first: Optimizer, second: Optimizer) -> None:
         if first.name == second.name:
             raise ValueError(f"Both optimizers are named {first.name!r}. Give each a `name=`.")
         self._optimizers = (first, second)
@@ -94,9 +95,7 @@ class Consensus(_TwoPlayers):
     (0.5, 1.0)
     """
 
-    def __init__(
-        self, first: jv.optim.Optimizer, second: jv.optim.Optimizer, gamma: float = 1.0
-    ) -> None:
+    def __init__(self, first: Optimizer, second: Optimizer, gamma: float = 1.0) -> None:
         super().__init__(first, second)
         self._gamma = gamma
 
@@ -116,8 +115,8 @@ class SymplecticAdjustment(_TwoPlayers):
 
     def __init__(
         self,
-        first: jv.optim.Optimizer,
-        second: jv.optim.Optimizer,
+        first: Optimizer,
+        second: Optimizer,
         strength: float = 1.0,
         align: bool = False,
     ) -> None:
@@ -147,9 +146,7 @@ class GigaWolf(_TwoPlayers):
         x' = P(x + s),  z' = P(z + s / 3),  x'' = x' + min(1, |z' - z| / |z' - x'|) * (z' - x')
     """
 
-    def __init__(
-        self, first: jv.optim.Optimizer, second: jv.optim.Optimizer, *, name: str = "wolf"
-    ) -> None:
+    def __init__(self, first: Optimizer, second: Optimizer, *, name: str = "wolf") -> None:
         super().__init__(first, second)
         self._slow_copy = jv.template(name, _slow_copy)
 

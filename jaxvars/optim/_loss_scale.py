@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from jaxvars._core.errors import user_line
-from jaxvars._core.store import current_frame
+from jaxvars._core.frames.store import current_frame
+from jaxvars._core.support.errors import user_line
 from jaxvars.optim._slots import Slots, read, write
 
 

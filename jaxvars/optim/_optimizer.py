@@ -10,17 +10,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxvars._core import context
-from jaxvars._core.collectives import COMBINERS
-from jaxvars._core.convert import convert, wide, widened
-from jaxvars._core.errors import did_you_mean
-from jaxvars._core.fusing import Arrays, Fuser
-from jaxvars._core.grad import Differentiated, VarList, check_loss, differentiate
-from jaxvars._core.lookup import claim, handle_for
-from jaxvars._core.modes import ReduceOp
-from jaxvars._core.scopes import full_name
-from jaxvars._core.store import atomic, current_frame
-from jaxvars._core.variable import Variable
+from jaxvars._core.frames import context
+from jaxvars._core.frames.store import atomic, current_frame
+from jaxvars._core.specs.modes import ReduceOp
+from jaxvars._core.state.fusing import Arrays, Fuser
+from jaxvars._core.support.collectives import COMBINERS
+from jaxvars._core.support.convert import convert, wide, widened
+from jaxvars._core.support.errors import did_you_mean
+from jaxvars._core.transforms.grad import Differentiated, VarList, check_loss, differentiate
+from jaxvars._core.variables.lookup import claim, handle_for
+from jaxvars._core.variables.scopes import full_name
+from jaxvars._core.variables.variable import Variable
 from jaxvars._distribute.strategy import get_strategy
 from jaxvars._distribute.values import PerReplica
 from jaxvars.optim._accumulation import Accumulator, Step, Weight, differentiate_and_weigh, pending

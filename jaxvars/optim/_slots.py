@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxvars._core.convert import wide, widened
-from jaxvars._core.declare import library_variable
-from jaxvars._core.modes import Aggregation, Synchronization
-from jaxvars._core.variable import Variable, overwrite
+from jaxvars._core.specs.modes import Aggregation, Synchronization
+from jaxvars._core.support.convert import wide, widened
+from jaxvars._core.variables.declare import library_variable
+from jaxvars._core.variables.variable import Variable, overwrite
 
 #: Identifies a leaf of an Optax state: its variable's name (None if it has none), and its slot.
 Place = tuple[str | None, str]

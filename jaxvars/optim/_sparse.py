@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxvars._core.convert import wide
-from jaxvars._core.operations import OPERATIONS, scatter_operands
-from jaxvars._core.spec import Spec
+from jaxvars._core.specs.operations import OPERATIONS, scatter_operands
+from jaxvars._core.specs.spec import Spec
+from jaxvars._core.support.convert import wide
 
 
 class IndexedSlices(NamedTuple):

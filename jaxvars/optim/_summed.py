@@ -13,11 +13,11 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxvars._core import walk
-from jaxvars._core.convert import is_traced
-from jaxvars._core.errors import library_depth
-from jaxvars._core.program import variables_in
-from jaxvars._core.staging import Staged
+from jaxvars._core.frames.staging import Staged
+from jaxvars._core.jaxprs import walk
+from jaxvars._core.jaxprs.program import variables_in
+from jaxvars._core.support.convert import is_traced
+from jaxvars._core.support.errors import library_depth
 from jaxvars._distribute.agreement import input_spreads, may_be_split
 from jaxvars._distribute.uniformity import Spread, follow, unifies
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxvars._core.convert import widened
-from jaxvars._core.fusing import Arrays, Fuser
-from jaxvars._core.variable import Variable
+from jaxvars._core.state.fusing import Arrays, Fuser
+from jaxvars._core.support.convert import widened
+from jaxvars._core.variables.variable import Variable
 from jaxvars.optim._accumulation import Step
 from jaxvars.optim._slots import Place, Slots, read, write
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jaxvars as jv
+import jaxvars._api as jv
 
 
 class Recipe:

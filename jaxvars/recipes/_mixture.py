@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-import jaxvars as jv
+import jaxvars._api as jv
 from jaxvars.recipes._base import (
     Recipe,
     check_choice,

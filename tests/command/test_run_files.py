@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jaxvars as jv
-from jaxvars._core.files import write_whole
+from jaxvars._core.support.files import write_whole
 from jaxvars._train import run_files, runs, seals
 from jaxvars._train.cli import main
 from jaxvars._train.seals import DamagedFile

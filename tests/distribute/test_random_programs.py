@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxvars as jv
-from jaxvars._core.operations import OPERATIONS
+from jaxvars._core.specs.operations import OPERATIONS
 from tests.helpers import KEY, mirrored
 from tests.numpy_model import Model
 

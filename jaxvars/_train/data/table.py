@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from jaxvars._core.errors import did_you_mean
+from jaxvars._core.support.errors import did_you_mean
 from jaxvars._train.data.narrowing import EXACT_IN_FLOAT64
 from jaxvars._train.schema import ConfigError
 

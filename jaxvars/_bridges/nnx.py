@@ -1,0 +1,203 @@
+"""The bridge to Flax NNX.
+
+jaxvars stores a variable's raw value, as `nnx.state` does. Its hooks, and the `get_value` and
+`set_value` of a subclass, run only where the module itself reads or writes it.
+"""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import errors, nnx
+
+from jaxvars._bridges.changes import Pairs, changed
+from jaxvars._bridges.model import BATCH_STATS, PARAMS, FlaxModel, not_one_array
+from jaxvars._bridges.one_replica import with_replica_axis
+from jaxvars._bridges.writing import write_back
+from jaxvars._core.support.convert import as_array, canonical_dtype, is_traced
+from jaxvars._core.support.trees import is_array, partition
+from jaxvars._core.variables.keys import next_key
+
+#: A path in the list of a call's objects. It starts with 0 for the module, and then counts the
+#: NNX objects among the arguments.
+Path = tuple[Any, ...]
+
+
+class NnxModel(FlaxModel):
+    """The module's own values are the initial ones. It is never changed."""
+
+    def to_flax(self, state: Mapping[str, Any] | None = None) -> nnx.Module:
+        module = nnx.clone(self._module)
+        for name, (_, variable) in self._variables(module).items():
+            _set_raw(variable, self._value(state, name))
+        return module
+
+    def _call(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments, skeleton = partition((args, kwargs), _is_nnx, _is_nnx)
+        originals = [self._module, *arguments]
+        # Copied together, so that a part of the module that is also an argument stays one object.
+        template = nnx.clone(_without_refs(originals))
+        for _, node in nnx.iter_graph(template):
+            if isinstance(node, nnx.RngKey):
+                _set_raw(node, jax.random.split(next_key(), node.get_raw_value().shape))
+        declared = self._declare_all(template[0])
+        dropped = _drop_sown_values(template[0])
+        layouts = list(map(_layout, template))
+
+        def call() -> tuple[Any, Pairs[Path]]:
+            module, *given = objects = nnx.clone(template)
+            args, kwargs = skeleton.fill(given)
+            before = _arrays(objects)
+            out = self._invoke(module, method, args, kwargs, dropped)
+            after = _arrays(objects)
+            # The caller sees all that happened to an argument that the call returns.
+            returned = {id(node) for node in jax.tree.leaves(out, _is_nnx)}
+            kept = {i for i, node in enumerate(objects) if i == 0 or id(node) not in returned}
+            if made := [path for path in after.keys() ^ before.keys() if path[0] in kept]:
+                raise self._lost(f"added or removed {self._describe(min(made, key=str))}")
+            if any(_layout(objects[i]) != layouts[i] for i in kept):
+                raise self._lost(f"changed more of {self.name!r} or its arguments than variables")
+            return out, {path: (before[path], after[path]) for path in before if path[0] in kept}
+
+        def call_and_compare() -> tuple[Any, dict[Path, Any]]:
+            out, pairs = call()
+            return out, changed(pairs, lambda: call()[1])
+
+        out, new = with_replica_axis(self.name, call_and_compare)
+        self._update_arguments(originals, {p: x for p, x in new.items() if p not in declared})
+        write_back((declared[path], x) for path, x in new.items() if path in declared)
+        return out
+
+    def _declare_all(self, module: nnx.Module) -> dict[Path, Any]:
+        """Declare the variables of a copy of the module, and give it their current values."""
+        declared = {}
+        for name, (path, variable) in self._variables(module).items():
+            if isinstance(raw := variable.get_raw_value(), Mapping):
+                raise not_one_array(name)
+            value = as_array(raw, name)
+            like = jax.ShapeDtypeStruct(value.shape, canonical_dtype(value.dtype))
+            start = functools.partial(as_array, value, name)
+            declared[0, *path] = handle = self._declare(name, _kind(variable), like, start)
+            _set_raw(variable, jnp.asarray(handle))
+        return declared
+
+    def _variables(self, module: nnx.Module) -> dict[str, tuple[Path, nnx.Variable[Any]]]:
+        """The variables that hold state, with their paths, by name."""
+        found: dict[str, tuple[Path, nnx.Variable[Any]]] = {}
+        for path, node in nnx.iter_graph(module):
+            if _is_state(node) and found.setdefault(self._name_of(path), (path, node))[0] != path:
+                name = self._name_of(path)
+                raise ValueError(
+                    f"The variables at {found[name][0]} and {path} would both be named {name!r}. "
+                    "Rename one, using ASCII letters, digits and underscores."
+                )
+        return found
+
+    def _invoke(
+        self, module: nnx.Module, method: Any, args: Any, kwargs: Any, dropped: set[str]
+    ) -> Any:
+        if inspect.ismethod(method) and method.__self__ is self._module:
+            method = method.__func__
+        try:
+            if callable(method):
+                return method(module, *args, **kwargs)
+            return getattr(module, method or "__call__")(*args, **kwargs)
+        except AttributeError as error:
+            if error.name in dropped:
+                error.add_note(
+                    f"In {self.name!r}, {error.name!r} is an `nnx.Intermediate`, and each call "
+                    "starts without those. Sow it, or make it an `nnx.Variable` to keep it."
+                )
+            raise
+
+    def _update_arguments(self, originals: list[Any], new: Mapping[Path, Any]) -> None:
+        """Change the caller's own objects as plain Flax would, or raise if that cannot be done."""
+        nodes = dict(nnx.iter_graph(originals)) if new else {}
+        for path, value in new.items():
+            if not isinstance(nodes[path], nnx.Variable):
+                raise self._lost(f"changed the bare array {self._describe(path)}")
+            try:
+                _set_raw(nodes[path], value)
+            except errors.TraceContextError:
+                raise ValueError(
+                    f"The call changed {self._describe(path)}, and that change would be lost: "
+                    "jaxvars keeps the variables of the wrapped module only. Make the argument an "
+                    "attribute of that module, or return it from the call."
+                ) from None
+
+    def _describe(self, path: Path) -> str:
+        if path[0] == 0:
+            return repr(self._name_of(path[1:]))
+        return f"{'/'.join(map(str, path[1:])) or 'the value'!r} in an argument of {self.name!r}"
+
+    def _lost(self, change: str) -> ValueError:
+        return ValueError(
+            f"The call {change}, and that change would be lost. Keep state in `nnx.Variable`s that "
+            "hold arrays from the start, sow values as `nnx.Intermediate`, and call methods like "
+            "`eval` or `init_cache` on the module before wrapping it."
+        )
+
+
+def _is_nnx(node: Any) -> bool:
+    return isinstance(node, nnx.Pytree | nnx.Variable)
+
+
+def _is_state(node: Any) -> bool:
+    """Whether this is a variable to keep: not a random stream, and not a sown value."""
+    is_kept = not isinstance(node, nnx.RngState | nnx.Intermediate)
+    return isinstance(node, nnx.Variable) and is_kept and node.get_raw_value() is not None
+
+
+def _without_refs(objects: list[Any]) -> list[Any]:
+    """`objects`, with arrays in variables made with `ref=True`. A step cannot close over a Ref."""
+    if not any(isinstance(node, nnx.Variable) and node.ref for _, node in nnx.iter_graph(objects)):
+        return objects
+    with jax.ensure_compile_time_eval():
+        return nnx.vars_as(objects, ref=False, allow_duplicates=True)
+
+
+def _set_raw(variable: nnx.Variable[Any], value: Any) -> None:
+    """Replace a variable's value without running its hooks."""
+    if variable.ref:
+        variable.get_raw_value()[...] = value
+    else:
+        variable.set_raw_value(value)
+
+
+def _arrays(objects: list[Any]) -> dict[Path, Any]:
+    """The values of the variables that hold state, and the bare arrays."""
+    return {
+        path: node if is_array(node) else node.get_raw_value()
+        for path, node in nnx.iter_graph(objects)
+        if is_array(node) or _is_state(node)
+    }
+
+
+def _layout(node: Any) -> Any:
+    """What a call may not change: the structure, the metadata and the plain attributes."""
+    copy = nnx.clone(node)
+    if not isinstance(copy, nnx.Variable):
+        nnx.pop(copy, nnx.Intermediate)
+    return nnx.graphdef(copy)
+
+
+def _drop_sown_values(module: nnx.Module) -> set[str]:
+    """Remove what earlier calls of the module sowed, and return the attributes' names."""
+
+    def is_leftover(path: Path, node: Any) -> bool:
+        if not isinstance(node, nnx.Perturbation):
+            return isinstance(node, nnx.Intermediate)
+        # Zeros would only fix the batch size. Any other perturbation changes the result.
+        return not any(is_traced(x) or np.any(np.asarray(x)) for x in jax.tree.leaves(node))
+
+    return {str(path[-1]) for path, _ in nnx.to_flat_state(nnx.pop(module, is_leftover))}
+
+
+def _kind(variable: nnx.Variable[Any]) -> str:
+    if isinstance(variable, nnx.Param):
+        return PARAMS
+    return BATCH_STATS if isinstance(variable, nnx.BatchStat) else type(variable).__name__

@@ -1,0 +1,117 @@
+"""The current frame and the open scopes, local to a thread or an asyncio task."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Literal
+
+from jax.sharding import Mesh
+
+if TYPE_CHECKING:
+    from jaxvars._core.frames.frame import Frame
+
+Creator = Callable[..., Any]
+Reuse = Literal[True, "auto"] | None
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Context:
+    """Everything ambient. A scope replaces it with a changed copy, and later puts it back."""
+
+    #: None outside any store or transformation, where the default store applies.
+    frame: Frame | None = None
+
+    #: Prefixes, each empty or ending in a slash, for `variable` and for `get_variable`.
+    name_scope: str = ""
+    variable_scope: str = ""
+    #: How often each variable scope was opened inside the current one. None at the top.
+    opened: dict[str, int] | None = None
+    reuse: Reuse = None
+    #: Whether names get no suffix even in eager code, and whether they may be declared again.
+    exact_names: bool = False
+    sharing: bool = False
+    #: Describes the template that is being called again, which may not add trainables.
+    repeated_template: str | None = None
+    #: Outermost first.
+    creators: tuple[Creator, ...] = ()
+    #: What creators want called when the outermost creator scope ends, as an ordered set.
+    after_creators: dict[Callable[[], None], None] | None = None
+
+    #: Gives the variable that is read in place of another, or None. Both are then read-only.
+    stand_in: Callable[[Any], Any] | None = None
+
+    #: Is given the spec and the indices of each scatter whose indices are traced.
+    on_indices: Callable[[Any, Any], None] | None = None
+
+    #: The frame in which `init_scope` or an initial-value callable was entered.
+    initializing: Frame | None = None
+    #: Where `next_key` draws from inside an initial-value callable.
+    initial_keys: Iterator[Any] | None = None
+
+    strategy: Any = None
+    mesh: Mesh | None = None
+    #: Whether replicated code has stepped into cross-replica context, as in `merge_call`.
+    merging: bool = False
+
+    def fingerprint(self) -> tuple[Any, ...]:
+        """What a trace made in this context depends on."""
+        naming = (self.name_scope, self.variable_scope, self.reuse, self.sharing)
+        return (
+            *naming,
+            self.repeated_template,
+            self.creators,
+            self.stand_in,
+            self.on_indices,
+            self.strategy,
+            self.merging,
+        )
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class _Entry:
+    context: Context
+    label: str
+    outer: _Entry | None
+    left: bool = False
+
+
+_TOP = _Entry(Context(), "no scope", None)
+_CURRENT = contextvars.ContextVar("jaxvars_context", default=_TOP)
+
+
+def current() -> Context:
+    return _CURRENT.get().context
+
+
+@contextlib.contextmanager
+def scope(label: str, base: Context | None = None, /, **changes: Any) -> Iterator[None]:
+    """Run a block with `changes` made to `base`, which defaults to the current context."""
+    outer = _CURRENT.get()
+    entry = _Entry(dataclasses.replace(base or outer.context, **changes), label, outer)
+    _CURRENT.set(entry)
+    try:
+        yield
+    except GeneratorExit:
+        # Collected without being left, as after a bare `__enter__()`: the scope stays open.
+        raise
+    except BaseException:
+        _unwind(entry)
+        raise
+    innermost = _CURRENT.get()
+    if innermost is not entry:
+        entry.left = True
+        raise RuntimeError(
+            f"Scopes were left out of order: {label} ended while {innermost.label} was the "
+            "innermost. Leave scopes in the reverse order of entry, in the thread that entered."
+        )
+    _unwind(entry)
+
+
+def _unwind(entry: _Entry) -> None:
+    outer = entry.outer
+    while outer is not None and outer.left:
+        outer = outer.outer
+    _CURRENT.set(outer or _TOP)

@@ -1,0 +1,87 @@
+"""Running a staged function directly on a store's blocks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxvars._core.frames.frame import first_copy
+from jaxvars._core.frames.staging import INITIAL, Staged
+from jaxvars._core.jaxprs.compiling import compile_once
+from jaxvars._core.jaxprs.walk import all_equations
+from jaxvars._core.state.blocks import Block, Buffers
+from jaxvars._core.state.layout import mesh_of, place, place_like, portable, sharding
+from jaxvars._core.support.convert import check_fits
+from jaxvars._core.support.hosts import from_first_process, to_devices
+
+
+class Executable:
+    """A staged function bound to blocks, so that a call does no work per variable."""
+
+    def __init__(self, staged: Staged, places: Mapping[str, Block], *, jit: bool) -> None:
+        program, writes, count = staged.main, tuple(staged.writes), staged.skeleton.count
+        specs = {key: staged.spec(key) for key in (*program.keys, *writes)}
+        places = {spec.name: places[spec.name] for spec in specs.values()}
+        blocks = self._blocks = tuple(dict.fromkeys(places.values()))
+        written = self._written = tuple(dict.fromkeys(places[name] for name in writes))
+        mesh = staged.frame.notes.get(("mesh", None)) or mesh_of(blocks)
+        self.writes = frozenset(writes)
+        self._skeleton, self._used = staged.skeleton, program.positions
+        # A callback's error surfaces late, and must not end up in the store. And XLA can deadlock
+        # when many steps with collectives queue up on CPU devices.
+        self._waits = any("callback" in e.primitive.name for e in all_equations(program.jaxpr)) or (
+            mesh is not None and mesh.size > 1 and mesh.devices.flat[0].platform == "cpu"
+        )
+        self._consts = [jnp.asarray(const) for const in program.consts]
+        if mesh is not None:
+            self._consts = [portable(const, mesh) for const in self._consts]
+        # Variables of no strategy are copied to the step's devices, once for each value they take.
+        self._visitors: dict[int, tuple[Any, Any]] = {
+            position: (None, None)
+            for position, block in enumerate(blocks)
+            if mesh is not None and block.mesh is None
+        }
+        self._mesh = mesh
+        self._destination = None if mesh is None else sharding(mesh)
+        program = program.with_consts(())
+
+        def step(arrays: Sequence[Any], consts: Sequence[Any], args: Sequence[Any]) -> Any:
+            buffers = Buffers(places, dict(zip(blocks, arrays, strict=True)))
+            values = {}
+            for key in program.keys:
+                stored = buffers.original(specs[key].name)
+                values[key] = first_copy(specs[key], stored) if INITIAL in key else stored
+            outputs = program.with_consts(consts)(values, args)
+            buffers.written = dict(zip(writes, outputs[count:], strict=True))
+            new = buffers.flush()
+            return outputs[:count], [place(new[block], block, mesh) for block in written]
+
+        contents = tuple(block.specs for block in blocks)
+        binding = (tuple(program.keys), tuple(program.positions), writes, contents, mesh)
+        self._step = compile_once(step, program.jaxpr, binding) if jit else step
+
+    def __call__(
+        self, arrays: Mapping[Block, jax.Array], args: Sequence[Any] = ()
+    ) -> tuple[Any, dict[Block, jax.Array]]:
+        """The function's result, and the new array of each block that it wrote."""
+        for position in self._used:
+            check_fits(args[position])
+        inputs = [arrays[block] for block in self._blocks]
+        for position, (source, moved) in self._visitors.items():
+            if inputs[position].sharding == self._destination:
+                continue
+            if source is not inputs[position]:
+                moved = from_first_process(inputs[position], self._mesh)
+                moved = to_devices(moved, self._destination)  # type: ignore[arg-type]
+                self._visitors[position] = (inputs[position], moved)
+            inputs[position] = moved
+        outputs, results = self._step(inputs, self._consts, tuple(args))
+        if self._waits and (results or outputs):  # One program's arrays are ready together.
+            (results or outputs)[0].block_until_ready()
+        new = dict(zip(self._written, results, strict=True))
+        if self._destination is None:  # Sharded arguments must not move the variables.
+            for block, array in new.items():
+                if array.sharding != arrays[block].sharding:
+                    new[block] = place_like(array, arrays[block])
+        return self._skeleton.fill(outputs), new

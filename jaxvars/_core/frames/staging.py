@@ -1,0 +1,236 @@
+"""`stage`: the one function that threads state through every transformation."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.sharding import AbstractMesh, Mesh
+
+from jaxvars._core.frames import context
+from jaxvars._core.frames.frame import Frame, all_copies
+from jaxvars._core.jaxprs.program import Program, cut, either_p, input_p
+from jaxvars._core.specs.spec import Spec, is_statistic
+from jaxvars._core.support.collectives import varying
+from jaxvars._core.support.convert import check_fits
+from jaxvars._core.support.trees import Skeleton, is_data, is_handle, partition
+
+#: Added to a variable's name, it makes the key of an input that holds the initial value.
+INITIAL = ":initial"
+
+Values = dict[str, jax.Array]
+
+
+def outside_replicas(frame: Frame) -> contextlib.AbstractContextManager[Any]:
+    """Traces values that are not tied to the strategy's devices, even inside `run`.
+
+    Initial values made so are evaluated operation by operation, with no `shard_map` to compile.
+    """
+    if frame.mesh is None:
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(AbstractMesh((), ()))
+
+
+class StagingFrame(Frame):
+    """Records what a function does with variables, and leaves its parent untouched."""
+
+    parent: Frame
+
+    def __init__(self, parent: Frame, reachable: bool, options: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.parent, self.root, self.home = parent, parent.root, parent.home
+        self.axis = options.get("axis", parent.axis)
+        self.mesh = options.get("mesh", parent.mesh)
+        self.read_only = options.get("read_only", parent.read_only)
+        self.once = options.get("once", parent.once)
+        self.created: dict[str, Spec] = {}
+        #: The initial values set here, the values written, and the user's line for each write.
+        self.starts: Values = {}
+        self.written: Values = {}
+        self.lines: dict[str, str] = {}
+        self._reachable = reachable
+        self._inputs: Values = {}
+        self._reads: Values = {}
+        self._avals: dict[Any, Any] = {}
+
+    def is_current(self) -> bool:
+        return self._reachable and super().is_current()
+
+    def find(self, name: str) -> Spec | None:
+        return self.created.get(name) or self.parent.find(name)
+
+    def specs(self) -> Iterable[Spec]:
+        return [*self.parent.specs(), *self.created.values()]
+
+    def get(self, name: str) -> jax.Array:
+        if name not in self._reads:
+            spec = self.require(name)
+            start, shape = self.initial(name), spec.shape
+            if self.axis is None:
+                start, shape = all_copies(spec, start), spec.stored_shape
+            now = self.written[name] if name in self.written else self._input(name, spec, shape)
+            self._reads[name] = self.either(now, start)
+        return self._reads[name]
+
+    def put(self, name: str, value: jax.Array, line: str = "") -> None:
+        self.written[name] = varying(value, self.axis)
+        self.lines[name] = line
+        self._reads.pop(name, None)
+        self.lent.pop(name, None)
+
+    def initial(self, name: str) -> jax.Array:
+        spec = self.require(name)
+        with outside_replicas(self):
+            final = self._input(name + INITIAL, spec, spec.shape)
+            return self.either(final, self.starts[name]) if name in self.starts else final
+
+    def put_initial(self, name: str, value: jax.Array) -> None:
+        self.require(name)
+        is_new = any(name in getattr(frame, "created", ()) for frame in self.lineage())
+        if is_new and name not in self.root.supplies:
+            self.starts[name] = value
+            self._reads.pop(name, None)
+
+    def create(self, spec: Spec, value: jax.Array) -> None:
+        self.created[spec.name] = spec
+        self.starts[spec.name] = value
+
+    def either(self, now: jax.Array, start: jax.Array) -> jax.Array:
+        return either_p.bind(now, start)
+
+    def release(self) -> list[jax.Array]:
+        """The values written, then the initial values set. Only their names stay, so none leaks."""
+        values = [*self.written.values(), *self.starts.values()]
+        for traced in (self.written, self.starts, self.overwritten, self._inputs, self._reads):
+            traced.update(dict.fromkeys(traced))  # type: ignore[arg-type]
+        self.differentiated = None
+        return values
+
+    def _input(self, key: str, spec: Spec, shape: tuple[int, ...]) -> jax.Array:
+        if key not in self._inputs:
+            kind = (shape, spec.dtype, key.endswith(INITIAL))
+            if kind not in self._avals:
+                self._avals[kind] = jax.typeof(varying(jnp.zeros(shape, spec.dtype), self.axis))
+            self._inputs[key] = input_p.bind(key=key, aval=self._avals[kind])
+        return self._inputs[key]
+
+
+@dataclasses.dataclass(frozen=True)
+class Staged:
+    """A function as a pure program over variables.
+
+    A transformation calls `create`, calls this object on `inputs()` under its JAX primitive, and
+    gives the writes to `commit`.
+    """
+
+    frame: StagingFrame
+    trace: core.ClosedJaxpr
+    #: The step. Its outputs are the function's own, then one for each name in `writes`.
+    main: Program
+    skeleton: Skeleton
+    writes: list[str]
+
+    def __call__(self, values: Mapping[str, Any], *args: Any) -> tuple[Any, Values]:
+        return self.unflatten(self.main(values, jax.tree.leaves(args)))
+
+    def unflatten(self, outputs: Sequence[Any]) -> tuple[Any, Values]:
+        """The function's result and its writes, from the step's flat outputs."""
+        count = self.skeleton.count
+        writes = dict(zip(self.writes, outputs[count:], strict=True))
+        return self.skeleton.fill(outputs[:count]), writes
+
+    def spec(self, key: str) -> Spec:
+        spec = self.frame.find(key.removesuffix(INITIAL))
+        assert spec is not None
+        return spec
+
+    def inputs(self, keys: Iterable[str] | None = None) -> Values:
+        """The parent frame's values for `keys`, which default to those that the step reads."""
+        parent = self.frame.parent
+        return {
+            key: parent.initial(key.removesuffix(INITIAL)) if INITIAL in key else parent.get(key)
+            for key in (self.main.keys if keys is None else keys)
+        }
+
+    def statistics(self) -> Values:
+        """The parent frame's values of the model statistics that the step writes."""
+        return self.inputs(name for name in self.writes if is_statistic(self.spec(name)))
+
+    def initializer(self, names: Iterable[str]) -> Program:
+        """The program that computes the initial values of `names`."""
+        first = self.skeleton.count + len(self.writes)
+        position = {name: first + offset for offset, name in enumerate(self.frame.starts)}
+        return cut(self.trace, [position[name] for name in names], initial=True)
+
+    def initial_values(self, *args: Any, names: Sequence[str] | None = None) -> Values:
+        names = list(self.frame.starts) if names is None else names
+        if not names:
+            return {}
+        program = self.initializer(names)
+        leaves = jax.tree.leaves(args)
+        for position in program.positions:
+            check_fits(leaves[position])
+        values = program(self.inputs(program.keys), leaves)
+        return dict(zip(names, values, strict=True))
+
+    def create(self, *args: Any) -> None:
+        """Add the new variables to the parent frame, initialised as for a call on `args`."""
+        self.create_from(self.initial_values(*args))
+
+    def create_from(self, values: Values) -> None:
+        parent = self.frame.parent
+        for name in self.frame.starts:
+            if name in self.frame.created:
+                parent.create(self.frame.created[name], values[name])
+            else:
+                parent.put_initial(name, values[name])
+
+    def commit(self, writes: Mapping[str, jax.Array]) -> None:
+        """Make the writes, and what the function declared, known to the parent frame."""
+        self.frame.parent.remember(self.inputs(self.frame.overwritten))
+        for name, value in writes.items():
+            self.frame.parent.put(name, value, self.frame.lines.get(name, ""))
+        self.frame.parent.absorb(self.frame.notes)
+
+
+def stage(
+    parent: Frame,
+    fn: Callable[..., Any],
+    args: Sequence[Any] = (),
+    *,
+    keep_handles: bool = False,
+    axis_env: Sequence[tuple[Any, int]] | None = None,
+    reachable: bool | None = None,
+    **options: str | bool | Mesh,
+) -> Staged:
+    """Trace `fn(*args)` once, without changing `parent`.
+
+    Args:
+        parent: The frame whose variables `fn` may use.
+        fn: The function. It may close over traced values.
+        args: Pytrees of arrays, of which only the types matter.
+        keep_handles: Whether a handle in the result stays one, or gives its value.
+        axis_env: The name and size of each mapped axis that `fn` will run under.
+        reachable: `parent.is_current()`, for a caller that has entered a JAX trace since.
+        **options: `axis`, `mesh`, `read_only` and `once`, where they differ from the parent's.
+    """
+    reachable = parent.is_current() if reachable is None else reachable
+    frame: StagingFrame
+    skeleton: Skeleton
+
+    def record(*args: Any) -> list[Any]:
+        nonlocal frame, skeleton
+        frame = StagingFrame(parent, reachable, options)
+        with context.scope("a jaxvars transformation", frame=frame, opened={}):
+            outputs, skeleton = partition(fn(*args), is_data, is_handle if keep_handles else None)
+        return [*outputs, *frame.release()]
+
+    trace = jax.make_jaxpr(record, axis_env=axis_env)(*args)
+    writes = list(frame.written)
+    main = cut(trace, range(skeleton.count + len(writes)), initial=False, lift_floats=frame.once)
+    return Staged(frame, trace, main, skeleton, writes)

@@ -1,0 +1,1 @@
+"""Reading, cutting, rewriting and compiling jaxprs."""

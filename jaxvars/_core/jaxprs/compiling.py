@@ -1,0 +1,90 @@
+"""Compiling staged programs, once for each structure.
+
+An eager `strategy.run` traces its function on every call, so that it never acts on stale Python
+state. `jax.jit` would compile each of those traces anew, as it caches by function identity.
+"""
+
+import collections
+import hashlib
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jaxvars._core.jaxprs.walk import all_equations
+from jaxvars._core.support.convert import is_key
+
+_CAPACITY = 256
+_compiled: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()
+_lock = threading.Lock()
+
+# Only the primal computation of these runs, and their derivative rules are new on every trace.
+_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+
+
+def needs_compiling(jaxpr: core.Jaxpr) -> bool:
+    """Whether evaluating `jaxpr` operation by operation would compile part of it every time."""
+    loops = ("shard_map", "scan", "while", "cond")
+    return any(eqn.primitive.name in loops for eqn in all_equations(jaxpr))
+
+
+def compile_once(fn: Callable[..., Any], jaxpr: core.Jaxpr, rest: Hashable) -> Callable[..., Any]:
+    """`jax.jit(fn)`, shared between all `fn` that evaluate an equal `jaxpr` with equal `rest`."""
+    key = (_structure(jaxpr), rest)
+    with _lock:
+        compiled = _compiled.setdefault(key, jax.jit(fn))
+        _compiled.move_to_end(key)
+        if len(_compiled) > _CAPACITY:
+            _compiled.popitem(last=False)
+    return compiled
+
+
+def _structure(jaxpr: core.Jaxpr) -> Hashable:
+    numbers: dict[core.Var, int] = {}
+
+    def define(variables: Any) -> Hashable:
+        for var in variables:
+            numbers[var] = len(numbers)
+        return tuple(var.aval for var in variables)
+
+    def use(atoms: Any) -> Hashable:
+        return tuple(
+            (atom.aval, _digest(atom.val)) if isinstance(atom, core.Literal) else numbers[atom]
+            for atom in atoms
+        )
+
+    parts = [define([*jaxpr.constvars, *jaxpr.invars])]
+    for eqn in jaxpr.eqns:
+        params = eqn.params
+        if eqn.primitive.name in _CUSTOM_DERIVATIVES:
+            params = {"call_jaxpr": params["call_jaxpr"]}
+        parts.append((eqn.primitive, _frozen(params), use(eqn.invars), define(eqn.outvars)))
+    return (*parts, use(jaxpr.outvars))
+
+
+def _frozen(param: Any) -> Any:
+    if isinstance(param, core.ClosedJaxpr):
+        return _structure(param.jaxpr), tuple(map(_digest, param.consts))
+    if isinstance(param, core.Jaxpr):
+        return _structure(param)
+    if isinstance(param, dict):
+        return tuple((key, _frozen(value)) for key, value in param.items())
+    if isinstance(param, tuple | list):
+        return tuple(map(_frozen, param))
+    if isinstance(param, np.ndarray | jax.Array):
+        return _digest(param)
+    try:
+        hash(param)
+    except TypeError:
+        return object()  # Equal to nothing, so the program is compiled again.
+    return type(param), param
+
+
+def _digest(value: Any) -> Hashable:
+    if isinstance(value, jax.Array) and is_key(value.dtype):
+        value = jax.random.key_data(value)
+    array = np.asarray(value)
+    return array.dtype, array.shape, hashlib.blake2b(array.tobytes(), digest_size=16).digest()

@@ -1,0 +1,1 @@
+"""What a variable is, where it lies, and what each write does to it."""

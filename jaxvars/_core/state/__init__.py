@@ -1,0 +1,1 @@
+"""How the values of variables are laid out in arrays, and `State`, which holds them."""

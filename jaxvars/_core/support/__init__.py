@@ -1,0 +1,1 @@
+"""Helpers that know nothing of variables: errors, pytrees, dtypes, processes, collectives, files."""

@@ -1,0 +1,1 @@
+"""Transformations of functions that use variables."""

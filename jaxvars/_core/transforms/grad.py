@@ -1,0 +1,199 @@
+"""Gradients with respect to variables."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Literal
+
+from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.staging import Staged, Values, stage
+from jaxvars._core.frames.store import atomic, current_frame
+from jaxvars._core.jaxprs.wide_sums import sums_in_half, with_wide_sums
+from jaxvars._core.support.collectives import varying
+from jaxvars._core.support.errors import did_you_mean
+from jaxvars._core.support.trees import is_handle
+from jaxvars._core.variables.lookup import handle_for
+from jaxvars._core.variables.scopes import in_scope
+from jaxvars._core.variables.variable import Variable
+
+VarList = Variable | str | Iterable[Variable | str] | Callable[[Variable], bool] | None
+
+
+def value_and_grad(
+    fn: Callable[..., Any], var_list: VarList = None, has_aux: bool = False
+) -> Callable[..., tuple[Any, dict[str, jax.Array]]]:
+    """Wrap `fn` to return its result and the gradient for each trainable that it read, by name.
+
+    `fn` may declare and write variables. Inside `strategy.run`, gradients are the replica's own.
+
+    Args:
+        fn: Returns a scalar loss, or `(loss, aux)` if `has_aux`.
+        var_list: Which trainables: handles or names, a scope prefix, or a predicate on handles.
+        has_aux: Whether `fn` returns a pair.
+
+    >>> w = jv.variable(3.0, name="w")
+    >>> loss, gradients = jv.value_and_grad(lambda x: x * w**2)(2.0)
+    >>> float(loss), float(gradients["w"])
+    (18.0, 12.0)
+    """
+    if isinstance(var_list, Iterator):
+        var_list = list[Any](var_list)
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> tuple[Any, dict[str, jax.Array]]:
+        def run() -> tuple[Any, Values, Values]:
+            result = differentiate(lambda: fn(*args, **kwargs), var_list, has_aux)
+            return result.out, result.gradients, result.overwritten
+
+        out, gradients, overwritten = atomic(run)
+        current_frame().remember(overwritten)
+        return out, gradients
+
+    return call
+
+
+def grad(
+    fn: Callable[..., Any], var_list: VarList = None, has_aux: bool = False
+) -> Callable[..., Any]:
+    """Like `value_and_grad`, but returns the gradients, or `(gradients, aux)` if `has_aux`."""
+    with_value = value_and_grad(fn, var_list, has_aux)
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        out, gradients = with_value(*args, **kwargs)
+        return (gradients, out[1]) if has_aux else gradients
+
+    return call
+
+
+class Differentiated(NamedTuple):
+    out: Any
+    gradients: Values
+    #: The handle through which each of those variables was read.
+    handles: dict[str, Variable]
+    #: The function, whose first output is the loss.
+    staged: Staged
+    #: The values that the statistics which it wrote had before.
+    overwritten: Values
+    #: The loss at other values of the trainables. It makes no writes.
+    loss_at: Callable[[Values], jax.Array]
+
+
+def differentiate(
+    fn: Callable[[], Any], var_list: VarList, has_aux: bool, scale: jax.Array | None = None
+) -> Differentiated:
+    """Call `fn`, and differentiate its loss times `scale`."""
+    frame = current_frame()
+    staged = stage(frame, lambda: check_loss(fn(), has_aux))
+    names = select_trainables(frame, staged, var_list)
+    staged.create()
+    values = staged.inputs()
+
+    def scaled_loss(trainables: Values) -> tuple[jax.Array, list[Any]]:
+        outputs = staged.main({**values, **trainables})
+        loss = varying(outputs[0], frame.axis)
+        return loss if scale is None else loss * scale, outputs
+
+    gradient_fn = jax.grad(scaled_loss, has_aux=True)
+    if sums_in_half(staged.main.jaxpr):
+        gradient_fn = functools.partial(with_wide_sums, gradient_fn)
+    gradients, outputs = gradient_fn(staged.inputs(names))
+    out, writes = staged.unflatten(outputs)
+    overwritten = staged.statistics()
+    staged.commit(writes)
+    for name, gradient in gradients.items():
+        if staged.spec(name).per_replica and frame.axis is None:
+            gradients[name] = gradient.sum(0)
+    handles = {name: staged.frame.notes["read", name] for name in names}
+
+    def loss_at(at: Values) -> jax.Array:
+        return scaled_loss({name: x.astype(handles[name].dtype) for name, x in at.items()})[1][0]
+
+    return Differentiated(out, gradients, handles, staged, overwritten, loss_at)
+
+
+def check_loss(out: Any, has_aux: bool) -> Any:
+    """`out`, if it is a scalar loss, or with `has_aux` a pair that starts with one."""
+    if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
+        raise TypeError("With has_aux=True, the function must return a pair `(loss, aux)`.")
+    loss = out[0] if has_aux else out
+    if isinstance(loss, tuple | list | dict) or loss is None or jnp.shape(loss) != ():
+        raise TypeError(
+            f"A gradient needs a scalar loss, but the function returned {loss!r}. Reduce it, as "
+            "with `.mean()`; to return more, return `(loss, aux)` and pass has_aux=True."
+        )
+    return out
+
+
+def select_trainables(frame: Frame, staged: Staged, var_list: VarList) -> list[str]:
+    """The names of the trainables to differentiate."""
+    matches = _matcher(staged, var_list)
+    read = {name: note for (kind, name), note in staged.frame.notes.items() if kind == "read"}
+    _check_nothing_captured(frame, staged, read, matches, var_list=var_list)
+    names = [name for name, handle in read.items() if handle.trainable and matches(handle)]
+    for name in names:
+        if not jnp.issubdtype(read[name].dtype, jnp.inexact):
+            raise TypeError(
+                f"{name!r} is trainable, but {read[name].dtype} values have no gradient. Declare "
+                "it with a float dtype, or with trainable=False."
+            )
+    if not names:
+        trainables = [name for name, handle in read.items() if handle.trainable]
+        which = "" if var_list is None else f" that var_list={var_list!r} matches"
+        raise ValueError(
+            f"There is nothing to differentiate: the function read no trainable{which}. It read "
+            f"these trainables: {trainables}. Variables must be read inside the function."
+        )
+    if frame.axis is not None:
+        frame.differentiated = (staged, names)
+    return names
+
+
+def _matcher(staged: Staged, var_list: VarList) -> Callable[[Variable], bool]:
+    if var_list is None:
+        return lambda variable: True
+    if isinstance(var_list, str):
+        return lambda variable: in_scope(variable.name, var_list)
+    if callable(var_list):
+        return var_list
+    names = set()
+    entries: Any = [var_list] if is_handle(var_list) else var_list
+    for entry in entries:
+        if isinstance(entry, Variable):
+            staged.frame.root.admit(entry, staged.frame)
+        elif not (isinstance(entry, str) or is_handle(entry)):
+            raise TypeError(f"var_list holds handles or names, not {type(entry).__name__} values.")
+        elif isinstance(entry, str) and staged.frame.find(entry) is None:
+            hint = did_you_mean(entry, (spec.name for spec in staged.frame.specs()))
+            raise ValueError(f"var_list names {entry!r}, but there is no such variable.{hint}")
+        names.add(entry if isinstance(entry, str) else entry.name)
+    return lambda variable: variable.name in names
+
+
+def _check_nothing_captured(
+    frame: Frame,
+    staged: Staged,
+    read: dict[str, Variable],
+    matches: Callable[[Variable], bool],
+    *,
+    var_list: VarList,
+) -> None:
+    """Refuse a trainable that reaches the function as a value, for it would get no gradient."""
+    atoms = (atom for eqn in staged.main.jaxpr.eqns for atom in eqn.invars)
+    captured = {id(atom.val) for atom in atoms if isinstance(atom, Literal)}
+    captured.update(map(id, staged.main.consts))
+    listed = not (var_list is None or isinstance(var_list, str) or callable(var_list))
+    for outer in frame.lineage():
+        # A store remembers reads from long ago, which should not spoil a prefix or a predicate.
+        named = listed or (var_list is not None and not outer.eager)
+        for name, references in list(outer.lent.items()):
+            is_captured = any(id(reference()) in captured for reference in references)
+            if (is_captured or (named and name not in read)) and matches(handle_for(name)):
+                raise ValueError(
+                    f"{name!r} was read before the differentiated function, which so sees a "
+                    "constant and gives it no gradient. Read it inside the function. If a constant "
+                    "is meant, leave it out of var_list or capture `jnp.copy(value)`."
+                )

@@ -1,0 +1,1 @@
+"""Handles, and the declarations and scopes that make them."""

@@ -1,0 +1,122 @@
+"""What makes a handle act as an array."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import jax
+import numpy as np
+
+from jaxvars._core.support.convert import check_fits
+from jaxvars._core.support.hosts import to_host
+from jaxvars._core.support.trees import Handle
+
+_ARITHMETIC = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split()
+_COMPARISONS = "eq ne lt le gt ge".split()
+_UNARY = "neg pos abs invert index".split()
+_FORWARDED = frozenset(
+    "T all any argmax argmin argsort astype at clip conj copy cumprod cumsum diagonal dot flatten "
+    "imag item mT max mean min nonzero prod ravel real repeat reshape round sort squeeze std sum "
+    "swapaxes take trace transpose var".split()
+)
+
+
+class ArrayLike(Handle):
+    """Gives a class with `read_value` the operators and methods of the array that it returns."""
+
+    __slots__ = ()
+    # Above NumPy's, so that `ndarray + variable` comes here and stays in JAX.
+    __array_priority__ = 100
+    name: str
+    shape: tuple[int, ...]
+
+    def read_value(self) -> jax.Array:
+        raise NotImplementedError
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return int(np.prod(self.shape))
+
+    def __jax_array__(self) -> jax.Array:
+        return self.read_value()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(to_host(self.read_value()), dtype)
+
+    def tolist(self) -> Any:
+        """The value as Python numbers."""
+        return to_host(self.read_value()).tolist()
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute not in _FORWARDED:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {attribute!r}")
+        return getattr(self.read_value(), attribute)
+
+    def __getitem__(self, index: Any) -> jax.Array:
+        return self.read_value()[jax.tree.map(check_fits, index)]
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise TypeError(
+            f"{self.name!r} does not support item assignment. Use `v.scatter_update(rows, values)` "
+            "or `v.assign(v.at[index].set(value))`."
+        )
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(f"{self.name!r} is a scalar, so it has no length.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[jax.Array]:
+        return iter(self.read_value())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.read_value(), spec) if spec else repr(self)
+
+    # `==` is elementwise, as for arrays. In sets and dicts, handles go by identity.
+    __hash__ = object.__hash__
+
+    if TYPE_CHECKING:
+
+        def _operator(self, other: Any = ..., /) -> jax.Array: ...
+
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _operator
+        __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _operator
+        __matmul__ = __rmatmul__ = __pow__ = __rpow__ = __neg__ = __pos__ = __abs__ = _operator
+        __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __invert__ = _operator
+        __lt__ = __le__ = __gt__ = __ge__ = __lshift__ = __rshift__ = _operator
+
+        def __int__(self) -> int: ...
+        def __float__(self) -> float: ...
+
+
+def _on_values(fn: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
+    def method(*operands: Any) -> Any:
+        values = [x.read_value() if isinstance(x, ArrayLike) else check_fits(x) for x in operands]
+        return fn(*(reversed(values) if reflected else values))
+
+    return method
+
+
+def _refuse_in_place(self: ArrayLike, other: Any) -> NoReturn:
+    raise TypeError(
+        f"An in-place operator would rebind the Python name and leave {self.name!r} unchanged. "
+        "Write with `v.assign_add(x)` or `v.assign(...)`, or compute with `y = v + x`."
+    )
+
+
+for _name in (*_ARITHMETIC, *_COMPARISONS, *_UNARY):
+    setattr(ArrayLike, f"__{_name}__", _on_values(getattr(operator, f"__{_name}__")))
+for _name in _ARITHMETIC:
+    setattr(
+        ArrayLike, f"__r{_name}__", _on_values(getattr(operator, f"__{_name}__"), reflected=True)
+    )
+    setattr(ArrayLike, f"__i{_name}__", _refuse_in_place)
+for _builtin in (bool, int, float, complex, round, divmod):
+    setattr(ArrayLike, f"__{_builtin.__name__}__", _on_values(_builtin))
+setattr(ArrayLike, "__rdivmod__", _on_values(divmod, reflected=True))  # noqa: B010

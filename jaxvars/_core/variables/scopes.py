@@ -1,0 +1,240 @@
+"""Name scopes, variable scopes, templates, creator scopes and `init_scope`."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+from jaxvars._core.frames import context
+from jaxvars._core.frames.context import Creator, Reuse
+from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.staging import outside_replicas
+from jaxvars._core.frames.store import StoreFrame, current_frame
+from jaxvars._core.support.errors import user_line
+
+P = ParamSpec("P")
+T = TypeVar("T")
+#: Selects variables by name: a scope prefix, a list of them, a predicate, or None for all.
+Match = str | Iterable[str] | Callable[[str], bool] | None
+
+_VALID_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.\-/>]*")
+
+
+def full_name(prefix: str, name: str) -> str:
+    """`prefix + name`, if that is a valid name."""
+    if not isinstance(name, str):
+        raise TypeError(f"A name must be a string, not {name!r}.")
+    if not name or not _VALID_NAME.fullmatch(prefix + name):
+        raise ValueError(
+            f"{prefix + name!r} is not a valid name. Use letters, digits and '_.-/>', and start "
+            "with a letter, a digit or a dot."
+        )
+    return prefix + name
+
+
+def in_scope(name: str, scope: str) -> bool:
+    """Whether `name` is `scope` or lies under it: "net/w" is in "net", and "network" is not."""
+    return f"{name}/".startswith(scope.removesuffix("/") + "/")
+
+
+def matcher(match: Match) -> Callable[[str], bool]:
+    """A predicate on names."""
+    if match is None:
+        return lambda name: True
+    if callable(match):
+        return match
+    scopes = [match] if isinstance(match, str) else list(match)
+    return lambda name: any(in_scope(name, scope) for scope in scopes)
+
+
+def take_name(frame: Frame, name: str) -> str:
+    """The name that eager code gets when it asks for `name`: itself, then `name_1`, and so on."""
+    if not isinstance(frame, StoreFrame) or context.current().exact_names:
+        return name
+    with frame.lock:
+        counts = frame.name_counts
+        suffix = counts.get(name, 0)
+        taken = f"{name}_{suffix}" if suffix else name
+        while taken in counts:
+            suffix += 1
+            taken = f"{name}_{suffix}"
+        counts[taken] = 1
+        counts[name] = suffix + 1
+    return taken
+
+
+@contextlib.contextmanager
+def name_scope(name: str) -> Iterator[str]:
+    """Prefix the names that `variable` makes. `get_variable` ignores name scopes.
+
+    Yields the prefix. A name that ends in a slash is such a prefix, and is entered as it is;
+    the empty name returns to the top.
+
+    >>> with jv.name_scope("encoder"):
+    ...     jv.variable(0.0, name="bias").name
+    'encoder/bias'
+    """
+    if not name:
+        prefix = ""
+    elif isinstance(name, str) and name.endswith("/"):
+        prefix = full_name("", name)
+    else:
+        prefix = take_name(current_frame(), full_name(context.current().name_scope, name)) + "/"
+    with context.scope(f"name_scope({name!r})", name_scope=prefix):
+        yield prefix
+
+
+@contextlib.contextmanager
+def variable_scope(
+    name: str | None, default_name: str | None = None, reuse: Reuse | bool = None
+) -> Iterator[str]:
+    """Prefix the names of variables, and say whether `get_variable` may find existing ones.
+
+    Args:
+        name: The scope's name, or None to use `default_name`.
+        default_name: In eager code, it gets a suffix each time it is used again.
+        reuse: True to find variables and never create one; "auto" to do either. By default, as
+            the enclosing scope.
+
+    >>> with jv.variable_scope("layer"):
+    ...     _ = jv.get_variable("w", (2,))
+    >>> with jv.variable_scope("layer", reuse=True):
+    ...     jv.get_variable("w").name
+    'layer/w'
+    """
+    if reuse not in (None, False, True, "auto"):
+        raise ValueError(f"reuse must be None, True or 'auto', not {reuse!r}.")
+    outer, frame = context.current(), current_frame()
+    opened = outer.opened if outer.opened is not None else getattr(frame, "opened", {})
+    changes: dict[str, Any] = {"reuse": reuse or outer.reuse, "opened": {}}
+    label = name
+    if name is None:
+        label = _checked_default(default_name, reuse)
+        name = _unopened(opened, label) if frame.eager else label
+        if name in opened:
+            # Two layers that eager code would number apart must not share variables unasked.
+            changes.update(reuse=None, sharing=False)
+    opened[name] = opened.get(name, 0) + 1
+    prefix = full_name(outer.variable_scope, name) + "/" if name else outer.variable_scope
+    with (
+        name_scope(label) if label else contextlib.nullcontext(),
+        context.scope(f"variable_scope({name!r})", variable_scope=prefix, **changes),
+    ):
+        yield prefix.removesuffix("/")
+
+
+def _checked_default(default_name: str | None, reuse: Any) -> str:
+    if default_name is None:
+        raise TypeError("variable_scope needs a name or a default_name.")
+    if reuse:
+        raise ValueError(
+            f"Cannot reuse variables under default_name={default_name!r}, which makes a new scope "
+            "each time. Pass the scope's name."
+        )
+    return default_name
+
+
+def _unopened(opened: dict[str, int], name: str) -> str:
+    suffix = opened.get(f"{name}:next", 0)
+    while (candidate := f"{name}_{suffix}" if suffix else name) in opened:
+        suffix += 1
+    opened[f"{name}:next"] = suffix
+    return candidate
+
+
+def template(name: str, fn: Callable[P, T]) -> Callable[P, T]:
+    """Wrap `fn` so that every call shares the variables of the first, under the scope `name`.
+
+    >>> scale = jv.template("scale", lambda x: x * jv.get_variable("w", (), initializer=3.0))
+    >>> float(scale(scale(1.0)))
+    9.0
+    """
+    description = f"the template {name!r}, defined at {user_line()}"
+
+    @functools.wraps(fn)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        frame = current_frame()
+        first, completed = frame.recall("template", call) or (None, False)
+        prefix = first or full_name(context.current().variable_scope, name) + "/"
+        changes: dict[str, Any] = {"name_scope": prefix, "variable_scope": prefix, "opened": {}}
+        if first:
+            changes.update(reuse=None, sharing=True)
+        if completed:
+            changes.update(repeated_template=description)
+        # Noted beforehand too, so that a call that fails halfway can be made again.
+        frame.note("template", call, (prefix, completed))
+        with context.scope(description, exact_names=True, **changes):
+            out = fn(*args, **kwargs)
+        frame.note("template", call, (prefix, True))
+        return out
+
+    return call
+
+
+@contextlib.contextmanager
+def variable_creator_scope(creator: Creator) -> Iterator[None]:
+    """Pass every declaration through `creator(next_creator, **kwargs)`, innermost creator first.
+
+    The keywords are `name`, `shape`, `dtype`, the callable `initial_value`, and those of the
+    declaration. Whatever the creator returns is what the declaration returns.
+
+    >>> def frozen(next_creator, **kwargs):
+    ...     return next_creator(**{**kwargs, "trainable": False})
+    >>> with jv.variable_creator_scope(frozen):
+    ...     jv.variable(1.0).trainable
+    False
+    """
+    if not callable(creator):
+        raise TypeError(f"A creator is a function `(next_creator, **kwargs)`, not {creator!r}.")
+    outer = context.current()
+    after = outer.after_creators if outer.creators else {}
+    with context.scope(
+        "a creator scope", creators=(*outer.creators, creator), after_creators=after
+    ):
+        yield
+    for callback in () if outer.creators else after or ():
+        callback()
+
+
+def with_creator(fn: Callable[P, T], creator: Creator) -> Callable[P, T]:
+    """Wrap `fn` so that it runs in `variable_creator_scope(creator)`."""
+
+    @functools.wraps(fn)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        with variable_creator_scope(creator):
+            return fn(*args, **kwargs)
+
+    return call
+
+
+@contextlib.contextmanager
+def init_scope() -> Iterator[None]:
+    """Read initial values, and write those of the variables that this call creates.
+
+    On a later call, when the variables exist, its writes do nothing. In plain eager code there is
+    no call to start from, so reads and writes are the ordinary ones.
+
+    >>> def centre(x):
+    ...     mean = jv.variable(0.0, name="mean")
+    ...     with jv.init_scope():
+    ...         mean.assign(x.mean())
+    ...     return x - mean
+    >>> float(jv.transform(centre).init(jax.random.key(0), jnp.array([1.0, 3.0]))["mean"])
+    2.0
+    """
+    frame = current_frame()
+    with context.scope("init_scope", initializing=None if frame.eager else frame):
+        yield
+
+
+@contextlib.contextmanager
+def initial_value_scope(keys: Iterator[Any]) -> Iterator[None]:
+    """The context in which an initial-value callable runs."""
+    frame = current_frame()
+    initializing = None if frame.eager else frame
+    with (
+        context.scope("an initial value", initializing=initializing, initial_keys=keys),
+        outside_replicas(frame),
+    ):
+        yield

@@ -1,0 +1,268 @@
+"""`Variable`: the handle through which a variable is read and written."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxvars._core.frames import context
+from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.store import Home, atomic, current_frame
+from jaxvars._core.specs import rules
+from jaxvars._core.specs.modes import Aggregation, Synchronization
+from jaxvars._core.specs.operations import OPERATIONS, dense_operands, scatter_operands
+from jaxvars._core.specs.spec import Spec
+from jaxvars._core.state import display
+from jaxvars._core.support.convert import check_fits
+from jaxvars._core.support.errors import user_line
+from jaxvars._core.support.trees import is_array
+from jaxvars._core.variables.arraylike import ArrayLike
+
+Constraint = Callable[[jax.Array], jax.Array]
+
+
+class Variable(ArrayLike):
+    """A handle: a name and a declaration. `variable` and `get_variable` make them.
+
+    The value lives in the current store or state. A handle acts as that value in operators,
+    `jax.numpy` and `jax.tree`; `jax.lax` needs `read_value()`. Writes return the handle.
+
+    >>> v = jv.variable([1.0, 2.0], name="v")
+    >>> (2 * v.assign_add([10.0, 10.0])).tolist()
+    [22.0, 24.0]
+    """
+
+    __slots__ = ("__weakref__", "_constraint", "_home", "_spec")
+
+    def __init__(
+        self, spec: Spec, home: Home | None = None, constraint: Constraint | None = None
+    ) -> None:
+        if not isinstance(spec, Spec):
+            raise TypeError("Make a variable with `jv.variable(...)` or `jv.get_variable(...)`.")
+        self._spec, self._home, self._constraint = spec, home, constraint
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        """The full name, which is the variable's identity."""
+        return self._spec.name
+
+    @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The shape, which never changes."""
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> Any:
+        """The type of its elements."""
+        return self._spec.dtype
+
+    @property
+    def trainable(self) -> bool:
+        """Whether gradients and optimizers reach it through this handle."""
+        return self._spec.trainable
+
+    @property
+    def synchronization(self) -> Synchronization:
+        """When the replicas' copies are brought together."""
+        return self._spec.synchronization
+
+    @property
+    def aggregation(self) -> Aggregation:
+        """How the replicas' values become one."""
+        return self._spec.aggregation
+
+    @property
+    def sharded(self) -> bool:
+        """Whether each of a strategy's replicas stores only a part of it."""
+        return self._spec.sharded
+
+    @property
+    def constraint(self) -> Constraint | None:
+        """The projection that optimizers apply after each update."""
+        return self._constraint
+
+    def read_value(self) -> jax.Array:
+        """The current value. Of an `on_read` variable, a replica reads its own copy."""
+        return self._read(aggregated=context.current().merging)
+
+    def read_aggregated(self) -> jax.Array:
+        """What a cross-replica read gives, even inside a replica, where it costs a collective."""
+        return self._read(aggregated=True)
+
+    def initialized_value(self) -> jax.Array:
+        """The value before the running call's writes, for use in another initial value."""
+        frame, spec = self._resolve()
+        return frame.initial(spec.name)
+
+    def assign(self, value: Any) -> Self:
+        """Replace the value with one of the same shape."""
+        return self._write("assign", dense_operands, value)
+
+    def assign_add(self, value: Any) -> Self:
+        """Add a value of the same shape."""
+        return self._write("assign_add", dense_operands, value)
+
+    def assign_sub(self, value: Any) -> Self:
+        """Subtract a value of the same shape."""
+        return self._write("assign_sub", dense_operands, value)
+
+    def scatter_add(self, indices: Any, updates: Any) -> Self:
+        """Add `updates` to the rows at `indices`. A repeated index applies each of its updates.
+
+        In every scatter, a known index out of range raises, and a traced one is dropped.
+        """
+        return self._write("scatter_add", scatter_operands, indices, updates)
+
+    def scatter_sub(self, indices: Any, updates: Any) -> Self:
+        """Subtract `updates` from the rows at `indices`."""
+        return self._write("scatter_sub", scatter_operands, indices, updates)
+
+    def scatter_mul(self, indices: Any, updates: Any) -> Self:
+        """Multiply the rows at `indices` by `updates`."""
+        return self._write("scatter_mul", scatter_operands, indices, updates)
+
+    def scatter_div(self, indices: Any, updates: Any) -> Self:
+        """Divide the rows at `indices` by `updates`. Integers round toward zero."""
+        return self._write("scatter_div", scatter_operands, indices, updates)
+
+    def scatter_min(self, indices: Any, updates: Any) -> Self:
+        """Lower the rows at `indices` to `updates`, where those are less."""
+        return self._write("scatter_min", scatter_operands, indices, updates)
+
+    def scatter_max(self, indices: Any, updates: Any) -> Self:
+        """Raise the rows at `indices` to `updates`, where those are greater."""
+        return self._write("scatter_max", scatter_operands, indices, updates)
+
+    def scatter_update(self, indices: Any, updates: Any) -> Self:
+        """Replace the rows at `indices`. Of a repeated index's updates, the last wins."""
+        return self._write("scatter_update", scatter_operands, indices, updates)
+
+    def __getitem__(self, index: Any) -> jax.Array:
+        if self._spec.shard_axis != 0:
+            return super().__getitem__(index)
+
+        def lookup() -> jax.Array:
+            is_rows = type(index) is int or (is_array(index) and index.dtype.kind in "iu")
+            if not is_rows:
+                return ArrayLike.__getitem__(self, index)
+            # As an array of rows, even one is looked up, and not sliced out of the whole.
+            rows = index if isinstance(index, jax.Array) else check_fits(np.asarray(index))
+            return self.read_value()[rows[None]][0]
+
+        return atomic(lookup) if self._in_parts() else lookup()
+
+    def __repr__(self) -> str:
+        spec = self._spec
+        modes = f"{spec.synchronization}, aggregation {spec.aggregation}"
+        trainable = ", trainable" if spec.trainable else ""
+        return f"<Variable {spec.name!r}: {spec.dtype}{list(spec.shape)}, {modes}{trainable}>"
+
+    def __str__(self) -> str:
+        return display.text_table([(self._spec, ())])
+
+    def _repr_html_(self) -> str:
+        store = self._home.frame if self._home else None
+        block = store.places.get(self.name) if store else None
+        copies = (
+            display.small_copies(block, store.arrays[block], self._spec) if store and block else ()
+        )
+        return display.html_table([(self._spec, ())], lambda spec: copies)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Variable:
+        from jaxvars._core.variables.declare import duplicate
+
+        return duplicate(self)
+
+    def __reduce__(self) -> Any:
+        raise TypeError(f"{self.name!r} is a handle, and holds no value to pickle. Save a State.")
+
+    def _resolve(self) -> tuple[Frame, Spec]:
+        frame = current_frame(self._home)
+        return frame, frame.resolve(self)
+
+    def _in_parts(self) -> bool:
+        """Whether eager code must be staged to reach some rows without gathering the others."""
+        return self._spec.shard_axis is not None and current_frame(self._home).eager
+
+    def _read(self, *, aggregated: bool) -> jax.Array:
+        frame, spec = self._resolve()
+        now = context.current()
+        if now.stand_in and (other := now.stand_in(self)) is not None:
+            return other._read(aggregated=aggregated).astype(self.dtype)
+        if now.initializing:
+            return frame.initial(spec.name)
+        value = frame.get(spec.name)
+        if has_copies(spec, frame) and (aggregated or frame.axis is None):
+            value = rules.aggregate(spec, value, frame.axis)
+        if self.trainable:
+            alive = [ref for ref in frame.lent.get(spec.name, ()) if ref() is not None]
+            if not any(ref() is value for ref in alive):
+                frame.lent[spec.name] = [*alive, weakref.ref(value)]
+        frame.note("read", spec.name, self)
+        return value
+
+    def _write(self, operation: str, check: Callable[..., Any], *arguments: Any) -> Self:
+        frame, spec = self._resolve()
+        if self._in_parts():
+            with context.scope("a write", frame=frame):
+                return atomic(lambda: self._write(operation, check, *arguments))
+        now = context.current()
+        with frame.lock:
+            operands = check(spec, operation, *arguments)
+            if now.initializing:
+                _check_initializing_here(spec, frame)
+                value = OPERATIONS[operation](frame.initial(spec.name), *operands)
+                frame.put_initial(spec.name, value)
+            else:
+                old = frame.get(spec.name)
+                in_replica = frame.axis is not None and not now.merging
+                new = rules.write(spec, operation, old, operands, frame.axis, in_replica)
+                overwrite(frame, spec, new)
+        return self
+
+
+# JAX sees a handle as its value, and gives back a plain array in its place.
+jax.tree_util.register_pytree_node(
+    Variable, lambda variable: ((variable.read_value(),), None), lambda _, leaves: leaves[0]
+)
+
+
+def has_copies(spec: Spec, frame: Frame) -> bool:
+    """Whether each replica keeps a copy of its own."""
+    if frame.axis is not None and frame.mesh is None:  # The user's own `pmap` or `shard_map`.
+        return spec.synchronization is Synchronization.ON_READ
+    return spec.per_replica
+
+
+def overwrite(frame: Frame, spec: Spec, stored: jax.Array) -> None:
+    """Replace a stored value with no aggregation, if `frame` may write it."""
+    if frame.read_only:
+        raise ValueError(f"Cannot write {spec.name!r} {frame.read_only}.")
+    stand_in = context.current().stand_in
+    if stand_in and (other := stand_in(frame.recall("handle", spec.name))) is not None:
+        raise ValueError(
+            f"Cannot write {spec.name!r} in a read-only scope, where {other.name!r} is read in its "
+            "place. Write it outside the scope."
+        )
+    on_read = spec.synchronization is Synchronization.ON_READ
+    if on_read and frame.axis is not None and not has_copies(spec, frame):
+        raise ValueError(
+            f"Cannot write {spec.name!r} inside `run`: it is on_read, but was made outside any "
+            "strategy, so the replicas have no copies of it. Create it in `strategy.scope()`."
+        )
+    frame.put(spec.name, stored, user_line())
+
+
+def _check_initializing_here(spec: Spec, frame: Frame) -> None:
+    if context.current().initializing is not frame:
+        raise ValueError(
+            f"Cannot write {spec.name!r} from a transformation inside `init_scope`: an initial "
+            "value is set once. Return the value from the transformation, and assign it there."
+        )

@@ -1,0 +1,1 @@
+"""Running a step when each replica holds only a part of some variables."""
