@@ -16,10 +16,10 @@ from jaxvars._bridges.model import BATCH_STATS, PARAMS, FlaxModel, not_one_array
 from jaxvars._bridges.one_replica import with_replica_axis
 from jaxvars._bridges.sown import MARK, Path
 from jaxvars._bridges.writing import write_back
+from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.staging import outside_replicas
-from jaxvars._core.frames.store import current_frame
 from jaxvars._core.specs.spec import Spec
-from jaxvars._core.state.state import State
+from jaxvars._core.state.state import State, layout_of
 from jaxvars._core.support.convert import is_traced
 from jaxvars._core.support.errors import library_depth
 from jaxvars._core.support.trees import is_array, partition, values_of
@@ -39,11 +39,13 @@ class LinenModel(FlaxModel):
 
     def to_flax(self, state: Mapping[str, Any] | None = None) -> dict[str, Any]:
         # A state's collections say what Flax's are, even if the model has not been called yet.
-        specs = state._layout.specs.values() if isinstance(state, State) else ()
+        specs = layout_of(state).specs.values() if isinstance(state, State) else ()
         paths = self._paths_in(specs) | (self._paths or {})
         if not paths and self._paths is None:
             raise ValueError(f"{self.name!r} has no variables yet. Call it, or pass its State.")
-        return unflatten_dict({path: self._value(state, name) for name, path in paths.items()})
+        return unflatten_dict(
+            {path: self._value(state, name, "to_flax") for name, path in paths.items()}
+        )
 
     def _call(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args, kwargs = values_of((args, kwargs))
@@ -162,7 +164,9 @@ class LinenModel(FlaxModel):
         known = filter(None, map(frame.find, self._paths or ()))
         specs = known if method is None else frame.specs()
         # Outside `run`, a variable with a copy on each replica may have no single value.
-        readable = (spec for spec in specs if frame.axis is not None or not spec.per_replica)
+        readable = (
+            spec for spec in specs if frame.axis is not None or not spec.placement.per_replica
+        )
         return {
             path: handle_for(name)
             for name, path in self._paths_in(readable).items()

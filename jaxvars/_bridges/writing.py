@@ -9,13 +9,13 @@ import jax.numpy as jnp
 
 from jaxvars._bridges.model import not_one_array
 from jaxvars._core.frames import context
-from jaxvars._core.frames.store import current_frame
+from jaxvars._core.frames.current import current_frame
 from jaxvars._core.specs.modes import Aggregation, Synchronization
 from jaxvars._core.state.fusing import Fuser
 from jaxvars._core.support.collectives import COMBINERS
 from jaxvars._core.support.convert import is_key, wide
 from jaxvars._core.support.errors import library_depth
-from jaxvars._core.variables.variable import Variable
+from jaxvars._core.variables.variable import Variable, spec_of
 
 
 def write_back(changes: Iterable[tuple[Any, Any]]) -> None:
@@ -38,7 +38,7 @@ def write_back(changes: Iterable[tuple[Any, Any]]) -> None:
         else:
             variable.assign(jnp.asarray(value, variable.dtype))
     if axis is not None and averaged:
-        fuser = Fuser(averaged)
+        fuser = Fuser(map(spec_of, averaged))
         means = fuser.split(COMBINERS["mean"].mapped(fuser.join(values), axis))
         with context.scope("batch statistics", merging=True):
             for variable in averaged:

@@ -9,12 +9,12 @@ import jax
 from jax import lax
 
 from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import INITIAL, Staged
 from jaxvars._core.jaxprs.program import Program
 from jaxvars._core.support.collectives import first_replica
 from jaxvars._core.support.convert import is_traced
 from jaxvars._core.support.errors import library_depth
-from jaxvars._core.variables.keys import STREAM
 from jaxvars._core.variables.variable import has_copies
 from jaxvars._distribute.uniformity import Spread, spreads, unknown_equations
 
@@ -28,7 +28,7 @@ class Agreement(NamedTuple):
     #: The spread of the value written to each mirrored variable.
     writes: dict[str, Spread]
 
-    def settled(self, name: str, value: jax.Array) -> jax.Array:
+    def value_to_keep(self, name: str, value: jax.Array) -> jax.Array:
         """The value to keep for a mirrored variable: replica 0's, unless all are surely equal."""
         first = functools.partial(first_replica, axis=self.axis)
         if self.writes[name] is Spread.UNORDERED:
@@ -49,8 +49,8 @@ def check_replicas_agree(
             program.jaxpr, input_spreads(staged, program, arguments, const_differs), axis
         )
 
-    if staged.frame.starts:
-        check(staged.initializer(staged.frame.starts))
+    if staged.frame.initials:
+        check(staged.initializer(staged.frame.initials))
     outputs, count = check(staged.main), staged.skeleton.count
     written = zip(staged.writes, outputs[count:], strict=True)
     writes = {name: spread for name, spread in written if not _is_own(staged, name)}
@@ -97,4 +97,4 @@ def may_be_split(value: Any, frame: Frame) -> bool:
     if frame.mesh is None:  # Nothing says how the caller of a `pmap` split its arrays.
         return True
     made_outside = not jax.typeof(value).sharding.mesh.manual_axes
-    return not (made_outside or id(value) in frame.recall("shared arguments", None))
+    return not (made_outside or id(value) in frame.record.shared_arguments)

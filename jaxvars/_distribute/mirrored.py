@@ -10,10 +10,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxvars._core.frames import context
-from jaxvars._core.frames.frame import is_untraced
-from jaxvars._core.frames.store import atomic, current_frame
-from jaxvars._core.state.layout import put, sharding
+from jaxvars._core.frames.current import atomic, current_frame
+from jaxvars._core.specs.placement import replica_count, sharding
+from jaxvars._core.state.moving import put
 from jaxvars._core.support.collectives import REPLICA_AXIS
+from jaxvars._core.support.traces import is_untraced
 from jaxvars._distribute.replicate import replicate
 from jaxvars._distribute.strategy import Strategy, checked_args
 from jaxvars._distribute.values import PerReplica
@@ -46,7 +47,7 @@ class MirroredStrategy(Strategy):
 
     @property
     def num_replicas_in_sync(self) -> int:
-        return self._mesh.size
+        return replica_count(self._mesh)
 
     @property
     def local_replica_ids(self) -> tuple[int, ...]:
@@ -60,7 +61,7 @@ class MirroredStrategy(Strategy):
     @contextlib.contextmanager
     def scope(self) -> Iterator[Self]:
         self._check_no_other()
-        current_frame().note("mesh", None, self._mesh)
+        current_frame().record.mesh = self._mesh
         with context.scope("strategy.scope()", strategy=self, mesh=self._mesh):
             yield self
 
@@ -83,9 +84,9 @@ class MirroredStrategy(Strategy):
         if current_frame().axis is not None:
             self._check_cross_replica("distribute_batch", "merge_call")
             return PerReplica(self._own_part(PerReplica(jnp.asarray(stack))), local=True)
-        current_frame().note("mesh", None, self._mesh)
+        current_frame().record.mesh = self._mesh
         where = sharding(self._mesh, axis=0)
-        if len(stack) == self._mesh.size:
+        if len(stack) == self.num_replicas_in_sync:
             return PerReplica(put(stack, where))
         if not is_untraced():
             raise ValueError(
@@ -93,6 +94,6 @@ class MirroredStrategy(Strategy):
                 "must be the same in all processes. Call `distribute_batch(batch, local=True)` "
                 "outside, and pass its result in."
             )
-        shape = (self._mesh.size, *stack.shape[1:])
+        shape = (self.num_replicas_in_sync, *stack.shape[1:])
         parts = jax.device_put(list(np.asarray(stack)[:, None]), self._mesh.local_devices)
         return PerReplica(jax.make_array_from_single_device_arrays(shape, where, parts))

@@ -9,14 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxvars._core.frames import context
+from jaxvars._core.frames.current import current_frame
+from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import INITIAL, stage
-from jaxvars._core.frames.store import current_frame
 from jaxvars._core.specs import rules
 from jaxvars._core.state.state import State
 from jaxvars._core.support.collectives import first_replica, varying
 from jaxvars._core.support.convert import is_traced
 from jaxvars._core.transforms.transform import Transformed
-from jaxvars._core.variables.keys import STREAM, branch_stream, split_stream
+from jaxvars._core.variables.keys import branch_stream, split_stream
 from jaxvars._core.variables.variable import has_copies
 from jaxvars._distribute.agreement import check_replicas_agree
 from jaxvars._distribute.strategy import Strategy
@@ -110,7 +111,7 @@ def _as_replica(fn: Callable[..., T], axis: str, /, *args: Any, **kwargs: Any) -
         if key == STREAM:
             value = branch_stream(split_stream(frame), lax.axis_index(axis))
         elif INITIAL not in key and has_copies(staged.spec(key), staged.frame):
-            value = rules.spread(staged.spec(key), value, axis)
+            value = rules.as_stored(staged.spec(key), value, axis)
         values[key] = varying(value, axis)
     outputs = staged.main(values)
     for position, differs in enumerate(agreement.differing):
@@ -121,7 +122,7 @@ def _as_replica(fn: Callable[..., T], axis: str, /, *args: Any, **kwargs: Any) -
         if has_copies(staged.spec(name), staged.frame):
             writes[name] = rules.aggregate(staged.spec(name), value, axis)
         else:
-            writes[name] = agreement.settled(name, _known_equal(value, axis))
+            writes[name] = agreement.value_to_keep(name, _known_equal(value, axis))
     staged.commit(writes)
     return out
 

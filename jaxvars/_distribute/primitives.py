@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
-from jaxvars._core.jaxprs.walk import aval, bind, may_repeat
+from jaxvars._core.jaxprs.walk import CALLS, aval, bind, may_repeat
 
 #: Over all replicas, these give each the same result.
 UNIFYING = frozenset("psum psum_invariant pmin pmax all_gather all_gather_invariant".split())
@@ -19,11 +19,6 @@ UNIFYING = frozenset("psum psum_invariant pmin pmax all_gather all_gather_invari
 SILENT = frozenset("axis_index pvary".split())
 #: These may give equal inputs unequal results.
 UNPREDICTABLE = frozenset("pure_callback io_callback buffer_callback rng_uniform".split())
-#: These only call their one jaxpr.
-CALLS = frozenset(
-    "jit closed_call eval_jaxpr remat2 checkpoint custom_jvp_call custom_vjp_call custom_vmap_call "
-    "custom_partitioning composite shard_map linear_call remat_opt".split()
-)
 ELEMENTWISE = frozenset(
     "abs add add_any and atan2 cbrt ceil clamp complex conj convert_element_type copy cos div eq "
     "erf exp exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p logistic lt max min "

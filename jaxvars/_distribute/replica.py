@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxvars._core.frames import context
-from jaxvars._core.frames.store import current_frame
+from jaxvars._core.frames.current import current_frame
 from jaxvars._core.specs.modes import ReduceOp
 from jaxvars._core.support.collectives import COMBINERS
 from jaxvars._core.support.convert import as_floats, check_fits, to_jax
@@ -105,10 +105,8 @@ def global_mean(values: Any, weights: Any = None) -> jax.Array:
         sums = lax.psum(sums, frame.axis)
     total, weight = sums
     mean = jnp.where(weight == 0, 0, total / jnp.where(weight == 0, 1, weight))
-    if listener := frame.recall("global means", None):
-        owner, means = listener
-        # A value from a nested trace cannot leave it.
-        means.append((mean, weight) if owner is frame and frame.is_current() else None)
+    if listener := frame.record.on_global_mean:
+        listener(mean, weight)
     return mean
 
 
@@ -116,11 +114,16 @@ def global_mean(values: Any, weights: Any = None) -> jax.Array:
 def recording_means() -> Iterator[list[Any]]:
     """Collects each `global_mean` with its total weight: None for one in a nested trace."""
     frame, means = current_frame(), list[Any]()
-    frame.notes["global means", None] = (frame, means)
+
+    def listen(mean: jax.Array, weight: jax.Array) -> None:
+        # A value from a nested trace cannot leave it.
+        means.append((mean, weight) if current_frame() is frame and frame.is_current() else None)
+
+    outer, frame.record.on_global_mean = frame.record.on_global_mean, listen
     try:
         yield means
     finally:
-        del frame.notes["global means", None]
+        frame.record.on_global_mean = outer
 
 
 def row_weights(weights: Any, shape: tuple[int, ...]) -> jax.Array:

@@ -9,15 +9,17 @@ from jax import lax
 from jax.extend.core import Literal
 from jax.sharding import Mesh, PartitionSpec
 
+from jaxvars._core.frames.current import current_frame
+from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import INITIAL, Staged, Values, stage
-from jaxvars._core.frames.store import current_frame
 from jaxvars._core.jaxprs import walk
 from jaxvars._core.jaxprs.program import Program
+from jaxvars._core.specs.placement import replica_axis, replica_count
 from jaxvars._core.state.blocks import Block, pad
 from jaxvars._core.support.collectives import first_replica
 from jaxvars._core.support.convert import check_fits
 from jaxvars._core.support.trees import is_array, partition
-from jaxvars._core.variables.keys import STREAM, branch_stream, split_stream
+from jaxvars._core.variables.keys import branch_stream, split_stream
 from jaxvars._distribute.agreement import check_replicas_agree, input_spreads
 from jaxvars._distribute.primitives import names_axis
 from jaxvars._distribute.sharding.evaluate import run_on_parts
@@ -26,19 +28,19 @@ from jaxvars._distribute.values import PerReplica, is_value
 
 def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Call `fn` on each replica, and return its arrays as `PerReplica` values."""
-    frame, (axis,) = current_frame(), mesh.axis_names
+    frame, axis = current_frame(), replica_axis(mesh)
     reachable = frame.is_current()
     operands, skeleton = partition(
         (args, kwargs), lambda leaf: isinstance(leaf, PerReplica) or is_array(leaf), is_value
     )
     for operand in operands:
         if isinstance(operand, PerReplica):
-            check_replica_count(operand, mesh.size)
+            check_replica_count(operand, replica_count(mesh))
     split = [isinstance(operand, PerReplica) for operand in operands]
 
     def call(*arrays: jax.Array) -> Any:
         shared = {id(x) for x, is_split in zip(arrays, split, strict=True) if not is_split}
-        current_frame().note("shared arguments", None, shared)
+        current_frame().record.shared_arguments = shared
         args, kwargs = skeleton.fill(arrays)
         return fn(*args, **kwargs)
 
@@ -59,11 +61,11 @@ def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
 
     values: dict[str, Any] = staged.inputs()
     specs = {key: staged.spec(key) for key in (*values, *staged.writes) if INITIAL not in key}
-    blocks = {key: Block([spec]) for key, spec in specs.items() if spec.shard_axis is not None}
+    blocks = {key: Block([spec]) for key, spec in specs.items() if spec.placement.in_shards}
     for key, value in values.items():
         if key in blocks:
             values[key] = PerReplica(_as_parts(value, blocks[key]))
-        elif key in specs and specs[key].per_replica:
+        elif key in specs and specs[key].placement.per_replica:
             values[key] = PerReplica(value)
     if STREAM in staged.writes:
         values[STREAM] = split_stream(frame)
@@ -75,7 +77,7 @@ def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
             values[STREAM] = branch_stream(values[STREAM], lax.axis_index(axis))
         program = staged.main.with_consts(consts)
         if blocks:
-            axes = {key: block.axis for key, block in blocks.items()}
+            axes = {key: block.placement.shard_axis for key, block in blocks.items()}
             outputs = run_on_parts(
                 program.jaxpr,
                 program.inputs(values, arrays),
@@ -91,8 +93,14 @@ def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
         else:
             outputs = program(values, arrays)
         writes = staged.unflatten(outputs)[1]
-        own = {name: writes[name] for name in kept if name in blocks or specs[name].per_replica}
-        shared = {name: agreement.settled(name, writes[name]) for name in kept if name not in own}
+        own = {
+            name: writes[name]
+            for name in kept
+            if name in blocks or specs[name].placement.per_replica
+        }
+        shared = {
+            name: agreement.value_to_keep(name, writes[name]) for name in kept if name not in own
+        }
         return (outputs[:count], own), shared
 
     (outputs, own), shared = _shard_map(mesh, step, (staged.main.consts, values, used))
@@ -103,15 +111,15 @@ def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
 
 def _as_parts(value: jax.Array, block: Block) -> jax.Array:
     """The stack of the replicas' parts of a sharded variable. No data moves."""
-    (spec,), axis, shape = block.specs, block.axis or 0, block.shape
+    axis, shape = block.placement.shard_axis or 0, block.shape
     padded = pad(value, axis, shape[axis])
     return jnp.moveaxis(
-        padded.reshape(*shape[:axis], spec.replicas, -1, *shape[axis + 1 :]), axis, 0
+        padded.reshape(*shape[:axis], block.placement.replicas, -1, *shape[axis + 1 :]), axis, 0
     )
 
 
 def _from_parts(parts: jax.Array, block: Block) -> jax.Array:
-    return block.unpad(jnp.moveaxis(parts, 0, block.axis or 0).reshape(block.shape))
+    return block.unpad(jnp.moveaxis(parts, 0, block.placement.shard_axis or 0).reshape(block.shape))
 
 
 def check_replica_count(value: PerReplica, replicas: int) -> None:
@@ -127,7 +135,7 @@ def _shard_map(mesh: Mesh, fn: Callable[[Any], Any], inputs: Any) -> Any:
 
     `fn` returns None or a pair of pytrees: its own results, which are stacked, and shared ones.
     """
-    split, whole = PartitionSpec(*mesh.axis_names), PartitionSpec()
+    split, whole = PartitionSpec(replica_axis(mesh)), PartitionSpec()
 
     def body(inputs: Any) -> Any:
         local = jax.tree.map(
@@ -148,7 +156,7 @@ def _shard_map(mesh: Mesh, fn: Callable[[Any], Any], inputs: Any) -> Any:
 
 def _initial_values(staged: Staged, mesh: Mesh, operands: Sequence[Any]) -> Values:
     """Replica 0's initial value for each variable that the step creates."""
-    names, (axis,) = list(staged.frame.starts), mesh.axis_names
+    names, axis = list(staged.frame.initials), replica_axis(mesh)
     if not names:
         return {}
     bound = _needs_replicas(staged.initializer(names), axis)

@@ -9,14 +9,19 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxvars._core.frames import context
-from jaxvars._core.frames.store import current_frame
-from jaxvars._core.specs.modes import Aggregation, ReduceOp, Synchronization
+from jaxvars._core.frames.current import current_frame
+from jaxvars._core.specs.modes import (
+    Aggregation,
+    ReduceOp,
+    is_on_read,
+    parse_modes,
+)
 from jaxvars._core.support.collectives import COMBINERS
 from jaxvars._core.support.convert import check_batch_fits, is_half, to_jax, widened
 from jaxvars._core.support.trees import is_array, partition
 from jaxvars._core.transforms.loops import scan
 from jaxvars._core.variables.scopes import variable_creator_scope
-from jaxvars._core.variables.variable import Variable, has_copies
+from jaxvars._core.variables.variable import Variable, has_copies, resolve
 from jaxvars._distribute import batches
 from jaxvars._distribute.replicate import check_replica_count
 from jaxvars._distribute.values import PerReplica, is_value, map_values
@@ -59,7 +64,7 @@ class Strategy:
 
         def local(next_creator: Callable[..., Any], **kwargs: Any) -> Any:
             kwargs.update(synchronization="on_read", trainable=False)
-            if Aggregation(kwargs["aggregation"]) is Aggregation.NONE:
+            if parse_modes(kwargs)[1] is Aggregation.NONE:
                 kwargs["aggregation"] = default
             return next_creator(**kwargs)
 
@@ -72,7 +77,7 @@ class Strategy:
         sharded = variable.sharded
 
         def colocate(next_creator: Callable[..., Any], **kwargs: Any) -> Any:
-            if Synchronization(kwargs["synchronization"]) is not Synchronization.ON_READ:
+            if not is_on_read(kwargs):
                 kwargs.setdefault("sharded", sharded)
             return next_creator(**kwargs)
 
@@ -172,7 +177,7 @@ class Strategy:
         A mirrored variable takes plain arguments. An `on_read` one also takes `PerReplica` ones.
         """
         self._check_cross_replica("update", "merge_call")
-        frame, spec = variable._resolve()
+        frame, spec = resolve(variable)
         args = (variable, *checked_args(args))
         if not has_copies(spec, frame):
             if any(isinstance(x, PerReplica) for x in jax.tree.leaves((args, kwargs), is_value)):
@@ -249,7 +254,7 @@ class Strategy:
 
     def _as_per_replica(self, value: Any) -> Any:
         if isinstance(value, Variable):
-            frame, spec = value._resolve()
+            frame, spec = resolve(value)
             if not has_copies(spec, frame):
                 return value.read_value()
             value = PerReplica(frame.get(spec.name), local=frame.axis is not None)
@@ -281,6 +286,11 @@ _DEFAULT = Strategy()
 def get_strategy() -> Strategy:
     """The strategy whose scope or `run` is open, or else the default one, with one replica."""
     return context.current().strategy or _DEFAULT
+
+
+def distribute_stack(strategy: Strategy, stack: Any) -> Any:
+    """Give each replica one row of `stack`, which has a row for all, or for this process's."""
+    return strategy._scatter(stack)
 
 
 def checked_args(args: Any) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 from jax.extend import core, source_info_util
+from jax.extend.core.primitives import linear_solve_p
 from jax.ref import AbstractRef
 
 from jaxvars._core.jaxprs import walk
@@ -33,10 +34,10 @@ class Spread(enum.IntEnum):
     DIFFERENT = 3
 
 
-Marks = list[Spread]
+Spreads = list[Spread]
 
 
-def spreads(jaxpr: core.Jaxpr, inputs: Sequence[Spread], axis: str) -> Marks:
+def spreads(jaxpr: core.Jaxpr, inputs: Sequence[Spread], axis: str) -> Spreads:
     """The spread of each output along `axis`, given that of each input.
 
     Raises:
@@ -44,31 +45,35 @@ def spreads(jaxpr: core.Jaxpr, inputs: Sequence[Spread], axis: str) -> Marks:
     """
     known = dict(zip(jaxpr.invars, inputs, strict=True))
 
-    def marks(atoms: Sequence[Any]) -> Marks:
+    def find(atoms: Sequence[Any]) -> Spreads:
         return [
             Spread.EQUAL if isinstance(atom, core.Literal) else known.get(atom, Spread.EQUAL)
             for atom in atoms
         ]
 
     for eqn in jaxpr.eqns:
-        known.update(zip(eqn.outvars, follow(eqn, marks(eqn.invars), axis), strict=True))
-    return marks(jaxpr.outvars)
+        known.update(zip(eqn.outvars, follow(eqn, find(eqn.invars), axis), strict=True))
+    return find(jaxpr.outvars)
 
 
-def follow(eqn: core.JaxprEqn, inputs: Marks, axis: str) -> Marks:
+def follow(eqn: core.JaxprEqn, inputs: Spreads, axis: str) -> Spreads:
     """`spreads`, for one equation."""
-    name = eqn.primitive.name
-    if name in _CONTROL_FLOW:
-        outputs = _CONTROL_FLOW[name](eqn, inputs, axis)
-    elif unifies(eqn, axis):
-        outputs = [Spread.EQUAL] * len(eqn.outvars)
-    elif _fits(body := walk.expansion(eqn), eqn):
-        return spreads(body, inputs, axis)  # type: ignore[arg-type]
-    elif name in primitives.CALLS and _fits(body := next(iter(walk.bodies(eqn)), None), eqn):
-        outputs = spreads(body, inputs, axis)  # type: ignore[arg-type]
-    else:
-        return [_without_rule(eqn, inputs, axis)] * len(eqn.outvars)
-    return outputs if is_known(eqn) else [max(mark, Spread.UNKNOWN) for mark in outputs]
+    match walk.opened(eqn):
+        case walk.Call(body, expanded=True):
+            return spreads(body.jaxpr, inputs, axis)
+        case walk.Call(body):
+            outputs = spreads(body.jaxpr, inputs, axis)
+        case walk.Cond(branches):
+            outputs = _cond(eqn, branches, inputs, axis)
+        case walk.Loop() as loop:
+            outputs = _loop(eqn, loop, inputs, axis)
+        case _ if eqn.primitive is linear_solve_p:
+            outputs = _linear_solve(eqn, inputs, axis)
+        case _ if unifies(eqn, axis):
+            outputs = [Spread.EQUAL] * len(eqn.outvars)
+        case _:
+            return [_without_rule(eqn, inputs, axis)] * len(eqn.outvars)
+    return outputs if is_known(eqn) else [max(spread, Spread.UNKNOWN) for spread in outputs]
 
 
 def unifies(eqn: core.JaxprEqn, axis: str) -> bool:
@@ -79,15 +84,10 @@ def unifies(eqn: core.JaxprEqn, axis: str) -> bool:
 
 def unknown_equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     """The equations at any depth whose results count as `Spread.UNKNOWN`."""
-    return (e for e in walk.all_equations(jaxpr) if not (is_known(e) or walk.expansion(e)))
+    return (e for e in walk.all_equations(jaxpr) if not (is_known(e) or walk.expands(e)))
 
 
-def _fits(body: core.Jaxpr | None, eqn: core.JaxprEqn) -> bool:
-    ends = (len(eqn.invars), len(eqn.outvars))
-    return body is not None and (len(body.invars), len(body.outvars)) == ends
-
-
-def _without_rule(eqn: core.JaxprEqn, inputs: Marks, axis: str) -> Spread:
+def _without_rule(eqn: core.JaxprEqn, inputs: Spreads, axis: str) -> Spread:
     """Anything may reach anything, and a body may run as often as the inputs decide."""
     bodies = walk.bodies(eqn)
     inner = [e for body in bodies for e in walk.all_equations(body)]
@@ -105,7 +105,7 @@ def _introduced(eqn: core.JaxprEqn, axis: str) -> Spread:
         return Spread.DIFFERENT
     if _use_of_axis(eqn, axis) and name != "pvary" and not unifies(eqn, axis):
         return Spread.DIFFERENT
-    if not (is_known(eqn) or walk.expansion(eqn)):
+    if not (is_known(eqn) or walk.expands(eqn)):
         return Spread.UNKNOWN
     return Spread.UNORDERED if primitives.is_unordered(eqn) else Spread.EQUAL
 
@@ -116,59 +116,42 @@ def _use_of_axis(eqn: core.JaxprEqn, axis: str) -> str | None:
     return None if is_known(eqn) or walk.bodies(eqn) else primitives.hidden_use_of_axis(eqn, axis)
 
 
-def _either(first: Sequence[Spread], second: Sequence[Spread]) -> Marks:
+def _greater(first: Sequence[Spread], second: Sequence[Spread]) -> Spreads:
     return [max(pair) for pair in zip(first, second, strict=True)]
 
 
-def _cond(eqn: core.JaxprEqn, inputs: Marks, axis: str) -> Marks:
-    choice, *operands = inputs
+def _cond(eqn: core.JaxprEqn, branches: Sequence[walk.Body], inputs: Spreads, axis: str) -> Spreads:
+    choice = inputs[0]
     outputs = [choice] * len(eqn.outvars)
-    for branch in eqn.params["branches"]:
+    for branch in branches:
         _check_no_collective(branch.jaxpr, choice, eqn, axis)
-        outputs = _either(outputs, spreads(branch.jaxpr, operands, axis))
+        outputs = _greater(outputs, spreads(branch.jaxpr, branch.inputs(inputs), axis))
     return outputs
 
 
-def _scan(eqn: core.JaxprEqn, inputs: Marks, axis: str) -> Marks:
-    body, positions = eqn.params["jaxpr"].jaxpr, walk.scan_carry(eqn)
-    carry, carried = slice(positions.start, positions.stop), len(positions)
-    inputs = list(inputs)
+def _loop(eqn: core.JaxprEqn, loop: walk.Loop, inputs: Spreads, axis: str) -> Spreads:
+    """Follow the body again and again, until the spreads of the carry stop growing."""
+    body, test, count = loop.body, loop.test, len(loop.carry)
+    inputs, carry = list(inputs), slice(loop.carry.start, loop.carry.stop)
     while True:
-        outputs = spreads(body, inputs, axis)
-        merged = _either(inputs[carry], outputs[:carried])
-        if merged == inputs[carry]:
-            return [*merged, *outputs[carried:]]
+        outputs = spreads(body.jaxpr, body.inputs(inputs), axis)
+        if (merged := _greater(inputs[carry], outputs[:count])) == inputs[carry]:
+            break
         inputs[carry] = merged
+    if test is None:
+        return [*merged, *outputs[count:]]
+    (choice,) = spreads(test.jaxpr, test.inputs(inputs), axis)
+    _check_no_collective(test.jaxpr, choice, eqn, axis)
+    _check_no_collective(body.jaxpr, choice, eqn, axis)
+    return _greater(merged, [choice] * count)
 
 
-def _while(eqn: core.JaxprEqn, inputs: Marks, axis: str) -> Marks:
-    test, body = eqn.params["cond_jaxpr"].jaxpr, eqn.params["body_jaxpr"].jaxpr
-    carried = len(eqn.outvars)
-    test_consts = inputs[: len(test.invars) - carried]
-    body_consts = inputs[len(test_consts) : len(inputs) - carried]
-    carry = inputs[len(inputs) - carried :]
-    while (merged := _either(carry, spreads(body, body_consts + carry, axis))) != carry:
-        carry = merged
-    (choice,) = spreads(test, test_consts + carry, axis)
-    _check_no_collective(test, choice, eqn, axis)
-    _check_no_collective(body, choice, eqn, axis)
-    return _either(carry, [choice] * carried)
-
-
-def _linear_solve(eqn: core.JaxprEqn, inputs: Marks, axis: str) -> Marks:
+def _linear_solve(eqn: core.JaxprEqn, inputs: Spreads, axis: str) -> Spreads:
     """Only the solver runs. The other three bodies are there for derivatives."""
     lengths = eqn.params["const_lengths"]
     start = lengths.matvec + lengths.vecmat
     operands = inputs[start : start + lengths.solve] + inputs[sum(lengths) :]
     return spreads(eqn.params["jaxprs"].solve.jaxpr, operands, axis)
-
-
-_CONTROL_FLOW = {
-    "cond": _cond,
-    "scan": _scan,
-    "while": _while,
-    "custom_linear_solve": _linear_solve,
-}
 
 
 def _check_no_collective(
@@ -183,7 +166,9 @@ def _check_no_collective(
             if choice is Spread.DIFFERENT:
                 raise ValueError(message)
             warnings.warn(message, stacklevel=library_depth())
-    branches = choice is Spread.DIFFERENT and construct.primitive.name in _CONTROL_FLOW
+    branches = choice is Spread.DIFFERENT and construct.primitive in walk.CONTROL_FLOW | {
+        linear_solve_p
+    }
     for eqn in unknown_equations(body) if branches else ():
         message = _hang_message(eqn, "is unknown to jaxvars, and may need every replica", construct)
         warnings.warn(message, stacklevel=library_depth())

@@ -54,6 +54,11 @@ class PerReplica:
         return f"PerReplica({self._array!r})"
 
 
+def stack_of(value: PerReplica) -> jax.Array | None:
+    """All replicas' arrays, stacked. None inside `merge_call`, where each has only its own."""
+    return None if value._local else value._array
+
+
 def is_value(node: Any) -> bool:
     """Whether a pytree node is one value to a strategy: a `PerReplica` or a handle."""
     return isinstance(node, PerReplica) or is_handle(node)

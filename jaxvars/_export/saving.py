@@ -1,6 +1,5 @@
 """Writing an export."""
 
-import dataclasses
 import re
 import shutil
 from collections.abc import Mapping, Sequence
@@ -12,7 +11,8 @@ import jax
 from jaxvars import checkpoint
 from jaxvars._core.frames.store import Store
 from jaxvars._core.state.layout import Layout
-from jaxvars._core.state.state import State, stored_value
+from jaxvars._core.state.state import State, layout_of, spec_in
+from jaxvars._core.state.stored import stored_value
 from jaxvars._export import ASSETS, FUNCTIONS, WEIGHTS
 from jaxvars._export.manifest import lists_all_files, write_manifest
 from jaxvars._export.swapping import replacing_folder
@@ -54,7 +54,7 @@ def save(
     if not isinstance(state, State):
         raise TypeError(f"An export is made of a State or a Store, not a {type(state).__name__}.")
     platforms = [platforms] if isinstance(platforms, str) else platforms
-    specs = list(state._layout.specs.values())
+    specs = list(layout_of(state).specs.values())
     programs = {
         name: export_function(fn, examples, specs, platforms)
         for name, (fn, *examples) in functions.items()
@@ -95,8 +95,6 @@ def _is_replaceable(path: Path) -> bool:
 
 
 def _on_one_device(state: State, names: set[str]) -> State:
-    specs = {
-        name: dataclasses.replace(state._spec(name), mesh=None, sharded=False) for name in names
-    }
+    specs = {name: spec_in(state, name).placed(None, sharded=False) for name in names}
     layout = Layout(specs.values())
     return State(layout, layout.pack(lambda name: stored_value(specs[name], state[name])))

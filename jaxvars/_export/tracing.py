@@ -1,7 +1,6 @@
 """A function with variables, as a `jax.export` program of its weights and a batch of any size."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,33 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._core.frames import context
-from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.apply import ApplyFrame
+from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import INITIAL, Staged, stage
 from jaxvars._core.specs.spec import Spec
+from jaxvars._core.state.layout import Layout
+from jaxvars._core.state.state import State
 from jaxvars._core.support.convert import canonical_dtype, is_key
-from jaxvars._core.variables.keys import STREAM
 
 
-class _Declarations(Frame):
-    """Knows a state's variables as one device would have them, and holds no value."""
+class _Declarations(ApplyFrame):
+    """Knows a state's variables as one device would have them. Staging needs no values."""
 
     def __init__(self, specs: Iterable[Spec]) -> None:
-        super().__init__()
-        self._specs = {s.name: dataclasses.replace(s, mesh=None, sharded=False) for s in specs}
+        super().__init__(State(Layout([]), []))
+        self._specs = {spec.name: spec.placed(None, sharded=False) for spec in specs}
 
-    def find(self, name: str) -> Spec | None:
-        return self._specs.get(name)
-
-    def specs(self) -> Iterable[Spec]:
-        return self._specs.values()
-
-    def refuse_creation(self, name: str, *, unnamed: bool = False) -> None:
+    def check_can_create(self, name: str, *, unnamed: bool = False) -> None:
         raise ValueError(f"The state has no variable {name!r}, so it cannot be exported.")
-
-    def _unused(self, *args: Any, **kwargs: Any) -> Any:
-        raise AssertionError("The function runs in a staging frame above this one.")
-
-    get = put = initial = create = _unused
 
 
 def export_function(
@@ -66,7 +56,7 @@ def export_function(
 
     jax.eval_shape(trace, *args)
     (staged,) = found
-    if ("mesh", None) in staged.frame.notes:
+    if staged.frame.record.mesh is not None:
         raise ValueError("An export runs on one device. Export the function that `run` is given.")
     assert set(staged.writes) <= {STREAM}
     keys = staged.main.keys

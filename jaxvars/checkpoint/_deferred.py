@@ -6,21 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from jaxvars._core.frames.context import Creator
-from jaxvars._core.frames.store import Store, StoreFrame, current_frame
+from jaxvars._core.frames.current import current_frame
+from jaxvars._core.frames.naming import STREAM
+from jaxvars._core.frames.store import Store, StoreFrame, frame_of
 from jaxvars._core.specs.spec import Spec
-from jaxvars._core.state.state import moved
-from jaxvars._core.variables.keys import STREAM
-from jaxvars.checkpoint._format import Entry, PathLike, read_manifest
+from jaxvars._core.state.stored import moved
+from jaxvars.checkpoint._format import Entry, PathLike
 from jaxvars.checkpoint._matching import (
     Partial,
     Rename,
     Skipped,
     entries_by_new_name,
     misfit,
-    settle,
+    report,
 )
 from jaxvars.checkpoint._migrations import is_dropped, start_for, upgraded, warn_of_dropped
-from jaxvars.checkpoint._reading import read_values, renamed
+from jaxvars.checkpoint._reading import open_source, renamed
 from jaxvars.checkpoint._sharing import retrying
 
 #: These are made without passing through creators.
@@ -29,7 +30,7 @@ _UNDECLARED = (STREAM, "global_step", "eval_step")
 
 @dataclasses.dataclass(eq=False)
 class Saved:
-    """One saved value, as a frame's supply."""
+    """One saved value, as a root frame's `Loader`."""
 
     entry: Entry
     spec: Spec
@@ -41,7 +42,7 @@ class Saved:
     def __call__(self, target: Spec) -> Any:
         """The stored value for `target`, or None if it does not fit and may be skipped."""
         if why := misfit(self.entry, target):
-            settle(Skipped(misshapen={target.name: why}), self.partial, self.path)
+            report(Skipped(misshapen={target.name: why}), self.partial, self.path)
         self.taken = True
         return None if why else moved(upgraded(self.value, self.entry, target), self.spec, target)
 
@@ -74,7 +75,7 @@ class Deferred:
         Call it once every variable and slot has been declared. Metrics may be new.
         """
         frame, before = self._store or (None, set[str]())
-        new = [s for s in frame.known.values() if s.name not in before] if frame else []
+        new = [s for s in frame.known().values() if s.name not in before] if frame else []
         wanted = [spec for spec in new if not spec.belongs_to("local")]
         missing = [spec.name for spec in wanted if self._lacks(spec.name, spec.collections)]
         extra = [name for name in self.pending if not is_dropped(self._entries[name])]
@@ -89,20 +90,21 @@ class Deferred:
         return name not in self._saved and not start_for(name, collections, self._entries)
 
     def _wait_in(self, frame: StoreFrame) -> None:
-        kept = {name: x for name, x in frame.supplies.items() if name not in self._saved}
-        self._store = (frame, {*frame.known, *kept})
-        frame.supplies = {**kept, **self._saved}
+        """Leave the values in a store, beside those of earlier restores that have other names."""
+        kept = {name: x for name, x in frame.saved.items() if name not in self._saved}
+        self._store = (frame, {*frame.known(), *kept})
+        frame.saved = {**kept, **self._saved}
 
     def __call__(self, next_creator: Creator, **kwargs: Any) -> Any:
         frame, name = current_frame(), kwargs["name"]
-        if frame.find(name) is not None:
+        if name in frame.known():
             return next_creator(**kwargs)
-        frame.root.refuse_creation(name)
+        frame.root.check_can_create(name)
         if self._lacks(name, kwargs["collections"]):
-            settle(Skipped(missing=(name,)), self._partial, self._path)
+            report(Skipped(missing=(name,)), self._partial, self._path)
         for wanted in (name, *_UNDECLARED):
-            if wanted in self._saved and frame.root.find(wanted) is None:
-                frame.root.supplies.setdefault(wanted, self._saved[wanted])
+            if wanted in self._saved and wanted not in frame.root.known():
+                frame.root.saved.setdefault(wanted, self._saved[wanted])
         return next_creator(**kwargs)
 
 
@@ -121,13 +123,13 @@ def on_create(path: PathLike, *, partial: Partial = False, rename: Rename = None
     """
 
     def read() -> Deferred:
-        manifest = read_manifest(path)
-        entries = entries_by_new_name(manifest, rename)
-        return Deferred(manifest.folder, entries, read_values(manifest, entries), partial)
+        source = open_source(path)
+        entries = entries_by_new_name(source, rename)
+        return Deferred(source.path, entries, source.read(entries), partial)
 
     return retrying(read)
 
 
 def waiting_in(store: Store) -> list[Saved]:
     """The values that a restore left in `store`, for variables that do not exist yet."""
-    return [supply for supply in store._frame.supplies.values() if isinstance(supply, Saved)]
+    return [x for x in frame_of(store).saved.values() if isinstance(x, Saved)]

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
-from jaxvars._core.specs.modes import Aggregation, Synchronization
+from jaxvars._core.specs.modes import parse_modes
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.support.convert import is_key
 from jaxvars._core.support.files import write_whole
@@ -77,8 +77,8 @@ class Entry:
             "synchronization": spec.synchronization,
             "aggregation": spec.aggregation,
             "collections": spec.collections,
-            "replicas": None if spec.mesh is None else spec.replicas,
-            "sharded": spec.sharded,
+            "replicas": None if spec.placement.mesh is None else spec.placement.replicas,
+            "sharded": spec.placement.sharded,
             "leading": self.leading,
             "array": self.array,
             "offset": self.offset,
@@ -92,12 +92,9 @@ class Entry:
             tuple(fields["shape"]),
             _dtype(fields["dtype"]),
             fields["trainable"],
-            Synchronization(fields["synchronization"]),
-            Aggregation(fields["aggregation"]),
+            *parse_modes(fields),
             tuple(fields["collections"]),
-            fields["replicas"] and _replicas(fields["replicas"]),
-            sharded=fields["sharded"],
-        )
+        ).placed(fields["replicas"] and _replicas(fields["replicas"]), sharded=fields["sharded"])
         return cls(
             spec,
             tuple(fields["leading"]),

@@ -3,15 +3,17 @@
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
+from jaxvars._core.frames.naming import in_scope
 from jaxvars._core.specs.spec import Spec
-from jaxvars._core.state.state import is_movable
+from jaxvars._core.state.stored import is_movable
 from jaxvars._core.support.errors import library_depth
-from jaxvars._core.variables.scopes import in_scope
-from jaxvars.checkpoint._format import Entry, Manifest
-from jaxvars.checkpoint._migrations import dtype_for
+from jaxvars.checkpoint._format import Entry
+from jaxvars.checkpoint._migrations import dtype_for, is_dropped, start_for
+from jaxvars.checkpoint._source import Source
 
 Rename = Mapping[str, str] | Callable[[str], str] | None
 
@@ -43,7 +45,47 @@ class Skipped:
 Partial = bool | Callable[[Skipped], object]
 
 
-def settle(skipped: Skipped, partial: Partial, path: Path) -> None:
+class Matching(NamedTuple):
+    """How saved variables pair up with the ones to restore."""
+
+    #: The entry to read for each variable that has one that fits.
+    found: dict[str, Entry]
+    skipped: Skipped
+    #: Saved values that a migration leaves out.
+    dropped: list[str]
+
+
+def match(
+    entries: Mapping[str, Entry],
+    targets: Iterable[Spec],
+    *,
+    leading: Mapping[str, tuple[int, ...]] | None = None,
+    later: Container[str] = (),
+) -> Matching:
+    """Pair `entries` with `targets` by name, and check that they fit.
+
+    `leading` has the axes that `jax.vmap` put before a target's own. The entries named in `later`
+    are for variables that are yet to be declared.
+    """
+    specs = {spec.name: spec for spec in targets}
+    named = {
+        name: entry
+        for name, spec in specs.items()
+        if (entry := entries.get(name) or start_for(name, spec.collections, entries))
+    }
+    misfits = {
+        name: why
+        for name, entry in sorted(named.items())
+        if (why := misfit(entry, specs[name], leading[name] if leading else ()))
+    }
+    extra = sorted(name for name in entries if name not in specs and name not in later)
+    dropped = [name for name in extra if is_dropped(entries[name])]
+    missing = tuple(sorted(specs.keys() - named.keys()))
+    skipped = Skipped(missing, tuple(name for name in extra if name not in dropped), misfits)
+    return Matching({name: x for name, x in named.items() if name not in misfits}, skipped, dropped)
+
+
+def report(skipped: Skipped, partial: Partial, path: Path) -> None:
     """Raise for what a restore would skip, or report it if that is allowed."""
     if not skipped:
         return
@@ -66,20 +108,20 @@ def misfit(entry: Entry, target: Spec, leading: tuple[int, ...] = ()) -> str | N
         return f"is {target.dtype}{wants}, but was saved as {saved.dtype}{has}"
     if not is_movable(saved, target):
         return (
-            f"is on {target.replicas} replica(s), but was saved as {saved.replicas} on_read "
-            "copies with aggregation 'none'"
+            f"is on {target.placement.replicas} replica(s), but was saved as "
+            f"{saved.placement.replicas} on_read copies with aggregation 'none'"
         )
     return None
 
 
-def entries_by_new_name(manifest: Manifest, rename: Rename) -> dict[str, Entry]:
+def entries_by_new_name(source: Source, rename: Rename) -> dict[str, Entry]:
     """The saved variables, under the names that they are to have."""
     if rename is None:
-        return manifest.entries
+        return source.entries
     if isinstance(rename, Mapping):
-        rename = _by_scope(manifest, rename)
+        rename = _by_scope(source, rename)
     entries: dict[str, Entry] = {}
-    for old, entry in manifest.entries.items():
+    for old, entry in source.entries.items():
         first = entries.setdefault(new := rename(old), entry)
         if first is not entry:
             raise ValueError(
@@ -88,12 +130,12 @@ def entries_by_new_name(manifest: Manifest, rename: Rename) -> dict[str, Entry]:
     return entries
 
 
-def _by_scope(manifest: Manifest, names: Mapping[str, str]) -> Callable[[str], str]:
+def _by_scope(source: Source, names: Mapping[str, str]) -> Callable[[str], str]:
     """Renames variables and scopes. Slots and moving averages follow their variable."""
     scopes = {old.removesuffix("/"): new.removesuffix("/") for old, new in names.items()}
     for old in scopes:
-        if not any(in_scope(name, old) for name in manifest.entries):
-            raise ValueError(f"`rename` names {old!r}, but {manifest.folder} has nothing under it.")
+        if not any(in_scope(name, old) for name in source.entries):
+            raise ValueError(f"`rename` names {old!r}, but {source.path} has nothing under it.")
 
     def direct(name: str) -> str:
         old = max((scope for scope in scopes if in_scope(name, scope)), key=len, default=None)
@@ -101,10 +143,10 @@ def _by_scope(manifest: Manifest, names: Mapping[str, str]) -> Callable[[str], s
 
     def rename(name: str) -> str:
         parts = name.split("/")
-        if {"optimizer", "moving_average"}.intersection(manifest.entries[name].spec.collections):
+        if {"optimizer", "moving_average"}.intersection(source.entries[name].spec.collections):
             spans = itertools.combinations(range(1, len(parts) + 1), 2)
             for start, end in sorted(spans, key=lambda span: span[0] - span[1]):
-                if (owner := "/".join(parts[start:end])) in manifest.entries:
+                if (owner := "/".join(parts[start:end])) in source.entries:
                     return direct("/".join([*parts[:start], direct(owner), *parts[end:]]))
         return direct(name)
 

@@ -35,7 +35,7 @@ def is_changed(entry: Entry, target: Spec) -> bool:
 def upgraded(stored: Any, entry: Entry, target: Spec) -> Any:
     """A saved value, with the meaning and the dtype that `target` has."""
     if _counted_one_replica(entry, target):
-        return stored * entry.spec.replicas
+        return stored * entry.spec.placement.replicas
     return stored.astype(target.dtype) if is_changed(entry, target) else stored
 
 

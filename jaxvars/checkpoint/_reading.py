@@ -1,4 +1,4 @@
-"""Reading saved variables."""
+"""Opening a checkpoint as a `Source`."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -10,28 +10,33 @@ import numpy as np
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.support.convert import is_key
 from jaxvars.checkpoint import _orbax
-from jaxvars.checkpoint._format import Entry, Manifest
+from jaxvars.checkpoint._format import Entry, Manifest, PathLike, read_manifest
+from jaxvars.checkpoint._source import Source
 
 
-def read_values(
-    manifest: Manifest,
-    entries: Mapping[str, Entry],
-    placed: Mapping[str, jax.ShapeDtypeStruct] | None = None,
-) -> dict[str, Any]:
-    """Each entry's stored value, on the host. Those in `placed` go straight to their devices.
+def open_source(path: PathLike) -> Source:
+    return _Checkpoint(read_manifest(path))
 
-    The checkpoint is verified first, so that Orbax never reads a damaged file. If it is
-    replaced meanwhile this raises `Replaced`, so call it, and read the manifest, under `retrying`.
-    """
-    manifest.verify()
-    placed = placed or {}
-    wanted = {entry.array: placed.get(name) for name, entry in entries.items() if entry.array}
-    with manifest.reading():
-        arrays = _orbax.read(manifest.folder / manifest.arrays, wanted)
-    return {
-        name: arrays[entry.array] if entry.array and name in placed else _cut(entry, arrays)
-        for name, entry in entries.items()
-    }
+
+class _Checkpoint(Source):
+    """A checkpoint in jaxvars' own format."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        super().__init__(manifest.folder, manifest.entries)
+        self._manifest = manifest
+
+    def read(
+        self, entries: Mapping[str, Entry], placed: Mapping[str, jax.ShapeDtypeStruct] | None = None
+    ) -> dict[str, Any]:
+        self._manifest.verify()  # First, so that Orbax never reads a damaged file.
+        placed = placed or {}
+        wanted = {entry.array: placed.get(name) for name, entry in entries.items() if entry.array}
+        with self._manifest.reading():
+            arrays = _orbax.read(self.path / self._manifest.arrays, wanted)
+        return {
+            name: arrays[entry.array] if entry.array and name in placed else _cut(entry, arrays)
+            for name, entry in entries.items()
+        }
 
 
 def _cut(entry: Entry, arrays: Mapping[str, Any]) -> Any:
@@ -50,5 +55,6 @@ def _cut(entry: Entry, arrays: Mapping[str, Any]) -> Any:
 
 
 def renamed(entry: Entry, name: str) -> Spec:
-    """The spec of a value that `read_values` gave under `name`."""
-    return dataclasses.replace(entry.spec, name=name, sharded=False)
+    """The spec of a value that `Source.read` gave under `name`."""
+    whole = entry.spec.placed(entry.spec.placement.mesh, sharded=False)
+    return dataclasses.replace(whole, name=name)

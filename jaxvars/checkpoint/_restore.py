@@ -1,5 +1,6 @@
 """Restoring into a state or a store, and loading into NumPy."""
 
+import dataclasses
 import zlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, overload
@@ -8,44 +9,40 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxvars._core.frames.store import Store
+from jaxvars._core.frames.store import Store, frame_of
 from jaxvars._core.state.blocks import Block
-from jaxvars._core.state.layout import place, place_like, sharding_of
-from jaxvars._core.state.state import State, moved, plain_value
-from jaxvars._core.support.convert import is_key, is_traced
+from jaxvars._core.state.moving import place, place_like, sharding_of
+from jaxvars._core.state.state import State, arrays_of, layout_of
+from jaxvars._core.state.stored import moved
+from jaxvars._core.support.convert import is_traced
 from jaxvars.checkpoint._deferred import Deferred
-from jaxvars.checkpoint._format import Entry, Manifest, PathLike, read_manifest
+from jaxvars.checkpoint._format import Entry, PathLike
 from jaxvars.checkpoint._matching import (
     Partial,
     Rename,
-    Skipped,
     entries_by_new_name,
-    misfit,
-    settle,
+    match,
+    report,
 )
 from jaxvars.checkpoint._migrations import (
     is_changed,
-    is_dropped,
-    start_for,
     upgraded,
     warn_of_dropped,
 )
 from jaxvars.checkpoint._processes import Team
-from jaxvars.checkpoint._reading import read_values, renamed
+from jaxvars.checkpoint._reading import open_source, renamed
 from jaxvars.checkpoint._sharing import retrying
+from jaxvars.checkpoint._source import Source
 
 
 def load(path: PathLike) -> dict[str, np.ndarray]:
     """Every saved variable by name, as `State.to_dict` gives it. It needs no model or strategy."""
-    return retrying(lambda: load_values(read_manifest(path)))
 
+    def read() -> dict[str, np.ndarray]:
+        source = open_source(path)
+        return source.load(source.entries)
 
-def load_values(manifest: Manifest) -> dict[str, np.ndarray]:
-    values = {}
-    for name, stored in sorted(read_values(manifest, manifest.entries).items()):
-        data = np.asarray(jax.random.key_data(stored)) if is_key(stored.dtype) else stored
-        values[name] = plain_value(manifest.entries[name].spec, data)
-    return values
+    return retrying(read)
 
 
 @overload
@@ -84,32 +81,32 @@ def restore(
             f"`restore` fills a State or a Store, not a {type(like).__name__}. For plain arrays, "
             "use `jv.checkpoint.load(path)`."
         )
-    return retrying(lambda: _restore(read_manifest(path), like, partial, rename))
+    return retrying(lambda: _restore(open_source(path), like, partial, rename))
 
 
 def _restore(
-    manifest: Manifest, like: State | Store, partial: Partial, rename: Rename
+    source: Source, like: State | Store, partial: Partial, rename: Rename
 ) -> State | Deferred:
     """One attempt. If it raises `Replaced`, it has changed nothing and reported nothing."""
-    entries = entries_by_new_name(manifest, rename)
+    entries = entries_by_new_name(source, rename)
     if isinstance(like, State):
-        arrays, _ = _read(manifest, entries, like._by_block(), like._layout.mesh, partial)
-        return State(like._layout, tuple(arrays.values()))
-    frame = like._frame
+        arrays, _ = _read(source, entries, arrays_of(like), layout_of(like).mesh, partial)
+        return State(layout_of(like), tuple(arrays.values()))
+    frame = frame_of(like)
     with frame.lock:
-        later = {name: entry for name, entry in entries.items() if name not in frame.known}
+        later = {name: entry for name, entry in entries.items() if name not in frame.known()}
         # Values that wait from an earlier restore count as variables of the store.
-        waiting = frame.supplies.keys() - entries.keys()
-        arrays, values = _read(manifest, entries, frame.arrays, None, partial, later, waiting)
-        deferred = Deferred(manifest.folder, entries, values, partial)
+        waiting = frame.saved.keys() - entries.keys()
+        arrays, values = _read(source, entries, frame.arrays, None, partial, later, waiting)
+        deferred = Deferred(source.path, entries, values, partial)
         frame.arrays.update(arrays)
-        frame.lent.clear()
+        frame.returned_values.clear()
         deferred._wait_in(frame)
     return deferred
 
 
 def _read(
-    manifest: Manifest,
+    source: Source,
     entries: Mapping[str, Entry],
     old: Mapping[Block, Any],
     mesh: Mesh | None,
@@ -121,32 +118,24 @@ def _read(
     if any(map(is_traced, old.values())):
         raise TypeError("Cannot restore into a traced state. Restore outside `jax.jit`.")
     later = later or {}
-    leading = {block: array.shape[: array.ndim - len(block.shape)] for block, array in old.items()}
-    targets = {spec.name: (spec, leading[block]) for block in old for spec in block.specs}
-    starts = {name: start_for(name, s.collections, entries) for name, (s, _) in targets.items()}
-    entries = {**entries, **{name: entry for name, entry in starts.items() if entry}}
-    extra = sorted(entries.keys() - targets.keys() - later.keys())
-    dropped = [name for name in extra if is_dropped(entries[name])]
-    misfits = {name: misfit(entries[name], *targets[name]) for name in targets if name in entries}
-    skipped = Skipped(
-        tuple(sorted([*(targets.keys() - entries.keys()), *also_missing])),
-        tuple(name for name in extra if name not in dropped),
-        {name: why for name, why in sorted(misfits.items()) if why},
-    )
+    axes = {block: array.shape[: array.ndim - len(block.shape)] for block, array in old.items()}
+    leading = {name: axes[block] for block in old for name in block.index}
+    targets = (spec for block in old for spec in block.specs)
+    matched, skipped, dropped = match(entries, targets, leading=leading, later=later)
+    skipped = dataclasses.replace(skipped, missing=tuple(sorted([*skipped.missing, *also_missing])))
     if not partial:
-        settle(skipped, partial, manifest.folder)  # Refuse before the slow part.
-    matched = {name: entries[name] for name, why in misfits.items() if not why}
+        report(skipped, partial, source.path)  # Refuse before the slow part.
 
     placed = {}
     for block, array in old.items():
         entry = matched.get(name := block.specs[0].name)
-        whole = entry and entry.offset is None and not entry.spec.per_replica
-        if block.sharded and whole and not is_changed(matched[name], block.specs[0]):
+        whole = entry and entry.offset is None and not entry.spec.placement.per_replica
+        if block.placement.in_shards and whole and not is_changed(matched[name], block.specs[0]):
             where = sharding_of(block, array.ndim, mesh)
             placed[name] = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where)
-    values = read_values(manifest, {**matched, **later}, placed)
-    settle(skipped, partial, manifest.folder)  # Only now is this sure to be the last attempt.
-    warn_of_dropped(manifest.folder, dropped)
+    values = source.read({**matched, **later}, placed)
+    report(skipped, partial, source.path)  # Only now is this sure to be the last attempt.
+    warn_of_dropped(source.path, dropped)
     on_host = [value for value in values.values() if isinstance(value, np.ndarray)]
 
     arrays = {}
@@ -158,7 +147,7 @@ def _read(
                 new[spec.name] = moved(stored, renamed(entry, spec.name), spec)
         arrays[block] = _filled(block, array, new, mesh)
     if any(map(_spans_all_processes, arrays.values())):
-        _check_all_read_the_same(manifest, on_host)
+        _check_all_read_the_same(source, on_host)
     return arrays, values
 
 
@@ -168,7 +157,7 @@ def _spans_all_processes(array: Any) -> bool:
     return len({x.process_index for x in array.sharding.device_set}) == jax.process_count()
 
 
-def _check_all_read_the_same(manifest: Manifest, values: Iterable[np.ndarray]) -> None:
+def _check_all_read_the_same(source: Source, values: Iterable[np.ndarray]) -> None:
     """Each process reads by itself, so another job's save may fall between two of them."""
     checksum = sum(zlib.crc32(value.tobytes()) for value in values)
     team = Team("restore a checkpoint", timeout=3600)
@@ -177,7 +166,7 @@ def _check_all_read_the_same(manifest: Manifest, values: Iterable[np.ndarray]) -
     def compare() -> None:
         if checksum != first:
             raise OSError(
-                f"{manifest.folder} gave other values than process 0 read, so the replicas would "
+                f"{source.path} gave other values than process 0 read, so the replicas would "
                 "differ. Pass every process the same checkpoint. If another job was saving over "
                 "it, restore again."
             )
@@ -195,5 +184,9 @@ def _filled(block: Block, old: Any, new: Mapping[str, Any], mesh: Mesh | None) -
         )
     if not new:
         return old.copy()  # So that donating the result leaves `like` alone.
-    array = block.write(old, new) if block.packed or block.sharded else next(iter(new.values()))
+    array = (
+        block.write(old, new)
+        if block.packed or block.placement.in_shards
+        else next(iter(new.values()))
+    )
     return place_like(array, old) if isinstance(old, jax.Array) else place(array, block, mesh)

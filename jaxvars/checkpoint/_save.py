@@ -12,9 +12,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxvars._core.frames.store import Store
+from jaxvars._core.frames.store import Store, frame_of
 from jaxvars._core.state.blocks import Block
-from jaxvars._core.state.state import State
+from jaxvars._core.state.state import State, arrays_of
 from jaxvars._core.support.convert import is_key, is_traced
 from jaxvars._core.support.files import NotSynced, sync_folder
 from jaxvars._core.support.hosts import is_local
@@ -143,12 +143,12 @@ class Snapshot:
 def _contents(state: State | Store) -> tuple[dict[Block, Any], dict[str, int]]:
     """The array of each block, and the format version of each value that waits in a store."""
     if isinstance(state, State):
-        return state._by_block(), {}
+        return arrays_of(state), {}
     if not isinstance(state, Store):
         raise TypeError(f"A checkpoint holds a State or a Store, not a {type(state).__name__}.")
-    with state._frame.lock:
+    with frame_of(state).lock:
         waiting = waiting_in(state)
-        blocks = {**state._frame.arrays, **{Block([x.spec]): x.value for x in waiting}}
+        blocks = {**frame_of(state).arrays, **{Block([x.spec]): x.value for x in waiting}}
         return blocks, {x.spec.name: x.entry.version for x in waiting}
 
 

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Creator
-from jaxvars._core.frames.store import atomic, current_frame
+from jaxvars._core.frames.current import atomic, current_frame
+from jaxvars._core.frames.naming import Match, full_name
 from jaxvars._core.support.convert import wide
 from jaxvars._core.variables.declare import library_variable
 from jaxvars._core.variables.lookup import claim, collection, handle_for
-from jaxvars._core.variables.scopes import Match, full_name
-from jaxvars._core.variables.variable import Variable
+from jaxvars._core.variables.variable import Variable, spec_of
 from jaxvars.creators._support import Selector
 
 
@@ -50,7 +50,9 @@ class MovingAverage:
                 variable.initialized_value,
                 beside=variable,
                 synchronization=variable.synchronization,
-                aggregation=variable.aggregation if variable._spec.per_replica else "none",
+                aggregation=variable.aggregation
+                if spec_of(variable).placement.per_replica
+                else "none",
                 collections=("global", "moving_average"),
             )
         return made

@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxvars._core.frames.context import Creator
-from jaxvars._core.frames.store import current_frame
-from jaxvars._core.specs.modes import Synchronization
+from jaxvars._core.frames.current import current_frame
+from jaxvars._core.frames.naming import Match
+from jaxvars._core.specs.modes import is_on_read
 from jaxvars._core.variables.declare import get_variable
-from jaxvars._core.variables.scopes import Match
 from jaxvars.creators._support import Derived, Selector, frozen, is_frozen_weight, is_weight
 
 
@@ -24,10 +24,10 @@ def observe(callback: Callable[[Any], Any]) -> Creator:
     """
 
     def creator(next_creator: Creator, **kwargs: Any) -> Any:
-        births = current_frame().births
-        before = len(births)
+        created = current_frame().created_names
+        before = len(created)
         variable = next_creator(**kwargs)
-        if getattr(variable, "name", kwargs["name"]) in births[before:]:
+        if getattr(variable, "name", kwargs["name"]) in created[before:]:
             callback(variable)
         return variable
 
@@ -74,8 +74,7 @@ def shard(match: Match = None) -> Creator:
     matches = Selector(match, "shard")
 
     def creator(next_creator: Creator, **kwargs: Any) -> Any:
-        one_value = Synchronization(kwargs["synchronization"]) is not Synchronization.ON_READ
-        if matches(kwargs["name"]) and one_value and kwargs["shape"]:
+        if matches(kwargs["name"]) and not is_on_read(kwargs) and kwargs["shape"]:
             kwargs.setdefault("sharded", True)
         return next_creator(**kwargs)
 

@@ -2,18 +2,18 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxvars._core.frames.context import Creator
+from jaxvars._core.frames.naming import Match
 from jaxvars._core.specs.spec import is_bookkeeping
-from jaxvars._core.state.state import State
+from jaxvars._core.state.state import State, spec_in
 from jaxvars._core.support.errors import library_depth
 from jaxvars._core.variables.declare import get_variable
-from jaxvars._core.variables.scopes import Match
 from jaxvars.creators._support import Derived, Selector, frozen, is_weight
 
 
@@ -88,4 +88,13 @@ class LoRA:
 
 
 def _is_bookkeeping(state: Mapping[str, Any], name: str) -> bool:
-    return isinstance(state, State) and is_bookkeeping(state._spec(name))
+    return isinstance(state, State) and is_bookkeeping(spec_in(state, name))
+
+
+def check_merged(name: str, exists: Callable[[str], bool], export: str) -> None:
+    """Refuse to give the function `export` a weight without the update that belongs to it."""
+    if exists(f"{name}/lora_a"):
+        raise ValueError(
+            f"{name!r} has a LoRA update that would be left out. Export "
+            f"`{export}(lora.merge(state))`."
+        )

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxvars._core.frames import context
-from jaxvars._core.frames.store import current_frame
+from jaxvars._core.frames.current import current_frame
+from jaxvars._core.frames.naming import Match, in_scope, matcher
 from jaxvars._core.support.errors import did_you_mean, library_depth
 from jaxvars._core.variables.arraylike import ArrayLike
-from jaxvars._core.variables.scopes import Match, in_scope, matcher
 
 
 class Selector:
@@ -50,12 +50,12 @@ class Selector:
 def frozen(kwargs: dict[str, Any]) -> dict[str, Any]:
     """A declaration made not trainable. Outer creators can still tell that it is a weight."""
     if is_weight(kwargs):
-        current_frame().note("frozen weight", kwargs["name"], True)
+        current_frame().record.frozen_weights[kwargs["name"]] = True
     return {**kwargs, "trainable": False}
 
 
 def is_frozen_weight(kwargs: dict[str, Any]) -> bool:
-    return bool(current_frame().recall("frozen weight", kwargs["name"]))
+    return kwargs["name"] in current_frame().record.frozen_weights
 
 
 def is_weight(kwargs: dict[str, Any]) -> bool:

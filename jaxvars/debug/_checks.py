@@ -12,15 +12,15 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jaxvars._core.frames import context
+from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.naming import STREAM, Match
 from jaxvars._core.frames.staging import stage
-from jaxvars._core.frames.store import current_frame
 from jaxvars._core.specs.modes import Synchronization
+from jaxvars._core.specs.placement import replica_axis
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.support.collectives import first_replica
 from jaxvars._core.support.errors import user_line
-from jaxvars._core.variables.keys import STREAM
-from jaxvars._core.variables.scopes import Match
 from jaxvars.debug._probes import Clock, P, Step, T, copies, replica_id, selected, wrap
 
 
@@ -65,11 +65,13 @@ def check_mirrored(fn: Callable[P, T], match: Match = None, *, step: Step = None
         specs = [spec for spec in selected(frame, match) if _is_mirrored(frame, spec)]
         flags = []
         for spec in specs:
-            axis = frame.axis or (spec.mesh.axis_names[0] if spec.mesh else "")
-            compare: Any = functools.partial(_differs_from_first, axis=axis)
+            mesh: Any = spec.placement.mesh
+            compare: Any = functools.partial(
+                _differs_from_first, axis=frame.axis or replica_axis(mesh)
+            )
             if frame.axis is None:
-                whole = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec()}
-                compare = jax.jit(jax.shard_map(compare, mesh=spec.mesh, check_vma=False, **whole))  # type: ignore[call-overload]
+                whole: Any = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec()}
+                compare = jax.jit(jax.shard_map(compare, mesh=mesh, check_vma=False, **whole))
             flags.append(compare(copies(frame, spec)))
         _raise_for_first(frame, specs, flags, clock, ValueError, "differs from replica 0's copy")
         return out
@@ -113,7 +115,9 @@ def check_indices(
 
 def _is_mirrored(frame: Frame, spec: Spec) -> bool:
     one_value = spec.synchronization is not Synchronization.ON_READ and spec.name != STREAM
-    return one_value and spec.shard_axis is None and bool(frame.axis or spec.mesh)
+    return (
+        one_value and spec.placement.shard_axis is None and bool(frame.axis or spec.placement.mesh)
+    )
 
 
 def _differs_from_first(value: jax.Array, axis: str) -> jax.Array:
@@ -144,11 +148,11 @@ def _raise_for_first(
         for spec, found in zip(specs, map(np.asarray, flags), strict=True):
             if found.any():
                 some = f"replica {', '.join(map(str, np.flatnonzero(found)))}"
-                where = "every replica" if found.all() and spec.replicas > 1 else some
+                where = "every replica" if found.all() and spec.placement.replicas > 1 else some
                 raise kind(f"{spec.name!r} {problem} at step {number}, on {where}.")
 
     arguments = (clock.read(), replica_id(frame), flags)
-    mesh = next((spec.mesh for spec in specs if spec.mesh is not None), None)
+    mesh = next((spec.placement.mesh for spec in specs if spec.placement.mesh is not None), None)
     if frame.axis is not None or mesh is None or not mesh.is_multi_process:
         jax.debug.callback(check, *arguments)
         return

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxvars._core.state.state import State
+from jaxvars._core.state.state import State, spec_in, stored_in
 from jaxvars._core.support.convert import is_key
 from jaxvars._core.support.hosts import to_host
 
@@ -66,8 +66,12 @@ def _change(old: np.ndarray, new: np.ndarray) -> str:
 
 def _change_of_copies(name: str, *sides: Mapping[str, Any]) -> str:
     """A change that a cross-replica read hides, such as one on replica 1 alone."""
-    states = [side for side in sides if isinstance(side, State) and side._spec(name).per_replica]
-    if len(states) < 2 or len({state._spec(name).replicas for state in states}) > 1:
+    states = [
+        side
+        for side in sides
+        if isinstance(side, State) and spec_in(side, name).placement.per_replica
+    ]
+    if len(states) < 2 or len({spec_in(state, name).placement.replicas for state in states}) > 1:
         return ""
-    change = _change(*(_array(state._stored(name)) for state in states))
+    change = _change(*(_array(stored_in(state, name)) for state in states))
     return change and f"reads the same, but over its copies {change}"

@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.frame import Frame
-from jaxvars._core.frames.store import atomic, current_frame
+from jaxvars._core.frames.naming import Match, matcher
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.state import State
 from jaxvars._core.support.convert import is_key
 from jaxvars._core.support.errors import did_you_mean
-from jaxvars._core.variables.scopes import Match, matcher
 from jaxvars._core.variables.variable import Variable
 
 P = ParamSpec("P")
@@ -43,7 +43,6 @@ def wrap(fn: Callable[P, T], around: Callable[[Frame, Callable[[], T]], T]) -> C
 
 def selected(frame: Frame, match: Match) -> list[Spec]:
     """The variables that `match` selects. Checking none would pass unnoticed, so that raises."""
-    frame.note("browsed", None, True)
     matches = matcher(match)
     if specs := [spec for spec in frame.specs() if matches(spec.name)]:
         return specs
@@ -55,7 +54,7 @@ def copies(frame: Frame, spec: Spec) -> jax.Array:
     """The copies of a variable that `frame` sees, along a leading axis."""
     value = frame.get(spec.name)
     value = jax.random.key_data(value) if is_key(spec.dtype) else value
-    return value if spec.per_replica and frame.axis is None else value[None]
+    return value if spec.placement.per_replica and frame.axis is None else value[None]
 
 
 def replica_id(frame: Frame) -> Any:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxvars._core.frames.frame import Frame
-from jaxvars._core.variables.scopes import Match
+from jaxvars._core.frames.naming import Match
 from jaxvars.debug._probes import Clock, P, Step, T, copies, replica_id, selected, wrap
 
 
@@ -44,7 +44,7 @@ def watch(
     def around(frame: Frame, call: Callable[[], T]) -> T:
         out = call()
         specs = selected(frame, match)
-        replicas = 1 if frame.axis else max(spec.replicas for spec in specs)
+        replicas = 1 if frame.axis else max(spec.placement.replicas for spec in specs)
         values = {spec.name: copies(frame, spec) for spec in specs}
         jax.debug.callback(lambda *x: dump(replicas, *x), clock.read(), replica_id(frame), values)
         return out

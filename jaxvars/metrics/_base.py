@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvars._core.frames.store import atomic
-from jaxvars._core.state.state import State
+from jaxvars._core.frames.current import atomic
+from jaxvars._core.frames.naming import full_name
+from jaxvars._core.state.state import State, layout_of, spec_in
 from jaxvars._core.support.convert import (
     as_array,
     as_floats,
@@ -23,7 +24,6 @@ from jaxvars._core.support.convert import (
 )
 from jaxvars._core.variables.declare import library_variable
 from jaxvars._core.variables.lookup import claim, exists, handle_for
-from jaxvars._core.variables.scopes import full_name
 from jaxvars._core.variables.variable import Variable
 from jaxvars._distribute.replica import row_weights
 from jaxvars.metrics import _totals
@@ -52,7 +52,7 @@ class Streaming(abc.ABC):
     def reset(self, state: State | None = None) -> State | None:
         """Start again. Given a state, this returns the new one and changes nothing."""
         if state is not None:
-            specs = [state._spec(name) for name in self._names(state)]
+            specs = [spec_in(state, name) for name in self._names(state)]
             return state.replace({spec.name: np.zeros(spec.shape, spec.dtype) for spec in specs})
 
         def zero() -> None:
@@ -188,7 +188,7 @@ class Metric(Streaming):
 
 def _members(state: State) -> list[State]:
     """The states stacked in one that has a leading axis, as `jax.vmap` makes it."""
-    blocks, arrays = state._layout.blocks, jax.tree.leaves(state)
+    blocks, arrays = layout_of(state).blocks, jax.tree.leaves(state)
     if not blocks or arrays[0].ndim == len(blocks[0].shape):
         return []
     return [jax.tree.map(operator.itemgetter(i), state) for i in range(len(arrays[0]))]

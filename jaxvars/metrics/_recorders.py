@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvars._core.frames.store import atomic, current_frame
-from jaxvars._core.state.state import State
+from jaxvars._core.frames.current import atomic, current_frame
+from jaxvars._core.state.state import State, stored_in
 from jaxvars._core.support.convert import is_traced
 from jaxvars._distribute.replica import row_weights
 from jaxvars.metrics._base import Streaming
@@ -61,7 +61,7 @@ class Buffer(Streaming):
         if not names:
             return np.zeros(0)
         frame = current_frame()
-        stored = [frame.get(name) if state is None else state._stored(name) for name in names]
+        stored = [frame.get(name) if state is None else stored_in(state, name) for name in names]
         if any(map(is_traced, stored)):
             raise ValueError(
                 f"The length of {self.name!r} is not known under a trace. Call `result(state)` "

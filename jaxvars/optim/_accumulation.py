@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxvars._core.frames.store import current_frame
+from jaxvars._core.frames.current import current_frame
 from jaxvars._core.jaxprs.program import sources_of_first_output
 from jaxvars._core.specs.spec import WEIGHED_BY_ROWS
 from jaxvars._core.state.fusing import Arrays, Fuser

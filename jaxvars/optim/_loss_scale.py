@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from jaxvars._core.frames.store import current_frame
+from jaxvars._core.frames.current import current_frame
 from jaxvars._core.support.errors import user_line
 from jaxvars.optim._slots import Slots, read, write
 
@@ -63,27 +63,27 @@ def _check_scale(scale: object) -> float:
     return float(scale)
 
 
-def current_scale(rule: LossScale, slots: Slots) -> jax.Array:
+def current_scale(scaling: LossScale, slots: Slots) -> jax.Array:
     """The scale for this step. It is float32, since float16 ends at 65,504."""
-    if isinstance(rule, DynamicLossScale):
-        return read(slots.scalar("loss_scale", jnp.float32, rule.initial_scale))
-    return jnp.float32(rule)
+    if isinstance(scaling, DynamicLossScale):
+        return read(slots.scalar("loss_scale", jnp.float32, scaling.initial_scale))
+    return jnp.float32(scaling)
 
 
-def adjust_scale(rule: LossScale, slots: Slots, finite: jax.Array) -> None:
+def adjust_scale(scaling: LossScale, slots: Slots, finite: jax.Array) -> None:
     """Record whether this step's gradients were finite."""
-    if not isinstance(rule, DynamicLossScale):
+    if not isinstance(scaling, DynamicLossScale):
         return
     variables = (
-        slots.scalar("loss_scale", jnp.float32, rule.initial_scale),
+        slots.scalar("loss_scale", jnp.float32, scaling.initial_scale),
         slots.scalar("good_steps", jnp.int32),
         slots.scalar("bad_steps", jnp.int32),
     )
     scale, good, bad = map(read, variables)
-    grows = finite & (good + 1 >= rule.growth_interval)
-    shrinks = ~finite & (bad + 1 >= rule.backoff_interval)
-    scale = jnp.where(grows & jnp.isfinite(scale * rule.up), scale * rule.up, scale)
-    scale = jnp.where(shrinks, jnp.maximum(1.0, scale * rule.down), scale)
+    grows = finite & (good + 1 >= scaling.growth_interval)
+    shrinks = ~finite & (bad + 1 >= scaling.backoff_interval)
+    scale = jnp.where(grows & jnp.isfinite(scale * scaling.up), scale * scaling.up, scale)
+    scale = jnp.where(shrinks, jnp.maximum(1.0, scale * scaling.down), scale)
     good = jnp.where(finite & ~grows, good + 1, 0)
     bad = jnp.where(grows | shrinks, 0, jnp.where(finite, bad, bad + 1))
     for variable, value in zip(variables, (scale, good, bad), strict=True):

@@ -17,9 +17,9 @@ from jaxvars.optim._transformations import (
     scale_by_nadam,
     scale_by_rate,
 )
-from jaxvars.optim._update import Rule
+from jaxvars.optim._update import Traits
 
-_lazy_rule = functools.partial(Rule, elementwise=True, lazy_weights=True, lazy_slots=True)
+_lazy_traits = functools.partial(Traits, elementwise=True, lazy_weights=True, lazy_slots=True)
 
 
 class _Named(Optimizer):
@@ -48,7 +48,7 @@ def _check_decays(**decays: float) -> None:
 class SGD(_Named):
     """Gradient descent. With momentum, it has the slot `momentum`."""
 
-    _RULE = _lazy_rule(slot_names={"trace": "momentum"})
+    _TRAITS = _lazy_traits(slot_names={"trace": "momentum"})
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class SGD(_Named):
 class Adagrad(_Named):
     """Adagrad, with the slot `accumulator`."""
 
-    _RULE = _lazy_rule(slot_names={"sum_of_squares": "accumulator"})
+    _TRAITS = _lazy_traits(slot_names={"sum_of_squares": "accumulator"})
 
     def __init__(
         self, learning_rate: Scheduled, initial_accumulator_value: float = 0.1, **options: Any
@@ -76,7 +76,7 @@ class Adagrad(_Named):
 class RMSProp(_Named):
     """RMSProp, with the slots `rms` (which starts at 1), `momentum` and, if centered, `mg`."""
 
-    _RULE = _lazy_rule(slot_names={"nu": "rms", "mu": "mg", "trace": "momentum"})
+    _TRAITS = _lazy_traits(slot_names={"nu": "rms", "mu": "mg", "trace": "momentum"})
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class RMSProp(_Named):
 class Adam(_Named):
     """Adam, with the slots `m`, `v` and, with `amsgrad`, `vhat`."""
 
-    _RULE = Rule(elementwise=True)
+    _TRAITS = Traits(elementwise=True)
 
     def __init__(
         self,
@@ -115,7 +115,7 @@ class Adam(_Named):
 class Nadam(_Named):
     """Adam with Nesterov momentum, which warms up by `schedule_decay`. Slots: `m` and `v`."""
 
-    _RULE = Rule(elementwise=True, lazy_weights=True)
+    _TRAITS = Traits(elementwise=True, lazy_weights=True)
 
     def __init__(
         self,
@@ -138,7 +138,7 @@ class AdamW(_Named):
     `weight_decay` may be a function of the step too.
     """
 
-    _RULE = Rule(elementwise=True)
+    _TRAITS = Traits(elementwise=True)
 
     def __init__(
         self,

@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import optax
 
 from jaxvars._core.frames import context
-from jaxvars._core.frames.store import atomic, current_frame
+from jaxvars._core.frames.current import atomic, current_frame
+from jaxvars._core.frames.naming import full_name
+from jaxvars._core.frames.staging import StagingFrame
 from jaxvars._core.specs.modes import ReduceOp
 from jaxvars._core.state.fusing import Arrays, Fuser
 from jaxvars._core.support.collectives import COMBINERS
@@ -19,10 +21,9 @@ from jaxvars._core.support.convert import convert, wide, widened
 from jaxvars._core.support.errors import did_you_mean
 from jaxvars._core.transforms.grad import Differentiated, VarList, check_loss, differentiate
 from jaxvars._core.variables.lookup import claim, handle_for
-from jaxvars._core.variables.scopes import full_name
-from jaxvars._core.variables.variable import Variable
+from jaxvars._core.variables.variable import Variable, resolve, spec_of
 from jaxvars._distribute.strategy import get_strategy
-from jaxvars._distribute.values import PerReplica
+from jaxvars._distribute.values import PerReplica, stack_of
 from jaxvars.optim._accumulation import Accumulator, Step, Weight, differentiate_and_weigh, pending
 from jaxvars.optim._loss_scale import (
     LossScale,
@@ -34,7 +35,7 @@ from jaxvars.optim._loss_scale import (
 from jaxvars.optim._slots import Slots, read, write
 from jaxvars.optim._sparse import IndexedSlices, densify
 from jaxvars.optim._summed import check_gradients, is_whole_loss
-from jaxvars.optim._update import Rule, update
+from jaxvars.optim._update import Traits, update
 
 
 class Optimizer:
@@ -60,7 +61,7 @@ class Optimizer:
     """
 
     #: What a named rule knows about its transformation.
-    _RULE: ClassVar[Rule] = Rule()
+    _TRAITS: ClassVar[Traits] = Traits()
 
     def __init__(
         self,
@@ -95,7 +96,7 @@ class Optimizer:
         self._tx = optax.with_extra_args_support(tx)
         self._accumulate = accumulate
         self._loss_scale = checked_loss_scale(loss_scale)
-        self._slots = Slots(name, self._RULE.slot_names, self._RULE.elementwise)
+        self._slots = Slots(name, self._TRAITS.slot_names, self._TRAITS.elementwise)
 
     @property
     def name(self) -> str:
@@ -151,7 +152,8 @@ class Optimizer:
                     differentiate(loss, var_list, has_aux, scale),
                     self._total_weight(weight),
                 )
-            current_frame().differentiated = None  # It concerns no later `apply_gradients`.
+            if isinstance(frame := current_frame(), StagingFrame):
+                frame.differentiated = None  # It concerns no later `apply_gradients`.
             # JAX's gradient for a complex weight is the conjugate of the way up.
             gradients = {result.handles[name]: g.conj() for name, g in result.gradients.items()}
             self._apply(gradients, total, global_step, result.overwritten, of=result)
@@ -179,7 +181,7 @@ class Optimizer:
 
         frame = current_frame()
         overwritten, frame.overwritten = frame.overwritten, {}
-        if frame.differentiated and self._sums_over_replicas():
+        if isinstance(frame, StagingFrame) and frame.differentiated and self._sums_over_replicas():
             check_gradients(*frame.differentiated)
 
         def run() -> None:
@@ -234,9 +236,7 @@ class Optimizer:
                 if variable.trainable and variable.name not in variables:
                     variables[variable.name] = variable
                     gradients[variable.name] = jnp.zeros(variable.shape, wide(variable.dtype))
-        if not constrain:
-            variables = {name: Variable(v._spec, v._home) for name, v in variables.items()}
-        fuser = Fuser(list(variables.values()))
+        fuser = Fuser(map(spec_of, variables.values()), fuse=self._gains_from_fusing())
         gradients, finite = fuser.join(gradients), None
         counts_once = of and self._sums_over_replicas() and is_whole_loss(of.staged, of.handles)
         how = "mean" if counts_once else self._aggregation
@@ -257,8 +257,8 @@ class Optimizer:
 
         iterations = self.iterations
         offer = functools.partial(_loss_keywords, of, how, accumulator) if of else None
-        rule = (self._tx, self._RULE, self._slots)
-        update(*rule, variables, fuser, step, read(iterations), extra or {}, offer)
+        rule = (self._tx, self._TRAITS, self._slots)
+        update(*rule, variables, fuser, step, read(iterations), extra or {}, offer, constrain)
         for counter in [iterations] if global_step is None else [iterations, global_step]:
             write(counter, read(counter) + (1 if step.applies is None else step.applies))
 
@@ -267,23 +267,22 @@ class Optimizer:
         variables, gradients, rows = {}, {}, {}
         for key, gradient in given.items():
             variable = key if isinstance(key, Variable) else handle_for(key)
-            frame, spec = variable._resolve()
+            frame, spec = resolve(variable)
             name = spec.name
             if not variable.trainable:
                 raise ValueError(
                     f"There is a gradient for {name!r}, which is frozen or not trainable. Leave it "
                     "out, or declare it with trainable=True."
                 )
-            if spec.per_replica and frame.axis is None:
+            if spec.placement.per_replica and frame.axis is None:
                 raise ValueError(f"Each replica has its own {name!r}: update it in `strategy.run`.")
-            if isinstance(gradient, PerReplica) and not gradient._local:
-                stack = widened(gradient._array)
-                gradient = COMBINERS[ReduceOp(self._aggregation)].stacked(stack, 0)
+            if isinstance(gradient, PerReplica) and (stack := stack_of(gradient)) is not None:
+                gradient = COMBINERS[ReduceOp(self._aggregation)].stacked(widened(stack), 0)
             elif isinstance(gradient, PerReplica):
                 gradient = get_strategy().reduce(self._aggregation, jax.tree.map(widened, gradient))
             if isinstance(gradient, IndexedSlices):
                 gradient, touched = densify(spec, gradient)
-                if self._RULE.lazy_weights:
+                if self._TRAITS.lazy_weights:
                     rows[name] = touched
             gradients[name] = convert(gradient, wide(spec.dtype), name, cast=True)
             variables[name] = variable
@@ -293,6 +292,12 @@ class Optimizer:
                     f"variable has shape {spec.shape}."
                 )
         return variables, gradients, rows
+
+    def _gains_from_fusing(self) -> bool:
+        """Whether any stage of an update can work on the gradients of many variables at once."""
+        exchanged = self._aggregation != "none" and _replica_axis() is not None
+        checked = self._loss_scale is not None
+        return self._TRAITS.elementwise or exchanged or checked or self._accumulate > 1
 
     def _sums_over_replicas(self) -> bool:
         return self._aggregation == "sum" and _replica_axis() is not None

@@ -11,8 +11,9 @@ import optax
 
 from jaxvars._core.specs.modes import Aggregation, Synchronization
 from jaxvars._core.support.convert import wide, widened
+from jaxvars._core.support.errors import user_line
 from jaxvars._core.variables.declare import library_variable
-from jaxvars._core.variables.variable import Variable, overwrite
+from jaxvars._core.variables.variable import Variable, check_writable, resolve
 
 #: Identifies a leaf of an Optax state: its variable's name (None if it has none), and its slot.
 Place = tuple[str | None, str]
@@ -24,19 +25,20 @@ _declare = functools.partial(library_variable, collections=("global", "optimizer
 
 def read(variable: Variable) -> jax.Array:
     """This replica's copy."""
-    frame, spec = variable._resolve()
+    frame, spec = resolve(variable)
     return frame.get(spec.name)
 
 
 def write(variable: Variable, value: jax.Array) -> None:
     """Replace this replica's copy, whatever the variable's aggregation."""
-    frame, spec = variable._resolve()
+    frame, spec = resolve(variable)
     if jnp.shape(value) != spec.shape:
         raise ValueError(
             f"The update would change the shape of {spec.name!r} from {spec.shape} to "
             f"{jnp.shape(value)}. A constraint or an Optax rule must keep shapes."
         )
-    overwrite(frame, spec, jnp.asarray(value, spec.dtype))
+    check_writable(frame, spec)
+    frame.put(spec.name, jnp.asarray(value, spec.dtype), user_line())
 
 
 class Slots:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxvars._core.specs.operations import OPERATIONS, scatter_operands
+from jaxvars._core.frames import context
+from jaxvars._core.specs.operations import OPERATIONS, scatter_write
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.support.convert import wide
 
@@ -28,7 +29,9 @@ class IndexedSlices(NamedTuple):
 def densify(spec: Spec, gradient: IndexedSlices) -> tuple[jax.Array, jax.Array]:
     """The dense gradient, in at least float32, and how often each row is touched."""
     spec = dataclasses.replace(spec, dtype=wide(spec.dtype))
-    indices, rows = scatter_operands(spec, "scatter_add", *gradient)
+    indices, rows = scatter_write(
+        spec, "scatter_add", *gradient, context.current().on_indices
+    ).operands
     add = OPERATIONS["scatter_add"]
     dense = add(jnp.zeros(spec.shape, spec.dtype), indices, rows)
     return dense, add(jnp.zeros(spec.shape[0], jnp.float32), indices, 1.0)

@@ -16,7 +16,7 @@ from jaxvars.optim._slots import Place, Slots, read, write
 
 
 @dataclasses.dataclass(frozen=True)
-class Rule:
+class Traits:
     """What is known about a transformation. Of an arbitrary one, nothing is."""
 
     #: It treats each element alone, so it may run on joined arrays. It takes the keyword `step`.
@@ -31,7 +31,7 @@ class Rule:
 
 def update(
     tx: optax.GradientTransformationExtraArgs,
-    rule: Rule,
+    traits: Traits,
     slots: Slots,
     variables: Mapping[str, Variable],
     fuser: Fuser,
@@ -39,6 +39,7 @@ def update(
     iterations: jax.Array,
     extra: dict[str, Any],
     on_demand: Callable[[], dict[str, Any]] | None,
+    constrain: bool,
 ) -> None:
     """Update `variables` and their slots, if the step applies.
 
@@ -48,7 +49,7 @@ def update(
     declared = slots.for_state(tx, variables)
     weights = {name: read(variable) for name, variable in variables.items()}
     state = {place: read(variable) for place, variable in declared.items()}
-    if rule.elementwise:
+    if traits.elementwise:
         joined = fuser.join(weights), _by_slot(fuser.join, state)
         new_weights, new_state = _run(tx, slots, step.gradients, *joined, {"step": iterations})
         new_weights, new_state = fuser.split(new_weights), _by_slot(fuser.split, new_state)
@@ -74,9 +75,10 @@ def update(
 
     for name, variable in variables.items():
         new = touched_rows(name, new_weights[name].astype(variable.dtype), weights[name])
-        keep(variable, variable.constraint(new) if variable.constraint else new, weights[name])
+        constraint = variable.constraint if constrain else None
+        keep(variable, constraint(new) if constraint else new, weights[name])
     for place, variable in declared.items():
-        new = touched_rows(place[0] if rule.lazy_slots else None, new_state[place], state[place])
+        new = touched_rows(place[0] if traits.lazy_slots else None, new_state[place], state[place])
         keep(variable, new, state[place])
 
 

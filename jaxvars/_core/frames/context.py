@@ -6,12 +6,12 @@ import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from jax.sharding import Mesh
 
-if TYPE_CHECKING:
-    from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.frame import Frame
+from jaxvars._core.specs.operations import IndexObserver
 
 Creator = Callable[..., Any]
 Reuse = Literal[True, "auto"] | None
@@ -30,12 +30,13 @@ class Context:
     #: How often each variable scope was opened inside the current one. None at the top.
     opened: dict[str, int] | None = None
     reuse: Reuse = None
-    #: Whether names get no suffix even in eager code, and whether they may be declared again.
+    #: Whether names get no suffix, even in eager code.
     exact_names: bool = False
+    #: Whether a name may be declared again, and then means the same variable.
     sharing: bool = False
     #: Describes the template that is being called again, which may not add trainables.
     repeated_template: str | None = None
-    #: Outermost first.
+    #: The creators of the open creator scopes, outermost first.
     creators: tuple[Creator, ...] = ()
     #: What creators want called when the outermost creator scope ends, as an ordered set.
     after_creators: dict[Callable[[], None], None] | None = None
@@ -43,14 +44,15 @@ class Context:
     #: Gives the variable that is read in place of another, or None. Both are then read-only.
     stand_in: Callable[[Any], Any] | None = None
 
-    #: Is given the spec and the indices of each scatter whose indices are traced.
-    on_indices: Callable[[Any, Any], None] | None = None
+    #: Set by `jv.debug.check_indices`.
+    on_indices: IndexObserver | None = None
 
     #: The frame in which `init_scope` or an initial-value callable was entered.
     initializing: Frame | None = None
     #: Where `next_key` draws from inside an initial-value callable.
     initial_keys: Iterator[Any] | None = None
 
+    #: The strategy whose scope is open, and its devices, on which new variables are placed.
     strategy: Any = None
     mesh: Mesh | None = None
     #: Whether replicated code has stepped into cross-replica context, as in `merge_call`.

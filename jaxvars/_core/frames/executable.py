@@ -1,17 +1,20 @@
 """Running a staged function directly on a store's blocks."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxvars._core.frames.frame import first_copy
 from jaxvars._core.frames.staging import INITIAL, Staged
 from jaxvars._core.jaxprs.compiling import compile_once
+from jaxvars._core.jaxprs.program import Program
 from jaxvars._core.jaxprs.walk import all_equations
+from jaxvars._core.specs.placement import sharding
 from jaxvars._core.state.blocks import Block, Buffers
-from jaxvars._core.state.layout import mesh_of, place, place_like, portable, sharding
+from jaxvars._core.state.layout import mesh_of
+from jaxvars._core.state.moving import place, place_like, portable
 from jaxvars._core.support.convert import check_fits
 from jaxvars._core.support.hosts import from_first_process, to_devices
 
@@ -25,7 +28,7 @@ class Executable:
         places = {spec.name: places[spec.name] for spec in specs.values()}
         blocks = self._blocks = tuple(dict.fromkeys(places.values()))
         written = self._written = tuple(dict.fromkeys(places[name] for name in writes))
-        mesh = staged.frame.notes.get(("mesh", None)) or mesh_of(blocks)
+        mesh = staged.frame.record.mesh or mesh_of(blocks)
         self.writes = frozenset(writes)
         self._skeleton, self._used = staged.skeleton, program.positions
         # A callback's error surfaces late, and must not end up in the store. And XLA can deadlock
@@ -33,33 +36,35 @@ class Executable:
         self._waits = any("callback" in e.primitive.name for e in all_equations(program.jaxpr)) or (
             mesh is not None and mesh.size > 1 and mesh.devices.flat[0].platform == "cpu"
         )
-        self._consts = [jnp.asarray(const) for const in program.consts]
-        if mesh is not None:
-            self._consts = [portable(const, mesh) for const in self._consts]
+        consts = [jnp.asarray(const) for const in program.consts]
+        program = program.with_consts(
+            consts if mesh is None else [portable(x, mesh) for x in consts]
+        )
         # Variables of no strategy are copied to the step's devices, once for each value they take.
-        self._visitors: dict[int, tuple[Any, Any]] = {
+        # For the position of each such block, this has its last value and the copy of that.
+        self._copies: dict[int, tuple[Any, Any]] = {
             position: (None, None)
             for position, block in enumerate(blocks)
-            if mesh is not None and block.mesh is None
+            if mesh is not None and block.placement.mesh is None
         }
         self._mesh = mesh
         self._destination = None if mesh is None else sharding(mesh)
-        program = program.with_consts(())
 
-        def step(arrays: Sequence[Any], consts: Sequence[Any], args: Sequence[Any]) -> Any:
+        def step(program: Program, arrays: Sequence[Any], args: Sequence[Any]) -> Any:
             buffers = Buffers(places, dict(zip(blocks, arrays, strict=True)))
             values = {}
             for key in program.keys:
                 stored = buffers.original(specs[key].name)
-                values[key] = first_copy(specs[key], stored) if INITIAL in key else stored
-            outputs = program.with_consts(consts)(values, args)
+                values[key] = specs[key].placement.first_copy(stored) if INITIAL in key else stored
+            outputs = program(values, args)
             buffers.written = dict(zip(writes, outputs[count:], strict=True))
             new = buffers.flush()
             return outputs[:count], [place(new[block], block, mesh) for block in written]
 
-        contents = tuple(block.specs for block in blocks)
-        binding = (tuple(program.keys), tuple(program.positions), writes, contents, mesh)
-        self._step = compile_once(step, program.jaxpr, binding) if jit else step
+        closure = (writes, tuple(block.specs for block in blocks), mesh)
+        self._step = (
+            compile_once(step, program, closure) if jit else functools.partial(step, program)
+        )
 
     def __call__(
         self, arrays: Mapping[Block, jax.Array], args: Sequence[Any] = ()
@@ -68,15 +73,15 @@ class Executable:
         for position in self._used:
             check_fits(args[position])
         inputs = [arrays[block] for block in self._blocks]
-        for position, (source, moved) in self._visitors.items():
+        for position, (source, moved) in self._copies.items():
             if inputs[position].sharding == self._destination:
                 continue
             if source is not inputs[position]:
                 moved = from_first_process(inputs[position], self._mesh)
                 moved = to_devices(moved, self._destination)  # type: ignore[arg-type]
-                self._visitors[position] = (inputs[position], moved)
+                self._copies[position] = (inputs[position], moved)
             inputs[position] = moved
-        outputs, results = self._step(inputs, self._consts, tuple(args))
+        outputs, results = self._step(inputs, tuple(args))
         if self._waits and (results or outputs):  # One program's arrays are ready together.
             (results or outputs)[0].block_until_ready()
         new = dict(zip(self._written, results, strict=True))

@@ -5,42 +5,38 @@ from __future__ import annotations
 import abc
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 from jax.sharding import Mesh
 
-from jaxvars._core.specs.spec import Spec, check_same_replicas, check_same_variable
-from jaxvars._core.support.errors import did_you_mean
+from jaxvars._core.frames.naming import Names
+from jaxvars._core.frames.record import Record
+from jaxvars._core.specs.operations import Write
+from jaxvars._core.specs.spec import Spec, check_same_replicas
+from jaxvars._core.state.moving import uncommitted
+from jaxvars._core.support.errors import did_you_mean, user_line
 
-if TYPE_CHECKING:
-    from jaxvars._core.frames.staging import Staged
-    from jaxvars._core.variables.variable import Variable
-
-with jax.core.eval_context():
-    #: The trace state of plain Python, outside every JAX transformation.
-    UNTRACED = get_opaque_trace_state()
-
-
-def is_untraced() -> bool:
-    return get_opaque_trace_state() == UNTRACED
+#: Gives a variable's stored value, for the spec that the variable is declared with.
+Loader = Callable[[Spec], Any]
 
 
 class Frame(abc.ABC):
     """The values of variables, as one store or one running transformation sees them.
 
+    Frames form a chain. At its start is a `RootFrame`, which has the real values. Each
+    transformation adds a `StagingFrame`, which only records what its function does.
+
     A *stored* value has a leading axis of copies if the variable is per-replica, except in
     replicated code, which sees its own copy. An *initial* value always has the declared shape.
     """
 
+    root: RootFrame
     parent: Frame | None = None
     #: Whether this is a store, whose declarations and writes take effect at once.
     eager = False
-    #: Identifies the store behind this frame's variables. None under `init` and `apply`.
-    home: Any = None
     #: In replicated code: the mapped axis and, under `strategy.run`, the strategy's devices.
     axis: str | None = None
     mesh: Mesh | None = None
@@ -50,32 +46,29 @@ class Frame(abc.ABC):
     once = False
     lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
 
-    def __init__(self) -> None:
-        self.root: Frame = self
+    def __init__(self, record: Record) -> None:
+        self._record = record
         self.trace = get_opaque_trace_state()
-        #: Facts about the running call, keyed by (kind, subject). A staged frame passes its own
-        #: to its parent when it succeeds.
-        self.notes: dict[tuple[str, Any], Any] = {}
-        #: The names of the variables that declarations in this very frame created, in order.
-        self.births: list[str] = []
-        #: The values that users read from each trainable since this frame last wrote it.
-        self.lent: dict[str, list[weakref.ref[jax.Array]]] = {}
+        self.names = Names()
+        #: The variables that declarations in this very frame created, in order.
+        self.created_names: list[str] = []
+        #: Whether code here, or in a nested frame, has listed the variables or looked in vain for
+        #: one. It may then act differently once there are more, so its trace cannot be kept.
+        self.searched = False
+        #: The arrays that reads of each trainable have returned since this frame last wrote it. A
+        #: differentiated function that closes over one would give that variable no gradient.
+        self.returned_values: dict[str, list[weakref.ref[jax.Array]]] = {}
         #: The values that a model's statistics had before the functions that were differentiated
         #: since the last update wrote them. If loss scaling skips the next, it falls back on these.
         self.overwritten: dict[str, jax.Array] = {}
-        #: In replicated code: the last of those functions, and the names of its trainables.
-        self.differentiated: tuple[Staged, list[str]] | None = None
-        #: In a root frame: stored values, by name, that new variables take in place of their own.
-        #: A supply that gives None has none for that declaration, and is dropped.
-        self.supplies: dict[str, Callable[[Spec], Any]] = {}
+
+    @property
+    def record(self) -> Record:
+        return self._record
 
     @abc.abstractmethod
-    def find(self, name: str) -> Spec | None:
-        """The spec of the variable of this name, if there is one."""
-
-    @abc.abstractmethod
-    def specs(self) -> Iterable[Spec]:
-        """The specs of all variables."""
+    def known(self) -> Mapping[str, Spec]:
+        """The spec of each variable. Only declarations may ask this: others use `find`."""
 
     @abc.abstractmethod
     def get(self, name: str) -> jax.Array:
@@ -90,69 +83,47 @@ class Frame(abc.ABC):
         """A variable's value at the start of the outermost call: replica 0's, if they differ."""
 
     @abc.abstractmethod
+    def put_initial(self, name: str, value: jax.Array) -> None:
+        """Replace the initial value of a variable that this call creates; ignore any other."""
+
+    @abc.abstractmethod
     def create(self, spec: Spec, value: jax.Array) -> None:
         """Add a variable, all of whose copies start at `value`."""
 
-    def put_initial(self, name: str, value: jax.Array) -> None:  # noqa: B027
-        """Replace the initial value of a variable that this call creates; ignore any other."""
+    @abc.abstractmethod
+    def step_or_initial(self, in_step: jax.Array, initially: jax.Array) -> jax.Array:
+        """`in_step`, except that an initial value computed from the result uses `initially`."""
 
-    def refuse_creation(self, name: str, *, unnamed: bool = False) -> None:  # noqa: B027
-        """Raise if this root frame cannot gain variables."""
+    def write(self, name: str, write: Write) -> None:
+        """Apply a write that `rules.route` has returned."""
+        self.put(name, write.apply(self.get(name)), user_line())
 
-    def admit(self, variable: Variable, frame: Frame) -> None:  # noqa: B027
-        """Called on the root when `frame` uses a handle."""
+    def find(self, name: str) -> Spec | None:
+        """The spec of the variable of this name, if there is one."""
+        spec = self.known().get(name)
+        if spec is None:
+            self._note_search()
+        return spec
 
-    def redeclare(self, spec: Spec) -> None:  # noqa: B027
-        """Called on the root when a variable that exists is declared."""
+    def specs(self) -> list[Spec]:
+        """The specs of all variables."""
+        self._note_search()
+        return list(self.known().values())
 
-    def given(self, spec: Spec) -> jax.Array | None:
-        """The initial value that the caller gave this root frame for a new variable."""
-        if spec.name not in self.supplies:
-            return None
-        with jax.ensure_compile_time_eval():
-            if (stored := self.supplies[spec.name](spec)) is not None:
-                return first_copy(spec, stored)
-        del self.supplies[spec.name]
-        return None
+    def free_name(self, wanted: str, first_choice: str) -> str:
+        """`first_choice` if no variable has that name, or else `wanted` with a suffix."""
+        name, suffixes = first_choice, self.record.suffixes
+        while name in self.known():
+            suffixes[wanted] = suffixes.get(wanted, 0) + 1
+            name = f"{wanted}_{suffixes[wanted]}"
+        return name
 
-    def seed(self) -> jax.Array:
-        """The key from which a root frame's initial values are drawn."""
-        return jax.random.key(0)
-
-    def either(self, now: jax.Array, start: jax.Array) -> jax.Array:
-        """`now`, except that initial values derived from the result are derived from `start`."""
-        return now
-
-    def execute(self, staged: Staged) -> Any:
-        """Create what a function staged in this frame declared, run it, and keep its writes."""
-        staged.create()
-        out, writes = staged(staged.inputs())
-        staged.commit(writes)
-        return out
-
-    def remember(self, overwritten: dict[str, jax.Array]) -> None:
+    def keep_overwritten(self, overwritten: dict[str, jax.Array]) -> None:
         """Add to `overwritten`, in which the oldest value of a statistic stays."""
         self.overwritten = {**overwritten, **self.overwritten}
 
-    def absorb(self, notes: dict[tuple[str, Any], Any]) -> None:
-        """Take over the notes of a staged frame that succeeded."""
-        for key, note in notes.items():
-            self.note(*key, note)
-
-    def note(self, kind: str, subject: Any, note: Any) -> None:
-        """Record a fact about the running call."""
-        # Once a call has read a variable as trainable, a frozen handle does not undo that.
-        if kind != "read" or note.trainable or (kind, subject) not in self.notes:
-            self.notes[kind, subject] = note
-
-    def recall(self, kind: str, subject: Any) -> Any:
-        """The innermost note on a subject, or None."""
-        for frame in self.lineage():
-            if (kind, subject) in frame.notes:
-                return frame.notes[kind, subject]
-        return None
-
     def lineage(self) -> Iterator[Frame]:
+        """This frame, then each one around it."""
         frame: Frame | None = self
         while frame is not None:
             yield frame
@@ -177,30 +148,76 @@ class Frame(abc.ABC):
         self.check_trace(name)
         spec = self.find(name)
         if spec is None:
-            self.root.refuse_creation(name)
+            self.root.check_can_create(name)
             hint = did_you_mean(name, (other.name for other in self.specs()))
             raise ValueError(
                 f"There is no variable {name!r} here: it has not been declared yet, or the call "
                 f"that declared it failed or belonged to another `init`.{hint}"
             )
-        if spec.mesh is not None and self.mesh is not None:
+        if spec.placement.mesh is not None and self.mesh is not None:
             check_same_replicas(spec, self.mesh)
         return spec
 
-    def resolve(self, variable: Variable) -> Spec:
-        """The spec of the variable that a handle stands for."""
-        self.check_trace(variable.name)
-        self.root.admit(variable, self)
-        spec = self.require(variable.name)
-        if spec is not variable._spec:
-            check_same_variable(spec, variable._spec)
-        self.note("handle", spec.name, variable)
-        return spec
+    def _note_search(self) -> None:
+        for frame in self.lineage():
+            frame.searched = True
 
 
-def first_copy(spec: Spec, stored: jax.Array) -> jax.Array:
-    return stored[0] if spec.per_replica else stored
+class RootFrame(Frame):
+    """A store, an `init` or an `apply`. It creates variables, seeds them, and runs programs."""
 
+    #: What ties handles to the store behind this frame. None under `init` and `apply`.
+    store_ref: Any = None
 
-def all_copies(spec: Spec, value: jax.Array) -> jax.Array:
-    return jnp.broadcast_to(value, spec.stored_shape) if spec.per_replica else value
+    def __init__(self) -> None:
+        super().__init__(Record())
+        self.root = self
+        #: Saved values for variables that do not exist yet. Each takes its saved value in place of
+        #: its initial one, unless the loader returns None because that does not fit.
+        self.saved: dict[str, Loader] = {}
+        #: The number of calls of `next_key` so far.
+        self.draws = 0
+
+    @abc.abstractmethod
+    def seed(self) -> jax.Array:
+        """The key from which initial values are drawn."""
+
+    @abc.abstractmethod
+    def add(self, specs: Iterable[Spec], stored: Mapping[str, Any]) -> None:
+        """Add variables that have these stored values."""
+
+    @abc.abstractmethod
+    def execute(self, fn: Callable[[], Any]) -> Any:
+        """Stage `fn` and run it as one program. If either fails, nothing changes."""
+
+    def check_can_create(self, name: str, *, unnamed: bool = False) -> None:
+        """Raise if this frame cannot gain variables."""
+
+    def admit(self, name: str, store_ref: Any, user: Frame) -> None:
+        """Check or adopt a handle from the store `store_ref`, which the frame `user` is using."""
+
+    def redeclare(self, spec: Spec) -> None:
+        """Take note of a declaration of a variable that exists."""
+
+    def create(self, spec: Spec, value: jax.Array) -> None:
+        load = self.saved.get(spec.name)
+        stored = load(spec) if load else spec.placement.all_copies(uncommitted(value))
+        self.add([spec], {spec.name: stored})
+
+    def saved_initial(self, spec: Spec) -> jax.Array | None:
+        """Replica 0's copy of the value that is saved for a new variable, if one is and it fits."""
+        if spec.name not in self.saved:
+            return None
+        with jax.ensure_compile_time_eval():
+            if (stored := self.saved[spec.name](spec)) is not None:
+                return spec.placement.first_copy(stored)
+        del self.saved[spec.name]
+        return None
+
+    # Initial values are cut from a staged trace. Code that runs in a root frame has no such trace.
+
+    def put_initial(self, name: str, value: jax.Array) -> None:
+        pass
+
+    def step_or_initial(self, in_step: jax.Array, initially: jax.Array) -> jax.Array:
+        return in_step

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,8 +14,8 @@ from jax.extend import core
 from jax.sharding import AbstractMesh, Mesh
 
 from jaxvars._core.frames import context
-from jaxvars._core.frames.frame import Frame, all_copies
-from jaxvars._core.jaxprs.program import Program, cut, either_p, input_p
+from jaxvars._core.frames.frame import Frame
+from jaxvars._core.jaxprs.program import Program, cut, input_p, step_or_initial_p
 from jaxvars._core.specs.spec import Spec, is_statistic
 from jaxvars._core.support.collectives import varying
 from jaxvars._core.support.convert import check_fits
@@ -42,17 +43,21 @@ class StagingFrame(Frame):
     parent: Frame
 
     def __init__(self, parent: Frame, reachable: bool, options: Mapping[str, Any]) -> None:
-        super().__init__()
-        self.parent, self.root, self.home = parent, parent.root, parent.home
+        super().__init__(parent.record.nested())
+        self.parent, self.root = parent, parent.root
         self.axis = options.get("axis", parent.axis)
         self.mesh = options.get("mesh", parent.mesh)
         self.read_only = options.get("read_only", parent.read_only)
         self.once = options.get("once", parent.once)
         self.created: dict[str, Spec] = {}
-        #: The initial values set here, the values written, and the user's line for each write.
-        self.starts: Values = {}
+        #: The initial values that were set here.
+        self.initials: Values = {}
+        #: The last value written to each variable, and the user's line that wrote it.
         self.written: Values = {}
         self.lines: dict[str, str] = {}
+        #: In replicated code: the last function differentiated, and the names of its trainables.
+        self.differentiated: tuple[Staged, list[str]] | None = None
+        self._known = collections.ChainMap[str, Spec](self.created, parent.known())  # type: ignore[arg-type]
         self._reachable = reachable
         self._inputs: Values = {}
         self._reads: Values = {}
@@ -61,52 +66,54 @@ class StagingFrame(Frame):
     def is_current(self) -> bool:
         return self._reachable and super().is_current()
 
-    def find(self, name: str) -> Spec | None:
-        return self.created.get(name) or self.parent.find(name)
-
-    def specs(self) -> Iterable[Spec]:
-        return [*self.parent.specs(), *self.created.values()]
+    def known(self) -> Mapping[str, Spec]:
+        return self._known
 
     def get(self, name: str) -> jax.Array:
         if name not in self._reads:
             spec = self.require(name)
             start, shape = self.initial(name), spec.shape
             if self.axis is None:
-                start, shape = all_copies(spec, start), spec.stored_shape
+                start, shape = spec.placement.all_copies(start), spec.stored_shape
             now = self.written[name] if name in self.written else self._input(name, spec, shape)
-            self._reads[name] = self.either(now, start)
+            self._reads[name] = self.step_or_initial(now, start)
         return self._reads[name]
 
     def put(self, name: str, value: jax.Array, line: str = "") -> None:
         self.written[name] = varying(value, self.axis)
         self.lines[name] = line
         self._reads.pop(name, None)
-        self.lent.pop(name, None)
+        self.returned_values.pop(name, None)
 
     def initial(self, name: str) -> jax.Array:
         spec = self.require(name)
         with outside_replicas(self):
             final = self._input(name + INITIAL, spec, spec.shape)
-            return self.either(final, self.starts[name]) if name in self.starts else final
+            return (
+                self.step_or_initial(final, self.initials[name]) if name in self.initials else final
+            )
 
     def put_initial(self, name: str, value: jax.Array) -> None:
         self.require(name)
-        is_new = any(name in getattr(frame, "created", ()) for frame in self.lineage())
-        if is_new and name not in self.root.supplies:
-            self.starts[name] = value
+        is_new = name not in self.root.known()
+        if is_new and name not in self.root.saved:
+            self.initials[name] = value
             self._reads.pop(name, None)
 
     def create(self, spec: Spec, value: jax.Array) -> None:
         self.created[spec.name] = spec
-        self.starts[spec.name] = value
+        self.initials[spec.name] = value
 
-    def either(self, now: jax.Array, start: jax.Array) -> jax.Array:
-        return either_p.bind(now, start)
+    def step_or_initial(self, in_step: jax.Array, initially: jax.Array) -> jax.Array:
+        return step_or_initial_p.bind(in_step, initially)
 
     def release(self) -> list[jax.Array]:
-        """The values written, then the initial values set. Only their names stay, so none leaks."""
-        values = [*self.written.values(), *self.starts.values()]
-        for traced in (self.written, self.starts, self.overwritten, self._inputs, self._reads):
+        """End the trace, and return the values written, then the initial values set.
+
+        The frame keeps only their names, because JAX reports a tracer that outlives its trace.
+        """
+        values = [*self.written.values(), *self.initials.values()]
+        for traced in (self.written, self.initials, self.overwritten, self._inputs, self._reads):
             traced.update(dict.fromkeys(traced))  # type: ignore[arg-type]
         self.differentiated = None
         return values
@@ -145,9 +152,7 @@ class Staged:
         return self.skeleton.fill(outputs[:count]), writes
 
     def spec(self, key: str) -> Spec:
-        spec = self.frame.find(key.removesuffix(INITIAL))
-        assert spec is not None
-        return spec
+        return self.frame.known()[key.removesuffix(INITIAL)]
 
     def inputs(self, keys: Iterable[str] | None = None) -> Values:
         """The parent frame's values for `keys`, which default to those that the step reads."""
@@ -164,11 +169,11 @@ class Staged:
     def initializer(self, names: Iterable[str]) -> Program:
         """The program that computes the initial values of `names`."""
         first = self.skeleton.count + len(self.writes)
-        position = {name: first + offset for offset, name in enumerate(self.frame.starts)}
+        position = {name: first + offset for offset, name in enumerate(self.frame.initials)}
         return cut(self.trace, [position[name] for name in names], initial=True)
 
     def initial_values(self, *args: Any, names: Sequence[str] | None = None) -> Values:
-        names = list(self.frame.starts) if names is None else names
+        names = list(self.frame.initials) if names is None else names
         if not names:
             return {}
         program = self.initializer(names)
@@ -184,7 +189,7 @@ class Staged:
 
     def create_from(self, values: Values) -> None:
         parent = self.frame.parent
-        for name in self.frame.starts:
+        for name in self.frame.initials:
             if name in self.frame.created:
                 parent.create(self.frame.created[name], values[name])
             else:
@@ -192,10 +197,10 @@ class Staged:
 
     def commit(self, writes: Mapping[str, jax.Array]) -> None:
         """Make the writes, and what the function declared, known to the parent frame."""
-        self.frame.parent.remember(self.inputs(self.frame.overwritten))
+        self.frame.parent.keep_overwritten(self.inputs(self.frame.overwritten))
         for name, value in writes.items():
             self.frame.parent.put(name, value, self.frame.lines.get(name, ""))
-        self.frame.parent.absorb(self.frame.notes)
+        self.frame.parent.record.merge(self.frame.record)
 
 
 def stage(
@@ -223,14 +228,14 @@ def stage(
     frame: StagingFrame
     skeleton: Skeleton
 
-    def record(*args: Any) -> list[Any]:
+    def traced(*args: Any) -> list[Any]:
         nonlocal frame, skeleton
         frame = StagingFrame(parent, reachable, options)
         with context.scope("a jaxvars transformation", frame=frame, opened={}):
             outputs, skeleton = partition(fn(*args), is_data, is_handle if keep_handles else None)
         return [*outputs, *frame.release()]
 
-    trace = jax.make_jaxpr(record, axis_env=axis_env)(*args)
+    trace = jax.make_jaxpr(traced, axis_env=axis_env)(*args)
     writes = list(frame.written)
     main = cut(trace, range(skeleton.count + len(writes)), initial=False, lift_floats=frame.once)
     return Staged(frame, trace, main, skeleton, writes)

@@ -7,82 +7,73 @@ import contextlib
 import contextvars
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import jax
-from jax.extend.source_info_util import current_name_stack
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.executable import Executable
-from jaxvars._core.frames.frame import UNTRACED, Frame, all_copies, first_copy, is_untraced
+from jaxvars._core.frames.frame import Frame, RootFrame
+from jaxvars._core.frames.naming import EagerNames
+from jaxvars._core.frames.record import Record
 from jaxvars._core.frames.staging import Staged, stage
 from jaxvars._core.frames.starts import stored_starts
 from jaxvars._core.jaxprs.compiling import needs_compiling
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.blocks import Block, plan_blocks
 from jaxvars._core.state.display import Tabulated
-from jaxvars._core.state.layout import Layout, assemble, export, place_like, uncommitted
+from jaxvars._core.state.layout import Layout, assemble
+from jaxvars._core.state.moving import extract, place_like
 from jaxvars._core.state.state import State
 from jaxvars._core.support.hosts import from_first_process
-
-if TYPE_CHECKING:
-    from jaxvars._core.variables.variable import Variable
+from jaxvars._core.support.traces import UNTRACED, in_backward_pass, is_untraced
 
 
-class Home:
-    """Ties handles to a store, until it is cleared."""
+class StoreRef:
+    """A handle's reference to its store. Clearing the store cuts it."""
 
     def __init__(self, frame: StoreFrame) -> None:
         self.frame: StoreFrame | None = frame
 
 
-class StoreFrame(Frame):
+class StoreFrame(RootFrame):
     """Concrete values, in blocks. Variables that one call creates are packed together."""
 
     eager = True
 
     def __init__(self, seed: int) -> None:
-        super().__init__()
-        self.trace = UNTRACED
         self.lock = threading.RLock()
+        #: The number of `with store:` blocks that are open, in all threads.
         self.entries = 0
         self._seed = seed
         self._reset()
 
     def clear(self) -> None:
         with self.lock:
-            self.home.frame = None
+            self.store_ref.frame = None
             self._reset()
 
     def _reset(self) -> None:
-        self.home = Home(self)
-        self.notes, self.lent, self.births, self.supplies = {}, {}, [], {}
-        self.overwritten = {}
-        self.known: dict[str, Spec] = {}
+        super().__init__()
+        self.trace, self.names, self.store_ref = UNTRACED, EagerNames(), StoreRef(self)
+        self._specs: dict[str, Spec] = {}
         self.places: dict[str, Block] = {}
         self.arrays: dict[Block, jax.Array] = {}
         #: What each `function` has compiled against this store.
         self.traces: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
-        #: Set when an answer is given that a new variable could change.
-        self.browsed = False
-        #: For eager naming: how often each name was asked for, and each top scope opened.
-        self.name_counts: dict[str, int] = {}
-        self.opened: dict[str, int] = {}
+
+    @property
+    def record(self) -> Record:
+        return self._record.lasting()  # A store outlives its calls, so it forgets the rest.
 
     def is_current(self) -> bool:
         # An eager backward pass runs outside any trace, long after the frame that it belongs to.
-        names = current_name_stack()
-        return is_untraced() and not (names and "transpose(" in str(names))
+        return is_untraced() and not in_backward_pass()
 
-    def find(self, name: str) -> Spec | None:
-        self.browsed |= name not in self.known
-        return self.known.get(name)
-
-    def specs(self) -> Iterable[Spec]:
-        self.browsed = True
-        return list(self.known.values())
+    def known(self) -> Mapping[str, Spec]:
+        return self._specs
 
     def get(self, name: str) -> jax.Array:
         block = self.places[name]
@@ -91,46 +82,43 @@ class StoreFrame(Frame):
     def put(self, name: str, value: jax.Array, line: str = "") -> None:
         block = self.places[name]
         old = self.arrays[block]
-        value = from_first_process(value, block.mesh)  # It may come from a process's own variable.
+        value = from_first_process(
+            value, block.placement.mesh
+        )  # It may come from a process's own variable.
         self.arrays[block] = place_like(block.write(old, {name: value}), old)
-        self.lent.pop(name, None)
+        self.returned_values.pop(name, None)
 
     def initial(self, name: str) -> jax.Array:
-        return first_copy(self.known[name], self.get(name))
+        return self._specs[name].placement.first_copy(self.get(name))
 
-    def create(self, spec: Spec, value: jax.Array) -> None:
-        supply = self.supplies.get(spec.name)
-        stored = supply(spec) if supply else all_copies(spec, uncommitted(value))
-        self._add(_new_arrays([spec], {spec.name: stored}))
+    def add(self, specs: Iterable[Spec], stored: Mapping[str, Any]) -> None:
+        self._add_arrays(_new_arrays(specs, stored))
 
-    def export(self, name: str, target: Spec) -> Any:
+    def extract(self, name: str, target: Spec) -> Any:
         block = self.places[name]
-        return export(block, self.arrays[block], name, target)
+        return extract(block, self.arrays[block], name, target)
 
     def seed(self) -> jax.Array:
         return jax.random.key(self._seed)
 
-    def note(self, kind: str, subject: Any, note: Any) -> None:
-        # The other kinds describe one call, and a store outlives its calls.
-        if kind in ("handle", "template", "unshared", "draws", "asked trainable", "frozen weight"):
-            self.notes[kind, subject] = note
-
-    def admit(self, variable: Variable, frame: Frame) -> None:
-        if variable._home is self.home:
+    def admit(self, name: str, store_ref: Any, user: Frame) -> None:
+        if store_ref is self.store_ref:
             return
-        if variable._home is None:
+        if store_ref is None:
             raise RuntimeError(
-                f"{variable.name!r} was declared under `init` or `apply`, so its value is in a "
-                f"State, not in a store. Use it inside `apply`, or read `state[{variable.name!r}]`."
+                f"{name!r} was declared under `init` or `apply`, so its value is in a State, not "
+                f"in a store. Use it inside `apply`, or read `state[{name!r}]`."
             )
         raise RuntimeError(
-            f"{variable.name!r} belongs to another store, or its store was cleared. Use it inside "
+            f"{name!r} belongs to another store, or its store was cleared. Use it inside "
             "`with store:` for the store that made it, or declare it again in this one."
         )
 
-    def execute(self, staged: Staged) -> Any:
+    def execute(self, fn: Callable[[], Any]) -> Any:
+        staged = stage(self, fn, keep_handles=True, once=True)
         # Operation by operation, a sharded variable's padding would be cut off by gathering it.
-        sharded = any(staged.spec(key).sharded for key in (*staged.main.keys, *staged.writes))
+        used = (*staged.main.keys, *staged.writes)
+        sharded = any(staged.spec(key).placement.sharded for key in used)
         return self.first_call(staged, (), jit=sharded or needs_compiling(staged.main.jaxpr))[0]
 
     def first_call(
@@ -141,52 +129,32 @@ class StoreFrame(Frame):
         places = {name: block for block in fresh for name in block.index}
         executable = Executable(staged, collections.ChainMap(places, self.places), jit=jit)
         out, new = executable(collections.ChainMap(fresh, self.arrays), args)
-        self._add(fresh)
+        self._add_arrays(fresh)
         self.keep(executable, new)
-        self.absorb(staged.frame.notes)
+        self.record.merge(staged.frame.record)
         return out, executable
 
     def keep(self, executable: Executable, new: dict[Block, jax.Array]) -> None:
         """Keep the writes of a call that succeeded."""
         self.arrays.update(new)
-        for name in executable.writes.intersection(self.lent) if self.lent else ():
-            del self.lent[name]
+        if self.returned_values:
+            for name in executable.writes.intersection(self.returned_values):
+                del self.returned_values[name]
 
-    def _add(self, arrays: dict[Block, jax.Array]) -> None:
+    def _add_arrays(self, arrays: dict[Block, jax.Array]) -> None:
         self.arrays.update(arrays)
         self.places.update({name: block for block in arrays for name in block.index})
-        self.known.update({spec.name: spec for block in arrays for spec in block.specs})
-        for block in arrays if self.supplies else ():
+        self._specs.update({spec.name: spec for block in arrays for spec in block.specs})
+        for block in arrays if self.saved else ():
             for name in block.index:
-                self.supplies.pop(name, None)
+                self.saved.pop(name, None)
 
 
-def _new_arrays(specs: Iterable[Spec], stored: dict[str, Any]) -> dict[Block, jax.Array]:
+def _new_arrays(specs: Iterable[Spec], stored: Mapping[str, Any]) -> dict[Block, jax.Array]:
     return {b: assemble(b, stored.__getitem__, None) for b in plan_blocks(specs)}
 
 
-_DEFAULT = StoreFrame(seed=0)
 _entered: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("stores", default=())
-
-
-def current_frame(home: Home | None = None) -> Frame:
-    """The frame that variables use now, or that a handle of `home` uses."""
-    frame = context.current().frame
-    if frame is not None:
-        return frame
-    # A thread started inside `with store:` has no scopes, but may be given the store's handles.
-    if home is not None and home.frame is not None and home.frame.entries:
-        return home.frame
-    return _DEFAULT
-
-
-def atomic(fn: Callable[[], Any]) -> Any:
-    """Call `fn` as one transformation: outside any trace, all of it takes effect or none does."""
-    frame = current_frame()
-    if frame.trace != UNTRACED or not frame.is_current():
-        return fn()
-    with frame.lock:
-        return frame.execute(stage(frame, fn, keep_handles=True, once=True))
 
 
 class Store(Tabulated):
@@ -208,8 +176,8 @@ class Store(Tabulated):
         """A copy of every variable's value. Later writes do not change it."""
         frame = self._frame
         with frame.lock:
-            layout = Layout(frame.known.values())
-            return State(layout, layout.pack(lambda name: frame.export(name, frame.known[name])))
+            layout = Layout(frame.known().values())
+            return State(layout, layout.pack(lambda name: frame.extract(name, layout.specs[name])))
 
     def clear(self) -> None:
         """Forget every variable and name. Handles made so far stop working."""
@@ -240,3 +208,7 @@ class Store(Tabulated):
         with self._frame.lock:
             self._frame.entries -= 1
         mine[-1][1].__exit__(kind, error, traceback)
+
+
+def frame_of(store: Store) -> StoreFrame:
+    return store._frame

@@ -5,16 +5,19 @@ state. `jax.jit` would compile each of those traces anew, as it caches by functi
 """
 
 import collections
+import functools
 import hashlib
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend import core
+from jax.extend.core import primitives
 
-from jaxvars._core.jaxprs.walk import all_equations
+from jaxvars._core.jaxprs import walk
+from jaxvars._core.jaxprs.program import Program
 from jaxvars._core.support.convert import is_key
 
 _CAPACITY = 256
@@ -22,24 +25,37 @@ _compiled: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.O
 _lock = threading.Lock()
 
 # Only the primal computation of these runs, and their derivative rules are new on every trace.
-_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+_CUSTOM_DERIVATIVES = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
 
 
 def needs_compiling(jaxpr: core.Jaxpr) -> bool:
     """Whether evaluating `jaxpr` operation by operation would compile part of it every time."""
-    loops = ("shard_map", "scan", "while", "cond")
-    return any(eqn.primitive.name in loops for eqn in all_equations(jaxpr))
+    return any(
+        eqn.primitive in walk.CONTROL_FLOW or eqn.primitive.name == "shard_map"
+        for eqn in walk.all_equations(jaxpr)
+    )
 
 
-def compile_once(fn: Callable[..., Any], jaxpr: core.Jaxpr, rest: Hashable) -> Callable[..., Any]:
-    """`jax.jit(fn)`, shared between all `fn` that evaluate an equal `jaxpr` with equal `rest`."""
-    key = (_structure(jaxpr), rest)
+def compile_once(
+    fn: Callable[..., Any], program: Program, closure: Hashable = ()
+) -> Callable[..., Any]:
+    """`lambda *inputs: fn(program, *inputs)`, compiled once for all programs of one structure.
+
+    The program's constants are passed as arguments. `closure` stands for whatever else `fn` uses.
+    """
+    bare = program.with_consts(())
+
+    def run(consts: Sequence[Any], *inputs: Any) -> Any:
+        return fn(bare.with_consts(consts), *inputs)
+
+    run.__name__ = fn.__name__  # For profiles.
+    key = (fn.__code__, _structure(bare.jaxpr), tuple(bare.keys), tuple(bare.positions), closure)
     with _lock:
-        compiled = _compiled.setdefault(key, jax.jit(fn))
+        compiled = _compiled.setdefault(key, jax.jit(run))
         _compiled.move_to_end(key)
         if len(_compiled) > _CAPACITY:
             _compiled.popitem(last=False)
-    return compiled
+    return functools.partial(compiled, program.consts)
 
 
 def _structure(jaxpr: core.Jaxpr) -> Hashable:
@@ -59,7 +75,7 @@ def _structure(jaxpr: core.Jaxpr) -> Hashable:
     parts = [define([*jaxpr.constvars, *jaxpr.invars])]
     for eqn in jaxpr.eqns:
         params = eqn.params
-        if eqn.primitive.name in _CUSTOM_DERIVATIVES:
+        if eqn.primitive in _CUSTOM_DERIVATIVES:
             params = {"call_jaxpr": params["call_jaxpr"]}
         parts.append((eqn.primitive, _frozen(params), use(eqn.invars), define(eqn.outvars)))
     return (*parts, use(jaxpr.outvars))

@@ -7,12 +7,14 @@ differ only in what the markers stand for.
 
 import bisect
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend import core
 
 #: Stands for an input of the program, named by `key`.
@@ -20,8 +22,8 @@ input_p = core.Primitive("jaxvars_input")
 input_p.def_abstract_eval(lambda *, key, aval: aval)
 
 #: Stands for its first operand in the step, and for its second in initial values.
-either_p = core.Primitive("jaxvars_either")
-either_p.def_abstract_eval(lambda now, start: now)
+step_or_initial_p = core.Primitive("jaxvars_step_or_initial")
+step_or_initial_p.def_abstract_eval(lambda in_step, initially: in_step)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +79,7 @@ def cut(
     for eqn in jaxpr.eqns:
         if eqn.primitive is input_p:
             inputs[eqn.outvars[0]] = eqn.params["key"]
-        elif eqn.primitive is either_p:
+        elif eqn.primitive is step_or_initial_p:
             aliases[eqn.outvars[0]] = resolve(eqn.invars[initial])
         else:
             eqns.append(eqn.replace(invars=[resolve(atom) for atom in eqn.invars]))
@@ -135,7 +137,15 @@ def sources_of_first_output(jaxpr: core.Jaxpr) -> list[bool]:
 
 def has_side_effects(eqn: core.JaxprEqn) -> bool:
     # JAX also records the use of a mapped axis as an effect, but an unused collective can go.
-    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+    return any(not isinstance(effect, _axis_effects()) for effect in eqn.effects)
+
+
+@functools.cache
+def _axis_effects() -> tuple[type, ...]:
+    """The class of that effect, which JAX does not publish."""
+    with jax.core.eval_context():
+        trace = jax.make_jaxpr(lambda: lax.axis_index("probe"), axis_env=[("probe", 1)])()
+    return tuple(map(type, trace.effects))
 
 
 def variables_in(atoms: Sequence[Any]) -> Iterator[core.Var]:

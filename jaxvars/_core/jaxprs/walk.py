@@ -7,10 +7,83 @@ primitives only when it is compiled.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
+from jax.extend.core import primitives
+
+CONTROL_FLOW = frozenset([primitives.cond_p, primitives.scan_p, primitives.while_p])
+#: These only call their one jaxpr. They go by name, since JAX publishes few of them.
+CALLS = frozenset(
+    "jit closed_call eval_jaxpr remat2 checkpoint custom_jvp_call custom_vjp_call custom_vmap_call "
+    "custom_partitioning composite shard_map linear_call remat_opt".split()
+)
+
+
+class Body(NamedTuple):
+    """A jaxpr that an equation runs."""
+
+    jaxpr: core.Jaxpr
+    consts: Sequence[Any]
+    #: For each of its inputs, the position of the equation's operand that feeds it.
+    operands: Sequence[int]
+
+    def inputs(self, operands: Sequence[Any]) -> list[Any]:
+        """Given something for each of the equation's operands, those of this body's inputs."""
+        return [operands[position] for position in self.operands]
+
+
+class Call(NamedTuple):
+    """`jit`, `remat`, a custom derivative and the like: the results are the body's."""
+
+    body: Body
+    #: Whether the body is the expansion of a high-level primitive.
+    expanded: bool = False
+
+
+class Cond(NamedTuple):
+    """The first operand chooses the branch whose results are the equation's."""
+
+    branches: list[Body]
+
+
+class Loop(NamedTuple):
+    """A `while`, or a `scan`, which has no test. The results start with the carry."""
+
+    body: Body
+    #: The positions of the carry among the operands. Those after it are scanned over.
+    carry: range
+    test: Body | None = None
+
+
+def opened(eqn: core.JaxprEqn) -> Call | Cond | Loop | None:
+    """How `eqn` runs its bodies. None if it has none, or runs them in a way not known here."""
+    params, count = eqn.params, len(eqn.invars)
+    if eqn.primitive is primitives.cond_p:
+        return Cond([_body(branch, range(1, count)) for branch in params["branches"]])
+    if eqn.primitive is primitives.scan_p:
+        return Loop(_body(params["jaxpr"], range(count)), _scan_carry(eqn))
+    if eqn.primitive is primitives.while_p:
+        carry, own = range(count - len(eqn.outvars), count), params["cond_nconsts"]
+        test = _body(params["cond_jaxpr"], [*range(own), *carry])
+        return Loop(_body(params["body_jaxpr"], range(own, count)), carry, test)
+    expanded = _expanded(eqn)
+    jaxpr: Any = expanded
+    if expanded is None and eqn.primitive.name in CALLS:
+        held = (x for x in params.values() if isinstance(x, core.Jaxpr | core.ClosedJaxpr))
+        jaxpr = next(held, None)
+    if jaxpr is None:
+        return None
+    body = _body(jaxpr, range(count))
+    fits = (len(body.jaxpr.invars), len(body.jaxpr.outvars)) == (count, len(eqn.outvars))
+    return Call(body, expanded is not None) if fits else None
+
+
+def _body(jaxpr: Any, operands: Sequence[int]) -> Body:
+    if isinstance(jaxpr, core.ClosedJaxpr):
+        return Body(jaxpr.jaxpr, jaxpr.consts, operands)
+    return Body(jaxpr, (), operands)
 
 
 def aval(atom: core.Var | core.Literal) -> Any:
@@ -19,20 +92,24 @@ def aval(atom: core.Var | core.Literal) -> Any:
 
 
 def bodies(eqn: core.JaxprEqn) -> list[core.Jaxpr]:
-    """The jaxprs that `eqn` may run."""
+    """The jaxprs that `eqn` may run, in whatever way."""
     if held := list(core.jaxprs_in_params(eqn.params)):
         return held
-    expanded = expansion(eqn)
-    return [] if expanded is None else [expanded]
+    expanded = _expanded(eqn)
+    return [] if expanded is None else [expanded.jaxpr]
 
 
-def expansion(eqn: core.JaxprEqn) -> core.Jaxpr | None:
-    """What a high-level primitive computes, as a jaxpr of its operands. None for any other."""
+def expands(eqn: core.JaxprEqn) -> bool:
+    """Whether `eqn` is a high-level primitive that can be expanded."""
+    return _expanded(eqn) is not None
+
+
+def _expanded(eqn: core.JaxprEqn) -> core.ClosedJaxpr | None:
     primitive, avals = eqn.primitive, [atom.aval for atom in eqn.invars]
     if any(core.jaxprs_in_params(eqn.params)) or not primitive.is_high(*avals, **eqn.params):
         return None
     try:
-        return _trace(eqn, lambda *operands: primitive.to_lojax(*operands, **eqn.params)).jaxpr
+        return _trace(eqn, lambda *operands: primitive.to_lojax(*operands, **eqn.params))
     except Exception:  # It stays an unknown primitive, which no pass takes for harmless.
         return None
 
@@ -52,8 +129,7 @@ def may_repeat(eqn: core.JaxprEqn) -> bool:
     return not eqn.params["unique_indices"] and math.prod(indices.shape[:-1]) > math.prod(batches)
 
 
-def scan_carry(eqn: core.JaxprEqn) -> range:
-    """The positions of a scan's carry among its operands. Its results start with the carry."""
+def _scan_carry(eqn: core.JaxprEqn) -> range:
     body = eqn.params["jaxpr"].jaxpr
 
     def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
+from jax.extend.core import primitives
 
 from jaxvars._core.jaxprs import walk
 from jaxvars._core.jaxprs.program import variables_in
@@ -23,8 +24,8 @@ from jaxvars._core.support.convert import is_half, widened
 def sums_in_half(jaxpr: core.Jaxpr) -> bool:
     """Whether the gradient of `jaxpr` may have such a sum."""
     return any(
-        _repeats_in_half(eqn, "gather")
-        or (eqn.primitive.name == "scan" and any(map(_is_half, eqn.invars)))
+        _repeats_in_half(eqn, primitives.gather_p)
+        or (eqn.primitive is primitives.scan_p and any(map(_is_half, eqn.invars)))
         for eqn in walk.all_equations(jaxpr)
     )
 
@@ -41,14 +42,14 @@ def _is_half(atom: Any) -> bool:
     return isinstance(atom.aval, jax.core.ShapedArray) and is_half(atom.aval.dtype)
 
 
-def _repeats_in_half(eqn: core.JaxprEqn, name: str) -> bool:
-    return eqn.primitive.name == name and _is_half(eqn.outvars[0]) and walk.may_repeat(eqn)
+def _repeats_in_half(eqn: core.JaxprEqn, primitive: core.Primitive) -> bool:
+    return eqn.primitive is primitive and _is_half(eqn.outvars[0]) and walk.may_repeat(eqn)
 
 
 def _in_float32(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
-    if _repeats_in_half(eqn, "scatter-add"):
+    if _repeats_in_half(eqn, primitives.scatter_add_p):
         return functools.partial(_add, eqn.params)
-    if eqn.primitive.name == "scan" and (sums := _gradient_sums(eqn)):
+    if eqn.primitive is primitives.scan_p and (sums := _gradient_sums(eqn)):
         return functools.partial(_scan, eqn, sums)
     return None
 
@@ -60,7 +61,9 @@ def _add(params: Any, old: jax.Array, indices: jax.Array, updates: jax.Array) ->
 
 def _gradient_sums(scan: core.JaxprEqn) -> dict[int, int]:
     """For each half-precision carry that is only ever added to: its operand, by its result."""
-    body = scan.params["jaxpr"].jaxpr
+    loop = walk.opened(scan)
+    assert isinstance(loop, walk.Loop)
+    body = loop.body.jaxpr
     users = collections.defaultdict[Any, list[Any]](list)
     for eqn in body.eqns:
         for var in variables_in(eqn.invars):
@@ -68,11 +71,13 @@ def _gradient_sums(scan: core.JaxprEqn) -> dict[int, int]:
     for var in variables_in(body.outvars):
         users[var].append(None)
     sums = {}
-    for result, operand in enumerate(walk.scan_carry(scan)):
+    for result, operand in enumerate(loop.carry):
         total = body.invars[operand]
-        # `add_any` is the addition that differentiation makes, and no user's own.
+        # Only differentiation adds with this primitive. A user's own sums stay as they are.
         while (
-            len(users[total]) == 1 and (eqn := users[total][0]) and eqn.primitive.name == "add_any"
+            len(users[total]) == 1
+            and (eqn := users[total][0])
+            and eqn.primitive is primitives.add_jaxvals_p
         ):
             (total,) = eqn.outvars
         if _is_half(total) and users[total] == [None] and total is body.outvars[result]:

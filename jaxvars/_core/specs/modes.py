@@ -1,7 +1,8 @@
 """The string enums that say how a variable or a value behaves across replicas."""
 
 import enum
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 
 class _Mode(enum.StrEnum):
@@ -39,3 +40,12 @@ class ReduceOp(_Mode):
     MEAN = "mean"
     MIN = "min"
     MAX = "max"
+
+
+def parse_modes(keywords: Mapping[str, Any]) -> tuple[Synchronization, Aggregation]:
+    """The modes among a declaration's keywords. Users and their creators may give strings."""
+    return Synchronization(keywords["synchronization"]), Aggregation(keywords["aggregation"])
+
+
+def is_on_read(keywords: Mapping[str, Any]) -> bool:
+    return parse_modes(keywords)[0] is Synchronization.ON_READ

@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxvars._core.frames import context
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.support.convert import as_array, convert, is_half, is_traced, widened
 
@@ -95,8 +94,24 @@ IN_ORDER: dict[str, Callable[..., jax.Array]] = {
 }
 
 
-def dense_operands(spec: Spec, operation: str, value: Any) -> tuple[jax.Array]:
-    """The checked operand of `assign`, `assign_add` or `assign_sub`."""
+class Write(NamedTuple):
+    """One of the operations, with checked operands: a value, or indices and their updates."""
+
+    operation: str
+    operands: tuple[jax.Array, ...]
+    #: Whether to use the operation's form in `IN_ORDER`.
+    in_order: bool = False
+
+    def apply(self, old: jax.Array) -> jax.Array:
+        return (IN_ORDER if self.in_order else OPERATIONS)[self.operation](old, *self.operands)
+
+
+#: Is told of a scatter's indices if they are traced, since those cannot be checked at once.
+IndexObserver = Callable[[Spec, Any], None]
+
+
+def dense_write(spec: Spec, operation: str, value: Any) -> Write:
+    """An `assign`, `assign_add` or `assign_sub`, whose value is checked and converted."""
     _check_arithmetic(spec, operation)
     array = convert(value, spec.dtype, spec.name)
     if array.shape != spec.shape:
@@ -104,15 +119,15 @@ def dense_operands(spec: Spec, operation: str, value: Any) -> tuple[jax.Array]:
             f"Cannot {operation} a value of shape {array.shape} to {spec.name!r}, whose shape is "
             f"fixed at {spec.shape}. Reshape the value, or broadcast it with `jnp.broadcast_to`."
         )
-    return (array,)
+    return Write(operation, (array,))
 
 
-def scatter_operands(
-    spec: Spec, operation: str, indices: Any, updates: Any
-) -> tuple[jax.Array, jax.Array]:
-    """A scatter's checked operands: a vector of indices, and one row of updates for each."""
+def scatter_write(
+    spec: Spec, operation: str, indices: Any, updates: Any, observe: IndexObserver | None
+) -> Write:
+    """A scatter, whose operands are a vector of indices and one row of updates for each."""
     _check_arithmetic(spec, operation)
-    indices = row_indices(spec, indices)
+    indices = _row_indices(spec, indices, observe)
     updates = as_array(updates, spec.name)
     exact_division = operation == "scatter_div" and jnp.issubdtype(spec.dtype, jnp.integer)
     if exact_division and not is_traced(updates) and not np.all(updates):
@@ -125,10 +140,10 @@ def scatter_operands(
         )
     updates = convert(updates, spec.dtype, spec.name)
     updates = updates if updates.ndim else jnp.broadcast_to(updates, rows)
-    return indices.reshape(-1), updates.reshape(indices.size, *spec.shape[1:])
+    return Write(operation, (indices.reshape(-1), updates.reshape(indices.size, *spec.shape[1:])))
 
 
-def row_indices(spec: Spec, indices: Any) -> jax.Array:
+def _row_indices(spec: Spec, indices: Any, observe: IndexObserver | None) -> jax.Array:
     """`indices` into the variable's first axis. Those known now must lie inside it."""
     if not spec.shape:
         raise ValueError(f"{spec.name!r} is a scalar, so it has no rows to index. Use `assign`.")
@@ -143,7 +158,7 @@ def row_indices(spec: Spec, indices: Any) -> jax.Array:
                 f"Index {outside[0]} is outside {spec.name!r}, which has {spec.shape[0]} rows. "
                 "Indices count from 0, and negative ones do not wrap."
             )
-    elif observe := context.current().on_indices:
+    elif observe:
         observe(spec, array)
     return jnp.asarray(array, int)
 

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxvars._core.specs.modes import Aggregation, Synchronization
-from jaxvars._core.specs.operations import IN_ORDER, OPERATIONS
+from jaxvars._core.specs.operations import Write
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.support.collectives import COMBINERS
 from jaxvars._core.support.convert import is_half, widened
 
-#: Prefixes the variable's name in the JAX name stack of an aggregated write's collectives.
+#: JAX's names for an aggregated write's collectives hold this, then the variable's name. An
+#: equation can carry no other label, and the message about a possible hang names the variable.
 WRITE_SCOPE = "write:"
 
 Operands = tuple[jax.Array, ...]
@@ -42,7 +43,7 @@ def _counted_once(spec: Spec, operands: Operands, axis: str | None) -> Operands:
     # Dividing by the number of replicas would lose counts, so replica 0 takes the whole.
     (value,) = operands
     if axis is None:
-        replica = jnp.arange(spec.replicas).reshape(-1, *[1] * len(spec.shape))
+        replica = jnp.arange(spec.placement.replicas).reshape(-1, *[1] * len(spec.shape))
     else:
         replica = lax.axis_index(axis)
     return (jnp.where(replica == 0, value, jnp.zeros_like(value)),)
@@ -60,7 +61,9 @@ _NO_MERGE = _Refused(
 _NO_ROWS = _Refused("each replica has its own copy of the rows. Scatter inside `strategy.run`")
 
 
-class Rule(NamedTuple):
+class Routes(NamedTuple):
+    """A row of the table: the route inside a replica, and in cross-replica context."""
+
     replica: Route | _Refused
     cross_replica: Route | _Refused
 
@@ -73,22 +76,22 @@ _SCATTERS = f"{_ADDITIVE} {_SCALING} {_SELECTING}"
 _ALL = f"{_DENSE} {_SCATTERS}"
 
 # fmt: off
-_TABLE: list[tuple[str, str, str, Rule]] = [
+_TABLE: list[tuple[str, str, str, Routes]] = [
     # synchronization, aggregation,             operation,  in a replica,    across replicas
-    ("on_write none", "none",                   _ALL,       Rule(_as_given, _as_given)),
-    ("on_write none", "only_first_replica",     _ALL,       Rule(_combined, _as_given)),
-    ("on_write none", "sum mean",               _DENSE,     Rule(_combined, _as_given)),
-    ("on_write none", "sum mean",               _ADDITIVE,  Rule(_gathered, _as_given)),
-    ("on_write none", "sum",                    _SCALING,   Rule(_gathered, _as_given)),
-    ("on_write none", "mean",                   _SCALING,   Rule(_NO_MERGE, _as_given)),
-    ("on_write none", "sum mean",               _SELECTING, Rule(_NO_MERGE, _as_given)),
-    ("on_read", "sum",                          _DENSE,     Rule(_as_given, _counted_once)),
-    ("on_read", "none mean only_first_replica", _DENSE,     Rule(_as_given, _as_given)),
-    ("on_read", " ".join(Aggregation),          _SCATTERS,  Rule(_as_given, _NO_ROWS)),
+    ("on_write none", "none",                   _ALL,       Routes(_as_given, _as_given)),
+    ("on_write none", "only_first_replica",     _ALL,       Routes(_combined, _as_given)),
+    ("on_write none", "sum mean",               _DENSE,     Routes(_combined, _as_given)),
+    ("on_write none", "sum mean",               _ADDITIVE,  Routes(_gathered, _as_given)),
+    ("on_write none", "sum",                    _SCALING,   Routes(_gathered, _as_given)),
+    ("on_write none", "mean",                   _SCALING,   Routes(_NO_MERGE, _as_given)),
+    ("on_write none", "sum mean",               _SELECTING, Routes(_NO_MERGE, _as_given)),
+    ("on_read", "sum",                          _DENSE,     Routes(_as_given, _counted_once)),
+    ("on_read", "none mean only_first_replica", _DENSE,     Routes(_as_given, _as_given)),
+    ("on_read", " ".join(Aggregation),          _SCATTERS,  Routes(_as_given, _NO_ROWS)),
 ]
 # fmt: on
 
-RULES: dict[tuple[Synchronization, Aggregation, str], Rule] = {
+RULES: dict[tuple[Synchronization, Aggregation, str], Routes] = {
     (Synchronization(synchronization), Aggregation(aggregation), operation): rule
     for synchronizations, aggregations, operations, rule in _TABLE
     for synchronization in synchronizations.split()
@@ -97,40 +100,32 @@ RULES: dict[tuple[Synchronization, Aggregation, str], Rule] = {
 }
 
 
-def write(
-    spec: Spec,
-    operation: str,
-    old: jax.Array,
-    operands: Operands,
-    axis: str | None = None,
-    in_replica: bool = False,
-) -> jax.Array:
-    """The variable's stored value after a write."""
+def route(spec: Spec, write: Write, axis: str | None = None, in_replica: bool = False) -> Write:
+    """The write that each copy of the variable applies when the code asks for `write`."""
     # Each device computes its own copy of a mirrored variable, and all must round alike.
     mirrored = spec.synchronization is not Synchronization.ON_READ
-    copied = mirrored and (axis is not None or spec.replicas > 1)
+    copied = mirrored and (axis is not None or spec.placement.replicas > 1)
     in_order = is_half(spec.dtype) or (copied and jnp.issubdtype(spec.dtype, jnp.inexact))
-    apply = (IN_ORDER if in_order else OPERATIONS)[operation]
-    if axis is None and not spec.per_replica:
-        return apply(old, *operands)
-    rule = RULES[spec.synchronization, spec.aggregation, operation]
-    route = rule.replica if in_replica else rule.cross_replica
-    if isinstance(route, _Refused):
+    operation, operands, _ = write
+    if axis is None and not spec.placement.per_replica:
+        return Write(operation, operands, in_order)
+    routes = RULES[spec.synchronization, spec.aggregation, operation]
+    chosen = routes.replica if in_replica else routes.cross_replica
+    if isinstance(chosen, _Refused):
         raise NotImplementedError(
             f"Cannot {operation} {spec.name!r} ({spec.synchronization}, aggregation "
-            f"{spec.aggregation}) in {'' if in_replica else 'cross-'}replica context: {route.why}."
+            f"{spec.aggregation}) in {'' if in_replica else 'cross-'}replica context: {chosen.why}."
         )
     with jax.named_scope(f"{WRITE_SCOPE}{spec.name}:"):
-        operands = route(spec, operands, axis)
-    return apply(old, *operands)
+        return Write(operation, chosen(spec, operands, axis), in_order)
 
 
-def spread(spec: Spec, value: jax.Array, axis: str | None = None) -> jax.Array:
+def as_stored(spec: Spec, value: jax.Array, axis: str | None = None) -> jax.Array:
     """The stored value for which a cross-replica read gives `value`."""
-    if axis is None and not spec.per_replica:
+    if axis is None and not spec.placement.per_replica:
         return value
     like = value if axis else jnp.broadcast_to(value, spec.stored_shape)
-    return write(spec, "assign", like, (value,), axis)
+    return route(spec, Write("assign", (value,)), axis).apply(like)
 
 
 def aggregate(spec: Spec, stored: jax.Array, axis: str | None = None) -> jax.Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxvars._core.specs.modes import Aggregation, Synchronization
+from jaxvars._core.specs.placement import Placement, best_shard_axis, replica_count
 from jaxvars._core.support.convert import is_key
 
 #: The collection of an optimizer's accumulators that count each micro-batch by its rows.
@@ -25,12 +26,9 @@ class Spec:
     synchronization: Synchronization = Synchronization.ON_WRITE
     aggregation: Aggregation = Aggregation.NONE
     collections: tuple[str, ...] = ("global",)
-    #: The devices of the strategy that the variable belongs to.
-    mesh: Mesh | None = None
+    placement: Placement = dataclasses.field(default_factory=Placement)
     #: For a slot that is updated jointly with others: its kind, and the variable it accompanies.
     slot: tuple[str, str] | None = None
-    #: Whether each replica stores only a part of it. That never changes what a step computes.
-    sharded: bool = False
     #: Whether it was declared trainable, and a creator made it not so.
     frozen: bool = False
 
@@ -39,26 +37,17 @@ class Spec:
         return math.prod(self.shape)
 
     @property
-    def replicas(self) -> int:
-        return 1 if self.mesh is None else self.mesh.size
-
-    @property
-    def per_replica(self) -> bool:
-        """Whether each replica keeps a copy of its own, stored along a leading axis."""
-        return self.mesh is not None and self.synchronization is Synchronization.ON_READ
-
-    @property
     def stored_shape(self) -> tuple[int, ...]:
-        return (self.replicas, *self.shape) if self.per_replica else self.shape
+        return self.placement.stored_shape(self.shape)
 
-    @property
-    def shard_axis(self) -> int | None:
-        """The axis along which the replicas' parts are cut, or None if each has the whole."""
-        if not self.sharded or self.replicas == 1 or self.size <= 1 or is_key(self.dtype):
-            return None
-        # Rows, which lookups and scatters address, unless padding them would add over a fifth.
-        shares = [-(-length // self.replicas) / length for length in self.shape]
-        return 0 if shares[0] * self.replicas <= 1.2 else shares.index(min(shares))
+    def placed(self, mesh: Mesh | None, *, sharded: bool | None = None) -> "Spec":
+        """This variable on the devices of `mesh`. By default it is sharded if it was before."""
+        sharded = self.placement.sharded if sharded is None else sharded
+        per_replica = mesh is not None and self.synchronization is Synchronization.ON_READ
+        replicas, axis = replica_count(mesh), None
+        if sharded and replicas > 1 and self.size > 1 and not is_key(self.dtype):
+            axis = best_shard_axis(self.shape, replicas)
+        return dataclasses.replace(self, placement=Placement(mesh, per_replica, sharded, axis))
 
     def belongs_to(self, collection: str) -> bool:
         return self.trainable if collection == "trainable" else collection in self.collections
@@ -76,12 +65,12 @@ def check_modes(spec: Spec) -> None:
             f"{spec.name!r} cannot have aggregation='sum': {spec.dtype} values do not add up. "
             "Use a numeric dtype, or aggregation='only_first_replica'."
         )
-    if spec.sharded and spec.synchronization is Synchronization.ON_READ:
+    if spec.placement.sharded and spec.synchronization is Synchronization.ON_READ:
         raise ValueError(
             f"{spec.name!r} cannot be sharded: it is on_read, so each replica has a whole copy of "
             "its own. Use synchronization='on_write', or leave it unsharded."
         )
-    if spec.mesh is not None and spec.synchronization is Synchronization.NONE:
+    if spec.placement.mesh is not None and spec.synchronization is Synchronization.NONE:
         raise ValueError(
             f"{spec.name!r} cannot have synchronization='none' under a strategy, which must know "
             "how its copies relate. Use 'on_write' for one value, or 'on_read' for one per replica."
@@ -101,17 +90,18 @@ def check_same_variable(existing: Spec, declared: Spec) -> None:
 
 def check_same_replicas(existing: Spec, mesh: Mesh) -> None:
     """Refuse a variable that was made for other devices than those of `mesh`."""
-    if existing.mesh == mesh:
+    if existing.placement.mesh == mesh:
         return
-    if existing.mesh is None:
+    if existing.placement.mesh is None:
         made = "outside any strategy"
-    elif existing.replicas == mesh.size:
+    elif existing.placement.replicas == replica_count(mesh):
         made = "for other devices"
     else:
-        made = f"for {existing.replicas} replica(s)"
+        made = f"for {existing.placement.replicas} replica(s)"
     raise ValueError(
-        f"{existing.name!r} was made {made}, but this strategy has {mesh.size} replica(s). Move a "
-        "state with `init_from(state, key, ...)`, or create the variable in `strategy.scope()`."
+        f"{existing.name!r} was made {made}, but this strategy has {replica_count(mesh)} "
+        "replica(s). Move a state with `init_from(state, key, ...)`, or create the variable in "
+        "`strategy.scope()`."
     )
 
 

@@ -1,4 +1,4 @@
-"""Packing small variables into shared flat arrays.
+"""Blocks: the arrays in which variables are stored. Small variables are packed into shared ones.
 
 On small models, a step's time goes to per-array costs: argument handling, kernel launches and
 collectives. One flat array for many variables pays them once.
@@ -49,21 +49,14 @@ class Block:
         self.specs = tuple(specs)
         self.index = {spec.name: position for position, spec in enumerate(self.specs)}
         self.starts = [0, *itertools.accumulate(spec.size for spec in self.specs)]
-        first = self.specs[0]
         self.packed = len(self.specs) > 1
-        self.mesh, self.per_replica = first.mesh, first.per_replica
-        copies = (first.replicas,) if self.per_replica else ()
-        self.shape = (*copies, self.starts[-1]) if self.packed else first.stored_shape
-        self.sharded = first.shard_axis is not None
-        #: The axis of the array that is split over the replicas, if one is.
-        self.axis = 0 if self.per_replica else first.shard_axis
-        if (axis := first.shard_axis) is not None:
-            length = -(-first.shape[axis] // first.replicas) * first.replicas
-            self.shape = (*first.shape[:axis], length, *first.shape[axis + 1 :])
+        self.placement = self.specs[0].placement
+        shape = (self.starts[-1],) if self.packed else self.specs[0].shape
+        self.shape = self.placement.padded_shape(shape)
 
     def unpad(self, array: Any) -> Any:
         """The stored value of the one variable in an unpacked block."""
-        if not self.sharded or self.shape == self.specs[0].shape:
+        if not self.placement.in_shards or self.shape == self.specs[0].shape:
             return array
         return array[(..., *map(slice, self.specs[0].shape))]
 
@@ -98,7 +91,7 @@ class Block:
         A sharded variable's value may be padded already. It never goes to one device whole, so the
         result may be on the host.
         """
-        if self.sharded:
+        if self.placement.in_shards:
             return self._padded(values[0])
         if not self.packed:
             return jnp.array(values[0], copy=True)
@@ -112,11 +105,12 @@ class Block:
         return lax.concatenate(parts, len(outer)) if traced else jnp.asarray(np.concat(parts, -1))
 
     def _padded(self, value: Any) -> Any:
-        assert self.axis is not None
+        axis = self.placement.shard_axis
+        assert axis is not None
         if value.shape[-len(self.shape) :] == self.shape:
             return value.copy()
         value = value if is_traced(value) else to_host(value)
-        return pad(value, self.axis - len(self.shape), self.shape[self.axis])
+        return pad(value, axis - len(self.shape), self.shape[axis])
 
     def write(self, array: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
         """A new array like `array`, in which the variables in `values` are replaced."""
@@ -179,14 +173,8 @@ def plan_blocks(specs: Iterable[Spec]) -> list[Block]:
     for spec in sorted(
         specs, key=lambda spec: (spec.slot[1] if spec.slot else spec.name, spec.name)
     ):
-        family = (
-            spec.dtype,
-            spec.mesh,
-            spec.per_replica,
-            spec.trainable,
-            spec.slot and spec.slot[0],
-        )
-        packs = is_small(spec) and not spec.sharded
+        family = (spec.dtype, spec.placement, spec.trainable, spec.slot and spec.slot[0])
+        packs = is_small(spec) and not spec.placement.sharded
         groups.setdefault(family if packs else spec.name, []).append(spec)
     return [Block(group) for group in groups.values()]
 

@@ -28,7 +28,7 @@ def cells(spec: Spec, leading: tuple[int, ...]) -> tuple[str, ...]:
         str(spec.dtype),
         "yes" if spec.trainable else "no",
         f"{spec.synchronization}, {spec.aggregation}",
-        _placement(spec),
+        str(spec.placement),
         _bytes(_size(spec, leading)),
     )
 
@@ -86,7 +86,7 @@ def small_copies(block: Block, array: Any, spec: Spec) -> Sequence[np.ndarray]:
             stored = block.view(np.asarray(array), spec.name)
         else:
             stored = np.asarray(block.read(array, spec.name))
-    return list(np.moveaxis(stored, leading, 0)) if spec.per_replica else [stored]
+    return list(np.moveaxis(stored, leading, 0)) if spec.placement.per_replica else [stored]
 
 
 def _copies(values: Sequence[np.ndarray]) -> str:
@@ -104,14 +104,6 @@ def _copies(values: Sequence[np.ndarray]) -> str:
 
 def _rest(rows: Sequence[Row], limit: int | None) -> list[str]:
     return [f"... and {len(rows) - limit:,} more"] if limit and len(rows) > limit else []
-
-
-def _placement(spec: Spec) -> str:
-    if spec.mesh is None:
-        return "single"
-    if spec.per_replica:
-        return f"per replica x{spec.replicas}"
-    return f"{'mirrored x' if spec.shard_axis is None else 'sharded /'}{spec.replicas}"
 
 
 def _size(spec: Spec, leading: tuple[int, ...]) -> int:

@@ -1,30 +1,30 @@
 """Joining small variables' arrays, so that one collective and one update serve them all."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 
 import jax
 
-from jaxvars._core.specs.modes import Synchronization
+from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.blocks import Block, plan_blocks
-from jaxvars._core.variables.variable import Variable
 
 Arrays = dict[str, jax.Array]
 
 
 class Fuser:
-    """Converts between one array per variable and one per block, keyed by its first variable."""
+    """Converts between one array per variable and one per block, keyed by its first variable.
 
-    def __init__(self, variables: Sequence[Variable]) -> None:
+    With `fuse=False`, each variable has a block to itself, so nothing is joined.
+    """
+
+    def __init__(self, specs: Iterable[Spec], *, fuse: bool = True) -> None:
         # Replica-local variables stay apart, or the mirrored ones would seem to differ by replica.
-        kinds: dict[Synchronization, list[Variable]] = {}
-        for variable in variables:
-            kinds.setdefault(variable.synchronization, []).append(variable)
-        self.blocks: dict[str, Block] = {
-            block.specs[0].name: block
-            for kind in kinds.values()
-            for block in plan_blocks(dataclasses.replace(v._spec, mesh=None) for v in kind)
-        }
+        kinds: dict[Hashable, list[Spec]] = {}
+        for spec in specs:
+            kinds.setdefault(spec.synchronization if fuse else spec.name, []).append(
+                spec.placed(None)
+            )
+        blocks = (block for kind in kinds.values() for block in plan_blocks(kind))
+        self.blocks: dict[str, Block] = {block.specs[0].name: block for block in blocks}
 
     def join(self, arrays: Mapping[str, jax.Array]) -> Arrays:
         return {

@@ -1,18 +1,15 @@
-"""Which array holds each variable of a state, and on which devices it lies."""
+"""Which array holds each variable of a state."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
-from jaxvars._core.frames.frame import is_untraced
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.blocks import Block, plan_blocks
-from jaxvars._core.support.convert import is_traced
-from jaxvars._core.support.hosts import from_first_process, on_key_data, to_devices, to_host
+from jaxvars._core.state.moving import place
+from jaxvars._core.support.hosts import from_first_process
 
 
 class Layout:
@@ -52,75 +49,10 @@ class Layout:
 def assemble(block: Block, stored: Callable[[str], Any], mesh: Mesh | None) -> jax.Array:
     """A block's array. Where processes disagree on the values, the first decides."""
     array = block.join([stored(name) for name in block.index])
-    return place(from_first_process(array, block.mesh or mesh), block, mesh)
+    return place(from_first_process(array, block.placement.mesh or mesh), block, mesh)
 
 
 def mesh_of(blocks: Iterable[Block]) -> Mesh | None:
-    return next((block.mesh for block in blocks if block.mesh is not None), None)
-
-
-def sharding(mesh: Mesh, axis: int | None = None) -> NamedSharding:
-    """Splits `axis` over the replicas; with None, gives each the whole."""
-    # `jit` reports any split over one device as no split, and a differing spec would recompile.
-    if axis is None or mesh.size == 1:
-        return NamedSharding(mesh, PartitionSpec())
-    return NamedSharding(mesh, PartitionSpec(*[None] * axis, mesh.axis_names[0]))
-
-
-def put(array: Any, where: NamedSharding) -> jax.Array:
-    """`array` on the given devices, inside or outside `jit`."""
-    if is_traced(array) or not (where.is_fully_addressable or is_untraced()):
-        return jax.lax.with_sharding_constraint(array, where)
-    return to_devices(array, where)
-
-
-def sharding_of(block: Block, ndim: int, mesh: Mesh | None) -> NamedSharding | None:
-    """Where a block's array of `ndim` axes belongs: with its strategy, or else on `mesh`."""
-    mesh = block.mesh or mesh
-    axis = None if block.axis is None else block.axis + ndim - len(block.shape)
-    return None if mesh is None else sharding(mesh, axis)
-
-
-def place(array: Any, block: Block, mesh: Mesh | None) -> jax.Array:
-    """A block's array, where it belongs."""
-    where = sharding_of(block, array.ndim, mesh)
-    if where is None:  # For large arrays, `device_put` is several times faster than `jnp.asarray`.
-        return jax.device_put(array) if isinstance(array, np.ndarray) else array
-    return put(array, where)
-
-
-def place_like(new: Any, old: jax.Array) -> jax.Array:
-    """`new` where `old` lies, so that a function compiled for `old` accepts it."""
-    if old.committed:
-        return to_devices(new, old.sharding)
-    return jax.device_put(new) if isinstance(new, np.ndarray) else uncommitted(new)
-
-
-def uncommitted(array: Any) -> jax.Array:
-    """`array`, free to follow other operands to any device."""
-    if is_traced(array) or not getattr(array, "committed", False):
-        return jnp.asarray(array)
-    return on_key_data(lambda data: jnp.asarray(to_host(data)), array)
-
-
-def portable(array: Any, mesh: Mesh | None) -> Any:
-    """`array`, fit to be used on `mesh`. It stays on the host, or on that mesh, if it is there."""
-    if isinstance(array, np.ndarray) or is_traced(array):
-        return array
-    return array if getattr(array.sharding, "mesh", False) == mesh else uncommitted(array)
-
-
-def export(block: Block, array: jax.Array, name: str, target: Spec) -> Any:
-    """A variable's stored value, for the block of `target`. Shards stay where they are, if apt."""
-    if block.sharded and target.sharded and block.mesh == target.mesh:
-        return array
-    if block.sharded and not is_traced(array):
-        return block.unpad(to_host(array))
-    return uncommitted(block.read(array, name))
-
-
-def replace_array(new: jax.Array, old: jax.Array, block: Block, mesh: Mesh | None) -> jax.Array:
-    """`new`, placed to take over from `old` as the array of `block`."""
-    if is_traced(new) or is_traced(old):
-        return place(new, block, mesh)
-    return place_like(new, old)
+    return next(
+        (block.placement.mesh for block in blocks if block.placement.mesh is not None), None
+    )

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._core.specs import rules
-from jaxvars._core.specs.modes import Aggregation, Synchronization
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.blocks import Block, Buffers
 from jaxvars._core.state.display import Tabulated
-from jaxvars._core.state.layout import Layout, portable, replace_array, uncommitted
-from jaxvars._core.support.convert import convert_unmoved, is_key
+from jaxvars._core.state.layout import Layout
+from jaxvars._core.state.moving import replace_array
+from jaxvars._core.state.stored import plain_value, stored_value
+from jaxvars._core.support.convert import is_key
 from jaxvars._core.support.errors import did_you_mean
 from jaxvars._core.support.hosts import to_host
 
@@ -47,11 +48,11 @@ class State(Tabulated, Mapping[str, jax.Array]):
 
     def __getitem__(self, name: str) -> jax.Array:
         """The value that a cross-replica read gives."""
-        spec = self._spec(name)
+        spec = spec_in(self, name)
         if isinstance(self._by_block()[self._layout.places[name]], jax.ShapeDtypeStruct):
             return jax.eval_shape(lambda state: state[name], self)
-        stored = self._stored(name)
-        return rules.aggregate(spec, stored) if spec.per_replica else stored
+        stored = stored_in(self, name)
+        return rules.aggregate(spec, stored) if spec.placement.per_replica else stored
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._layout.specs)
@@ -68,10 +69,10 @@ class State(Tabulated, Mapping[str, jax.Array]):
 
     def components(self, name: str) -> tuple[jax.Array, ...]:
         """Each replica's copy of a variable."""
-        spec, stored = self._spec(name), self._stored(name)
-        if spec.per_replica:
+        spec, stored = spec_in(self, name), stored_in(self, name)
+        if spec.placement.per_replica:
             return jnp.unstack(stored, axis=stored.ndim - len(spec.stored_shape))
-        return (stored,) * spec.replicas
+        return (stored,) * spec.placement.replicas
 
     def trainable(self) -> dict[str, jax.Array]:
         """The trainable variables as a plain dict, for `jax.grad` and Optax."""
@@ -83,14 +84,14 @@ class State(Tabulated, Mapping[str, jax.Array]):
 
     def replace(self, values: Mapping[str, Any]) -> "State":
         """A new state with copies of `values`, each as if assigned in cross-replica context."""
-        buffers = self._buffers()
+        buffers = buffers_of(self)
         for name, value in values.items():
-            spec, block = self._spec(name), self._layout.places[name]
+            spec, block = spec_in(self, name), self._layout.places[name]
             array = self._by_block()[block]
             buffers.written[name] = stored_value(
                 spec, value, array.shape[: -len(block.shape) or None]
             )
-        return self._with(buffers)
+        return with_writes(self, buffers)
 
     def to_dict(self) -> dict[str, np.ndarray]:
         """NumPy copies of all values, which `replace` and `init_from` accept.
@@ -105,84 +106,43 @@ class State(Tabulated, Mapping[str, jax.Array]):
                 values[spec.name] = plain_value(spec, block.view(data, spec.name))
         return {name: values[name] for name in self}
 
-    def _spec(self, name: str) -> Spec:
-        if name not in self._layout.specs:
-            raise KeyError(f"The state has no variable {name!r}.{did_you_mean(name, self)}")
-        return self._layout.specs[name]
-
     def _by_block(self) -> dict[Block, jax.Array]:
         if self._table is None:
             self._table = dict(zip(self._layout.blocks, self._arrays, strict=True))
         return self._table
 
-    def _stored(self, name: str) -> jax.Array:
-        block = self._layout.places[name]
-        return block.read(self._by_block()[block], name)
 
-    def _buffers(self) -> Buffers:
-        arrays = {block: jnp.asarray(array) for block, array in self._by_block().items()}
-        return Buffers(self._layout.places, arrays)
-
-    def _with(self, buffers: Buffers) -> "State":
-        arrays = dict(self._by_block())
-        for block, new in buffers.flush().items():
-            arrays[block] = replace_array(new, jnp.asarray(arrays[block]), block, self._layout.mesh)
-        return State(self._layout, tuple(arrays.values()))
+# The rest of jaxvars looks into a state through these, so that `State` has no such public methods.
 
 
-def plain_value(spec: Spec, stored: np.ndarray) -> np.ndarray:
-    """A copy of a stored value, as `to_dict` gives it. A PRNG key's is its data."""
-    if not spec.per_replica or spec.aggregation is Aggregation.NONE:
-        return np.array(stored)
-    if is_key(spec.dtype):
-        # Its one aggregation takes the first copy, and its data has an axis more.
-        return np.take(stored, 0, stored.ndim - 1 - len(spec.stored_shape))
-    return np.array(rules.aggregate(spec, stored))  # type: ignore[arg-type]
+def layout_of(state: State) -> Layout:
+    return state._layout
 
 
-def stored_value(spec: Spec, value: Any, leading: tuple[int, ...] = ()) -> Any:
-    """A value from outside, checked and converted to the form in which `spec` is stored."""
-    array = convert_unmoved(value, spec.dtype, spec.name, cast=True)
-    array = uncommitted(array) if spec.shard_axis is None else portable(array, spec.mesh)
-    if spec.aggregation is Aggregation.NONE and array.shape == (*leading, *spec.stored_shape):
-        return array
-    if array.shape != (*leading, *spec.shape):
-        raise ValueError(
-            f"The value for {spec.name!r} has shape {array.shape}, but the variable's shape is "
-            f"fixed at {(*leading, *spec.shape)}."
-        )
-
-    def spread(array: jax.Array) -> jax.Array:
-        return rules.spread(spec, array) if array.shape == spec.shape else jax.vmap(spread)(array)
-
-    return spread(array) if spec.per_replica else array
+def arrays_of(state: State) -> dict[Block, jax.Array]:
+    return state._by_block()
 
 
-def is_movable(source: Spec, target: Spec) -> bool:
-    """Whether a value stored for `source` has a counterpart for the replicas of `target`."""
-    apart = source.synchronization is Synchronization.ON_READ
-    return _keeps_copies(source, target) or not (apart and source.aggregation is Aggregation.NONE)
+def spec_in(state: State, name: str) -> Spec:
+    if name not in state:
+        raise KeyError(f"The state has no variable {name!r}.{did_you_mean(name, state)}")
+    return state._layout.specs[name]
 
 
-def moved(stored: Any, source: Spec, target: Spec) -> Any:
-    """A value stored for `source`, as it is stored for the replicas of `target`."""
-    if not (source.per_replica or target.per_replica):
-        return stored
-    leading = stored.shape[: stored.ndim - len(source.stored_shape)]
-    if _keeps_copies(source, target):
-        return stored.reshape((*leading, *target.stored_shape))
-    if not is_movable(source, target):
-        raise ValueError(
-            f"Cannot move {source.name!r} from {source.replicas} replica(s) to {target.replicas}: "
-            "it has one copy per replica and aggregation 'none'. Keep the replica count, or pass "
-            "`init_from` a dict without it."
-        )
-    value = rules.aggregate(source, stored) if source.per_replica else stored
-    return stored_value(target, value, leading)
+def stored_in(state: State, name: str) -> jax.Array:
+    """A variable's stored value, with its copies if it is per-replica."""
+    block = state._layout.places[name]
+    return block.read(state._by_block()[block], name)
 
 
-def _keeps_copies(source: Spec, target: Spec) -> bool:
-    if source.replicas != target.replicas:
-        return False
-    modes = [(spec.synchronization, spec.aggregation) for spec in (source, target)]
-    return source.replicas == 1 or modes[0] == modes[1]
+def buffers_of(state: State) -> Buffers:
+    arrays = {block: jnp.asarray(array) for block, array in state._by_block().items()}
+    return Buffers(state._layout.places, arrays)
+
+
+def with_writes(state: State, buffers: Buffers) -> State:
+    """A new state that has the writes made to `buffers_of(state)`."""
+    arrays = dict(state._by_block())
+    for block, new in buffers.flush().items():
+        arrays[block] = replace_array(new, jnp.asarray(arrays[block]), block, state._layout.mesh)
+    return State(state._layout, tuple(arrays.values()))

@@ -1,1 +1,1 @@
-"""Helpers that know nothing of variables: errors, pytrees, dtypes, processes, collectives, files."""
+"""Helpers that know nothing of variables: errors, pytrees, dtypes, processes and files."""

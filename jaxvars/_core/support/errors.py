@@ -5,11 +5,12 @@ import difflib
 import os
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 
 import jax
 from jax.extend import source_info_util
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _LIBRARIES = (_PACKAGE, os.path.dirname(jax.__file__) + os.sep, contextlib.__file__)
 
 # JAX's own messages and source maps then name the user's line, not ours.

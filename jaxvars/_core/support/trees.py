@@ -8,9 +8,11 @@ import numpy as np
 
 
 class Handle:
-    """The base of `Variable`, for the modules below it that must recognise one."""
+    """The base of `Variable`: all that the modules below it, such as the frames, know of one."""
 
     __slots__ = ()
+    name: str
+    trainable: bool
 
 
 def is_handle(leaf: Any) -> bool:
@@ -46,8 +48,8 @@ class Skeleton(NamedTuple):
     def fill(self, values: Sequence[Any]) -> Any:
         if self.count == len(self.leaves):
             return self.treedef.unflatten(values)
-        supply = iter(values)
-        return self.treedef.unflatten(next(supply) if x is _HOLE else x for x in self.leaves)
+        remaining = iter(values)
+        return self.treedef.unflatten(next(remaining) if x is _HOLE else x for x in self.leaves)
 
 
 def partition(

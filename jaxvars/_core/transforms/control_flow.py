@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxvars._core.frames.current import atomic, current_frame
+from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import Staged, Values, stage
-from jaxvars._core.frames.store import atomic, current_frame
 from jaxvars._core.support.convert import check_batch_fits
 from jaxvars._core.support.trees import is_data, is_handle, values_of
 from jaxvars._core.transforms.loops import first_row, like_reads
-from jaxvars._core.variables.keys import STREAM, branch_stream, split_stream
+from jaxvars._core.variables.keys import branch_stream, split_stream
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -32,7 +33,7 @@ def cond(pred: Any, true_fun: Callable[..., T], false_fun: Callable[..., T], *op
         for fn in (true_fun, false_fun):
             branches.append(stage(frame, functools.partial(fn, *map(_traceable, operands))))
             branches[-1].create()
-            frame.absorb({k: v for k, v in branches[-1].frame.notes.items() if k[0] == "template"})
+            frame.record.templates.update(branches[-1].frame.record.templates)
         _check_declared_once(*branches)
         written = list(dict.fromkeys(name for staged in branches for name in staged.writes))
         values = {**branches[0].inputs(), **branches[1].inputs(), **branches[0].inputs(written)}
@@ -58,10 +59,8 @@ def _traceable(operand: Any) -> Any:
 
 def _check_declared_once(first: Staged, second: Staged) -> None:
     """Both branches may run one declaration, but two declarations may not take one name."""
-    for (kind, name), line in second.frame.notes.items():
-        other = (
-            first.frame.notes.get(("declared", name)) if kind == "unshared declaration" else None
-        )
+    for name, line in second.frame.record.unshared_at.items():
+        other = first.frame.record.declared_at.get(name)
         if other not in (None, line):
             raise ValueError(
                 f"{name!r} is declared in both branches of `cond`, at {other} and at {line}. "
@@ -112,10 +111,12 @@ def vmap(
 
     def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
         frame = current_frame()
+        treedef: Any
         leaves, treedef = jax.tree.flatten(check_batch_fits((args, kwargs)), is_leaf=is_handle)
-        axes = _axes_of_leaves(
-            (tuple(in_axes) if isinstance(in_axes, list) else in_axes, 0), args, kwargs
-        )
+        prefix = (tuple(in_axes) if isinstance(in_axes, list) else in_axes, 0)
+        # Over stand-ins for the leaves, since flattening a handle would read it.
+        full = jax.tree.broadcast(prefix, treedef.unflatten([0] * len(leaves)), lambda x: x is None)
+        axes = treedef.flatten_up_to(full)
         mapped = {
             position: jnp.moveaxis(jnp.asarray(leaf), axis, 0)
             for position, (leaf, axis) in enumerate(zip(leaves, axes, strict=True))
@@ -152,14 +153,3 @@ def vmap(
         return atomic(lambda: run(args, kwargs))
 
     return call
-
-
-def _axes_of_leaves(prefix: Any, *trees: Any) -> list[int | None]:
-    axes: list[int | None] = []
-    jax.tree.map(
-        lambda axis, tree: axes.extend([axis] * len(jax.tree.leaves(tree, is_leaf=is_handle))),
-        prefix,
-        trees,
-        is_leaf=lambda axis: axis is None,
-    )
-    return axes

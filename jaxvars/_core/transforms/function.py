@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import jax
 
 from jaxvars._core.frames import context
+from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.executable import Executable
 from jaxvars._core.frames.staging import stage
-from jaxvars._core.frames.store import StoreFrame, atomic, current_frame
+from jaxvars._core.frames.store import StoreFrame
 from jaxvars._core.support.trees import is_data, partition
-from jaxvars._core.variables.variable import Variable
+from jaxvars._core.variables.variable import Variable, identity_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,7 +24,7 @@ _config: Any = jax.config
 class _Trace(NamedTuple):
     executable: Executable
     #: The number of variables in the store, if the trace depends on which ones exist.
-    population: int | None
+    variable_count: int | None
     made_unnamed: bool
 
 
@@ -57,7 +58,7 @@ def function(fn: Callable[P, T]) -> Callable[P, T]:
                     f"An argument of {fn!r} is neither an array nor hashable ({error}). Register "
                     "its class as a pytree, or close over it."
                 ) from None
-            if trace is not None and trace.population in (None, len(store.known)):
+            if trace is not None and trace.variable_count in (None, len(store.known())):
                 out, new = trace.executable(store.arrays, data)
                 store.keep(trace.executable, new)
                 return out
@@ -81,17 +82,16 @@ def _first_call(
         args, kwargs = skeleton.fill(data)
         return fn(*args, **kwargs)
 
-    store.browsed = False
     staged = stage(store, flat, data, keep_handles=True)
-    population = len(store.known) if store.browsed else None
-    unnamed = staged.frame.notes.get(("unnamed", None))
+    variable_count = len(store.known()) if staged.frame.searched or staged.frame.created else None
+    unnamed = staged.frame.record.unnamed_at
     if unnamed and previous is not None and previous.made_unnamed:
         raise ValueError(
             f"The unnamed or copied variable at {unnamed} would be made anew on every call of "
             f"{fn!r}. Give it a name, or create it on the first call only."
         )
     out, executable = store.first_call(staged, data, jit=True)
-    return out, _Trace(executable, population, bool(unnamed))
+    return out, _Trace(executable, variable_count, bool(unnamed))
 
 
 def _split(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Sequence[Any], Hashable]:
@@ -106,8 +106,5 @@ def _split(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Sequence[Any]
         if len(types) == len(args):
             return args, (*ambient, *types)
     data, skeleton = partition((args, kwargs), is_data)
-    static = [
-        (leaf._spec, leaf._home, leaf.constraint) if isinstance(leaf, Variable) else leaf
-        for leaf in skeleton.leaves
-    ]
+    static = [identity_of(leaf) if isinstance(leaf, Variable) else leaf for leaf in skeleton.leaves]
     return data, (*ambient, skeleton.treedef, *static, *map(jax.typeof, data))

@@ -2,22 +2,22 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
+from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.frame import Frame
-from jaxvars._core.frames.staging import Staged, Values, stage
-from jaxvars._core.frames.store import atomic, current_frame
+from jaxvars._core.frames.naming import in_scope
+from jaxvars._core.frames.staging import Staged, StagingFrame, Values, stage
 from jaxvars._core.jaxprs.wide_sums import sums_in_half, with_wide_sums
 from jaxvars._core.support.collectives import varying
 from jaxvars._core.support.errors import did_you_mean
 from jaxvars._core.support.trees import is_handle
 from jaxvars._core.variables.lookup import handle_for
-from jaxvars._core.variables.scopes import in_scope
-from jaxvars._core.variables.variable import Variable
+from jaxvars._core.variables.variable import Variable, admit
 
 VarList = Variable | str | Iterable[Variable | str] | Callable[[Variable], bool] | None
 
@@ -49,7 +49,7 @@ def value_and_grad(
             return result.out, result.gradients, result.overwritten
 
         out, gradients, overwritten = atomic(run)
-        current_frame().remember(overwritten)
+        current_frame().keep_overwritten(overwritten)
         return out, gradients
 
     return call
@@ -105,9 +105,9 @@ def differentiate(
     overwritten = staged.statistics()
     staged.commit(writes)
     for name, gradient in gradients.items():
-        if staged.spec(name).per_replica and frame.axis is None:
+        if staged.spec(name).placement.per_replica and frame.axis is None:
             gradients[name] = gradient.sum(0)
-    handles = {name: staged.frame.notes["read", name] for name in names}
+    handles = {name: _reads(staged)[name] for name in names}
 
     def loss_at(at: Values) -> jax.Array:
         return scaled_loss({name: x.astype(handles[name].dtype) for name, x in at.items()})[1][0]
@@ -131,7 +131,7 @@ def check_loss(out: Any, has_aux: bool) -> Any:
 def select_trainables(frame: Frame, staged: Staged, var_list: VarList) -> list[str]:
     """The names of the trainables to differentiate."""
     matches = _matcher(staged, var_list)
-    read = {name: note for (kind, name), note in staged.frame.notes.items() if kind == "read"}
+    read = _reads(staged)
     _check_nothing_captured(frame, staged, read, matches, var_list=var_list)
     names = [name for name, handle in read.items() if handle.trainable and matches(handle)]
     for name in names:
@@ -147,9 +147,13 @@ def select_trainables(frame: Frame, staged: Staged, var_list: VarList) -> list[s
             f"There is nothing to differentiate: the function read no trainable{which}. It read "
             f"these trainables: {trainables}. Variables must be read inside the function."
         )
-    if frame.axis is not None:
+    if isinstance(frame, StagingFrame) and frame.axis is not None:
         frame.differentiated = (staged, names)
     return names
+
+
+def _reads(staged: Staged) -> dict[str, Variable]:
+    return cast(dict[str, Variable], staged.frame.record.reads)
 
 
 def _matcher(staged: Staged, var_list: VarList) -> Callable[[Variable], bool]:
@@ -163,7 +167,7 @@ def _matcher(staged: Staged, var_list: VarList) -> Callable[[Variable], bool]:
     entries: Any = [var_list] if is_handle(var_list) else var_list
     for entry in entries:
         if isinstance(entry, Variable):
-            staged.frame.root.admit(entry, staged.frame)
+            admit(entry, staged.frame)
         elif not (isinstance(entry, str) or is_handle(entry)):
             raise TypeError(f"var_list holds handles or names, not {type(entry).__name__} values.")
         elif isinstance(entry, str) and staged.frame.find(entry) is None:
@@ -187,9 +191,10 @@ def _check_nothing_captured(
     captured.update(map(id, staged.main.consts))
     listed = not (var_list is None or isinstance(var_list, str) or callable(var_list))
     for outer in frame.lineage():
-        # A store remembers reads from long ago, which should not spoil a prefix or a predicate.
+        # A variable that var_list asks for must not be read only outside. But a store remembers
+        # reads from long ago, so there this applies only to the variables that are listed by name.
         named = listed or (var_list is not None and not outer.eager)
-        for name, references in list(outer.lent.items()):
+        for name, references in list(outer.returned_values.items()):
             is_captured = any(id(reference()) in captured for reference in references)
             if (is_captured or (named and name not in read)) and matches(handle_for(name)):
                 raise ValueError(

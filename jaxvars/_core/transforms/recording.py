@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
+from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.staging import stage
-from jaxvars._core.frames.store import current_frame
 from jaxvars._core.support.errors import did_you_mean
 from jaxvars._core.transforms.grad import VarList, select_trainables
 
@@ -22,10 +22,10 @@ class Recording:
         with frame.lock:
             self._staged = staged = stage(frame, fn)
             staged.create()
-            read = [name for kind, name in staged.frame.notes if kind == "read"]
+            read = staged.frame.record.reads
             self._values = staged.inputs([*staged.main.keys, *read])
             self._result, writes = staged(self._values)
-            frame.remember(staged.statistics())
+            frame.keep_overwritten(staged.statistics())
             staged.commit(writes)
 
     @property

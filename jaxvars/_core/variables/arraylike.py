@@ -27,7 +27,6 @@ class ArrayLike(Handle):
     __slots__ = ()
     # Above NumPy's, so that `ndarray + variable` comes here and stays in JAX.
     __array_priority__ = 100
-    name: str
     shape: tuple[int, ...]
 
     def read_value(self) -> jax.Array:

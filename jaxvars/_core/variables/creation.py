@@ -6,14 +6,15 @@ from typing import Any
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Reuse
+from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.frame import Frame
-from jaxvars._core.frames.store import StoreFrame, atomic, current_frame
-from jaxvars._core.specs.modes import Aggregation, Synchronization
+from jaxvars._core.frames.naming import full_name
+from jaxvars._core.specs.modes import Synchronization, parse_modes
 from jaxvars._core.specs.spec import Spec, check_modes, check_same_replicas, check_same_variable
 from jaxvars._core.support.convert import as_array, canonical_dtype, convert
 from jaxvars._core.support.errors import did_you_mean
 from jaxvars._core.variables.keys import keys_for
-from jaxvars._core.variables.scopes import full_name, initial_value_scope
+from jaxvars._core.variables.scopes import initial_value_scope
 from jaxvars._core.variables.variable import Constraint, Variable
 
 
@@ -23,7 +24,9 @@ class Request:
 
     line: str
     reuse: Reuse
+    #: Whether it makes a variable that no other declaration may find.
     always_new: bool = False
+    #: As in `Spec`.
     slot: tuple[str, str] | None = None
     #: For a variable that accompanies another: whether that one is sharded.
     sharded: bool | None = None
@@ -40,61 +43,53 @@ def find_or_create(
     dtype: Any,
     initial_value: Any,
     trainable: bool,
-    synchronization: str,
-    aggregation: str,
     collections: Iterable[str] | None,
     constraint: Constraint | None,
     sharded: bool | None = None,
-    **unknown: Any,
+    **modes: Any,
 ) -> Variable:
     """The handle for a declaration, given the keywords as the outermost creator left them."""
     frame = current_frame()
     name = full_name("", name)
-    if unknown:
-        raise TypeError(f"No creator took the keyword {next(iter(unknown))!r} given for {name!r}.")
+    for keyword in (key for key in modes if key not in ("synchronization", "aggregation")):
+        raise TypeError(f"No creator took the keyword {keyword!r} given for {name!r}.")
     if constraint is not None and not callable(constraint):
         raise TypeError(f"The constraint of {name!r} must be a function, not {constraint!r}.")
-    mode = Synchronization(synchronization)
+    mode, aggregation = parse_modes(modes)
     groups = {collections} if isinstance(collections, str) else collections
     with frame.lock:
-        existing = frame.find(name)
+        existing = frame.known().get(name)
         _check_request(frame, request, name, exists=existing is not None)
         if shape is None:
             raise ValueError(f"{name!r} does not exist yet, so its declaration needs a shape.")
-        choices = (request.sharded, sharded, existing is not None and existing.sharded)
+        choices = (request.sharded, sharded, existing is not None and existing.placement.sharded)
         spec = Spec(
             name,
             tuple(shape),
             canonical_dtype(dtype),
             bool(trainable),
             Synchronization.ON_WRITE if mode is Synchronization.AUTO else mode,
-            Aggregation(aggregation),
+            aggregation,
             ("global",) if groups is None else tuple(sorted(set(groups) - {"trainable"})),
-            context.current().mesh,
-            request.slot,
-            bool(next(choice for choice in choices if choice is not None)),
+            slot=request.slot,
             frozen=request.trainable and not trainable,
-        )
+        ).placed(context.current().mesh, sharded=bool(next(x for x in choices if x is not None)))
         check_modes(spec)
-        if existing is None and frame.eager and spec.shard_axis is not None:
+        if existing is None and frame.eager and spec.placement.in_shards:
             # Staged, so that each device computes only its own part of the initial value.
             atomic(lambda: _create(current_frame(), request, spec, initial_value))
-            frame.births.append(name)
+            frame.created_names.append(name)
         elif existing is None:
             _create(frame, request, spec, initial_value)
         else:
             spec = _find(frame, request, spec, existing)
-        if existing is None and isinstance(frame, StoreFrame):
-            if request.always_new:
-                frame.note("unshared", name, True)
-            else:
-                frame.name_counts.setdefault(name, 1)
-        handle = Variable(spec, frame.home, constraint)
-        frame.note("handle", name, handle)
-        if not frame.recall("declared", name):
-            frame.note("declared", name, request.line)
+        if existing is None:
+            frame.names.reserve(name, shared=not request.always_new)
+        record = frame.record
+        record.handles[name] = handle = Variable(spec, frame.root.store_ref, constraint)
+        record.declared_at.setdefault(name, request.line)
         if not request.reuse:
-            frame.note("unshared declaration", name, request.line)
+            record.unshared_at[name] = request.line
     return handle
 
 
@@ -107,12 +102,12 @@ def _check_request(frame: Frame, request: Request, name: str, *, exists: bool) -
                 "create it when it is missing, use reuse='auto'."
             )
         return
-    if frame.eager and frame.recall("unshared", name):
+    if frame.names.is_unshared(name):
         raise ValueError(
             f"The name {name!r} was taken by an eager `variable` call, whose variables are not "
             "shared by name. Make it with `get_variable`, pass its handle, or use another name."
         )
-    first = frame.recall("declared", name)
+    first = frame.record.declared_at.get(name)
     if not request.reuse and (first or frame.eager):
         where = f"at {first} and again at {request.line}" if first else f"again at {request.line}"
         raise ValueError(
@@ -123,7 +118,7 @@ def _check_request(frame: Frame, request: Request, name: str, *, exists: bool) -
 
 def _create(frame: Frame, request: Request, spec: Spec, initial_value: Any) -> None:
     name = spec.name
-    frame.root.refuse_creation(name)
+    frame.root.check_can_create(name)
     template = context.current().repeated_template
     if template and spec.trainable:
         raise ValueError(
@@ -131,7 +126,7 @@ def _create(frame: Frame, request: Request, spec: Spec, initial_value: Any) -> N
             f"{template}. Every call must share the first call's trainables: declare it there too, "
             "and give it a name."
         )
-    value = frame.root.given(spec)
+    value = frame.root.saved_initial(spec)
     if value is None:
         with initial_value_scope(keys_for(frame, name)):
             first = as_array(initial_value() if callable(initial_value) else initial_value, name)
@@ -142,17 +137,17 @@ def _create(frame: Frame, request: Request, spec: Spec, initial_value: Any) -> N
             f"{value.shape}. Make the two agree; a creator that changes one must change both."
         )
     frame.create(spec, value)
-    frame.births.append(name)
+    frame.created_names.append(name)
 
 
 def _find(frame: Frame, request: Request, spec: Spec, existing: Spec) -> Spec:
     check_same_variable(existing, spec)
-    if not frame.recall("declared", spec.name):
+    if spec.name not in frame.record.declared_at:
         frame.root.redeclare(spec)
     existing = frame.require(spec.name)
     # A mirrored variable of no strategy can be shared with one, but not be redefined as its own.
-    if spec.mesh is not None and not (request.reuse and existing.mesh is None):
-        check_same_replicas(existing, spec.mesh)
+    if spec.placement.mesh is not None and not (request.reuse and existing.placement.mesh is None):
+        check_same_replicas(existing, spec.placement.mesh)
     if existing.trainable == spec.trainable:
         return existing
     return dataclasses.replace(existing, trainable=spec.trainable)

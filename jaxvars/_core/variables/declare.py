@@ -1,6 +1,5 @@
 """Declarations: `variable` and `get_variable`, and their way through the creators."""
 
-import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -11,15 +10,15 @@ import jax.numpy as jnp
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Creator
-from jaxvars._core.frames.frame import Frame
-from jaxvars._core.frames.store import current_frame
-from jaxvars._core.specs.modes import Aggregation, Synchronization
+from jaxvars._core.frames.current import current_frame, take_name
+from jaxvars._core.frames.naming import full_name
+from jaxvars._core.specs.modes import Synchronization, parse_modes
 from jaxvars._core.support.convert import as_array, canonical_dtype, convert, convert_unmoved
 from jaxvars._core.support.errors import user_line
 from jaxvars._core.variables.creation import Request, find_or_create
 from jaxvars._core.variables.keys import key_for, keys_for
-from jaxvars._core.variables.scopes import full_name, initial_value_scope, take_name
-from jaxvars._core.variables.variable import Constraint, Variable
+from jaxvars._core.variables.scopes import initial_value_scope
+from jaxvars._core.variables.variable import Constraint, Variable, latest_handle, resolve
 
 
 def variable(
@@ -58,8 +57,8 @@ def variable(
     frame.check_trace(wanted)
     always_new = name is None or (frame.eager and not now.exact_names)
     if always_new:
-        frame.root.refuse_creation(wanted, unnamed=True)
-        wanted = _free_name(frame, wanted)
+        frame.root.check_can_create(wanted, unnamed=True)
+        wanted = frame.free_name(wanted, take_name(frame, wanted))
     first = initial_value
     if callable(initial_value):
         with initial_value_scope(keys_for(frame, wanted)):
@@ -74,8 +73,8 @@ def variable(
         always_new=always_new,
         trainable=keywords["trainable"],
     )
-    if name is None and not frame.eager:
-        frame.note("unnamed", None, request.line)
+    if name is None:
+        frame.record.unnamed_at = request.line
     keywords.update(
         name=wanted, shape=value.shape, initial_value=lambda: jnp.asarray(value), **for_creators
     )
@@ -114,7 +113,7 @@ def get_variable(
     name = full_name(now.variable_scope, name)
     frame.check_trace(name)
     reuse = now.reuse or ("auto" if now.sharing else None)
-    existing = frame.find(name)
+    existing = frame.known().get(name)
     if initializer is not None and not callable(initializer):
         value = as_array(initializer, name)
         shape = value.shape if shape is None else shape
@@ -137,16 +136,16 @@ def get_variable(
             make = _default_initializer if initializer is None else initializer
             return make(key_for(frame, name), shape, dtype)
 
-    first = frame.recall("handle", name) if reuse else None
+    first = latest_handle(frame, name) if reuse else None
     if first is not None and constraint is None:
         constraint = first.constraint
     if trainable is None and existing is not None and reuse:
-        trainable = frame.recall("asked trainable", name)
+        trainable = frame.record.asked_trainable.get(name)
         if trainable is None:
             # Creators must be asked what they were asked in `init`, or LoRA would not adapt it.
             trainable = existing.trainable or (existing.frozen and bool(now.creators))
     keywords = _keywords(dtype, trainable, synchronization, aggregation, collections, constraint)
-    frame.note("asked trainable", name, keywords["trainable"])
+    frame.record.asked_trainable[name] = keywords["trainable"]
     keywords.update(name=name, shape=shape, initial_value=initial_value, **for_creators)
     request = Request(user_line(), reuse, trainable=keywords["trainable"])
     return _through_creators(now.creators, request, **keywords)
@@ -172,7 +171,7 @@ def library_variable(
     keywords = _keywords(dtype, False, "auto", "none", None, None)
     keywords.update(name=name, shape=shape, **modes)
     keywords["initial_value"] = initial_value or (lambda: jnp.zeros(shape, dtype))
-    owner = None if beside is None else beside._resolve()[1]
+    owner = None if beside is None else resolve(beside)[1].placement
     request = Request(user_line(), "auto", slot=slot, sharded=owner.sharded if owner else None)
     if owner is None or not owner.sharded:
         return _through_creators(now.creators, request, **keywords)
@@ -180,26 +179,13 @@ def library_variable(
         return _through_creators(now.creators, request, **keywords)
 
 
-def duplicate(original: Variable) -> Variable:
-    """An independent variable with the declaration and the current copies of `original`."""
-    frame, spec = original._resolve()
-    frame.root.refuse_creation(spec.name, unnamed=True)
-    with frame.lock:
-        spec = dataclasses.replace(original._spec, name=_free_name(frame, spec.name), slot=None)
-        frame.create(spec, frame.initial(original.name))
-        frame.put(spec.name, frame.get(original.name), user_line())
-    copy = Variable(spec, frame.home, original.constraint)
-    frame.note("handle", spec.name, copy)
-    frame.note("unnamed", None, user_line())
-    return copy
-
-
 def _through_creators(creators: tuple[Creator, ...], request: Request, /, **keywords: Any) -> Any:
     if not creators:
         return find_or_create(request, **keywords)
     *outer, creator = creators
     next_creator = functools.partial(_through_creators, tuple(outer), request)
-    # What the creator declares itself has full names, meets only outer creators, and is shared.
+    # A creator may declare variables of its own. Their names take no prefix, only the outer
+    # creators see them, and declaring one again finds it.
     own: dict[str, Any] = {"name_scope": "", "variable_scope": "", "reuse": None, "opened": {}}
     with context.scope("a creator", creators=tuple(outer), exact_names=True, sharing=True, **own):
         return creator(next_creator, **keywords)
@@ -213,27 +199,17 @@ def _keywords(
     collections: Iterable[str] | None,
     constraint: Constraint | None,
 ) -> dict[str, Any]:
-    mode = Synchronization(synchronization)
+    mode, how = parse_modes({"synchronization": synchronization, "aggregation": aggregation})
     if trainable is None:
         trainable = mode is not Synchronization.ON_READ and jnp.issubdtype(dtype, jnp.inexact)
     return {
         "dtype": dtype,
         "trainable": trainable,
         "synchronization": mode,
-        "aggregation": Aggregation(aggregation),
+        "aggregation": how,
         "collections": collections,
         "constraint": constraint,
     }
-
-
-def _free_name(frame: Frame, wanted: str) -> str:
-    name = take_name(frame, wanted)
-    suffix = frame.recall("suffix", wanted) or 0
-    while frame.find(name) is not None:
-        suffix += 1
-        name = f"{wanted}_{suffix}"
-    frame.note("suffix", wanted, suffix)
-    return name
 
 
 def _checked_shape(shape: Any, name: str) -> tuple[int, ...]:

@@ -9,15 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._core.frames import context
+from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import outside_replicas
-from jaxvars._core.frames.store import current_frame
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.support.collectives import first_replica
 from jaxvars._core.support.errors import user_line
-
-#: The variable that holds the stream, as key data. No user's name starts with an underscore.
-STREAM = "_rng"
 
 
 @jax.jit
@@ -52,20 +50,20 @@ def next_key() -> jax.Array:
     frame = current_frame()
     frame.check_trace("next_key()")
     with frame.lock:
-        if frame.find(STREAM) is None:
-            frame.root.refuse_creation(STREAM)
+        if STREAM not in frame.known():
+            frame.root.check_can_create(STREAM)
             data = _key_data(frame, STREAM)
             spec = Spec(STREAM, data.shape, data.dtype)
-            given = frame.root.given(spec)
-            frame.create(spec, data if given is None else given)
-        # Initial values see only the stream's start, so the draws that feed them are numbered.
-        draw = frame.root.recall("draws", None) or 0
-        frame.root.note("draws", None, draw + 1)
-        start = _key_data(frame, f"{STREAM}:{draw}")
+            saved = frame.root.saved_initial(spec)
+            frame.create(spec, data if saved is None else saved)
+        # The stream does not advance for initial values. So if one is computed from this key, it
+        # gets another in its place, which comes from the seed and the number of this call.
+        start = _key_data(frame, f"{STREAM}:{frame.root.draws}")
+        frame.root.draws += 1
         now = start if context.current().initializing else split_stream(frame)
         if context.current().merging and frame.axis is not None:
             now = first_replica(now, frame.axis)  # Cross-replica code draws one key for all.
-        return jax.random.wrap_key_data(frame.either(now, start))
+        return jax.random.wrap_key_data(frame.step_or_initial(now, start))
 
 
 def split_stream(frame: Frame) -> jax.Array:

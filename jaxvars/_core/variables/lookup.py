@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 
 from jaxvars._core.frames import context
-from jaxvars._core.frames.store import current_frame
+from jaxvars._core.frames.current import current_frame
 from jaxvars._core.support.errors import user_line
 from jaxvars._core.variables.declare import library_variable
-from jaxvars._core.variables.variable import Variable
+from jaxvars._core.variables.variable import Variable, latest_handle, spec_of
 
 
 def collection(name: str) -> list[Variable]:
@@ -16,38 +16,30 @@ def collection(name: str) -> list[Variable]:
     >>> [v.name for v in jv.collection("trainable")]
     ['w']
     """
-    frame = current_frame()
-    frame.note("browsed", None, True)
-    handles = (handle_for(spec.name) for spec in frame.specs())
-    return [handle for handle in handles if handle._spec.belongs_to(name)]
+    handles = (handle_for(spec.name) for spec in current_frame().specs())
+    return [handle for handle in handles if spec_of(handle).belongs_to(name)]
 
 
 def exists(name: str) -> bool:
     """Whether there is a variable of this name, for code that acts differently if not."""
-    frame = current_frame()
-    if frame.find(name) is None:
-        frame.note("browsed", None, True)
-        return False
-    return True
+    return current_frame().find(name) is not None
 
 
 def handle_for(name: str) -> Variable:
     """The latest handle to an existing variable."""
     frame = current_frame()
-    latest = frame.recall("handle", name)
-    return Variable(frame.require(name), frame.home) if latest is None else latest
+    latest = latest_handle(frame, name)
+    return Variable(frame.require(name), frame.root.store_ref) if latest is None else latest
 
 
 def claim(name: str, owner: object) -> None:
     """Reserve a name for one optimizer, metric or model, for the rest of the running call."""
-    frame = current_frame()
-    first, line = frame.recall("owner", name) or (owner, user_line())
+    first, line = current_frame().record.owners.setdefault(name, (owner, user_line()))
     if first is not owner:
         raise ValueError(
             f"Two objects are named {name!r}, and would share variables: one is used at {line} "
             f"and another at {user_line()}. Give each {type(owner).__name__} its own `name=`."
         )
-    frame.note("owner", name, (owner, line))
 
 
 def global_step() -> Variable:

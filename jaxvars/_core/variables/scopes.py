@@ -2,66 +2,19 @@
 
 import contextlib
 import functools
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Creator, Reuse
+from jaxvars._core.frames.current import current_frame, take_name
 from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.naming import full_name
 from jaxvars._core.frames.staging import outside_replicas
-from jaxvars._core.frames.store import StoreFrame, current_frame
 from jaxvars._core.support.errors import user_line
 
 P = ParamSpec("P")
 T = TypeVar("T")
-#: Selects variables by name: a scope prefix, a list of them, a predicate, or None for all.
-Match = str | Iterable[str] | Callable[[str], bool] | None
-
-_VALID_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.\-/>]*")
-
-
-def full_name(prefix: str, name: str) -> str:
-    """`prefix + name`, if that is a valid name."""
-    if not isinstance(name, str):
-        raise TypeError(f"A name must be a string, not {name!r}.")
-    if not name or not _VALID_NAME.fullmatch(prefix + name):
-        raise ValueError(
-            f"{prefix + name!r} is not a valid name. Use letters, digits and '_.-/>', and start "
-            "with a letter, a digit or a dot."
-        )
-    return prefix + name
-
-
-def in_scope(name: str, scope: str) -> bool:
-    """Whether `name` is `scope` or lies under it: "net/w" is in "net", and "network" is not."""
-    return f"{name}/".startswith(scope.removesuffix("/") + "/")
-
-
-def matcher(match: Match) -> Callable[[str], bool]:
-    """A predicate on names."""
-    if match is None:
-        return lambda name: True
-    if callable(match):
-        return match
-    scopes = [match] if isinstance(match, str) else list(match)
-    return lambda name: any(in_scope(name, scope) for scope in scopes)
-
-
-def take_name(frame: Frame, name: str) -> str:
-    """The name that eager code gets when it asks for `name`: itself, then `name_1`, and so on."""
-    if not isinstance(frame, StoreFrame) or context.current().exact_names:
-        return name
-    with frame.lock:
-        counts = frame.name_counts
-        suffix = counts.get(name, 0)
-        taken = f"{name}_{suffix}" if suffix else name
-        while taken in counts:
-            suffix += 1
-            taken = f"{name}_{suffix}"
-        counts[taken] = 1
-        counts[name] = suffix + 1
-    return taken
 
 
 @contextlib.contextmanager
@@ -106,12 +59,12 @@ def variable_scope(
     if reuse not in (None, False, True, "auto"):
         raise ValueError(f"reuse must be None, True or 'auto', not {reuse!r}.")
     outer, frame = context.current(), current_frame()
-    opened = outer.opened if outer.opened is not None else getattr(frame, "opened", {})
+    opened = frame.names.opened if outer.opened is None else outer.opened
     changes: dict[str, Any] = {"reuse": reuse or outer.reuse, "opened": {}}
     label = name
     if name is None:
         label = _checked_default(default_name, reuse)
-        name = _unopened(opened, label) if frame.eager else label
+        name = frame.names.default_scope(opened, label)
         if name in opened:
             # Two layers that eager code would number apart must not share variables unasked.
             changes.update(reuse=None, sharing=False)
@@ -135,14 +88,6 @@ def _checked_default(default_name: str | None, reuse: Any) -> str:
     return default_name
 
 
-def _unopened(opened: dict[str, int], name: str) -> str:
-    suffix = opened.get(f"{name}:next", 0)
-    while (candidate := f"{name}_{suffix}" if suffix else name) in opened:
-        suffix += 1
-    opened[f"{name}:next"] = suffix
-    return candidate
-
-
 def template(name: str, fn: Callable[P, T]) -> Callable[P, T]:
     """Wrap `fn` so that every call shares the variables of the first, under the scope `name`.
 
@@ -155,7 +100,7 @@ def template(name: str, fn: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(fn)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         frame = current_frame()
-        first, completed = frame.recall("template", call) or (None, False)
+        first, completed = frame.record.templates.get(call, (None, False))
         prefix = first or full_name(context.current().variable_scope, name) + "/"
         changes: dict[str, Any] = {"name_scope": prefix, "variable_scope": prefix, "opened": {}}
         if first:
@@ -163,10 +108,10 @@ def template(name: str, fn: Callable[P, T]) -> Callable[P, T]:
         if completed:
             changes.update(repeated_template=description)
         # Noted beforehand too, so that a call that fails halfway can be made again.
-        frame.note("template", call, (prefix, completed))
+        frame.record.templates[call] = (prefix, completed)
         with context.scope(description, exact_names=True, **changes):
             out = fn(*args, **kwargs)
-        frame.note("template", call, (prefix, True))
+        frame.record.templates[call] = (prefix, True)
         return out
 
     return call
@@ -223,18 +168,20 @@ def init_scope() -> Iterator[None]:
     >>> float(jv.transform(centre).init(jax.random.key(0), jnp.array([1.0, 3.0]))["mean"])
     2.0
     """
-    frame = current_frame()
-    with context.scope("init_scope", initializing=None if frame.eager else frame):
+    with context.scope("init_scope", initializing=_initializing_frame()):
         yield
 
 
 @contextlib.contextmanager
 def initial_value_scope(keys: Iterator[Any]) -> Iterator[None]:
     """The context in which an initial-value callable runs."""
-    frame = current_frame()
-    initializing = None if frame.eager else frame
     with (
-        context.scope("an initial value", initializing=initializing, initial_keys=keys),
-        outside_replicas(frame),
+        context.scope("an initial value", initializing=_initializing_frame(), initial_keys=keys),
+        outside_replicas(current_frame()),
     ):
         yield
+
+
+def _initializing_frame() -> Frame | None:
+    frame = current_frame()
+    return None if frame.eager else frame  # In a store, there are only current values.

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Hashable
+from typing import Any, Self, cast
 
 import jax
 import numpy as np
 
 from jaxvars._core.frames import context
+from jaxvars._core.frames.current import atomic, current_frame, take_name
 from jaxvars._core.frames.frame import Frame
-from jaxvars._core.frames.store import Home, atomic, current_frame
+from jaxvars._core.frames.store import StoreRef
 from jaxvars._core.specs import rules
 from jaxvars._core.specs.modes import Aggregation, Synchronization
-from jaxvars._core.specs.operations import OPERATIONS, dense_operands, scatter_operands
-from jaxvars._core.specs.spec import Spec
+from jaxvars._core.specs.operations import dense_write, scatter_write
+from jaxvars._core.specs.spec import Spec, check_same_variable
 from jaxvars._core.state import display
 from jaxvars._core.support.convert import check_fits
 from jaxvars._core.support.errors import user_line
@@ -36,14 +38,14 @@ class Variable(ArrayLike):
     [22.0, 24.0]
     """
 
-    __slots__ = ("__weakref__", "_constraint", "_home", "_spec")
+    __slots__ = ("__weakref__", "_constraint", "_spec", "_store_ref")
 
     def __init__(
-        self, spec: Spec, home: Home | None = None, constraint: Constraint | None = None
+        self, spec: Spec, store_ref: StoreRef | None = None, constraint: Constraint | None = None
     ) -> None:
         if not isinstance(spec, Spec):
             raise TypeError("Make a variable with `jv.variable(...)` or `jv.get_variable(...)`.")
-        self._spec, self._home, self._constraint = spec, home, constraint
+        self._spec, self._store_ref, self._constraint = spec, store_ref, constraint
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -61,7 +63,7 @@ class Variable(ArrayLike):
         return self._spec.dtype
 
     @property
-    def trainable(self) -> bool:
+    def trainable(self) -> bool:  # type: ignore[override]
         """Whether gradients and optimizers reach it through this handle."""
         return self._spec.trainable
 
@@ -78,7 +80,7 @@ class Variable(ArrayLike):
     @property
     def sharded(self) -> bool:
         """Whether each of a strategy's replicas stores only a part of it."""
-        return self._spec.sharded
+        return self._spec.placement.sharded
 
     @property
     def constraint(self) -> Constraint | None:
@@ -95,65 +97,66 @@ class Variable(ArrayLike):
 
     def initialized_value(self) -> jax.Array:
         """The value before the running call's writes, for use in another initial value."""
-        frame, spec = self._resolve()
+        frame, spec = resolve(self)
         return frame.initial(spec.name)
 
     def assign(self, value: Any) -> Self:
         """Replace the value with one of the same shape."""
-        return self._write("assign", dense_operands, value)
+        return self._write("assign", value)
 
     def assign_add(self, value: Any) -> Self:
         """Add a value of the same shape."""
-        return self._write("assign_add", dense_operands, value)
+        return self._write("assign_add", value)
 
     def assign_sub(self, value: Any) -> Self:
         """Subtract a value of the same shape."""
-        return self._write("assign_sub", dense_operands, value)
+        return self._write("assign_sub", value)
 
     def scatter_add(self, indices: Any, updates: Any) -> Self:
         """Add `updates` to the rows at `indices`. A repeated index applies each of its updates.
 
         In every scatter, a known index out of range raises, and a traced one is dropped.
         """
-        return self._write("scatter_add", scatter_operands, indices, updates)
+        return self._write("scatter_add", indices, updates)
 
     def scatter_sub(self, indices: Any, updates: Any) -> Self:
         """Subtract `updates` from the rows at `indices`."""
-        return self._write("scatter_sub", scatter_operands, indices, updates)
+        return self._write("scatter_sub", indices, updates)
 
     def scatter_mul(self, indices: Any, updates: Any) -> Self:
         """Multiply the rows at `indices` by `updates`."""
-        return self._write("scatter_mul", scatter_operands, indices, updates)
+        return self._write("scatter_mul", indices, updates)
 
     def scatter_div(self, indices: Any, updates: Any) -> Self:
         """Divide the rows at `indices` by `updates`. Integers round toward zero."""
-        return self._write("scatter_div", scatter_operands, indices, updates)
+        return self._write("scatter_div", indices, updates)
 
     def scatter_min(self, indices: Any, updates: Any) -> Self:
         """Lower the rows at `indices` to `updates`, where those are less."""
-        return self._write("scatter_min", scatter_operands, indices, updates)
+        return self._write("scatter_min", indices, updates)
 
     def scatter_max(self, indices: Any, updates: Any) -> Self:
         """Raise the rows at `indices` to `updates`, where those are greater."""
-        return self._write("scatter_max", scatter_operands, indices, updates)
+        return self._write("scatter_max", indices, updates)
 
     def scatter_update(self, indices: Any, updates: Any) -> Self:
         """Replace the rows at `indices`. Of a repeated index's updates, the last wins."""
-        return self._write("scatter_update", scatter_operands, indices, updates)
+        return self._write("scatter_update", indices, updates)
 
     def __getitem__(self, index: Any) -> jax.Array:
-        if self._spec.shard_axis != 0:
+        if self._spec.placement.shard_axis != 0:
             return super().__getitem__(index)
 
         def lookup() -> jax.Array:
             is_rows = type(index) is int or (is_array(index) and index.dtype.kind in "iu")
             if not is_rows:
                 return ArrayLike.__getitem__(self, index)
-            # As an array of rows, even one is looked up, and not sliced out of the whole.
+            # A lone index would be traced as a slice, which needs the whole variable. As an
+            # array it is a lookup, which fetches only that row.
             rows = index if isinstance(index, jax.Array) else check_fits(np.asarray(index))
             return self.read_value()[rows[None]][0]
 
-        return atomic(lookup) if self._in_parts() else lookup()
+        return atomic(lookup) if self._needs_staging() else lookup()
 
     def __repr__(self) -> str:
         spec = self._spec
@@ -165,7 +168,7 @@ class Variable(ArrayLike):
         return display.text_table([(self._spec, ())])
 
     def _repr_html_(self) -> str:
-        store = self._home.frame if self._home else None
+        store = self._store_ref.frame if self._store_ref else None
         block = store.places.get(self.name) if store else None
         copies = (
             display.small_copies(block, store.arrays[block], self._spec) if store and block else ()
@@ -176,23 +179,26 @@ class Variable(ArrayLike):
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Variable:
-        from jaxvars._core.variables.declare import duplicate
-
-        return duplicate(self)
+        frame, spec = resolve(self)
+        frame.root.check_can_create(spec.name, unnamed=True)
+        with frame.lock:
+            name = frame.free_name(spec.name, take_name(frame, spec.name))
+            spec = dataclasses.replace(self._spec, name=name, slot=None)
+            frame.create(spec, frame.initial(self.name))
+            frame.put(name, frame.get(self.name), user_line())
+        frame.record.unnamed_at = user_line()
+        frame.record.handles[name] = copy = Variable(spec, frame.root.store_ref, self.constraint)
+        return copy
 
     def __reduce__(self) -> Any:
         raise TypeError(f"{self.name!r} is a handle, and holds no value to pickle. Save a State.")
 
-    def _resolve(self) -> tuple[Frame, Spec]:
-        frame = current_frame(self._home)
-        return frame, frame.resolve(self)
-
-    def _in_parts(self) -> bool:
+    def _needs_staging(self) -> bool:
         """Whether eager code must be staged to reach some rows without gathering the others."""
-        return self._spec.shard_axis is not None and current_frame(self._home).eager
+        return self._spec.placement.in_shards and current_frame(self._store_ref).eager
 
     def _read(self, *, aggregated: bool) -> jax.Array:
-        frame, spec = self._resolve()
+        frame, spec = resolve(self)
         now = context.current()
         if now.stand_in and (other := now.stand_in(self)) is not None:
             return other._read(aggregated=aggregated).astype(self.dtype)
@@ -202,29 +208,33 @@ class Variable(ArrayLike):
         if has_copies(spec, frame) and (aggregated or frame.axis is None):
             value = rules.aggregate(spec, value, frame.axis)
         if self.trainable:
-            alive = [ref for ref in frame.lent.get(spec.name, ()) if ref() is not None]
+            alive = [ref for ref in frame.returned_values.get(spec.name, ()) if ref() is not None]
             if not any(ref() is value for ref in alive):
-                frame.lent[spec.name] = [*alive, weakref.ref(value)]
-        frame.note("read", spec.name, self)
+                frame.returned_values[spec.name] = [*alive, weakref.ref(value)]
+        frame.record.add_read(self)
         return value
 
-    def _write(self, operation: str, check: Callable[..., Any], *arguments: Any) -> Self:
-        frame, spec = self._resolve()
-        if self._in_parts():
+    def _write(self, operation: str, *arguments: Any) -> Self:
+        frame, spec = resolve(self)
+        if self._needs_staging():
             with context.scope("a write", frame=frame):
-                return atomic(lambda: self._write(operation, check, *arguments))
+                return atomic(lambda: self._write(operation, *arguments))
         now = context.current()
         with frame.lock:
-            operands = check(spec, operation, *arguments)
+            if operation.startswith("scatter"):
+                indices, updates = arguments
+                write = scatter_write(spec, operation, indices, updates, now.on_indices)
+            else:
+                write = dense_write(spec, operation, *arguments)
             if now.initializing:
                 _check_initializing_here(spec, frame)
-                value = OPERATIONS[operation](frame.initial(spec.name), *operands)
-                frame.put_initial(spec.name, value)
+                frame.put_initial(spec.name, write.apply(frame.initial(spec.name)))
             else:
-                old = frame.get(spec.name)
-                in_replica = frame.axis is not None and not now.merging
-                new = rules.write(spec, operation, old, operands, frame.axis, in_replica)
-                overwrite(frame, spec, new)
+                write = rules.route(
+                    spec, write, frame.axis, in_replica=not now.merging and bool(frame.axis)
+                )
+                check_writable(frame, spec)
+                frame.write(spec.name, write)
         return self
 
 
@@ -234,19 +244,49 @@ jax.tree_util.register_pytree_node(
 )
 
 
+def spec_of(variable: Variable) -> Spec:
+    """The spec that a handle was declared with."""
+    return variable._spec
+
+
+def identity_of(variable: Variable) -> Hashable:
+    """Equal for two handles if a trace made with one holds for the other."""
+    return variable._spec, variable._store_ref, variable.constraint
+
+
+def admit(variable: Variable, frame: Frame) -> None:
+    """Refuse a handle that cannot be used in `frame`, as one from another store cannot."""
+    frame.root.admit(variable.name, variable._store_ref, frame)
+
+
+def resolve(variable: Variable) -> tuple[Frame, Spec]:
+    """The frame that has a handle's value now, and the spec of its variable there."""
+    frame = current_frame(variable._store_ref)
+    frame.check_trace(variable.name)
+    admit(variable, frame)
+    spec = frame.require(variable.name)
+    if spec is not variable._spec:
+        check_same_variable(spec, variable._spec)
+    frame.record.handles[spec.name] = variable
+    return frame, spec
+
+
+def latest_handle(frame: Frame, name: str) -> Variable | None:
+    return cast(Variable | None, frame.record.handles.get(name))
+
+
 def has_copies(spec: Spec, frame: Frame) -> bool:
     """Whether each replica keeps a copy of its own."""
     if frame.axis is not None and frame.mesh is None:  # The user's own `pmap` or `shard_map`.
         return spec.synchronization is Synchronization.ON_READ
-    return spec.per_replica
+    return spec.placement.per_replica
 
 
-def overwrite(frame: Frame, spec: Spec, stored: jax.Array) -> None:
-    """Replace a stored value with no aggregation, if `frame` may write it."""
+def check_writable(frame: Frame, spec: Spec) -> None:
     if frame.read_only:
         raise ValueError(f"Cannot write {spec.name!r} {frame.read_only}.")
     stand_in = context.current().stand_in
-    if stand_in and (other := stand_in(frame.recall("handle", spec.name))) is not None:
+    if stand_in and (other := stand_in(latest_handle(frame, spec.name))) is not None:
         raise ValueError(
             f"Cannot write {spec.name!r} in a read-only scope, where {other.name!r} is read in its "
             "place. Write it outside the scope."
@@ -257,7 +297,6 @@ def overwrite(frame: Frame, spec: Spec, stored: jax.Array) -> None:
             f"Cannot write {spec.name!r} inside `run`: it is on_read, but was made outside any "
             "strategy, so the replicas have no copies of it. Create it in `strategy.scope()`."
         )
-    frame.put(spec.name, stored, user_line())
 
 
 def _check_initializing_here(spec: Spec, frame: Frame) -> None:

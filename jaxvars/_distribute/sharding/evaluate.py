@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jax.extend import core, source_info_util
+from jax.extend.core.primitives import jit_p
 
+from jaxvars._core.jaxprs import walk
 from jaxvars._core.jaxprs.walk import bind
 from jaxvars._distribute.primitives import ELEMENTWISE, SCATTERS, is_known
 from jaxvars._distribute.sharding import rules
@@ -40,9 +42,9 @@ def run_on_parts(
     steps: list[_Step] = []
     results = _inline(jaxpr, sources, replicas, steps)
     for result, axis in zip(results, out_axes, strict=True):
-        result.wanted = result.wanted if axis is None else axis
+        result.needed_axis = result.needed_axis if axis is None else axis
     for step in reversed(steps):
-        _pass_on_wish(step)
+        _propagate_needed_axis(step)
     for step in steps:
         with source_info_util.user_context(step.eqn.source_info.traceback), step.eqn.ctx.manager:
             _evaluate(step)
@@ -61,26 +63,26 @@ def _inline(
 
     for eqn in jaxpr.eqns:
         operands = list(map(find, eqn.invars))
-        if eqn.primitive.name == "jit" and is_known(eqn):
-            inner = eqn.params["jaxpr"]
-            pairs = zip(inner.jaxpr.constvars, inner.consts, strict=True)
+        call = walk.opened(eqn) if eqn.primitive is jit_p and is_known(eqn) else None
+        if isinstance(call, walk.Call):
+            pairs = zip(call.body.jaxpr.constvars, call.body.consts, strict=True)
             consts = [Value(var.aval, replicas, array=const) for var, const in pairs]
-            outputs = _inline(inner.jaxpr, [*consts, *operands], replicas, steps)
+            outputs = _inline(call.body.jaxpr, [*consts, *operands], replicas, steps)
         else:
-            marks = follow(eqn, [x.spread for x in operands], replicas)
-            outputs = [Value(v.aval, replicas, m) for v, m in zip(eqn.outvars, marks, strict=True)]
+            found = follow(eqn, [x.spread for x in operands], replicas)
+            outputs = [Value(v.aval, replicas, m) for v, m in zip(eqn.outvars, found, strict=True)]
             steps.append(_Step(eqn, operands, outputs))
         known.update(zip(eqn.outvars, outputs, strict=True))
     return list(map(find, jaxpr.outvars))
 
 
-def _pass_on_wish(step: _Step) -> None:
-    """If only a part of the step's output is wanted, want the same part of its inputs."""
+def _propagate_needed_axis(step: _Step) -> None:
+    """If each replica needs only its shard of the output, it needs only that of the inputs."""
     name = step.eqn.primitive.name
-    if name in ELEMENTWISE | SCATTERS and (axis := step.outputs[0].wanted) is not None:
+    if name in ELEMENTWISE | SCATTERS and (axis := step.outputs[0].needed_axis) is not None:
         for x in step.inputs[:1] if name in SCATTERS else step.inputs:
             if x.spans(axis, step.outputs[0]):
-                x.wanted = axis
+                x.needed_axis = axis
 
 
 def _evaluate(step: _Step) -> None:

@@ -48,8 +48,9 @@ class Value:
     part: Any = None
     axis: int | None = None
     sparse: Sparse | None = None
-    #: The axis along which a sharded variable is computed from it, element by element.
-    wanted: int | None = None
+    #: If a sharded variable is computed from it element by element: that variable's shard axis.
+    #: A sum over replicas can then be a reduce-scatter, which gives each only the part it needs.
+    needed_axis: int | None = None
 
     @property
     def differs(self) -> bool:
@@ -94,21 +95,23 @@ class Value:
 
 
 #: Computes an equation's one output from parts, or returns False if it needs whole inputs.
-Rule = Callable[[core.JaxprEqn, Sequence[Value], Value], bool]
+OnParts = Callable[[core.JaxprEqn, Sequence[Value], Value], bool]
 
 
 def _elementwise(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
     axis = next((x.axis for x in inputs if x.axis is not None), None)
     if axis is None or out.differs:
         return False
-    parts = [x.along(axis) if x.spans(axis, out) else _spread(x.whole(), out, axis) for x in inputs]
+    parts = [
+        x.along(axis) if x.spans(axis, out) else _broadcast_operand(x.whole(), out, axis)
+        for x in inputs
+    ]
     out.part, out.axis = bind(eqn, *parts), axis
     return True
 
 
-def _spread(operand: Any, out: Value, axis: int) -> Any:
-    """An operand that is broadcast along `axis`. Padding may give NaN, which must not reach its
-    gradient."""
+def _broadcast_operand(operand: Any, out: Value, axis: int) -> Any:
+    """An operand that is broadcast along `axis`, whose gradient leaves out the padding's NaNs."""
     padded = out.aval.shape[axis] % lax.axis_size(out.replicas)
     if not (padded and is_traced(operand) and jnp.issubdtype(operand.dtype, jnp.inexact)):
         return operand
@@ -201,7 +204,7 @@ def _scatter(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
 
 def _sum(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
     """A sum over replicas that goes into a sharded variable: each gets only its part of it."""
-    (x,), axis = inputs, out.wanted
+    (x,), axis = inputs, out.needed_axis
     if axis is None or not is_sum(eqn, out):
         return False
     out.axis = axis
@@ -225,7 +228,7 @@ def _sum(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
     return True
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, OnParts] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(_NEUTRAL, _reduce),
     **dict.fromkeys(SCATTERS, _scatter),

@@ -1,0 +1,37 @@
+"""The frame that running code uses."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxvars._core.frames import context
+from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.store import StoreFrame, StoreRef
+from jaxvars._core.support.traces import UNTRACED
+
+_DEFAULT = StoreFrame(seed=0)
+
+
+def current_frame(store_ref: StoreRef | None = None) -> Frame:
+    """The frame that variables use now, or that a handle from the store `store_ref` uses."""
+    frame = context.current().frame
+    if frame is not None:
+        return frame
+    # A thread started inside `with store:` has no scopes, but may be given the store's handles.
+    if store_ref is not None and store_ref.frame is not None and store_ref.frame.entries:
+        return store_ref.frame
+    return _DEFAULT
+
+
+def atomic(fn: Callable[[], Any]) -> Any:
+    """Call `fn` as one transformation: outside any trace, all of it takes effect or none does."""
+    frame = current_frame()
+    if frame.trace != UNTRACED or not frame.is_current():
+        return fn()
+    with frame.lock:
+        return frame.root.execute(fn)
+
+
+def take_name(frame: Frame, name: str) -> str:
+    """The name that code gets when it asks for `name`. In eager code, it may have a suffix."""
+    with frame.lock:
+        return name if context.current().exact_names else frame.names.take(name)

@@ -1,0 +1,123 @@
+"""The root frame of `init`."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jaxvars._core.frames.frame import Frame, Loader, RootFrame
+from jaxvars._core.frames.staging import stage
+from jaxvars._core.frames.starts import stored_starts
+from jaxvars._core.frames.store import StoreRef
+from jaxvars._core.specs.spec import Spec
+from jaxvars._core.state.blocks import Block
+from jaxvars._core.state.layout import Layout
+from jaxvars._core.state.moving import extract
+from jaxvars._core.state.state import State, arrays_of, layout_of, spec_in
+from jaxvars._core.state.stored import moved, stored_value
+from jaxvars._core.support.errors import did_you_mean
+
+
+class InitFrame(RootFrame):
+    """Collects initial values. The function runs in a staging frame, and is never executed."""
+
+    def __init__(self, values: Mapping[str, Any], key: jax.Array) -> None:
+        super().__init__()
+        self._key = key
+        self._specs: dict[str, Spec] = {}
+        self._loaders: dict[str, Loader] = {}
+        #: The store of each variable that the function has used through a store's handle.
+        self._stores: dict[str, StoreRef] = {}
+        self._mesh: Mesh | None = None
+        if isinstance(values, State):
+            self._mesh = layout_of(values).mesh
+            for spec in layout_of(values).specs.values():
+                self._add(spec, functools.partial(_inherit, values))
+            values = {}
+        self._given = list(values)
+        self.saved = dict.fromkeys(values, lambda spec: stored_value(spec, values[spec.name]))
+        #: The variables of the State that `init_from` was given.
+        self._inherited = frozenset(self._specs)
+        # Numbered apart from the draws that made the inherited variables.
+        self.draws = len(self._inherited) << 32
+
+    def known(self) -> Mapping[str, Spec]:
+        return self._specs
+
+    def get(self, name: str) -> jax.Array:
+        spec = self._specs[name]
+        return Block([spec]).unpad(self._loaders[name](spec))
+
+    def put(self, name: str, value: jax.Array, line: str = "") -> None:
+        pass  # A step's writes never reach its initial values.
+
+    def initial(self, name: str) -> jax.Array:
+        return self._specs[name].placement.first_copy(self.get(name))
+
+    def add(self, specs: Iterable[Spec], stored: Mapping[str, Any]) -> None:
+        for spec in specs:
+            self._add(spec, functools.partial(lambda value, _: value, stored[spec.name]))
+
+    def execute(self, fn: Callable[[], Any]) -> None:
+        staged = stage(self, fn)
+        self.add(staged.frame.created.values(), stored_starts(staged))
+        self.record.merge(staged.frame.record)
+
+    def seed(self) -> jax.Array:
+        return self._key
+
+    def redeclare(self, spec: Spec) -> None:
+        if spec.name in self._inherited:
+            self._specs[spec.name] = spec
+
+    def admit(self, name: str, store_ref: Any, user: Frame) -> None:
+        if name in self._inherited:
+            if user.mesh is not None and self._specs[name].placement.mesh is not None:
+                self._specs[name] = self._specs[name].placed(user.mesh)
+        elif store_ref is not None and self._stores.get(name) is not store_ref:
+            store = store_ref.frame
+            if store is None or name not in store.known():
+                raise RuntimeError(f"{name!r} is no longer in its store. Declare it again.")
+            if name in user.known():
+                raise ValueError(
+                    f"Two different variables are named {name!r}: a store's, and one that this "
+                    "call has already used. A state holds one variable per name, so rename one."
+                )
+            self._stores[name] = store_ref
+            load = self.saved.get(name) or functools.partial(store.extract, name)
+            self._add(store.known()[name], load)
+
+    def finish(self, fallback: Mesh | None) -> State:
+        """The state: on the devices of the function's strategy, where it was, or on `fallback`."""
+        mesh = self.record.mesh
+        for name in self._given:
+            if name not in self._specs:
+                raise ValueError(
+                    f"`init_from` was given {name!r}, which the function never declares."
+                    f"{did_you_mean(name, self._specs)} Remove it, or correct its name."
+                )
+        if mesh is not None:
+            for name, spec in self._specs.items():
+                if spec.placement.mesh is not None and name in self._inherited:
+                    self._specs[name] = spec.placed(mesh)
+        owners = (
+            spec.placement.mesh for spec in self._specs.values() if spec.placement.mesh is not None
+        )
+        layout = Layout(self._specs.values(), mesh or next(owners, None) or self._mesh or fallback)
+        return State(layout, layout.pack(self._take))
+
+    def _take(self, name: str) -> jax.Array:
+        # Each value is let go once it is copied, so that the whole state is never held twice.
+        return self._loaders.pop(name)(self._specs[name])
+
+    def _add(self, spec: Spec, load: Loader) -> None:
+        self._specs[spec.name] = spec
+        self._loaders[spec.name] = load
+
+
+def _inherit(state: State, target: Spec) -> Any:
+    block = layout_of(state).places[target.name]
+    stored = extract(block, arrays_of(state)[block], target.name, target)
+    return moved(stored, spec_in(state, target.name), target)

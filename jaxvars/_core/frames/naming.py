@@ -1,0 +1,96 @@
+"""Names: which are valid, how they are selected, and how eager code numbers repeated ones."""
+
+import re
+from collections.abc import Callable, Container, Iterable
+
+#: The variable that holds the stream of `next_key`. No user's name starts with an underscore.
+STREAM = "_rng"
+
+#: Selects variables by name: a scope prefix, a list of them, a predicate, or None for all.
+Match = str | Iterable[str] | Callable[[str], bool] | None
+
+_VALID_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.\-/>]*")
+
+
+def full_name(prefix: str, name: str) -> str:
+    """`prefix + name`, if that is a valid name."""
+    if not isinstance(name, str):
+        raise TypeError(f"A name must be a string, not {name!r}.")
+    if not name or not _VALID_NAME.fullmatch(prefix + name):
+        raise ValueError(
+            f"{prefix + name!r} is not a valid name. Use letters, digits and '_.-/>', and start "
+            "with a letter, a digit or a dot."
+        )
+    return prefix + name
+
+
+def in_scope(name: str, scope: str) -> bool:
+    """Whether `name` is `scope` or lies under it: "net/w" is in "net", and "network" is not."""
+    return f"{name}/".startswith(scope.removesuffix("/") + "/")
+
+
+def matcher(match: Match) -> Callable[[str], bool]:
+    """A predicate on names."""
+    if match is None:
+        return lambda name: True
+    if callable(match):
+        return match
+    scopes = [match] if isinstance(match, str) else list(match)
+    return lambda name: any(in_scope(name, scope) for scope in scopes)
+
+
+class Names:
+    """The names that a transformed function gets: those it asks for, so that every trace agrees."""
+
+    def __init__(self) -> None:
+        #: How often each variable scope was opened outside any other.
+        self.opened: dict[str, int] = {}
+
+    def take(self, name: str) -> str:
+        """The name of a new variable or name scope, for code that asks for `name`."""
+        return name
+
+    def default_scope(self, opened: dict[str, int], name: str) -> str:
+        """The name of a variable scope with this `default_name`, beside those in `opened`."""
+        return name
+
+    def reserve(self, name: str, *, shared: bool) -> None:
+        """Note a new variable, and whether a later declaration may find it by name."""
+
+    def is_unshared(self, name: str) -> bool:
+        return False
+
+
+class EagerNames(Names):
+    """The names that eager code gets: the one it asks for, then `name_1`, and so on."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._counts: dict[str, int] = {}
+        self._unshared: set[str] = set()
+
+    def take(self, name: str) -> str:
+        taken, suffix = _first_unused(name, self._counts.get(name, 0), self._counts)
+        self._counts[taken] = 1
+        self._counts[name] = suffix + 1
+        return taken
+
+    def default_scope(self, opened: dict[str, int], name: str) -> str:
+        # The last suffix is kept under a key that is no valid name, so that the search is short.
+        taken, opened[f"{name}:next"] = _first_unused(name, opened.get(f"{name}:next", 0), opened)
+        return taken
+
+    def reserve(self, name: str, *, shared: bool) -> None:
+        if shared:
+            self._counts.setdefault(name, 1)
+        else:
+            self._unshared.add(name)
+
+    def is_unshared(self, name: str) -> bool:
+        return name in self._unshared
+
+
+def _first_unused(name: str, suffix: int, used: Container[str]) -> tuple[str, int]:
+    while (candidate := f"{name}_{suffix}" if suffix else name) in used:
+        suffix += 1
+    return candidate, suffix

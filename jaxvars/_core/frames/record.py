@@ -1,0 +1,80 @@
+"""The call record: what a running call has declared, read and claimed so far."""
+
+from collections import ChainMap
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from typing import Any
+
+from jax.sharding import Mesh
+
+from jaxvars._core.support.trees import Handle
+
+
+@dataclass(eq=False, slots=True)
+class Record:
+    """The facts about one frame's part of a call.
+
+    A nested frame's tables also show the entries of the frames around it. Its own entries reach
+    those frames through `merge`, once its function has succeeded.
+    """
+
+    #: The latest handle to each variable. It has the constraint, and says whether it is frozen.
+    handles: ChainMap[str, Handle] = field(default_factory=ChainMap)
+    #: For each template that was called: its prefix, and whether a call has run to its end.
+    templates: ChainMap[Callable[..., Any], tuple[str, bool]] = field(default_factory=ChainMap)
+    #: Whether each `get_variable` asked for a trainable, before any creator saw it.
+    asked_trainable: ChainMap[str, bool] = field(default_factory=ChainMap)
+    #: The weights that a creator has frozen. Outer creators still treat them as weights.
+    frozen_weights: ChainMap[str, bool] = field(default_factory=ChainMap)
+    #: The user's line that first declared each variable.
+    declared_at: ChainMap[str, str] = field(default_factory=ChainMap)
+    #: The optimizer, metric or model that has claimed each name, and the line that used it.
+    owners: ChainMap[str, tuple[object, str]] = field(default_factory=ChainMap)
+    #: The last suffix that was tried for each name of an unnamed or copied variable.
+    suffixes: ChainMap[str, int] = field(default_factory=ChainMap)
+
+    # These are passed down to nested frames.
+    #: Under `strategy.run`: the `id` of each argument that all replicas get whole.
+    shared_arguments: Container[int] = ()
+    #: Is called with each `global_mean` and its total weight.
+    on_global_mean: Callable[[Any, Any], None] | None = None
+
+    # These are passed up only.
+    #: The handle through which each variable was read.
+    reads: dict[str, Handle] = field(default_factory=dict)
+    #: The line of each declaration that did not ask for reuse.
+    unshared_at: dict[str, str] = field(default_factory=dict)
+    #: The line that made the last unnamed or copied variable.
+    unnamed_at: str | None = None
+    #: The devices of the strategy that the call has used.
+    mesh: Mesh | None = None
+
+    def nested(self) -> "Record":
+        """The record for a frame that is staged in this one's."""
+        tables: list[Any] = [table.new_child() for table in self._tables()]
+        record = Record(*tables)
+        record.shared_arguments, record.on_global_mean = self.shared_arguments, self.on_global_mean
+        return record
+
+    def merge(self, nested: "Record") -> None:
+        """Take over the facts of a nested frame."""
+        for mine, theirs in zip(self._tables(), nested._tables(), strict=True):
+            mine.maps[0].update(theirs.maps[0])
+        for handle in nested.reads.values():
+            self.add_read(handle)
+        self.unshared_at.update(nested.unshared_at)
+        self.unnamed_at = nested.unnamed_at or self.unnamed_at
+        self.mesh = nested.mesh or self.mesh
+
+    def lasting(self) -> "Record":
+        """A record that shares the facts that outlast a call with this one, and has no others."""
+        return Record(self.handles, self.templates, self.asked_trainable, self.frozen_weights)
+
+    def add_read(self, handle: Handle) -> None:
+        # Once a call has read a variable as trainable, a frozen handle does not undo that.
+        if handle.trainable or handle.name not in self.reads:
+            self.reads[handle.name] = handle
+
+    def _tables(self) -> tuple[ChainMap[Any, Any], ...]:
+        lasting = (self.handles, self.templates, self.asked_trainable, self.frozen_weights)
+        return (*lasting, self.declared_at, self.owners, self.suffixes)

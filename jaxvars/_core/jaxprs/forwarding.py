@@ -1,0 +1,63 @@
+"""Finding the outputs of a jaxpr that are only its inputs, passed along unchanged."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend import core
+from jax.extend.core import primitives
+
+from jaxvars._core.jaxprs import walk
+
+
+def output_sources(jaxpr: Any) -> list[Any]:
+    """For each output, the earliest variable or literal in `jaxpr` that has the same value."""
+    same: dict[Any, Any] = {}
+    transposed: dict[Any, tuple[Any, Sequence[int]]] = {}
+
+    def source(atom: Any) -> Any:
+        return atom if isinstance(atom, core.Literal) else same.get(atom, atom)
+
+    for eqn in jaxpr.eqns:
+        operands = [source(atom) for atom in eqn.invars]
+        if eqn.primitive is primitives.transpose_p and not isinstance(operands[0], core.Literal):
+            # To map or scan over another axis, Flax moves it to the front and then back.
+            start, order = transposed.get(operands[0], (operands[0], range(operands[0].aval.ndim)))
+            order = [order[axis] for axis in eqn.params["permutation"]]
+            transposed[eqn.outvars[0]] = start, order
+            if order == sorted(order):
+                same[eqn.outvars[0]] = start
+            continue
+        for result, options in zip(eqn.outvars, _forwarded(eqn), strict=False):
+            picked = [None if option is None else operands[option] for option in options]
+            if picked[0] is not None and all(atom is picked[0] for atom in picked):
+                same[result] = picked[0]
+    return [source(atom) for atom in jaxpr.outvars]
+
+
+def _forwarded(eqn: core.JaxprEqn) -> Sequence[Sequence[int | None]]:
+    """For each result, the positions of the operands that it may be. None is any other value."""
+    if eqn.primitive is primitives.select_n_p:  # What `cond` becomes under `vmap`.
+        return [range(1, len(eqn.invars))]
+    match walk.opened(eqn):
+        # A `shard_map` may put the same parts together in another way.
+        case walk.Call(body) if eqn.primitive.name != "shard_map":
+            return [[position] for position in _operands_returned(body)]
+        case walk.Cond(branches):
+            return list(zip(*map(_operands_returned, branches), strict=True))
+        case walk.Loop(body, carry):
+            returned = _operands_returned(body)
+            # A carry ends as it started, or as what the body returns, if that is itself or a
+            # constant. Another part of the carry may start as the same array, and then change.
+            carried = [
+                [own, x if x is not None and (x == own or x < carry.start) else None]
+                for own, x in zip(carry, returned, strict=False)
+            ]
+            stacked = [[None if x is None or x < carry.stop else x] for x in returned[len(carry) :]]
+            return [*carried, *stacked]
+    return []
+
+
+def _operands_returned(body: walk.Body) -> list[int | None]:
+    """For each output of `body`, the position of the equation's operand that it is, or None."""
+    positions = dict(zip(map(id, body.jaxpr.invars), body.operands, strict=True))
+    return [positions.get(id(atom)) for atom in output_sources(body.jaxpr)]
