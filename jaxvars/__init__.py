@@ -4,41 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxvars import checkpoint, creators, debug, export, metrics, optim, recipes
-from jaxvars._api import (
-    Aggregation,
-    MirroredStrategy,
-    PerReplica,
-    ReduceOp,
-    State,
-    Store,
-    Synchronization,
-    Variable,
-    collection,
-    cond,
-    eval_step,
-    function,
-    get_replica_context,
-    get_strategy,
-    get_variable,
-    global_mean,
-    global_step,
-    grad,
-    init_scope,
-    name_scope,
-    next_key,
-    record,
-    remat,
-    scan,
-    template,
-    transform,
-    value_and_grad,
-    variable,
-    variable_creator_scope,
-    variable_scope,
-    vmap,
-    while_loop,
-    with_creator,
-)
+from jaxvars._api import *
 from jaxvars._bridges import from_flax
 from jaxvars._version import __version__ as __version__
 from jaxvars.optim._sparse import IndexedSlices

@@ -5,13 +5,12 @@ A module that is written as a user's would be does `import jaxvars._api as jv`. 
 """
 
 from jaxvars._core.frames.store import Store
-from jaxvars._core.specs.modes import Aggregation, ReduceOp, Synchronization
+from jaxvars._core.specs.spec import Aggregation, ReduceOp, Synchronization
 from jaxvars._core.state.state import State
 from jaxvars._core.transforms.control_flow import cond, remat, vmap
 from jaxvars._core.transforms.function import function
-from jaxvars._core.transforms.grad import grad, value_and_grad
+from jaxvars._core.transforms.grad import grad, record, value_and_grad
 from jaxvars._core.transforms.loops import scan, while_loop
-from jaxvars._core.transforms.recording import record
 from jaxvars._core.variables.declare import get_variable, variable
 from jaxvars._core.variables.keys import next_key
 from jaxvars._core.variables.lookup import collection, eval_step, global_step
@@ -29,39 +28,3 @@ from jaxvars._distribute.own_axis import transform
 from jaxvars._distribute.replica import get_replica_context, global_mean
 from jaxvars._distribute.strategy import get_strategy
 from jaxvars._distribute.values import PerReplica
-
-__all__ = [
-    "Aggregation",
-    "MirroredStrategy",
-    "PerReplica",
-    "ReduceOp",
-    "State",
-    "Store",
-    "Synchronization",
-    "Variable",
-    "collection",
-    "cond",
-    "eval_step",
-    "function",
-    "get_replica_context",
-    "get_strategy",
-    "get_variable",
-    "global_mean",
-    "global_step",
-    "grad",
-    "init_scope",
-    "name_scope",
-    "next_key",
-    "record",
-    "remat",
-    "scan",
-    "template",
-    "transform",
-    "value_and_grad",
-    "variable",
-    "variable_creator_scope",
-    "variable_scope",
-    "vmap",
-    "while_loop",
-    "with_creator",
-]

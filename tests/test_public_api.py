@@ -12,7 +12,7 @@ import re
 
 import jaxvars as jv
 from jaxvars._bridges.model import FlaxModel
-from jaxvars._core.transforms.recording import Recording
+from jaxvars._core.transforms.grad import Recording
 from jaxvars._core.transforms.transform import Transformed
 from jaxvars._distribute.replica import ReplicaContext
 from jaxvars._train.cli import _parser

@@ -43,9 +43,7 @@ class LinenModel(FlaxModel):
         paths = self._paths_in(specs) | (self._paths or {})
         if not paths and self._paths is None:
             raise ValueError(f"{self.name!r} has no variables yet. Call it, or pass its State.")
-        return unflatten_dict(
-            {path: self._value(state, name, "to_flax") for name, path in paths.items()}
-        )
+        return unflatten_dict({path: self._value(state, name) for name, path in paths.items()})
 
     def _call(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args, kwargs = values_of((args, kwargs))
@@ -164,9 +162,7 @@ class LinenModel(FlaxModel):
         known = filter(None, map(frame.find, self._paths or ()))
         specs = known if method is None else frame.specs()
         # Outside `run`, a variable with a copy on each replica may have no single value.
-        readable = (
-            spec for spec in specs if frame.axis is not None or not spec.placement.per_replica
-        )
+        readable = (spec for spec in specs if frame.axis or not spec.placement.per_replica)
         return {
             path: handle_for(name)
             for name, path in self._paths_in(readable).items()

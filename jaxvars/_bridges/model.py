@@ -4,13 +4,17 @@ import abc
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxvars._bridges.base import Bridge, Leaf
+from jaxvars._bridges.base import Bridge, Role
 
 PARAMS, BATCH_STATS = "params", "batch_stats"
+# Other collections, such as a decoder's cache, may hold rows, which must not be averaged.
+_ROLES: dict[str, Role] = {PARAMS: "weight", BATCH_STATS: "statistic"}
 
 
-class FlaxModel(Bridge):
+class FlaxModel(Bridge, abc.ABC):
     """A Flax module whose variables are jaxvars variables. `from_flax` makes one."""
+
+    _EXPORT = "to_flax"
 
     def __init__(self, module: Any, name: str) -> None:
         super().__init__(name)
@@ -32,9 +36,7 @@ class FlaxModel(Bridge):
 
     def _declare(self, name: str, kind: str, like: Any, start: Callable[[], Any]) -> Any:
         """Declare a variable of the Flax collection `kind`."""
-        # Other collections, such as a decoder's cache, may hold rows, which must not be averaged.
-        leaf = Leaf(name, like, start, f"flax/{kind}", kind == PARAMS, averaged=kind == BATCH_STATS)
-        return self._declare_leaf(leaf)
+        return self._declare_leaf(name, like, start, f"flax/{kind}", _ROLES.get(kind, "other"))
 
 
 def not_one_array(name: str) -> TypeError:

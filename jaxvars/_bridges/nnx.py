@@ -33,7 +33,7 @@ class NnxModel(FlaxModel):
     def to_flax(self, state: Mapping[str, Any] | None = None) -> nnx.Module:
         module = nnx.clone(self._module)
         for name, (_, variable) in self._variables(module).items():
-            _set_raw(variable, self._value(state, name, "to_flax"))
+            _set_raw(variable, self._value(state, name))
         return module
 
     def _call(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

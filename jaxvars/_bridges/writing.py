@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxvars._bridges.model import not_one_array
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
-from jaxvars._core.specs.modes import Aggregation, Synchronization
+from jaxvars._core.specs.spec import Aggregation, Synchronization
 from jaxvars._core.state.fusing import Fuser
 from jaxvars._core.support.collectives import COMBINERS
 from jaxvars._core.support.convert import is_key, wide

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
-from jaxvars._core.specs.modes import ReduceOp
+from jaxvars._core.specs.spec import ReduceOp
 from jaxvars._core.support.collectives import COMBINERS
 from jaxvars._core.support.convert import as_floats, check_fits, to_jax
 from jaxvars._core.support.trees import is_array, values_of

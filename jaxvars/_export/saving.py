@@ -11,8 +11,8 @@ import jax
 from jaxvars import checkpoint
 from jaxvars._core.frames.store import Store
 from jaxvars._core.state.layout import Layout
+from jaxvars._core.state.moving import stored_value
 from jaxvars._core.state.state import State, layout_of, spec_in
-from jaxvars._core.state.stored import stored_value
 from jaxvars._export import ASSETS, FUNCTIONS, WEIGHTS
 from jaxvars._export.manifest import lists_all_files, write_manifest
 from jaxvars._export.swapping import replacing_folder

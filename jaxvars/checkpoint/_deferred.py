@@ -10,7 +10,7 @@ from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.store import Store, StoreFrame, frame_of
 from jaxvars._core.specs.spec import Spec
-from jaxvars._core.state.stored import moved
+from jaxvars._core.state.moving import moved
 from jaxvars.checkpoint._format import Entry, PathLike
 from jaxvars.checkpoint._matching import (
     Partial,
@@ -21,8 +21,8 @@ from jaxvars.checkpoint._matching import (
     report,
 )
 from jaxvars.checkpoint._migrations import is_dropped, start_for, upgraded, warn_of_dropped
-from jaxvars.checkpoint._reading import open_source, renamed
 from jaxvars.checkpoint._sharing import retrying
+from jaxvars.checkpoint._source import open_source, renamed
 
 #: These are made without passing through creators.
 _UNDECLARED = (STREAM, "global_step", "eval_step")

@@ -17,8 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
-from jaxvars._core.specs.modes import parse_modes
-from jaxvars._core.specs.spec import Spec
+from jaxvars._core.specs.spec import Spec, parse_modes
 from jaxvars._core.support.convert import is_key
 from jaxvars._core.support.files import write_whole
 from jaxvars.checkpoint._integrity import CorruptCheckpoint, seal, unseal, verify_files

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jaxvars._core.frames.naming import in_scope
 from jaxvars._core.specs.spec import Spec
-from jaxvars._core.state.stored import is_movable
+from jaxvars._core.state.moving import is_movable
 from jaxvars._core.support.errors import library_depth
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._migrations import dtype_for, is_dropped, start_for

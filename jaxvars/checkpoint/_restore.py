@@ -11,28 +11,16 @@ from jax.sharding import Mesh
 
 from jaxvars._core.frames.store import Store, frame_of
 from jaxvars._core.state.blocks import Block
-from jaxvars._core.state.moving import place, place_like, sharding_of
+from jaxvars._core.state.moving import moved, place, place_like, sharding_of
 from jaxvars._core.state.state import State, arrays_of, layout_of
-from jaxvars._core.state.stored import moved
 from jaxvars._core.support.convert import is_traced
 from jaxvars.checkpoint._deferred import Deferred
 from jaxvars.checkpoint._format import Entry, PathLike
-from jaxvars.checkpoint._matching import (
-    Partial,
-    Rename,
-    entries_by_new_name,
-    match,
-    report,
-)
-from jaxvars.checkpoint._migrations import (
-    is_changed,
-    upgraded,
-    warn_of_dropped,
-)
+from jaxvars.checkpoint._matching import Partial, Rename, entries_by_new_name, match, report
+from jaxvars.checkpoint._migrations import is_changed, upgraded, warn_of_dropped
 from jaxvars.checkpoint._processes import Team
-from jaxvars.checkpoint._reading import open_source, renamed
 from jaxvars.checkpoint._sharing import retrying
-from jaxvars.checkpoint._source import Source
+from jaxvars.checkpoint._source import Source, open_source, renamed
 
 
 def load(path: PathLike) -> dict[str, np.ndarray]:
@@ -184,9 +172,6 @@ def _filled(block: Block, old: Any, new: Mapping[str, Any], mesh: Mesh | None) -
         )
     if not new:
         return old.copy()  # So that donating the result leaves `like` alone.
-    array = (
-        block.write(old, new)
-        if block.packed or block.placement.in_shards
-        else next(iter(new.values()))
-    )
+    as_saved = not (block.packed or block.placement.in_shards)
+    array = next(iter(new.values())) if as_saved else block.write(old, new)
     return place_like(array, old) if isinstance(old, jax.Array) else place(array, block, mesh)

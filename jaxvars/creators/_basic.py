@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxvars._core.frames.context import Creator
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.naming import Match
-from jaxvars._core.specs.modes import is_on_read
+from jaxvars._core.specs.spec import is_on_read
 from jaxvars._core.variables.declare import get_variable
 from jaxvars.creators._support import Derived, Selector, frozen, is_frozen_weight, is_weight
 

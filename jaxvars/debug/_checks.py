@@ -16,9 +16,9 @@ from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.naming import STREAM, Match
 from jaxvars._core.frames.staging import stage
-from jaxvars._core.specs.modes import Synchronization
 from jaxvars._core.specs.placement import replica_axis
-from jaxvars._core.specs.spec import Spec
+from jaxvars._core.specs.spec import Spec, Synchronization
+from jaxvars._core.state.layout import mesh_of
 from jaxvars._core.support.collectives import first_replica
 from jaxvars._core.support.errors import user_line
 from jaxvars.debug._probes import Clock, P, Step, T, copies, replica_id, selected, wrap
@@ -66,9 +66,8 @@ def check_mirrored(fn: Callable[P, T], match: Match = None, *, step: Step = None
         flags = []
         for spec in specs:
             mesh: Any = spec.placement.mesh
-            compare: Any = functools.partial(
-                _differs_from_first, axis=frame.axis or replica_axis(mesh)
-            )
+            axis = frame.axis or replica_axis(mesh)
+            compare: Any = functools.partial(_differs_from_first, axis=axis)
             if frame.axis is None:
                 whole: Any = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec()}
                 compare = jax.jit(jax.shard_map(compare, mesh=mesh, check_vma=False, **whole))
@@ -115,9 +114,7 @@ def check_indices(
 
 def _is_mirrored(frame: Frame, spec: Spec) -> bool:
     one_value = spec.synchronization is not Synchronization.ON_READ and spec.name != STREAM
-    return (
-        one_value and spec.placement.shard_axis is None and bool(frame.axis or spec.placement.mesh)
-    )
+    return one_value and not spec.placement.in_shards and bool(frame.axis or spec.placement.mesh)
 
 
 def _differs_from_first(value: jax.Array, axis: str) -> jax.Array:
@@ -152,7 +149,7 @@ def _raise_for_first(
                 raise kind(f"{spec.name!r} {problem} at step {number}, on {where}.")
 
     arguments = (clock.read(), replica_id(frame), flags)
-    mesh = next((spec.placement.mesh for spec in specs if spec.placement.mesh is not None), None)
+    mesh = mesh_of(specs)
     if frame.axis is not None or mesh is None or not mesh.is_multi_process:
         jax.debug.callback(check, *arguments)
         return

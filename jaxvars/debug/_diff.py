@@ -66,11 +66,7 @@ def _change(old: np.ndarray, new: np.ndarray) -> str:
 
 def _change_of_copies(name: str, *sides: Mapping[str, Any]) -> str:
     """A change that a cross-replica read hides, such as one on replica 1 alone."""
-    states = [
-        side
-        for side in sides
-        if isinstance(side, State) and spec_in(side, name).placement.per_replica
-    ]
+    states = [x for x in sides if isinstance(x, State) and spec_in(x, name).placement.per_replica]
     if len(states) < 2 or len({spec_in(state, name).placement.replicas for state in states}) > 1:
         return ""
     change = _change(*(_array(stored_in(state, name)) for state in states))

@@ -14,7 +14,7 @@ from jaxvars._core.frames import context
 from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.naming import full_name
 from jaxvars._core.frames.staging import StagingFrame
-from jaxvars._core.specs.modes import ReduceOp
+from jaxvars._core.specs.spec import ReduceOp
 from jaxvars._core.state.fusing import Arrays, Fuser
 from jaxvars._core.support.collectives import COMBINERS
 from jaxvars._core.support.convert import convert, wide, widened

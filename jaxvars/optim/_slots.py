@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxvars._core.specs.modes import Aggregation, Synchronization
+from jaxvars._core.specs.spec import Aggregation, Synchronization
 from jaxvars._core.support.convert import wide, widened
 from jaxvars._core.support.errors import user_line
 from jaxvars._core.variables.declare import library_variable

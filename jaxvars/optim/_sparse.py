@@ -29,9 +29,8 @@ class IndexedSlices(NamedTuple):
 def densify(spec: Spec, gradient: IndexedSlices) -> tuple[jax.Array, jax.Array]:
     """The dense gradient, in at least float32, and how often each row is touched."""
     spec = dataclasses.replace(spec, dtype=wide(spec.dtype))
-    indices, rows = scatter_write(
-        spec, "scatter_add", *gradient, context.current().on_indices
-    ).operands
+    observe = context.current().on_indices
+    indices, rows = scatter_write(spec, "scatter_add", *gradient, observe).operands
     add = OPERATIONS["scatter_add"]
     dense = add(jnp.zeros(spec.shape, spec.dtype), indices, rows)
     return dense, add(jnp.zeros(spec.shape[0], jnp.float32), indices, 1.0)

@@ -1,7 +1,7 @@
 """Running a staged function directly on a store's blocks."""
 
-import functools
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -36,10 +36,8 @@ class Executable:
         self._waits = any("callback" in e.primitive.name for e in all_equations(program.jaxpr)) or (
             mesh is not None and mesh.size > 1 and mesh.devices.flat[0].platform == "cpu"
         )
-        consts = [jnp.asarray(const) for const in program.consts]
-        program = program.with_consts(
-            consts if mesh is None else [portable(x, mesh) for x in consts]
-        )
+        consts = map(jnp.asarray, program.consts)
+        program = program.with_consts([x if mesh is None else portable(x, mesh) for x in consts])
         # Variables of no strategy are copied to the step's devices, once for each value they take.
         # For the position of each such block, this has its last value and the copy of that.
         self._copies: dict[int, tuple[Any, Any]] = {
@@ -61,10 +59,8 @@ class Executable:
             new = buffers.flush()
             return outputs[:count], [place(new[block], block, mesh) for block in written]
 
-        closure = (writes, tuple(block.specs for block in blocks), mesh)
-        self._step = (
-            compile_once(step, program, closure) if jit else functools.partial(step, program)
-        )
+        binding = (writes, tuple(block.specs for block in blocks), mesh)
+        self._step = compile_once(step, program, binding) if jit else partial(step, program)
 
     def __call__(
         self, arrays: Mapping[Block, jax.Array], args: Sequence[Any] = ()

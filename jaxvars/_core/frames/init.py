@@ -13,10 +13,9 @@ from jaxvars._core.frames.starts import stored_starts
 from jaxvars._core.frames.store import StoreRef
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.blocks import Block
-from jaxvars._core.state.layout import Layout
-from jaxvars._core.state.moving import extract
+from jaxvars._core.state.layout import Layout, mesh_of
+from jaxvars._core.state.moving import extract, moved, stored_value
 from jaxvars._core.state.state import State, arrays_of, layout_of, spec_in
-from jaxvars._core.state.stored import moved, stored_value
 from jaxvars._core.support.errors import did_you_mean
 
 
@@ -102,10 +101,8 @@ class InitFrame(RootFrame):
             for name, spec in self._specs.items():
                 if spec.placement.mesh is not None and name in self._inherited:
                     self._specs[name] = spec.placed(mesh)
-        owners = (
-            spec.placement.mesh for spec in self._specs.values() if spec.placement.mesh is not None
-        )
-        layout = Layout(self._specs.values(), mesh or next(owners, None) or self._mesh or fallback)
+        mesh = mesh or mesh_of(self._specs.values()) or self._mesh or fallback
+        layout = Layout(self._specs.values(), mesh)
         return State(layout, layout.pack(self._take))
 
     def _take(self, name: str) -> jax.Array:

@@ -89,9 +89,8 @@ class StagingFrame(Frame):
         spec = self.require(name)
         with outside_replicas(self):
             final = self._input(name + INITIAL, spec, spec.shape)
-            return (
-                self.step_or_initial(final, self.initials[name]) if name in self.initials else final
-            )
+            own = self.initials.get(name)
+            return final if own is None else self.step_or_initial(final, own)
 
     def put_initial(self, name: str, value: jax.Array) -> None:
         self.require(name)

@@ -82,9 +82,7 @@ class StoreFrame(RootFrame):
     def put(self, name: str, value: jax.Array, line: str = "") -> None:
         block = self.places[name]
         old = self.arrays[block]
-        value = from_first_process(
-            value, block.placement.mesh
-        )  # It may come from a process's own variable.
+        value = from_first_process(value, block.placement.mesh)  # Processes may disagree on it.
         self.arrays[block] = place_like(block.write(old, {name: value}), old)
         self.returned_values.pop(name, None)
 

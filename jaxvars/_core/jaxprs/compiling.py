@@ -30,10 +30,8 @@ _CUSTOM_DERIVATIVES = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_
 
 def needs_compiling(jaxpr: core.Jaxpr) -> bool:
     """Whether evaluating `jaxpr` operation by operation would compile part of it every time."""
-    return any(
-        eqn.primitive in walk.CONTROL_FLOW or eqn.primitive.name == "shard_map"
-        for eqn in walk.all_equations(jaxpr)
-    )
+    used = {eqn.primitive for eqn in walk.all_equations(jaxpr)}
+    return any(x in walk.CONTROL_FLOW or x.name == "shard_map" for x in used)
 
 
 def compile_once(

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 Shape = tuple[int, ...]
@@ -49,9 +49,7 @@ class Placement:
 
     def all_copies(self, value: jax.Array) -> jax.Array:
         """The stored value in which every copy is `value`."""
-        return (
-            jnp.broadcast_to(value, self.stored_shape(value.shape)) if self.per_replica else value
-        )
+        return lax.broadcast(value, (self.replicas,)) if self.per_replica else value
 
     def sharding(self, leading: int = 0, default: Mesh | None = None) -> NamedSharding | None:
         """JAX's sharding for a stored value that `jax.vmap` has given `leading` more axes.

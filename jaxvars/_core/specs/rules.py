@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxvars._core.specs.modes import Aggregation, Synchronization
 from jaxvars._core.specs.operations import Write
-from jaxvars._core.specs.spec import Spec
+from jaxvars._core.specs.spec import Aggregation, Spec, Synchronization
 from jaxvars._core.support.collectives import COMBINERS
 from jaxvars._core.support.convert import is_half, widened
 

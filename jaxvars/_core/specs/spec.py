@@ -1,18 +1,65 @@
-"""What a declaration fixes about a variable."""
+"""What a declaration fixes about a variable, and the modes that say how its copies relate."""
 
 import dataclasses
+import enum
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxvars._core.specs.modes import Aggregation, Synchronization
 from jaxvars._core.specs.placement import Placement, best_shard_axis, replica_count
 from jaxvars._core.support.convert import is_key
 
 #: The collection of an optimizer's accumulators that count each micro-batch by its rows.
 WEIGHED_BY_ROWS = "optimizer/by_rows"
+
+
+class _Mode(enum.StrEnum):
+    @classmethod
+    def _missing_(cls, value: object) -> Self:
+        for mode in cls:
+            if isinstance(value, str) and value.lower() == mode.value:
+                return mode
+        choices = ", ".join(repr(mode.value) for mode in cls)
+        raise ValueError(f"{value!r} is not a valid {cls.__name__}. Use one of {choices}.")
+
+
+class Synchronization(_Mode):
+    """When a variable's copies are brought together. `AUTO` means `ON_WRITE`."""
+
+    AUTO = "auto"
+    ON_WRITE = "on_write"
+    ON_READ = "on_read"
+    NONE = "none"
+
+
+class Aggregation(_Mode):
+    """How the replicas' values of a variable become one."""
+
+    NONE = "none"
+    SUM = "sum"
+    MEAN = "mean"
+    ONLY_FIRST_REPLICA = "only_first_replica"
+
+
+class ReduceOp(_Mode):
+    """How `reduce` and `all_reduce` combine one value per replica."""
+
+    SUM = "sum"
+    MEAN = "mean"
+    MIN = "min"
+    MAX = "max"
+
+
+def parse_modes(keywords: Mapping[str, Any]) -> tuple[Synchronization, Aggregation]:
+    """The modes among a declaration's keywords. Users and their creators may give strings."""
+    return Synchronization(keywords["synchronization"]), Aggregation(keywords["aggregation"])
+
+
+def is_on_read(keywords: Mapping[str, Any]) -> bool:
+    return parse_modes(keywords)[0] is Synchronization.ON_READ
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

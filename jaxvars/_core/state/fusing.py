@@ -20,10 +20,9 @@ class Fuser:
         # Replica-local variables stay apart, or the mirrored ones would seem to differ by replica.
         kinds: dict[Hashable, list[Spec]] = {}
         for spec in specs:
-            kinds.setdefault(spec.synchronization if fuse else spec.name, []).append(
-                spec.placed(None)
-            )
-        blocks = (block for kind in kinds.values() for block in plan_blocks(kind))
+            kind = spec.synchronization if fuse else spec.name
+            kinds.setdefault(kind, []).append(spec.placed(None))
+        blocks = (block for group in kinds.values() for block in plan_blocks(group))
         self.blocks: dict[str, Block] = {block.specs[0].name: block for block in blocks}
 
     def join(self, arrays: Mapping[str, jax.Array]) -> Arrays:

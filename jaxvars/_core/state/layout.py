@@ -52,7 +52,6 @@ def assemble(block: Block, stored: Callable[[str], Any], mesh: Mesh | None) -> j
     return place(from_first_process(array, block.placement.mesh or mesh), block, mesh)
 
 
-def mesh_of(blocks: Iterable[Block]) -> Mesh | None:
-    return next(
-        (block.placement.mesh for block in blocks if block.placement.mesh is not None), None
-    )
+def mesh_of(placed: Iterable[Block | Spec]) -> Mesh | None:
+    """The devices of the first that belongs to a strategy."""
+    return next((x.placement.mesh for x in placed if x.placement.mesh is not None), None)

@@ -1,5 +1,6 @@
-"""Moving the arrays of blocks to the devices where they belong."""
+"""Moving values: to the devices where they belong, and into and out of their stored form."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jaxvars._core.specs.spec import Spec
+from jaxvars._core.specs import rules
+from jaxvars._core.specs.spec import Aggregation, Spec, Synchronization
 from jaxvars._core.state.blocks import Block
-from jaxvars._core.support.convert import is_traced
+from jaxvars._core.support.convert import convert_unmoved, is_key, is_traced
 from jaxvars._core.support.hosts import on_key_data, to_devices, to_host
 from jaxvars._core.support.traces import is_untraced
 
@@ -72,3 +74,62 @@ def replace_array(new: jax.Array, old: jax.Array, block: Block, mesh: Mesh | Non
     if is_traced(new) or is_traced(old):
         return place(new, block, mesh)
     return place_like(new, old)
+
+
+def plain_value(spec: Spec, stored: np.ndarray) -> np.ndarray:
+    """A copy of a stored value, as `to_dict` gives it. A PRNG key's is its data."""
+    if not spec.placement.per_replica or spec.aggregation is Aggregation.NONE:
+        return np.array(stored)
+    if is_key(spec.dtype):
+        # Its one aggregation takes the first copy, and its data has an axis more.
+        return np.take(stored, 0, stored.ndim - 1 - len(spec.stored_shape))
+    return np.array(rules.aggregate(spec, stored))  # type: ignore[arg-type]
+
+
+def stored_value(spec: Spec, value: Any, leading: tuple[int, ...] = ()) -> Any:
+    """A value from outside, checked and converted to the form in which `spec` is stored."""
+    array = convert_unmoved(value, spec.dtype, spec.name, cast=True)
+    array = portable(array, spec.placement.mesh) if spec.placement.in_shards else uncommitted(array)
+    if spec.aggregation is Aggregation.NONE and array.shape == (*leading, *spec.stored_shape):
+        return array
+    if array.shape != (*leading, *spec.shape):
+        raise ValueError(
+            f"The value for {spec.name!r} has shape {array.shape}, but the variable's shape is "
+            f"fixed at {(*leading, *spec.shape)}."
+        )
+    if not spec.placement.per_replica:
+        return array
+    with_copies: Any = functools.partial(rules.as_stored, spec)
+    for _ in leading:
+        with_copies = jax.vmap(with_copies)
+    return with_copies(array)
+
+
+def is_movable(source: Spec, target: Spec) -> bool:
+    """Whether a value stored for `source` has a counterpart for the replicas of `target`."""
+    apart = source.synchronization is Synchronization.ON_READ
+    return _keeps_copies(source, target) or not (apart and source.aggregation is Aggregation.NONE)
+
+
+def moved(stored: Any, source: Spec, target: Spec) -> Any:
+    """A value stored for `source`, as it is stored for the replicas of `target`."""
+    if not (source.placement.per_replica or target.placement.per_replica):
+        return stored
+    leading = stored.shape[: stored.ndim - len(source.stored_shape)]
+    if _keeps_copies(source, target):
+        return stored.reshape((*leading, *target.stored_shape))
+    if not is_movable(source, target):
+        raise ValueError(
+            f"Cannot move {source.name!r} from {source.placement.replicas} replica(s) to "
+            f"{target.placement.replicas}: it has one copy per replica and aggregation 'none'. "
+            "Keep the replica count, or pass `init_from` a dict without it."
+        )
+    value = rules.aggregate(source, stored) if source.placement.per_replica else stored
+    return stored_value(target, value, leading)
+
+
+def _keeps_copies(source: Spec, target: Spec) -> bool:
+    if source.placement.replicas != target.placement.replicas:
+        return False
+    modes = [(spec.synchronization, spec.aggregation) for spec in (source, target)]
+    return source.placement.replicas == 1 or modes[0] == modes[1]

@@ -12,8 +12,7 @@ from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.blocks import Block, Buffers
 from jaxvars._core.state.display import Tabulated
 from jaxvars._core.state.layout import Layout
-from jaxvars._core.state.moving import replace_array
-from jaxvars._core.state.stored import plain_value, stored_value
+from jaxvars._core.state.moving import plain_value, replace_array, stored_value
 from jaxvars._core.support.convert import is_key
 from jaxvars._core.support.errors import did_you_mean
 from jaxvars._core.support.hosts import to_host

@@ -68,12 +68,8 @@ class Transformed(Generic[T]):
 
 def _mesh_in(arguments: Iterable[Any]) -> Mesh | None:
     """The devices over which the caller has sharded an argument, for XLA to partition the step."""
-    for x in arguments:
-        mesh = (
-            None
-            if is_traced(x) or not is_array(x)
-            else getattr(getattr(x, "sharding", None), "mesh", None)
-        )
+    for x in (x for x in arguments if is_array(x) and not is_traced(x)):
+        mesh = getattr(getattr(x, "sharding", None), "mesh", None)
         if isinstance(mesh, Mesh) and not mesh.explicit_axes:
             return mesh
     return None

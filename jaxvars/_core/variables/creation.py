@@ -9,8 +9,14 @@ from jaxvars._core.frames.context import Reuse
 from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.naming import full_name
-from jaxvars._core.specs.modes import Synchronization, parse_modes
-from jaxvars._core.specs.spec import Spec, check_modes, check_same_replicas, check_same_variable
+from jaxvars._core.specs.spec import (
+    Spec,
+    Synchronization,
+    check_modes,
+    check_same_replicas,
+    check_same_variable,
+    parse_modes,
+)
 from jaxvars._core.support.convert import as_array, canonical_dtype, convert
 from jaxvars._core.support.errors import did_you_mean
 from jaxvars._core.variables.keys import keys_for

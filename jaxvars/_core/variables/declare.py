@@ -12,7 +12,7 @@ from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Creator
 from jaxvars._core.frames.current import current_frame, take_name
 from jaxvars._core.frames.naming import full_name
-from jaxvars._core.specs.modes import Synchronization, parse_modes
+from jaxvars._core.specs.spec import Synchronization, parse_modes
 from jaxvars._core.support.convert import as_array, canonical_dtype, convert, convert_unmoved
 from jaxvars._core.support.errors import user_line
 from jaxvars._core.variables.creation import Request, find_or_create

@@ -15,9 +15,8 @@ from jaxvars._core.frames.current import atomic, current_frame, take_name
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.store import StoreRef
 from jaxvars._core.specs import rules
-from jaxvars._core.specs.modes import Aggregation, Synchronization
 from jaxvars._core.specs.operations import dense_write, scatter_write
-from jaxvars._core.specs.spec import Spec, check_same_variable
+from jaxvars._core.specs.spec import Aggregation, Spec, Synchronization, check_same_variable
 from jaxvars._core.state import display
 from jaxvars._core.support.convert import check_fits
 from jaxvars._core.support.errors import user_line
@@ -230,9 +229,8 @@ class Variable(ArrayLike):
                 _check_initializing_here(spec, frame)
                 frame.put_initial(spec.name, write.apply(frame.initial(spec.name)))
             else:
-                write = rules.route(
-                    spec, write, frame.axis, in_replica=not now.merging and bool(frame.axis)
-                )
+                in_replica = frame.axis is not None and not now.merging
+                write = rules.route(spec, write, frame.axis, in_replica)
                 check_writable(frame, spec)
                 frame.write(spec.name, write)
         return self

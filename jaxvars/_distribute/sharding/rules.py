@@ -102,15 +102,12 @@ def _elementwise(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> boo
     axis = next((x.axis for x in inputs if x.axis is not None), None)
     if axis is None or out.differs:
         return False
-    parts = [
-        x.along(axis) if x.spans(axis, out) else _broadcast_operand(x.whole(), out, axis)
-        for x in inputs
-    ]
+    parts = [x.along(axis) if x.spans(axis, out) else _masked(x.whole(), out, axis) for x in inputs]
     out.part, out.axis = bind(eqn, *parts), axis
     return True
 
 
-def _broadcast_operand(operand: Any, out: Value, axis: int) -> Any:
+def _masked(operand: Any, out: Value, axis: int) -> Any:
     """An operand that is broadcast along `axis`, whose gradient leaves out the padding's NaNs."""
     padded = out.aval.shape[axis] % lax.axis_size(out.replicas)
     if not (padded and is_traced(operand) and jnp.issubdtype(operand.dtype, jnp.inexact)):
