@@ -315,3 +315,12 @@ def test_batch_norm_does_not_run_alone_under_an_axis_of_another_name():
     t = jv.transform(jv.from_flax(nn.BatchNorm(use_running_average=False, axis_name="replica")))
     with pytest.raises(NameError, match="replica"):
         jax.pmap(t.apply, "batch", in_axes=(None, 0))(t.init(KEY, X), X[None])
+
+
+def test_only_an_unmapped_axis_gets_the_note_about_axes():
+    norm = nn.BatchNorm(use_running_average=False, axis_name="batch")
+    with pytest.raises(NameError, match="names an axis that nothing maps here"):
+        jv.from_flax(norm, variables=norm.init(KEY, X))(X)
+    with pytest.raises(NameError, match="misspelt") as raised:
+        jv.from_flax(Compact(lambda *_: misspelt), "other")(X)  # noqa: F821
+    assert "names an axis" not in str(getattr(raised.value, "__notes__", ""))
