@@ -15,6 +15,7 @@ myst_heading_anchors = 4  # The anchors that code hosts make, so that one link s
 
 # Docstrings mark code with single backticks, as Markdown does.
 default_role = "literal"
+smartquotes_action = "D"  # Dashes only, since a quoted word is often a Python string.
 autodoc_default_options = {
     "members": True,
     "special-members": "__call__",
@@ -25,7 +26,7 @@ autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
 napoleon_use_ivar = True
 python_use_unqualified_type_names = True
-python_maximum_signature_line_length = 88
+python_maximum_signature_line_length = 140  # Types count by their full paths, though shown short.
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
@@ -49,6 +50,17 @@ def use_readme_as_front_page(app: Sphinx, page: str, source: list[str]) -> None:
     source[0] = f"{text.replace('](../docs/', '](')}\n{source[0]}"
 
 
+#: Classes that jaxvars makes for its users. Their constructors take private objects.
+NEVER_CONSTRUCTED = (
+    "Deferred Export FlaxModel PerReplica Progress Recording ReplicaContext Skipped State Strategy "
+    "Transformed Variable"
+).split()
+
+
+def hide_constructor(app: Sphinx, kind: str, name: str, *_: object) -> tuple[str, str] | None:
+    return ("", "") if name.rpartition(".")[2] in NEVER_CONSTRUCTED else None
+
+
 def without_private_module(directive: type[PyObject]) -> type[PyObject]:
     """List a class that users cannot import as `Transformed`, and not under its module's path."""
 
@@ -66,6 +78,7 @@ def without_private_module(directive: type[PyObject]) -> type[PyObject]:
 
 def setup(app: Sphinx) -> None:
     app.connect("source-read", use_readme_as_front_page)
+    app.connect("autodoc-process-signature", hide_constructor)
     for kind in ("class", "method", "property", "attribute"):
         directive = without_private_module(PythonDomain.directives[kind])
         app.add_directive_to_domain("py", kind, directive, override=True)
