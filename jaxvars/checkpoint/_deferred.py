@@ -96,6 +96,7 @@ class Deferred:
         frame.saved = {**kept, **self._saved}
 
     def __call__(self, next_creator: Creator, **kwargs: Any) -> Any:
+        """As a creator, give a new variable its saved value."""
         frame, name = current_frame(), kwargs["name"]
         if name in frame.known():
             return next_creator(**kwargs)

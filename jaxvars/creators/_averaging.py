@@ -37,6 +37,7 @@ class MovingAverage:
         self._prefix = full_name("", name) + "/"
 
     def __call__(self, next_creator: Creator, **kwargs: Any) -> Any:
+        """As a creator, give a matching trainable its shadow."""
         made = next_creator(**kwargs)
         is_weight = kwargs["trainable"] and jnp.issubdtype(kwargs["dtype"], jnp.inexact)
         if self._selects(kwargs["name"]) and is_weight:

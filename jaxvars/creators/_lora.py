@@ -45,6 +45,7 @@ class LoRA:
         self._selects, self._freeze_rest = Selector(match, "LoRA"), freeze_rest
 
     def __call__(self, next_creator: Creator, **kwargs: Any) -> Any:
+        """As a creator, adapt a matching weight."""
         name, shape, dtype = kwargs["name"], kwargs["shape"], kwargs["dtype"]
         if not (is_weight(kwargs) and len(shape or ()) > 1 and self._selects(name)):
             return next_creator(**(frozen(kwargs) if self._freeze_rest else kwargs))

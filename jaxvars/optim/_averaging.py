@@ -24,6 +24,7 @@ class _Copies:
         self._optimizer, self._period, self._name = optimizer.local(), period, name
 
     def __call__(self, next_creator: Callable[..., Any], **kwargs: Any) -> Any:
+        """As a creator, give each replica its own copy of a weight."""
         if not _is_weight(kwargs):
             return next_creator(**kwargs)
         weight = next_creator(**{**kwargs, "synchronization": "on_read", "aggregation": "mean"})

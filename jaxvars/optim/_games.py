@@ -141,7 +141,7 @@ class GigaWolf(_TwoPlayers):
     """GIGA-WoLF (Bowling, 2004), used as `Consensus` is.
 
     Each player keeps a slow copy `z` of its weights `x`, in `<name>/<variable>`. With `s` the step
-    of its optimizer, and `P` the variables' constraints:
+    of its optimizer, and `P` the variables' constraints::
 
         x' = P(x + s),  z' = P(z + s / 3),  x'' = x' + min(1, |z' - z| / |z' - x'|) * (z' - x')
     """

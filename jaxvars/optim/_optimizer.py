@@ -110,7 +110,7 @@ class Optimizer:
 
     @property
     def gradient_aggregation(self) -> str:
-        """How the replicas' gradients combine: "mean", "sum" or "none"."""
+        """Whether the replicas' gradients combine by "mean", "sum" or "none"."""
         return self._aggregation
 
     @property

@@ -22,8 +22,8 @@ class IndexedSlices(NamedTuple):
     [[0.0], [0.0], [-4.0]]
     """
 
-    indices: Any
-    values: Any
+    indices: Any  #: Row numbers, in any shape.
+    values: Any  #: One row for each index.
 
 
 def densify(spec: Spec, gradient: IndexedSlices) -> tuple[jax.Array, jax.Array]:

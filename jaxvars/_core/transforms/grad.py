@@ -97,6 +97,7 @@ class Recording:
         return {name: self._values[name] for name in names}
 
     def __call__(self, weights: Mapping[str, Any]) -> Any:
+        """What the call would have returned with these weights in place of its own."""
         for name in weights.keys() - self._values.keys():
             raise KeyError(f"The call did not read {name!r}.{did_you_mean(name, self._values)}")
         return self._staged({**self._values, **weights})[0]
