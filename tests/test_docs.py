@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from jaxvars._train.schema import keys_of
+from jaxvars._train.config.schema import keys_of
 from tests.test_public_api import exports
 
 ROOT = pathlib.Path(__file__).parents[1]

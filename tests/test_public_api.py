@@ -16,8 +16,8 @@ from jaxvars._core.transforms.recording import Recording
 from jaxvars._core.transforms.transform import Transformed
 from jaxvars._distribute.replica import ReplicaContext
 from jaxvars._train.cli import _parser
-from jaxvars._train.config import presets
-from jaxvars._train.schema import Config
+from jaxvars._train.config.loading import presets
+from jaxvars._train.config.schema import Config
 
 SNAPSHOT = pathlib.Path(__file__).parent / "data" / "public_api.txt"
 #: Users are handed these, and never construct them.

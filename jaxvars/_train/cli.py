@@ -15,13 +15,15 @@ from typing import Any
 
 import jax
 
-import jaxvars as jv
 from jaxvars._core.support.files import write_whole
-from jaxvars._train import cluster, config, runs, spreadsheet, trained
-from jaxvars._train.listing import describe
-from jaxvars._train.loop import Diverged
-from jaxvars._train.schema import ConfigError, keys_of
-from jaxvars._train.seals import DamagedFile
+from jaxvars._train.config import loading
+from jaxvars._train.config.schema import keys_of
+from jaxvars._train.data import spreadsheet
+from jaxvars._train.loop.fitting import Diverged
+from jaxvars._train.runs import cluster, trained, training
+from jaxvars._train.runs.checkpoints import describe
+from jaxvars._train.support.errors import ConfigError, DamagedFile
+from jaxvars._version import __version__
 from jaxvars.checkpoint._format import LaterFormat
 from jaxvars.checkpoint._integrity import CorruptCheckpoint
 
@@ -87,14 +89,14 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("jaxvars", description="Train models on mirrored replicas.")
-    parser.add_argument("--version", action="version", version=f"jaxvars {jv.__version__}")
+    parser.add_argument("--version", action="version", version=f"jaxvars {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     train = commands.add_parser(
         "train", help="train a model from a config", epilog=f"keys: {', '.join(keys_of())}"
     )
     train.set_defaults(command=_train)
-    presets = ", ".join(config.presets())
+    presets = ", ".join(loading.presets())
     train.add_argument("config", metavar="CONFIG", help=f"a YAML file, or a preset: {presets}")
     train.add_argument(
         "overrides", nargs="*", default=[], metavar="key=value", help="such as replicas=4"
@@ -122,7 +124,7 @@ def _parser() -> argparse.ArgumentParser:
 
     listing = commands.add_parser("presets", help="list the presets, or print one to start from")
     listing.set_defaults(command=_presets)
-    listing.add_argument("name", nargs="?", choices=config.presets(), metavar="NAME")
+    listing.add_argument("name", nargs="?", choices=loading.presets(), metavar="NAME")
 
     inspect = commands.add_parser("inspect", help="check a checkpoint and list its variables")
     inspect.set_defaults(command=lambda arguments: print(describe(arguments.path)))
@@ -139,11 +141,11 @@ def _folder(text: str) -> Path:
 
 
 def _train(arguments: argparse.Namespace) -> int:
-    settings = config.load(arguments.config, arguments.overrides)
+    settings = loading.load(arguments.config, arguments.overrides)
     name = Path(arguments.config).stem
     if cluster.must_launch(settings):
         return cluster.launch(settings, name, arguments.out)
-    runs.train(settings, name, arguments.out)
+    training.train(settings, name, arguments.out)
     return 0
 
 
@@ -171,7 +173,7 @@ def _export(arguments: argparse.Namespace) -> None:
 
 
 def _presets(arguments: argparse.Namespace) -> None:
-    texts = {name: path.read_text(encoding="utf-8") for name, path in config.presets().items()}
+    texts = {name: path.read_text(encoding="utf-8") for name, path in loading.presets().items()}
     if arguments.name:
         sys.stdout.write(texts[arguments.name])
         return

@@ -14,7 +14,7 @@ from sklearn.preprocessing import normalize
 import jaxvars as jv
 from jaxvars._train.cli import main
 from jaxvars.recipes import WALS, GaussianMixture, KMeans
-from tests.command.commands import read, train
+from tests.train.commands import read, train
 
 RNG = np.random.default_rng(0)
 WINE = load_wine().data  # 178 rows, in units that differ a thousandfold.

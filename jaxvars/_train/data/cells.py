@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxvars._train.config.schema import DataConfig
 from jaxvars._train.data.table import Column, Table, folded
-from jaxvars._train.progress import note
-from jaxvars._train.schema import DataConfig
+from jaxvars._train.support.console import note
 
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat", "?", "\\n")
 #: These are missing among numbers, but may be a category.

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import charset_normalizer
 import numpy as np
 
+from jaxvars._train.config.schema import DataConfig
 from jaxvars._train.data.cells import parse_number
 from jaxvars._train.data.limits import Limit
 from jaxvars._train.data.table import Column, Table, folded, tidy
-from jaxvars._train.progress import note
-from jaxvars._train.schema import ConfigError, DataConfig
+from jaxvars._train.support.console import note
+from jaxvars._train.support.errors import ConfigError
 
 #: In order of preference. A comma comes late, since it also appears in numbers.
 _DELIMITERS = "\t;,|"

@@ -6,11 +6,12 @@ import jax
 import numpy as np
 import pydantic
 
+from jaxvars._train.config.schema import DataConfig
 from jaxvars._train.data.cells import Cells
 from jaxvars._train.data.files import Rows
 from jaxvars._train.data.table import Column, Table
-from jaxvars._train.progress import note
-from jaxvars._train.schema import ConfigError, DataConfig
+from jaxvars._train.support.console import note
+from jaxvars._train.support.errors import ConfigError
 
 
 def as_entries(rows: Rows) -> Table:

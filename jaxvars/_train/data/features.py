@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 import pydantic
 
+from jaxvars._train.config.schema import DataConfig
 from jaxvars._train.data import narrowing
 from jaxvars._train.data.cells import Cells
 from jaxvars._train.data.files import Arrays, Rows, arrays_of
 from jaxvars._train.data.limits import Limit
 from jaxvars._train.data.table import Column, Table
-from jaxvars._train.progress import note
-from jaxvars._train.schema import ConfigError, DataConfig
+from jaxvars._train.support.console import note
+from jaxvars._train.support.errors import ConfigError
 
 #: A column gets an input for at most so many of its values, each seen at least twice.
 MAX_CATEGORIES = 100

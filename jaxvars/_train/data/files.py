@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxvars._train.config.schema import DataConfig
 from jaxvars._train.data import parquet
 from jaxvars._train.data.limits import Limit
 from jaxvars._train.data.table import CELL_BYTES, Column, Table
-from jaxvars._train.schema import ConfigError, DataConfig
+from jaxvars._train.support.errors import ConfigError
 
 
 class Arrays(NamedTuple):

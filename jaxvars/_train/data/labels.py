@@ -7,13 +7,14 @@ import jax
 import numpy as np
 import pydantic
 
+from jaxvars._train.config.schema import DataConfig
 from jaxvars._train.data.cells import Cells, number_text
 from jaxvars._train.data.features import finder, moments
 from jaxvars._train.data.files import Rows
 from jaxvars._train.data.narrowing import EXACT_IN_FLOAT64
 from jaxvars._train.data.table import Column, Table
-from jaxvars._train.progress import note
-from jaxvars._train.schema import ConfigError, DataConfig
+from jaxvars._train.support.console import note
+from jaxvars._train.support.errors import ConfigError
 
 #: Unless told, a table's label of whole numbers is a class if it has at most so many values.
 MAX_NUMBERED_CLASSES = 20

@@ -3,8 +3,9 @@
 import io
 from typing import IO
 
-from jaxvars._train import memory
-from jaxvars._train.schema import ConfigError, DataConfig
+from jaxvars._train.config.schema import DataConfig
+from jaxvars._train.support import memory
+from jaxvars._train.support.errors import ConfigError
 
 _CHUNK = 2**22
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvars._train.progress import note
+from jaxvars._train.support.console import note
 
 #: float64 holds every integer up to this, and not all beyond.
 EXACT_IN_FLOAT64 = 2**53

@@ -7,7 +7,7 @@ import numpy as np
 from jaxvars._train.data.limits import Limit
 from jaxvars._train.data.narrowing import EXACT_IN_FLOAT64
 from jaxvars._train.data.table import CELL_BYTES, Column, Table
-from jaxvars._train.schema import ConfigError
+from jaxvars._train.support.errors import ConfigError
 
 
 def read(source: str, data: bytes, limit: Limit) -> Table:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pydantic
 
+from jaxvars._train.config.schema import RECIPES, Config, DataConfig
 from jaxvars._train.data import narrowing, sources
 from jaxvars._train.data.cells import Cells
 from jaxvars._train.data.entries import EntryFeatures, as_entries, named_columns
@@ -15,8 +16,8 @@ from jaxvars._train.data.features import ArrayFeatures, TableFeatures, check_fin
 from jaxvars._train.data.files import Parts, Rows, with_integers_rounded
 from jaxvars._train.data.labels import Classes, Labels, Quantity
 from jaxvars._train.data.table import Table
-from jaxvars._train.progress import note
-from jaxvars._train.schema import RECIPES, Config, ConfigError, DataConfig
+from jaxvars._train.support.console import note
+from jaxvars._train.support.errors import ConfigError
 
 #: The format of a new run. Version 1 narrowed some inputs too early, and its runs still do, since
 #: their models were trained on those inputs.

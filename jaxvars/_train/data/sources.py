@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxvars._train import user_code
+from jaxvars._train.config import user_code
+from jaxvars._train.config.schema import DataConfig
 from jaxvars._train.data import files
 from jaxvars._train.data.files import Parts, arrays_of
-from jaxvars._train.schema import ConfigError, DataConfig
+from jaxvars._train.support.errors import ConfigError
 
 #: Where Debian's package puts it.
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")

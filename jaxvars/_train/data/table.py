@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxvars._core.support.errors import did_you_mean
 from jaxvars._train.data.narrowing import EXACT_IN_FLOAT64
-from jaxvars._train.schema import ConfigError
+from jaxvars._train.support.errors import ConfigError
 
 #: What one cell takes in a `Column`, however little it took in its file.
 CELL_BYTES = 8

@@ -1,0 +1,198 @@
+"""Reading a config from a YAML file or a preset, and applying overrides."""
+
+import codecs
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from jaxvars._core.support.errors import did_you_mean
+from jaxvars._train.config.schema import Config, validate
+from jaxvars._train.support.errors import ConfigError
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 16
+MAX_VALUES = 10_000
+
+Overrides = Mapping[str, Any] | Sequence[str]
+
+_PATHS = ("data.path", "data.test_path", "init.checkpoint")
+#: On the command line these are plain text, so that a column may be named `yes` or `a: b`.
+_VERBATIM = (*_PATHS, "data.label", "data.row", "data.column", "data.delimiter", "data.decimal")
+
+
+class _Loader(yaml.SafeLoader):
+    """Safe YAML in which `1e-3` is a number, and a repeated key or an alias is an error."""
+
+    depth = count = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        # A few aliases can stand for billions of values.
+        if self.check_event(yaml.AliasEvent):
+            self._refuse("aliases are not supported; write the value out", self.get_mark())
+        self.depth, self.count = self.depth + 1, self.count + 1
+        if self.count > MAX_VALUES:
+            self._refuse(f"there are more than {MAX_VALUES} keys and values", self.get_mark())
+        if self.depth > MAX_DEPTH:
+            self._refuse(f"values are nested more than {MAX_DEPTH} deep", self.get_mark())
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            if str(key.value) in seen:
+                self._refuse(f"the key {key.value!r} appears twice; keep one", key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+    def _refuse(self, problem: str, mark: Any) -> None:
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that `_Loader` would take for a number, and writes no alias."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+for _kind in (_Loader, _Dumper):
+    _kind.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, "-+.0123456789")
+
+
+def _decimal(loader: _Loader, node: Any) -> int | str:
+    # YAML 1.1 would read 010 as 8, and 1:30 as 90.
+    text = loader.construct_scalar(node)
+    return int(text) if re.fullmatch(r"[-+]?\d+(_\d+)*", text) else text
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _decimal)
+
+
+def presets() -> dict[str, Path]:
+    """The bundled configs, by name."""
+    package = Path(__file__).parents[1]
+    # A wheel holds a copy of the repository's `configs/`.
+    folder = (
+        package / "presets" if (package / "presets").is_dir() else package.parents[1] / "configs"
+    )
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load(
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Overrides = (),
+) -> Config:
+    """The config in a file, a preset or a dict, changed by a dict or by `key=value` strings."""
+    given = source if isinstance(source, Mapping) else _parse(read(os.fspath(source)), str(source))
+    if not isinstance(given, Mapping):
+        found = "nothing" if given is None else f"{given!r:.60}"
+        raise ConfigError(f"{source} must hold lines of `key: value`, but holds {found}.")
+    values: dict[Any, Any] = {}
+    for key, value in given.items():
+        _set(values, str(key), value, replace=False)
+    # A file's paths may be relative to it. Those of a preset, which has none, are not.
+    home = (
+        None if isinstance(source, Mapping) or not Path(source).is_file() else Path(source).parent
+    )
+    _resolve_paths(values, home)
+    for key, value in (
+        overrides.items() if isinstance(overrides, Mapping) else map(_pair, overrides)
+    ):
+        _set(values, key, value, replace=True)
+    _resolve_paths(values, None)
+    config = validate(values)
+    names = (config.data.name, config.model.name, config.optimizer.name, config.model.step or "")
+    if config.hooks or any(":" in name for name in names):
+        # Recorded, so that the run can be evaluated from anywhere.
+        folders = [*config.python_path, *([] if config.python_path else filter(None, [home, "."]))]
+        paths = list(dict.fromkeys(os.path.abspath(folder) for folder in folders))
+        config = config.model_copy(update={"python_path": paths})
+    return config
+
+
+def _pair(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise ConfigError(f"Expected key=value, such as steps=100, not {override!r}.")
+    if (key := key.strip()) in _VERBATIM and text not in ("", "null") and text[0] not in "'\"":
+        return key, "\t" if text == r"\t" else text
+    return key, _parse(text, override)
+
+
+def _resolve_paths(values: dict[Any, Any], home: Path | None) -> None:
+    """Make paths absolute: from `home` if they exist there, and else from the current folder."""
+    for section, key in (key.split(".") for key in _PATHS):
+        inside = values.get(section)
+        if isinstance(inside, dict) and isinstance(text := inside.get(key), str) and text:
+            path = os.path.expanduser(text)
+            beside = home is not None and os.path.exists(home / path)
+            inside[key] = os.path.abspath(home / path if home and beside else path)
+
+
+def read(source: str) -> str:
+    """The text of a config file or a preset."""
+    known = presets()
+    try:
+        path = (
+            Path(source)
+            if Path(source).exists() and not Path(source).is_dir()
+            else known.get(source)
+        )
+        if path is None:
+            raise ConfigError(
+                f"{source!r} is neither a file nor a preset.{did_you_mean(source, known)} The "
+                f"presets are: {', '.join(known)}."
+            )
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {source}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{source} is larger than a config may be ({MAX_BYTES} bytes).")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def _parse(text: str, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{origin}{line} is not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
+        # PyYAML lets Python's own errors through for a value that does not fit its type.
+        raise ConfigError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None
+
+
+def _set(values: dict[Any, Any], key: str, value: Any, *, replace: bool) -> None:
+    """Set a dotted key. A mapping is merged in, and keeps the section's other keys."""
+    if key.count(".") >= MAX_DEPTH:
+        raise ConfigError(f"The key {key!r:.60} is nested more than {MAX_DEPTH} deep.")
+    if isinstance(value, Mapping):
+        for inner, item in value.items():
+            _set(values, f"{key}.{inner}", item, replace=replace)
+        return
+    *sections, last = key.split(".")
+    for section in sections:
+        values = values.setdefault(section, {})
+        if not isinstance(values, dict):
+            raise ConfigError(f"Cannot set {key!r}, since {section!r} is set to {values!r:.60}.")
+    if last in values and not replace:
+        raise ConfigError(f"{key!r} is set twice. Keep one.")
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    values[last] = list(value) if isinstance(value, tuple) else value
+
+
+def as_yaml(config: Config) -> str:
+    """Every key's value, as a file that `load` reads back."""
+    return yaml.dump(config.model_dump(), Dumper=_Dumper, sort_keys=False)

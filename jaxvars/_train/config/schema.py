@@ -1,0 +1,247 @@
+"""The keys of a training config, with their types and defaults."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import Field, PositiveInt
+
+from jaxvars._core.support.errors import did_you_mean
+from jaxvars._train.support.errors import ConfigError
+
+_Size = Annotated[int, Field(ge=1, le=2**20)]
+
+
+class _Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False
+    )
+
+
+#: The keys of `model` that each recipe takes.
+RECIPES = {
+    "kmeans": "k starts init distance tolerance",
+    "gmm": "k covariance regularization tolerance",
+    "wals": "rank regularization unobserved_weight row_weights column_weights tolerance",
+}
+_REFERENCE = r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*"
+
+
+def _named(*names: str) -> pydantic.AfterValidator:
+    """Allows one of `names`, or a `module:function`."""
+
+    def check(value: str) -> str:
+        if value not in names and not re.fullmatch(_REFERENCE, value):
+            choices = "".join(f"{name!r}, " for name in names) + "or " * bool(names)
+            raise ValueError(f"Use {choices}module:function.{did_you_mean(value, names)}")
+        return value
+
+    return pydantic.AfterValidator(check)
+
+
+#: A column may be named 2024, which YAML reads as a number.
+_Text = Annotated[str, pydantic.BeforeValidator(lambda x: str(x) if type(x) in (int, float) else x)]
+_Texts = Annotated[
+    list[_Text], pydantic.BeforeValidator(lambda x: [x] if type(x) in (str, int) else x)
+]
+_Reference = Annotated[str, _named()]
+_Positive = Annotated[float, Field(gt=0)]
+_Weight = Annotated[float, Field(ge=0)]
+_Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class DataConfig(_Section):
+    name: Annotated[str, _named("digits", "fashion_mnist", "file")] = "digits"
+    path: _Text | None = None
+    test_path: _Text | None = None
+    label: _Text | None = None
+    row: _Text | None = None
+    column: _Text | None = None
+    holdout: _Share = 0.2
+    task: Literal["auto", "classification", "regression"] = "auto"
+    scale: bool = True
+    ignore: _Texts = []
+    categorical: _Texts = []
+    missing: _Texts | None = None
+    drop_unlabelled: bool = False
+    delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
+    decimal: Literal[".", ","] | None = None
+    encoding: str | None = None
+    max_gb: _Positive = 16.0
+    options: dict[str, Any] = {}
+
+
+class ModelConfig(_Section):
+    name: Annotated[str, _named("mlp", "cnn", *RECIPES)] = "mlp"
+    hidden: list[_Size] = [128, 128]
+    channels: list[_Size] = [32, 64]
+    # GELU is smooth: at a ReLU's kink, rounding sets runs on 1 and N replicas apart.
+    activation: Literal["gelu", "relu", "tanh"] = "gelu"
+    dropout: _Share = 0.0
+    step: _Reference | None = None
+    options: dict[str, Any] = {}
+    k: _Size = 8
+    starts: _Size = 1
+    init: Literal["k-means++", "random"] = "k-means++"
+    distance: Literal["euclidean", "cosine"] = "euclidean"
+    covariance: Literal["full", "diagonal"] = "full"
+    rank: _Size = 8
+    regularization: _Weight | None = None
+    unobserved_weight: _Weight = 0.0
+    row_weights: _Weight | list[_Weight] | None = None
+    column_weights: _Weight | list[_Weight] | None = None
+    tolerance: _Weight = 1e-4
+
+
+class OptimizerConfig(_Section):
+    name: Annotated[str, _named("adam", "sgd")] = "adam"
+    learning_rate: _Positive = 1e-3
+    schedule: Literal["constant", "cosine", "linear"] = "constant"
+    warmup: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    momentum: _Share = 0.9
+    weight_decay: _Weight = 0.0
+    clip_norm: _Positive | None = None
+    accumulate: _Size = 1
+    loss_scale: Literal["dynamic"] | _Positive | None = None
+    options: dict[str, Any] = {}
+
+
+class InitConfig(_Section):
+    checkpoint: _Text | None = None
+    partial: bool = False
+    freeze: _Texts = []
+
+
+class EvalConfig(_Section):
+    every: PositiveInt | None = None
+    metric: str = "loss"
+    patience: PositiveInt | None = None
+    keep_best: bool = True
+    batch_size: _Size = 512
+
+
+class CheckpointConfig(_Section):
+    every: PositiveInt | None = None
+    keep: PositiveInt | None = 3
+
+
+class ClusterConfig(_Section):
+    coordinator: Annotated[str, Field(pattern=r"^\S+:\d+$")] | None = None
+    process_id: Annotated[int, Field(ge=0)] | None = None
+    detect: bool = False
+
+
+class Config(_Section):
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    steps: Annotated[int, Field(ge=0, lt=2**31)] = 1000
+    replicas: Annotated[int, Field(ge=1, le=1024)] = 1
+    processes: Annotated[int, Field(ge=1, le=1024)] = 1
+    batch_size: _Size | Literal["all"] = 64
+    log_every: PositiveInt = 100
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    average: _Share | None = None
+    shard: bool | _Texts = False
+    hooks: list[_Reference] = []
+    python_path: _Texts = []
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    init: InitConfig = InitConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    cluster: ClusterConfig = ClusterConfig()
+
+
+def validate(values: dict[Any, Any]) -> Config:
+    """`values` as a config, or an error with a line for each mistake."""
+    try:
+        config = Config.model_validate(values)
+    except pydantic.ValidationError as error:
+        raise ConfigError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
+    if conflicts := list(_conflicts(config)):
+        raise ConfigError("\n".join(conflicts))
+    if (
+        config.data.path and config.data.name == "digits"
+    ):  # A preset's stand-in gives way to a file.
+        return config.model_copy(update={"data": config.data.model_copy(update={"name": "file"})})
+    return config
+
+
+def _conflicts(config: Config) -> Iterator[str]:
+    """The mistakes that lie between two keys."""
+    if config.replicas % config.processes:
+        yield (
+            f"replicas={config.replicas} is the total over processes={config.processes}, so it "
+            "must be a multiple of it."
+        )
+    if config.eval.patience and not config.eval.every:
+        yield "eval.patience counts periodic evaluations, so it needs eval.every."
+    if config.model.name in ("gmm", "wals") and config.batch_size != "all":
+        yield f"model.name={config.model.name} needs every row in each step. Set batch_size=all."
+    own = RECIPES.get(config.model.name)
+    for key in differences(Config(), config):
+        section, _, field = key.partition(".")
+        if own is None:
+            unused = section == "model" and any(field in keys.split() for keys in RECIPES.values())
+        elif section == "model":
+            unused = field not in ("name", *own.split())
+        else:
+            unused = section in ("optimizer", "precision", "average", "shard") or field == "freeze"
+        if unused:
+            yield f"{key} does nothing for model.name={config.model.name}. Remove it."
+    for name in ("data", "model", "optimizer"):
+        section = getattr(config, name)
+        if section.options and ":" not in section.name:
+            yield f"{name}.options are keywords for a module:function, not for {section.name}."
+    cluster = config.cluster
+    if not cluster.detect and (cluster.coordinator is None) != (cluster.process_id is None):
+        yield "Set cluster.coordinator and cluster.process_id together, or set cluster.detect=true."
+    if (cluster.process_id or 0) >= config.processes:
+        yield f"cluster.process_id counts from 0, so it must be below processes={config.processes}."
+
+
+def differences(old: _Section, new: _Section, prefix: str = "") -> dict[str, str]:
+    """For each key that differs, a phrase that says how."""
+    found = {}
+    for (name, was), (_, now) in zip(old, new, strict=True):
+        if isinstance(was, _Section):
+            found.update(differences(was, now, f"{prefix}{name}."))
+        elif was != now:
+            found[prefix + name] = f"{prefix}{name} was {was} and is now {now}"
+    return found
+
+
+def keys_of(section: type[_Section] = Config, prefix: str = "") -> list[str]:
+    """Every valid key, dotted."""
+    keys = []
+    for name, field in section.model_fields.items():
+        keys.append(prefix + name)
+        if isinstance(field.default, _Section):
+            keys += keys_of(type(field.default), f"{prefix}{name}.")
+    return keys
+
+
+def _explain(problem: Any) -> str:
+    key, value = ".".join(map(str, problem["loc"])), problem["input"]
+    if problem["type"] in ("extra_forbidden", "invalid_key"):
+        while isinstance(value, dict) and len(value) == 1:  # A misspelt section, with its key.
+            ((inner, value),) = value.items()
+            key += f".{inner}"
+        return f"Unknown key {key!r}.{_suggestion(key)}"
+    if problem["type"] == "model_type":
+        inside = [known for known in keys_of() if known.startswith(f"{key}.")]
+        return f"{key!r} is a section, not a value. Its keys are {', '.join(inside)}."
+    while "." in key and key not in keys_of():  # Pydantic appends the type that it tried.
+        key = key.rpartition(".")[0]
+    reason = problem["msg"].removeprefix("Value error, ")
+    return f"Bad value {value!r:.60} for {key!r}. {reason}{'.' * (reason[-1] not in '.?')}"
+
+
+def _suggestion(key: str) -> str:
+    keys = keys_of()
+    last = key.rpartition(".")[2]
+    misplaced = [k for k in keys if k.rpartition(".")[2] == {"lr": "learning_rate"}.get(last, last)]
+    if len(misplaced) == 1:
+        return f" Did you mean {misplaced[0]!r}?"
+    return did_you_mean(key.lower(), keys) or f" The keys are {', '.join(keys)}."

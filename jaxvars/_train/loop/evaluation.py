@@ -1,0 +1,59 @@
+"""`Evaluator`: metrics over every row of a data set."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxvars._api as jv
+from jaxvars._distribute.strategy import Strategy, get_strategy
+from jaxvars._train.loop.dataset import Dataset
+from jaxvars._train.support import memory
+
+
+class Evaluator:
+    """A function from a state to `{metric name: value}`, in which each row of `data` counts once.
+
+    Args:
+        measure: `measure(rows, mask)` updates the metrics. It is written for one replica.
+        data: The rows.
+        metrics: The metrics that `measure` updates. Each must have a scalar result.
+        strategy: By default, the current one.
+    """
+
+    def __init__(
+        self,
+        measure: Callable[[Any, jax.Array], Any],
+        data: Dataset,
+        metrics: Sequence[Any],
+        strategy: Strategy | None = None,
+    ) -> None:
+        self._data, self._metrics = data, metrics
+        self._strategy = chosen = strategy or get_strategy()
+
+        def evaluate(batch: tuple[Any, Any]) -> None:
+            chosen.run(measure, batch)
+
+        self._transformed = jv.transform(evaluate)
+        self._apply = jax.jit(self._transformed.apply, donate_argnums=0)
+        self._is_known_to_fit = False
+
+    def __call__(self, state: jv.State) -> dict[str, float]:
+        """The metrics for `state`, which is not changed."""
+        for number, batch in enumerate(self._data.once(self._strategy)):
+            if not number:
+                trained, state = state, self._transformed.init_from(state, jax.random.key(0), batch)
+                for metric in self._metrics:  # One that training also updates starts anew.
+                    if any(name.startswith(f"{metric.name}/") for name in trained):
+                        state = metric.reset(state)
+            if not self._is_known_to_fit:
+                memory.check_program(
+                    self._apply.trace(state, batch),
+                    len(self._strategy.local_replica_ids),
+                    f"Evaluating {self._data.batch_size} rows at once",
+                    "Lower eval.batch_size, or the batch size of the evaluator's Dataset.",
+                )
+                self._is_known_to_fit = True
+            _, state = jax.block_until_ready(self._apply(state, batch))
+        return {metric.name: float(np.asarray(metric.result(state))) for metric in self._metrics}

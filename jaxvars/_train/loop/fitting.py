@@ -1,0 +1,333 @@
+"""`fit`: the training loop, with its evaluations, checkpoints and hooks."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import jaxvars._api as jv
+from jaxvars import checkpoint
+from jaxvars._core.support.errors import did_you_mean
+from jaxvars._distribute.strategy import Strategy, get_strategy
+from jaxvars._train.loop.dataset import Dataset
+from jaxvars._train.loop.journal import Journal
+from jaxvars._train.loop.locking import sole_use
+from jaxvars._train.loop.stepper import Step, Stepper
+from jaxvars._train.support import signals
+from jaxvars._train.support.errors import ConfigError
+from jaxvars.checkpoint._format import MANIFEST
+
+CHECKPOINTS, BEST = "checkpoints", "best"
+#: The fields of `Progress` that a checkpoint's metadata holds.
+_SAVED = ("step", "metrics", "best_step", "best_metrics", "stopped")
+
+#: A dispatch is sized to take about this many seconds, which is how long a signal may wait.
+_DISPATCH_SECONDS = 1.0
+
+
+class Diverged(ArithmeticError):
+    """The loss stopped being finite. The message names the step."""
+
+
+@dataclasses.dataclass
+class Progress:
+    """Where a run stands. Hooks are given it, and `fit` returns it.
+
+    Attributes:
+        step: The number of steps taken.
+        state: The state. The next step consumes it, so a hook must copy what it keeps.
+        history: The records so far: `step`, the mean `loss` since the record before, `eval/<name>`
+            for an evaluation's metrics, and whatever hooks have added to the last.
+        metrics: The latest evaluation's.
+        best_step: The step of the best evaluation so far, if there are periodic ones.
+        best_metrics: That evaluation's.
+        stopped: Whether a hook or a lack of improvement has ended the run. A hook may set it.
+    """
+
+    step: int
+    state: jv.State = dataclasses.field(repr=False)
+    history: list[dict[str, Any]] = dataclasses.field(repr=False)
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    best_step: int | None = None
+    best_metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    stopped: bool = False
+
+
+Hook = Callable[[Progress], object]
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """When `fit` evaluates, and what it does with the result.
+
+    Attributes:
+        evaluate: From a state to `{name: value}`, such as an `Evaluator`. It is called at the end.
+        every: If given, it is also called every so many steps.
+        metric: The one that says which evaluation is best.
+        mode: "min" or "max": which way is better.
+        patience: Stop after this many periodic evaluations in a row that are not the best so far.
+        keep_best: Whether to save the state of the best periodic evaluation in `<out>/best`.
+    """
+
+    evaluate: Callable[[jv.State], Mapping[str, float]]
+    every: int | None = None
+    _: dataclasses.KW_ONLY
+    metric: str = "loss"
+    mode: str = "min"
+    patience: int | None = None
+    keep_best: bool = True
+
+    def __post_init__(self) -> None:
+        _check_positive(every=self.every, patience=self.patience)
+        if self.mode not in ("min", "max"):
+            raise ValueError(f"mode is 'min' or 'max', not {self.mode!r}.")
+        if self.patience and not self.every:
+            raise ValueError("`patience` counts periodic evaluations, so it needs `every`.")
+
+    def _improves(self, new: Mapping[str, float], best: Mapping[str, float]) -> bool:
+        if self.metric not in new:
+            hint = did_you_mean(self.metric, new)
+            raise KeyError(f"There is no metric {self.metric!r} among {list(new)}.{hint}")
+        sign = 1 if self.mode == "min" else -1
+        return sign * new[self.metric] < sign * best.get(self.metric, sign * math.inf)
+
+
+def fit(
+    step: Step,
+    data: Dataset,
+    steps: int,
+    *,
+    strategy: Strategy | None = None,
+    seed: int = 0,
+    init: Mapping[str, Any] | Callable[[jv.State], Mapping[str, Any]] | None = None,
+    evaluation: Evaluation | None = None,
+    hooks: Sequence[Hook] = (),
+    log_every: int = 100,
+    out: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
+    max_to_keep: int | None = 3,
+) -> Progress:
+    """Train until `steps` steps are taken, and resume if `out` holds a checkpoint.
+
+    Ctrl-C and SIGTERM save first, and then raise `KeyboardInterrupt` or `SystemExit`. A loss that
+    is not finite raises `Diverged`.
+
+    Args:
+        step: `step(rows, mask)` takes one step on one replica's rows, and returns the loss.
+        data: The rows. The mask is false for those that only pad a batch.
+        steps: The step to stop at.
+        strategy: By default, the current one.
+        seed: Sets initial values and `next_key()`.
+        init: What to start from, as for `init_from`. Or a function that picks that, given a state
+            with the default initial values.
+        evaluation: How to evaluate.
+        hooks: Each is called with the `Progress` whenever a record is added to the history. One
+            with an attribute `every` is called every so many steps instead.
+        log_every: The steps between records.
+        out: A folder for the curve and the checkpoints. One is always saved at the end.
+        checkpoint_every: The steps between checkpoints.
+        max_to_keep: How many checkpoints to keep, or None for all.
+
+    >>> optimizer = jv.optim.SGD(0.25)
+    >>> def loss(x, mask):
+    ...     return jv.global_mean((jv.variable(0.0, name="centre") - x) ** 2, mask)
+    >>> data = jv.train.Dataset(np.array([1.0, 2.0, 6.0]), batch_size=3)
+    >>> done = jv.train.fit(lambda x, mask: optimizer.minimize(loss, x, mask), data, steps=30)
+    >>> done.step, round(float(done.state["centre"]), 4)
+    (30, 3.0)
+    """
+    _check_positive(log_every=log_every, checkpoint_every=checkpoint_every)
+    for hook in hooks:
+        _check_positive(every=getattr(hook, "every", None))
+    if checkpoint_every and out is None:
+        raise ValueError("checkpoint_every needs `out`, the folder to save in.")
+    folder = None if out is None else Path(out)
+    with contextlib.ExitStack() as stack:
+        if folder is not None:
+            stack.enter_context(sole_use(folder))
+        stepper = Stepper(step, data, strategy or get_strategy())
+        stack.callback(stepper.close)
+        loop = _Loop(stepper, evaluation, hooks, log_every, folder, checkpoint_every, max_to_keep)
+        stack.callback(loop.journal.close)
+        loop.begin(init, jax.random.key(seed))
+        return loop.run(steps)
+
+
+def _check_positive(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and (not isinstance(count, int) or count < 1):
+            raise ValueError(f"{name} must be a positive integer, not {count!r}.")
+
+
+@dataclasses.dataclass
+class _Loop:
+    stepper: Stepper
+    evaluation: Evaluation | None
+    hooks: Sequence[Hook]
+    log_every: int
+    folder: Path | None
+    checkpoint_every: int | None
+    max_to_keep: int | None
+
+    def __post_init__(self) -> None:
+        self.journal = Journal(self.folder)
+        self.manager = self.folder and checkpoint.Manager(
+            self.folder / CHECKPOINTS, self.max_to_keep
+        )
+        #: The sum and the number of the losses since the last record.
+        self.window = (0.0, 0)
+        self.saved_step: int | None = None
+        self.evaluated_step: int | None = None
+        self.resumed = False
+
+    def begin(self, init: Any, key: jax.Array) -> None:
+        resumes = self.manager and any(self.manager.directory.glob(f"*/{MANIFEST}"))
+        state = self.stepper.init({} if resumes or callable(init) else init or {}, key)
+        saved: dict[str, Any] = {"step": 0}
+        if resumes and self.manager:
+            state = self.manager.restore(state)
+            saved = checkpoint.metadata(self.manager.restored or "")
+            if "window" not in saved:
+                raise ConfigError(f"{self.manager.restored} is not a run's. Choose another folder.")
+            self.saved_step, self.window = saved["step"], tuple(saved["window"])
+        elif callable(init):
+            state = self.stepper.init(init(state), key)
+        self.journal.open(saved)
+        fields = {field: saved[field] for field in _SAVED if field in saved}
+        self.now = Progress(state=state, history=self.journal.records, **fields)
+        self.resumed = bool(resumes)
+        # The last evaluation of a run that is now extended came after its last checkpoint.
+        if resumes and (best := self.stored_best()) and best["step"] <= self.now.step:
+            self.now.best_step, self.now.best_metrics = best["step"], best["metrics"]
+
+    def stored_best(self) -> dict[str, Any] | None:
+        """The step and the metrics of the model in `best/`, if there is one."""
+        if self.folder and (self.folder / BEST / MANIFEST).exists():
+            return checkpoint.metadata(self.folder / BEST)
+        return None
+
+    def report_stored_best(self) -> None:
+        """Make a resumed run's best evaluation the one whose model is stored.
+
+        A crash can leave `best/` ahead of the last checkpoint. The best model before it is then
+        gone, and a run that resumes with fewer steps may never find a better one.
+        """
+        now, plan = self.now, self.evaluation
+        if not (self.resumed and plan and plan.every and plan.keep_best):
+            return
+        best = self.stored_best() or {"step": None, "metrics": {}}
+        if best["step"] == now.best_step:
+            return
+        now.best_step, now.best_metrics = best["step"], best["metrics"]
+        warnings.warn(
+            f"The best model in {self.folder} is missing, so the last one is the run's model."
+            if now.best_step is None
+            else f"The best model is that of step {now.best_step}, from before the run resumed.",
+            stacklevel=1,
+        )
+
+    def run(self, steps: int) -> Progress:
+        now, pace = self.now, 1
+        with signals.held_back() as received:
+            while now.step < steps:
+                # A wish below 1 is to stop: negative for a signal. All processes follow the least.
+                ahead = min(pace, steps - now.step, *(n - now.step % n for n in self.periods()))
+                agreed = self.stepper.least(
+                    -received[0] if received else 0 if now.stopped else ahead
+                )
+                if agreed <= 0:
+                    received[:] = [-agreed] if agreed else []
+                    now.stopped |= not agreed
+                    break
+                started = time.monotonic()
+                now.state, losses = self.stepper.run(now.state, now.step, agreed)
+                seconds = max(time.monotonic() - started, 1e-3)
+                pace = math.ceil(len(losses) * _DISPATCH_SECONDS / seconds)
+                self.count(losses)
+                self.do_what_is_due()
+            # Before the last record and evaluation, so that a longer run can carry on from here.
+            self.save()
+        if received and now.step < steps:
+            signals.act_on(received[0])
+        evaluates = self.evaluation is not None and self.evaluated_step != now.step
+        if self.window[1] or evaluates:
+            self.record(evaluate=evaluates, last=True)
+        self.report_stored_best()
+        return now
+
+    def periods(self) -> list[int]:
+        periods = [self.log_every, self.checkpoint_every, self.evaluation and self.evaluation.every]
+        return [n for n in (*periods, *(getattr(h, "every", None) for h in self.hooks)) if n]
+
+    def is_due(self, period: int | None) -> bool:
+        return bool(period and self.now.step % period == 0)
+
+    def count(self, losses: list[float]) -> None:
+        self.now.step += len(losses)
+        if not math.isfinite(losses[-1]):
+            raise Diverged(
+                f"The loss is not finite at step {self.now.step}. Try a lower learning rate, or "
+                "clip the gradients."
+            )
+        total, count = self.window
+        for loss in losses:  # One by one, so that the sum does not depend on the dispatches.
+            total += loss
+        self.window = (total, count + len(losses))
+
+    def do_what_is_due(self) -> None:
+        evaluates = self.is_due(self.evaluation.every if self.evaluation else None)
+        if evaluates or self.is_due(self.log_every):
+            self.record(evaluate=evaluates, last=False)
+        for hook in self.hooks:
+            if self.is_due(getattr(hook, "every", None)):
+                hook(self.now)
+        if self.is_due(self.checkpoint_every):
+            self.save()
+
+    def record(self, *, evaluate: bool, last: bool) -> None:
+        now, (total, count) = self.now, self.window
+        if evaluate:
+            self.evaluate(last=last)
+        if not count:
+            return
+        record, self.window = {"step": now.step, "loss": total / count}, (0.0, 0)
+        if evaluate and self.evaluation and self.evaluation.every:
+            record.update({f"eval/{name}": value for name, value in now.metrics.items()})
+        with self.journal.adding(record):
+            for hook in self.hooks:
+                if getattr(hook, "every", None) is None:
+                    hook(now)
+
+    def evaluate(self, *, last: bool) -> None:
+        now, plan = self.now, self.evaluation
+        assert plan is not None
+        now.metrics = {name: float(value) for name, value in plan.evaluate(now.state).items()}
+        self.evaluated_step = now.step
+        if not math.isfinite(now.metrics.get("loss", 0)):
+            raise Diverged(
+                f"The held-out loss is not finite at step {now.step}. Try a lower learning rate."
+            )
+        if not plan.every:
+            return
+        if plan._improves(now.metrics, now.best_metrics):
+            now.best_step, now.best_metrics = now.step, now.metrics
+            if plan.keep_best and self.folder:
+                best = {"step": now.step, "metrics": now.metrics}
+                checkpoint.save(self.folder / BEST, now.state, metadata=best)
+        elif plan.patience and not last:
+            now.stopped |= now.step - (now.best_step or 0) >= plan.patience * plan.every
+
+    def save(self) -> None:
+        now = self.now
+        if self.manager and self.saved_step != now.step:
+            saved = {field: getattr(now, field) for field in _SAVED}
+            saved.update(window=self.window, **self.journal.mark())
+            self.manager.save(now.state, now.step, metadata=saved)
+            self.saved_step = now.step

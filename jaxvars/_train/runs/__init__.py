@@ -1,0 +1,1 @@
+"""Whole runs: their devices and folders, training from a config, and using the result."""

@@ -1,0 +1,79 @@
+"""Writing a run's config, preprocessing and result, and reading them back checked."""
+
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import pydantic
+
+from jaxvars._core.support.files import write_whole
+from jaxvars._train.config import loading
+from jaxvars._train.config.schema import Config
+from jaxvars._train.data.preparing import VERSION, Preprocessing
+from jaxvars._train.runs import seals
+from jaxvars._train.support.errors import DamagedFile
+from jaxvars.checkpoint._format import LaterFormat
+
+CONFIG, RESULT, PREPROCESSING = "config.resolved.yaml", "result.json", "preprocessing.json"
+
+_RESTORE = "Restore it from a copy, or train again in another folder."
+
+
+def write_config(folder: Path, config: Config) -> None:
+    write_whole(folder / CONFIG, seals.sealed(seals.YAML_SEAL, loading.as_yaml(config)))
+
+
+def read_config(folder: Path, overrides: loading.Overrides = ()) -> Config:
+    path = folder / CONFIG
+    data = path.read_bytes()
+    advice = f"{_RESTORE} If you edited it on purpose, delete its first line."
+    # A file without a seal must at least reach its last section, or keys would take defaults.
+    if not seals.check(seals.YAML_SEAL, path, data, advice) and b"\ncluster:" not in data:
+        raise DamagedFile(
+            f"{path} is damaged: it was cut short. {_RESTORE} If you removed its last section on "
+            "purpose, end the file with the line `cluster: {}`."
+        )
+    return loading.load(path, overrides)
+
+
+def write_preprocessing(folder: Path, learnt: Preprocessing) -> None:
+    fields = learnt.model_dump_json(indent=1).removeprefix("{\n")
+    write_whole(folder / PREPROCESSING, seals.sealed(seals.JSON_SEAL, fields))
+
+
+def read_preprocessing(folder: Path) -> Preprocessing:
+    path = folder / PREPROCESSING
+    if not path.is_file():
+        raise DamagedFile(f"{path} is missing, so the model's inputs are not known. {_RESTORE}")
+    data = path.read_bytes()
+    has_seal = seals.check(seals.JSON_SEAL, path, data, _RESTORE)
+    if has_seal and (version := json.loads(data)["version"]) > VERSION:
+        raise LaterFormat(
+            f"{path} has format version {version}, but this jaxvars reads versions up to "
+            f"{VERSION}. Upgrade jaxvars."
+        )
+    try:
+        learnt = Preprocessing.model_validate_json(data)
+    except pydantic.ValidationError as error:
+        raise DamagedFile(f"{path} is damaged: {error.errors()[0]['msg']}. {_RESTORE}") from None
+    if learnt.version > 1 and not has_seal:
+        raise DamagedFile(f"{path} is damaged: its checksum is gone. {_RESTORE}")
+    return learnt
+
+
+def write_result(folder: Path, result: dict[str, Any]) -> None:
+    if jax.process_index() == 0:
+        write_whole(folder / RESULT, json.dumps(result, indent=2) + "\n")
+
+
+def finished_at(folder: Path) -> int | None:
+    """The step of the run's result, if it has one. Resuming writes a damaged one anew."""
+    try:
+        return json.loads((folder / RESULT).read_bytes())["step"]
+    except FileNotFoundError:
+        return None
+    except (ValueError, LookupError, TypeError):
+        warnings.warn(f"{folder / RESULT} is damaged, and will be written anew.", stacklevel=1)
+        return None

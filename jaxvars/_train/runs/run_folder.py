@@ -1,0 +1,182 @@
+"""The folder in which a run leaves its files, and what becomes of an earlier run in it."""
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from jaxvars import _export, checkpoint
+from jaxvars._core.support.files import write_whole
+from jaxvars._train.config.schema import Config, differences
+from jaxvars._train.data.preparing import Preprocessing
+from jaxvars._train.loop.fitting import BEST, CHECKPOINTS
+from jaxvars._train.loop.journal import CURVE, EVENTS, PICTURE
+from jaxvars._train.loop.locking import sole_use
+from jaxvars._train.runs import run_files
+from jaxvars._train.runs.run_files import CONFIG, PREPROCESSING, RESULT
+from jaxvars._train.support.errors import ConfigError, DamagedFile
+from jaxvars.checkpoint._format import MANIFEST
+from jaxvars.checkpoint._processes import Team
+
+#: What a run leaves. The user may have a folder of such a name, so a pattern tells a run's apart.
+_FILES = (CONFIG, CURVE, RESULT, PREPROCESSING, PICTURE)
+_FOLDERS = {
+    CHECKPOINTS: f"ckpt-*/{MANIFEST}",
+    BEST: MANIFEST,
+    "export": _export.MANIFEST,
+    EVENTS: f"../{PREPROCESSING}",
+}
+
+#: These may change while a run is under way.
+_FREE = frozenset(
+    "steps replicas processes cluster log_every checkpoint shard hooks python_path data.path "
+    "data.test_path data.max_gb eval.batch_size eval.patience".split()
+)
+_PER_HOST = tuple(
+    "cluster. python_path data.path data.test_path data.max_gb init.checkpoint".split()
+)
+
+
+def resumable_preprocessing(path: Path | None, config: Config) -> Preprocessing | None:
+    """That of a run in `path` which `config` would resume, if the rows have not changed."""
+    # This only looks. `opened` holds the folder, and reports whatever is wrong with it.
+    with contextlib.suppress(ValueError, OSError), warnings.catch_warnings(action="ignore"):
+        if path is not None and _has_checkpoints(path):
+            stored = run_files.read_preprocessing(path)
+            return stored if _resumes(path, config, stored) else None
+    return None
+
+
+def binding_changes(old: Config, new: Config) -> dict[str, str]:
+    """The differences between two configs that make them two runs."""
+    changes = differences(old, new).items()
+    return {key: change for key, change in changes if _FREE.isdisjoint([key, key.split(".")[0]])}
+
+
+@contextlib.contextmanager
+def opened(
+    path: Path | None, name: str, config: Config, preprocessing: Preprocessing
+) -> Iterator[tuple[Path, str]]:
+    """Hold `path`, or a new `runs/<name>`, ready for a run. Also yields a notice for the user."""
+
+    def prepare() -> dict[str, str]:
+        try:
+            folder = _new_folder(Path("runs", name)) if path is None else path
+            stack.enter_context(sole_use(folder))
+            if _has_checkpoints(folder) and _resumes(folder, config, preprocessing):
+                notice = f"Resuming the run in {folder}"
+                if _saved_step(folder) < config.steps:
+                    stack.enter_context(_result_withdrawn(folder))
+            else:
+                notice = _make_way(folder)
+                run_files.write_preprocessing(folder, preprocessing)
+            run_files.write_config(folder, config)
+        except DamagedFile:
+            raise
+        except ConfigError as error:
+            return {"refusal": str(error)}
+        except OSError as error:
+            cause = f"Cannot write the run to {error.filename}: {error.strerror}."
+            return {"refusal": f"{cause} Choose another folder with --out."}
+        return {"folder": str(folder), "notice": notice}
+
+    with contextlib.ExitStack() as stack:
+        team = Team("open the run's folder", timeout=3600)
+        _check_all_agree(team, config, preprocessing)
+        outcome = team.first(prepare)
+        if "refusal" in outcome:
+            raise ConfigError(outcome["refusal"])
+        yield Path(outcome["folder"]), outcome["notice"]
+
+
+@contextlib.contextmanager
+def _result_withdrawn(folder: Path) -> Iterator[None]:
+    """Remove the result, which training on makes untrue. If nothing is saved, put it back."""
+
+    def models() -> dict[Path, bytes]:
+        manifests = [
+            *folder.glob(f"{CHECKPOINTS}/*/{MANIFEST}"),
+            *folder.glob(f"{BEST}/{MANIFEST}"),
+        ]
+        return {path: path.read_bytes() for path in manifests}
+
+    kept = {path: path.read_bytes() for path in (folder / CONFIG, folder / RESULT) if path.exists()}
+    before = models()
+    (folder / RESULT).unlink(missing_ok=True)
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(OSError):  # The first error is the one to report.
+            for path, data in kept.items() if models() == before else ():
+                write_whole(path, data)
+        raise
+
+
+def _check_all_agree(team: Team, config: Config, preprocessing: Preprocessing) -> None:
+    first, checksum = team.first(lambda: (config.model_dump(), preprocessing.checksum))
+
+    def compare() -> None:
+        changes = differences(Config.model_validate(first), config)
+        found = [change for key, change in changes.items() if not key.startswith(_PER_HOST)]
+        if found or checksum != preprocessing.checksum:
+            what = "; ".join(found) or "their training rows differ"
+            raise ConfigError(f"All processes must run what the first does, but {what}.")
+
+    team.each(compare)
+
+
+def _has_checkpoints(folder: Path) -> bool:
+    return (folder / CONFIG).exists() and any((folder / CHECKPOINTS).glob(_FOLDERS[CHECKPOINTS]))
+
+
+def _saved_step(folder: Path) -> int:
+    latest = checkpoint.Manager(folder / CHECKPOINTS).latest
+    return checkpoint.metadata(latest or folder).get("step", 0)
+
+
+def _make_way(folder: Path) -> str:
+    """Move an earlier run to `previous/`.
+
+    Its config goes first, so that what a crash leaves here is never taken for a whole run.
+    """
+    earlier = [file for file in _FILES if (folder / file).exists()]
+    earlier += [name for name, sign in _FOLDERS.items() if any((folder / name).glob(sign))]
+    if not earlier:
+        return ""
+    previous = _new_folder(folder / "previous")
+    for file in earlier:
+        (folder / file).rename(previous / file)
+    return f"Moved the earlier run's files to {previous}"
+
+
+def _resumes(folder: Path, config: Config, learnt: Preprocessing) -> bool:
+    """Whether `config` continues the run in `folder`, or starts anew. It may also be refused."""
+    earlier = run_files.read_config(folder)
+    changes, binding = differences(earlier, config), binding_changes(earlier, config)
+    if not binding and run_files.read_preprocessing(folder) != learnt:
+        binding["data"] = "the training rows have changed"
+    if (step := _saved_step(folder)) > config.steps:
+        binding["steps"] = f"steps is {config.steps}, but the run is at step {step}"
+    periodic = earlier.checkpoint.every or config.checkpoint.every
+    if binding and (periodic or any(key.startswith("model.") for key in binding)):
+        raise ConfigError(
+            f"{folder} holds a run that this one cannot continue: {'; '.join(binding.values())}. "
+            "Choose another folder with --out, or undo the change."
+        )
+    # Without periodic checkpoints, a changed command on a finished run asks for a new one.
+    finished = step == run_files.finished_at(folder)
+    return not binding and bool(periodic or not changes or not finished)
+
+
+def _new_folder(base: Path) -> Path:
+    """Make `base`, or if that exists `base-2`, and so on."""
+    base.parent.mkdir(parents=True, exist_ok=True)
+    numbers, folder = itertools.count(2), base
+    while True:
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            folder = base.with_name(f"{base.name}-{next(numbers)}")
+        else:
+            return folder

@@ -1,0 +1,176 @@
+"""A whole run, from its config to its result."""
+
+import contextlib
+import functools
+import importlib
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jaxvars._api as jv
+from jaxvars._core.support.errors import did_you_mean
+from jaxvars._distribute.strategy import Strategy
+from jaxvars._train.config import loading, user_code
+from jaxvars._train.config.schema import Config
+from jaxvars._train.data.labels import Classes
+from jaxvars._train.data.preparing import VERSION, Batch, Prepared, Preprocessing, prepare_for
+from jaxvars._train.loop.dataset import Dataset
+from jaxvars._train.loop.evaluation import Evaluator
+from jaxvars._train.loop.fitting import Evaluation, Hook, Progress, fit
+from jaxvars._train.runs import notices, run_files, run_folder
+from jaxvars._train.runs.devices import devices_for
+from jaxvars._train.runs.warm_start import starting_values
+from jaxvars._train.support.console import progress, say
+from jaxvars._train.support.errors import ConfigError
+from jaxvars._train.tasks import recipe_tasks
+from jaxvars._train.tasks.task import Task
+
+#: For these metrics, more is better.
+_MAXIMISED = ("accuracy", "r2", "log_likelihood")
+
+
+def run(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Mapping[str, Any] | Sequence[str] = (),
+    *,
+    out: str | os.PathLike[str] | None = None,
+    hooks: Sequence[Hook] = (),
+) -> Progress:
+    """`jaxvars train` from Python. A mistake in the config or the data raises `ConfigError`.
+
+    Args:
+        config: A preset's name, a YAML file, or a dict of keys.
+        overrides: A dict of dotted keys, or `key=value` strings.
+        out: The run's folder. By default, a new one in `runs/`.
+        hooks: As for `fit`, besides those that the config names.
+    """
+    name = "run" if isinstance(config, Mapping) else Path(config).stem
+    return train(loading.load(config, overrides), name, None if out is None else Path(out), hooks)
+
+
+def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = ()) -> Progress:
+    with user_code.importing_from(config.python_path):
+        started = time.monotonic()
+        devices = devices_for(config)
+        strategy, data = jv.MirroredStrategy(devices), _prepare(config, out)
+        task = make_task(config, data.preprocessing)
+        named = [user_code.checked("hooks", hook, "progress") for hook in config.hooks]
+        evaluation = _evaluation(config, task, data.holdout or data.train, strategy)
+        batches = _batches(config, data.train)
+        checks = config.init.checkpoint or config.init.freeze or isinstance(config.shard, list)
+        with run_folder.opened(out, name, config, data.preprocessing) as (folder, notice):
+            say(notice)
+            replicas = f"{len(devices)} {devices[0].platform} replica(s)"
+            say(f"{_describe(data)} with {replicas}, in {folder}")
+            notices.before_training(config, data, batches.batch_size)
+            with _preloading(), progress(config.steps) as show:
+                done = fit(
+                    task.step,
+                    batches,
+                    config.steps,
+                    strategy=strategy,
+                    seed=config.seed,
+                    init=functools.partial(starting_values, config) if checks else None,
+                    evaluation=evaluation,
+                    hooks=[*task.hooks, *named, *hooks, lambda now: show(now.history[-1])],
+                    log_every=config.log_every,
+                    out=folder,
+                    checkpoint_every=config.checkpoint.every,
+                    max_to_keep=config.checkpoint.keep,
+                )
+            result = _result(config, done)
+            run_files.write_result(folder, result)
+    verb = "Stopped early after" if done.step < config.steps else "Finished"
+    kind = "held-out" if data.holdout else "training"
+    rows = f"{len((data.holdout or data.train).features)} {kind} rows"
+    best = f", at the best step, {result['best_step']}" if "best_step" in result else ""
+    scores = f" On {rows}{best}: {phrase(result['metrics'])}" if result["metrics"] else ""
+    say(f"{verb} {done.step} steps in {time.monotonic() - started:.1f} s.{scores}")
+    say(f"Wrote {folder / run_files.RESULT}")
+    return done
+
+
+def _prepare(config: Config, out: Path | None) -> Prepared:
+    """The rows. A run that resumes gets them encoded as they were when it began."""
+    stored = run_folder.resumable_preprocessing(out, config)
+    if stored is not None and stored.version != VERSION:
+        data = prepare_for(config, stored.version)
+        if data.preprocessing == stored:
+            return data
+    return prepare_for(config)
+
+
+def make_task(config: Config, preprocessing: Preprocessing) -> Task:
+    if config.model.name in recipe_tasks.TASKS:
+        return recipe_tasks.TASKS[config.model.name](config, preprocessing)
+    from jaxvars._train.tasks.supervised import Supervised
+
+    return Supervised(config, preprocessing)
+
+
+def evaluator(config: Config, task: Task, rows: Batch, strategy: Strategy) -> Evaluator:
+    task.will_measure(rows)
+    data = Dataset(rows, min(len(rows.features), config.eval.batch_size))
+    return Evaluator(task.measure, data, task.metrics, strategy)
+
+
+def phrase(metrics: Mapping[str, float]) -> str:
+    return ", ".join(
+        f"{name} {value:.2%}" if name == "accuracy" else f"{name} {value:.4f}"
+        for name, value in metrics.items()
+    )
+
+
+@contextlib.contextmanager
+def _preloading() -> Iterator[None]:
+    """Import what the end of a run needs, while the first steps compile on another core."""
+    # tensorboardX comes first, or two threads could be halfway through protobuf's modules at once.
+    modules = "tensorboardX orbax.checkpoint matplotlib.figure matplotlib.backends.backend_agg"
+    with ThreadPoolExecutor(1) as pool:
+        for module in modules.split():
+            pool.submit(importlib.import_module, module)
+        yield
+
+
+def _batches(config: Config, rows: Batch) -> Dataset:
+    size = len(rows.features) if config.batch_size == "all" else config.batch_size
+    if config.model.name in ("kmeans", "gmm") and config.model.k > min(size, len(rows.features)):
+        raise ConfigError(f"model.k={config.model.k} is more than the rows in a batch. Lower it.")
+    if config.model.name == "kmeans":  # Or rows would repeat, and count twice in the loss.
+        size = min(size, len(rows.features))
+    return Dataset(rows, size, seed=config.seed, shuffle=config.batch_size != "all")
+
+
+def _evaluation(config: Config, task: Task, rows: Batch, strategy: Strategy) -> Evaluation:
+    plan, names = config.eval, [metric.name for metric in task.metrics]
+    if plan.metric not in names:
+        raise ConfigError(
+            f"eval.metric is {plan.metric!r}, but this run measures {', '.join(names)}."
+            f"{did_you_mean(plan.metric, names)}"
+        )
+    measure = evaluator(config, task, rows, strategy)
+
+    def evaluate(state: jv.State) -> Mapping[str, float]:
+        if plan.every and not task.can_evaluate():
+            raise ConfigError("eval.every needs a model.step that calls the model it is given.")
+        return measure(state) if task.can_evaluate() else {}
+
+    mode = "max" if plan.metric in _MAXIMISED else "min"
+    return Evaluation(evaluate, mode=mode, **plan.model_dump(exclude={"batch_size"}))
+
+
+def _describe(data: Prepared) -> str:
+    target, rows = data.preprocessing.target, len(data.train.features)
+    goal = f"{len(target.names)} classes" if isinstance(target, Classes) else "a regression"
+    return f"Training {f'for {goal} ' if target else ''}on {rows} rows"
+
+
+def _result(config: Config, done: Progress) -> dict[str, Any]:
+    """The content of `result.json`. Its metrics are those of the model that the run leaves."""
+    result = {"step": done.step, "replicas": config.replicas, "metrics": done.metrics}
+    if config.eval.keep_best and done.best_step is not None:
+        result.update(metrics=done.best_metrics, best_step=done.best_step)
+    return result

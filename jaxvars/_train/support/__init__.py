@@ -1,0 +1,1 @@
+"""What every other part of the command uses: errors, printing, memory checks and signals."""

@@ -1,0 +1,11 @@
+"""The errors that the command reports without a traceback."""
+
+from jaxvars.checkpoint._integrity import CorruptCheckpoint
+
+
+class ConfigError(ValueError):
+    """A mistake in a config or a data file. The command prints it and exits with status 2."""
+
+
+class DamagedFile(ConfigError, CorruptCheckpoint):
+    """A file of a run is missing, cut short or changed. The message names it."""

@@ -1,0 +1,146 @@
+"""Classification and regression by gradient descent."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxvars._api as jv
+from jaxvars import creators, metrics
+from jaxvars._core.variables.lookup import exists
+from jaxvars._train.config import user_code
+from jaxvars._train.config.schema import Config
+from jaxvars._train.data.labels import Classes
+from jaxvars._train.data.preparing import Batch, Preprocessing
+from jaxvars._train.support.errors import ConfigError
+from jaxvars._train.tasks.models import make_model
+from jaxvars._train.tasks.optimizers import make_optimizer
+from jaxvars._train.tasks.task import MeanInUnits, Task
+
+
+class _Determination(metrics.Metric):
+    """R squared: the share of the labels' variance that the predictions explain.
+
+    The labels must be centred, or their variance is lost in the rounding of their squares.
+    """
+
+    def measure(self, labels: Any, errors: Any, weights: Any) -> dict[str, Any]:
+        terms = {"count": 1.0, "total": labels, "squares": labels**2, "errors": errors**2}
+        return {name: (weights * term).sum() for name, term in terms.items()}
+
+    def compute(self, count: Any, total: Any, squares: Any, errors: Any) -> Any:
+        variation = squares - total**2 / count
+        return 1 - errors / variation if variation > 1e-6 * squares else 0.0
+
+
+class Supervised(Task):
+    def __init__(self, config: Config, preprocessing: Preprocessing) -> None:
+        assert preprocessing.target is not None
+        self._config, self._features = config, preprocessing.features
+        self._target = target = preprocessing.target
+        self._input_dtype, self._label_mean = preprocessing.input_dtype(config.precision), 0.0
+        self._model = make_model(config.model, self._features.shape, target.outputs)
+        self._optimizer, self._called = make_optimizer(config), False
+        self._average = None if config.average is None else creators.MovingAverage(config.average)
+        self._own_step = config.model.step and user_code.checked(
+            "model.step", config.model.step, "model", "optimizer", "x", "y", "mask"
+        )
+        loss = metrics.Mean(name="loss")
+        if isinstance(target, Classes):
+            self.metrics = [metrics.Accuracy(), loss]
+        else:
+            errors = [MeanInUnits("rmse", target.scale, power=2), MeanInUnits("mae", target.scale)]
+            self.metrics = [*errors, _Determination(name="r2"), loss]
+
+    def step(self, batch: Batch, mask: jax.Array) -> jax.Array:
+        x, y = self._inputs(batch.features), batch.labels
+        with self._creators():
+            updates = self._updates() if self._average else None
+            if self._own_step:
+                loss = self._own_step(self._call, self._optimizer, x, y, mask)
+                if getattr(loss, "shape", None) != ():
+                    raise ConfigError(f"model.step must return its loss, a scalar, not {loss!r}.")
+            else:
+                loss = self._optimizer.minimize(
+                    lambda: jv.global_mean(self._losses(self._call(x), y), mask)
+                )
+            if self._average:
+                self._move(self._average, updates)
+        return loss
+
+    def _updates(self) -> jax.Array | None:
+        """How many updates the optimizer has applied, or None if the step has not used it."""
+        counted = exists(f"{self._optimizer.name}/iterations")
+        return self._optimizer.iterations.read_value() if counted else None
+
+    def _move(self, average: creators.MovingAverage, updates_before: jax.Array | None) -> None:
+        """Move the average if this step updated the weights, as a skipped one does not."""
+        due: Any = True
+        if (period := self._config.optimizer.accumulate) > 1:
+            due = jv.global_step().assign_add(1) % period == 0
+        # A `model.step` may change the weights by itself. Then only the steps can be counted.
+        if (updates := self._updates()) is not None:
+            due = updates > (0 if updates_before is None else updates_before)
+        jv.cond(due, lambda: average.update(updates), lambda: None)
+
+    def will_measure(self, rows: Batch) -> None:
+        self._label_mean = float(np.asarray(rows.labels).mean(dtype=np.float64))
+
+    def measure(self, batch: Batch, mask: jax.Array) -> None:
+        outputs, y = self._outputs(jnp.asarray(batch.features)), jnp.asarray(batch.labels)
+        if isinstance(self._target, Classes):
+            self.metrics[0].update(y, outputs.argmax(-1), mask)
+        else:
+            rmse, mae, r2, _ = self.metrics
+            errors = outputs[:, 0] - y
+            rmse.update(errors**2, mask)
+            mae.update(jnp.abs(errors), mask)
+            r2.update(y - self._label_mean, errors, mask)
+        self.metrics[-1].update(self._losses(outputs, y), mask)
+
+    def _outputs(self, features: jax.Array) -> jax.Array:
+        with self._creators(), self._average.scope() if self._average else contextlib.nullcontext():
+            return self._call(self._inputs(features), train=False)
+
+    def predict(self, features: jax.Array) -> dict[str, jax.Array]:
+        return self._target.decode(self._outputs(features))
+
+    def can_evaluate(self) -> bool:
+        return self._called
+
+    def _inputs(self, features: Any) -> jax.Array:
+        return self._features.on_device(features).astype(self._input_dtype)
+
+    def _call(self, x: jax.Array, train: bool = True) -> jax.Array:
+        self._called, wanted = True, (x.shape[0], self._target.outputs)
+        outputs = self._model(x, train)
+        shape = getattr(outputs, "shape", None)
+        if shape != wanted and (*(shape or ()), 1) != wanted:
+            raise ConfigError(
+                f"The model must return an array of shape [rows, {wanted[1]}], but for {wanted[0]} "
+                f"rows of shape {list(x.shape[1:])} it returned {outputs!r:.80}."
+            )
+        return outputs.reshape(wanted).astype(jnp.float32)
+
+    def _losses(self, outputs: jax.Array, y: Any) -> jax.Array:
+        if isinstance(self._target, Classes):
+            return optax.softmax_cross_entropy_with_integer_labels(outputs, y)
+        return (outputs[:, 0] - y) ** 2
+
+    @contextlib.contextmanager
+    def _creators(self) -> Iterator[None]:
+        config = self._config
+        outermost_first = [
+            config.shard and creators.shard(None if config.shard is True else config.shard),
+            config.init.freeze and creators.freeze(config.init.freeze),
+            self._average,
+            config.precision != "float32" and creators.cast(config.precision),
+        ]
+        with contextlib.ExitStack() as scopes:
+            for creator in filter(callable, outermost_first):
+                scopes.enter_context(jv.variable_creator_scope(creator))
+            yield

@@ -1,0 +1,52 @@
+"""What a config asks the loop to do."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jaxvars._train.data.preparing import Batch
+from jaxvars._train.loop.fitting import Hook
+from jaxvars.metrics import Mean
+
+
+class MeanInUnits(Mean):
+    """The `power` mean of standardised errors, such as the root mean square, in the label's units.
+
+    `update` takes the errors raised to `power`. The unit comes last, as its square may not fit
+    float32.
+    """
+
+    def __init__(self, name: str, unit: float, power: int = 1) -> None:
+        super().__init__(name=name)
+        self._unit, self._power = unit, power
+
+    def compute(self, total: Any, count: Any) -> Any:
+        return super().compute(total, count) ** (1 / self._power) * self._unit
+
+
+class Task(abc.ABC):
+    """One model's steps. `step`, `measure` and `predict` are written for one replica."""
+
+    #: What `measure` updates.
+    metrics: Sequence[Any] = ()
+    hooks: Sequence[Hook] = ()
+
+    @abc.abstractmethod
+    def step(self, batch: Batch, mask: jax.Array) -> jax.Array:
+        """Train on a batch, and return the loss."""
+
+    def will_measure(self, rows: Batch) -> None:  # noqa: B027
+        """Take note of all the rows, before `measure` is given their batches."""
+
+    @abc.abstractmethod
+    def measure(self, batch: Batch, mask: jax.Array) -> None: ...
+
+    @abc.abstractmethod
+    def predict(self, features: jax.Array) -> dict[str, jax.Array]:
+        """The columns of a prediction, for a batch of any size. A class is given by its number."""
+
+    def can_evaluate(self) -> bool:
+        """Whether training, once it has been traced, left a model to measure."""
+        return True
