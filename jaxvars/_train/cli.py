@@ -19,10 +19,9 @@ from jaxvars._core.support.files import write_whole
 from jaxvars._train.config import loading
 from jaxvars._train.config.schema import keys_of
 from jaxvars._train.data import spreadsheet
-from jaxvars._train.loop.fitting import Diverged
-from jaxvars._train.runs import cluster, trained, training
+from jaxvars._train.runs import cluster, launcher, trained, training
 from jaxvars._train.runs.checkpoints import describe
-from jaxvars._train.support.errors import ConfigError, DamagedFile
+from jaxvars._train.support.errors import ConfigError, DamagedFile, Diverged
 from jaxvars._version import __version__
 from jaxvars.checkpoint._format import LaterFormat
 from jaxvars.checkpoint._integrity import CorruptCheckpoint
@@ -143,8 +142,8 @@ def _folder(text: str) -> Path:
 def _train(arguments: argparse.Namespace) -> int:
     settings = loading.load(arguments.config, arguments.overrides)
     name = Path(arguments.config).stem
-    if cluster.must_launch(settings):
-        return cluster.launch(settings, name, arguments.out)
+    if launcher.must_launch(settings):
+        return launcher.launch(settings, name, arguments.out)
     training.train(settings, name, arguments.out)
     return 0
 

@@ -73,17 +73,6 @@ class Dataset:
             numbers = np.minimum(start + np.arange(self._batch_size), self._rows - 1)
             yield self._distribute(strategy, numbers, self._rows - start)
 
-    def _stack(self, strategy: Strategy, start: int, steps: int) -> tuple[Any, Any]:
-        """Each replica's rows for many steps, stacked, and the mask that they share."""
-        return self._distribute(strategy, self._numbers(start, steps), self._batch_size)
-
-    def _repeats(self) -> bool:
-        """Whether every step has the same batch."""
-        return self._batch_size == self._rows and not self._shuffle
-
-    def _bytes_per_step(self) -> int:
-        return self._batch_size * sum(x[0].nbytes for x in jax.tree.leaves(self._arrays))
-
     def _numbers(self, start: int, steps: int) -> np.ndarray:
         """The rows of some steps, by number."""
         begin, end = start * self._batch_size, (start + steps) * self._batch_size
@@ -109,3 +98,17 @@ class Dataset:
         chosen = np.moveaxis(numbers[..., places.reshape(shape)[own]], -2, 0)
         rows = jax.tree.map(lambda array: np.take(array, chosen, axis=0), self._arrays)
         return jax.tree.map(strategy._scatter, (rows, (mask & (places < real)).reshape(shape)[own]))
+
+
+def stack_batches(data: Dataset, strategy: Strategy, start: int, steps: int) -> tuple[Any, Any]:
+    """Each replica's rows for several steps, stacked, and the mask that those steps share."""
+    return data._distribute(strategy, data._numbers(start, steps), data.batch_size)
+
+
+def has_one_batch(data: Dataset) -> bool:
+    """Whether every step has the same batch."""
+    return data.batch_size == len(data) and not data._shuffle
+
+
+def batch_bytes(data: Dataset) -> int:
+    return data.batch_size * sum(x[0].nbytes for x in jax.tree.leaves(data._arrays))

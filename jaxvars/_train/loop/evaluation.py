@@ -1,6 +1,7 @@
-"""`Evaluator`: metrics over every row of a data set."""
+"""`Evaluator` computes metrics over a data set, and `Evaluation` says when `fit` does so."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -57,3 +58,38 @@ class Evaluator:
                 self._is_known_to_fit = True
             _, state = jax.block_until_ready(self._apply(state, batch))
         return {metric.name: float(np.asarray(metric.result(state))) for metric in self._metrics}
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """When `fit` evaluates, and what it does with the result.
+
+    Attributes:
+        evaluate: From a state to `{name: value}`, such as an `Evaluator`. It is called at the end.
+        every: If given, it is also called every so many steps.
+        metric: The one that says which evaluation is best.
+        mode: "min" or "max": which way is better.
+        patience: Stop after this many periodic evaluations in a row that are not the best so far.
+        keep_best: Whether to save the state of the best periodic evaluation in `<out>/best`.
+    """
+
+    evaluate: Callable[[jv.State], Mapping[str, float]]
+    every: int | None = None
+    _: dataclasses.KW_ONLY
+    metric: str = "loss"
+    mode: str = "min"
+    patience: int | None = None
+    keep_best: bool = True
+
+    def __post_init__(self) -> None:
+        check_positive(every=self.every, patience=self.patience)
+        if self.mode not in ("min", "max"):
+            raise ValueError(f"mode is 'min' or 'max', not {self.mode!r}.")
+        if self.patience and not self.every:
+            raise ValueError("`patience` counts periodic evaluations, so it needs `every`.")
+
+
+def check_positive(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and (not isinstance(count, int) or count < 1):
+            raise ValueError(f"{name} must be a positive integer, not {count!r}.")

@@ -17,11 +17,13 @@ from jaxvars import checkpoint
 from jaxvars._core.support.errors import did_you_mean
 from jaxvars._distribute.strategy import Strategy, get_strategy
 from jaxvars._train.loop.dataset import Dataset
+from jaxvars._train.loop.evaluation import Evaluation, check_positive
 from jaxvars._train.loop.journal import Journal
 from jaxvars._train.loop.locking import sole_use
+from jaxvars._train.loop.progress import Hook, Progress
 from jaxvars._train.loop.stepper import Step, Stepper
 from jaxvars._train.support import signals
-from jaxvars._train.support.errors import ConfigError
+from jaxvars._train.support.errors import ConfigError, Diverged
 from jaxvars.checkpoint._format import MANIFEST
 
 CHECKPOINTS, BEST = "checkpoints", "best"
@@ -30,73 +32,6 @@ _SAVED = ("step", "metrics", "best_step", "best_metrics", "stopped")
 
 #: A dispatch is sized to take about this many seconds, which is how long a signal may wait.
 _DISPATCH_SECONDS = 1.0
-
-
-class Diverged(ArithmeticError):
-    """The loss stopped being finite. The message names the step."""
-
-
-@dataclasses.dataclass
-class Progress:
-    """Where a run stands. Hooks are given it, and `fit` returns it.
-
-    Attributes:
-        step: The number of steps taken.
-        state: The state. The next step consumes it, so a hook must copy what it keeps.
-        history: The records so far: `step`, the mean `loss` since the record before, `eval/<name>`
-            for an evaluation's metrics, and whatever hooks have added to the last.
-        metrics: The latest evaluation's.
-        best_step: The step of the best evaluation so far, if there are periodic ones.
-        best_metrics: That evaluation's.
-        stopped: Whether a hook or a lack of improvement has ended the run. A hook may set it.
-    """
-
-    step: int
-    state: jv.State = dataclasses.field(repr=False)
-    history: list[dict[str, Any]] = dataclasses.field(repr=False)
-    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
-    best_step: int | None = None
-    best_metrics: dict[str, float] = dataclasses.field(default_factory=dict)
-    stopped: bool = False
-
-
-Hook = Callable[[Progress], object]
-
-
-@dataclasses.dataclass(frozen=True)
-class Evaluation:
-    """When `fit` evaluates, and what it does with the result.
-
-    Attributes:
-        evaluate: From a state to `{name: value}`, such as an `Evaluator`. It is called at the end.
-        every: If given, it is also called every so many steps.
-        metric: The one that says which evaluation is best.
-        mode: "min" or "max": which way is better.
-        patience: Stop after this many periodic evaluations in a row that are not the best so far.
-        keep_best: Whether to save the state of the best periodic evaluation in `<out>/best`.
-    """
-
-    evaluate: Callable[[jv.State], Mapping[str, float]]
-    every: int | None = None
-    _: dataclasses.KW_ONLY
-    metric: str = "loss"
-    mode: str = "min"
-    patience: int | None = None
-    keep_best: bool = True
-
-    def __post_init__(self) -> None:
-        _check_positive(every=self.every, patience=self.patience)
-        if self.mode not in ("min", "max"):
-            raise ValueError(f"mode is 'min' or 'max', not {self.mode!r}.")
-        if self.patience and not self.every:
-            raise ValueError("`patience` counts periodic evaluations, so it needs `every`.")
-
-    def _improves(self, new: Mapping[str, float], best: Mapping[str, float]) -> bool:
-        if self.metric not in new:
-            hint = did_you_mean(self.metric, new)
-            raise KeyError(f"There is no metric {self.metric!r} among {list(new)}.{hint}")
-        sign = 1 if self.mode == "min" else -1
-        return sign * new[self.metric] < sign * best.get(self.metric, sign * math.inf)
 
 
 def fit(
@@ -143,9 +78,9 @@ def fit(
     >>> done.step, round(float(done.state["centre"]), 4)
     (30, 3.0)
     """
-    _check_positive(log_every=log_every, checkpoint_every=checkpoint_every)
+    check_positive(log_every=log_every, checkpoint_every=checkpoint_every)
     for hook in hooks:
-        _check_positive(every=getattr(hook, "every", None))
+        check_positive(every=getattr(hook, "every", None))
     if checkpoint_every and out is None:
         raise ValueError("checkpoint_every needs `out`, the folder to save in.")
     folder = None if out is None else Path(out)
@@ -158,12 +93,6 @@ def fit(
         stack.callback(loop.journal.close)
         loop.begin(init, jax.random.key(seed))
         return loop.run(steps)
-
-
-def _check_positive(**counts: int | None) -> None:
-    for name, count in counts.items():
-        if count is not None and (not isinstance(count, int) or count < 1):
-            raise ValueError(f"{name} must be a positive integer, not {count!r}.")
 
 
 @dataclasses.dataclass
@@ -316,7 +245,12 @@ class _Loop:
             )
         if not plan.every:
             return
-        if plan._improves(now.metrics, now.best_metrics):
+        if plan.metric not in now.metrics:
+            hint = did_you_mean(plan.metric, now.metrics)
+            raise KeyError(f"There is no metric {plan.metric!r} among {list(now.metrics)}.{hint}")
+        sign = 1 if plan.mode == "min" else -1
+        to_beat = now.best_metrics.get(plan.metric, sign * math.inf)
+        if sign * now.metrics[plan.metric] < sign * to_beat:
             now.best_step, now.best_metrics = now.step, now.metrics
             if plan.keep_best and self.folder:
                 best = {"step": now.step, "metrics": now.metrics}

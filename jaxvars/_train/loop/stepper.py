@@ -1,5 +1,6 @@
 """Taking many training steps in one dispatch."""
 
+import functools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 import jaxvars._api as jv
 from jaxvars._core.jaxprs.walk import all_equations
 from jaxvars._distribute.strategy import Strategy
-from jaxvars._train.loop.dataset import Dataset
+from jaxvars._train.loop.dataset import Dataset, batch_bytes, has_one_batch, stack_batches
 from jaxvars._train.support import memory
 
 #: A block of batches goes to the devices together. It has at most so many steps and bytes.
@@ -28,9 +29,9 @@ class Stepper:
 
     def __init__(self, step: Step, data: Dataset, strategy: Strategy) -> None:
         self._step, self._data, self._strategy = step, data, strategy
-        self._length = max(1, min(_STEPS, _BYTES // max(1, data._bytes_per_step())))
+        self._length = max(1, min(_STEPS, _BYTES // max(1, batch_bytes(data))))
         self._own_replicas = len(strategy.local_replica_ids)
-        own_bytes = data._bytes_per_step() * self._own_replicas // strategy.num_replicas_in_sync
+        own_bytes = batch_bytes(data) * self._own_replicas // strategy.num_replicas_in_sync
         memory.require(own_bytes, f"A batch of {data.batch_size} rows", "Lower batch_size.")
         self._one = jax.jit(jv.transform(self._one_step).apply, donate_argnums=0)
         self._transformed = jv.transform(self._many_steps)
@@ -85,8 +86,8 @@ class Stepper:
 
     def _block(self, number: int) -> Any:
         """A block of batches. The next is then prepared in a thread."""
-        stack, length = self._data._stack, self._length
-        wanted = (0,) if self._data._repeats() else (number, number + 1)
+        stack, length = functools.partial(stack_batches, self._data), self._length
+        wanted = (0,) if has_one_batch(self._data) else (number, number + 1)
         self._blocks = {
             n: self._blocks.get(n) or self._loader.submit(stack, self._strategy, n * length, length)
             for n in wanted

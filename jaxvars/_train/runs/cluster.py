@@ -1,41 +1,67 @@
-"""Several processes: joining a cluster, and starting and watching a local one."""
+"""Getting a device for each replica, which may mean joining a cluster of processes."""
 
+import collections
 import contextlib
 import os
 import signal
-import socket
-import subprocess
 import sys
-import tempfile
 import threading
-import time
-from collections.abc import Sequence
-from pathlib import Path
-from typing import IO, NoReturn
+from typing import Any, NoReturn
 
 import jax
 
-from jaxvars._train.config.loading import as_yaml
 from jaxvars._train.config.schema import Config
 from jaxvars._train.support import memory
 from jaxvars._train.support.errors import ConfigError
-from jaxvars._train.support.signals import STOPPING
 
 #: Tells a process that `launch` started where the coordinator is, and which process it is.
-_ROLE = "JAXVARS_LOCAL_PROCESS"
+ROLE = "JAXVARS_LOCAL_PROCESS"
 _LOOPBACK = ("127.", "localhost:", "[::1]:")
 #: Where Open MPI and Slurm give a process its number on its host. `mpirun` may run under Slurm.
 _LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
+#: XLA runs CPU devices on at most so many threads. With more, a collective waits until it aborts.
+MAX_CPU_REPLICAS = 256
 #: The seconds of silence after which a process counts as dead.
 _HEARTBEAT = 30
 
 RESUME = "To resume, run the same command with --out set to the run's folder."
 
 
-def must_launch(config: Config) -> bool:
-    """Whether this process is to start the ones that train."""
-    in_cluster = config.cluster.coordinator is not None or config.cluster.detect
-    return config.processes > 1 and not in_cluster and _ROLE not in os.environ
+def devices_for(config: Config) -> list[Any]:
+    """Equally many from each process: accelerators if there are any, and otherwise CPU devices."""
+    share = config.replicas // config.processes
+    cpus = share if share <= MAX_CPU_REPLICAS else 1  # Only accelerators can be so many.
+    memory.check_cpu_devices(cpus)
+    with contextlib.suppress(RuntimeError):  # Too late if this process has already used JAX.
+        jax.config.update("jax_num_cpu_devices", cpus)
+    join(config)
+    try:
+        devices = jax.devices()
+    except (RuntimeError, AssertionError) as error:
+        raise ConfigError(
+            f"JAX found no devices. Check JAX_PLATFORMS, or unset it. {error}"
+        ) from None
+    if devices[0].platform == "cpu" and share > MAX_CPU_REPLICAS:
+        raise ConfigError(
+            f"replicas={config.replicas} puts {share} CPU devices in a process, but the limit is "
+            f"{MAX_CPU_REPLICAS}, as XLA has no more threads for them. Lower it: more replicas "
+            "than cores are no faster."
+        )
+    if jax.process_count() != config.processes:
+        raise ConfigError(
+            f"processes={config.processes}, but JAX is running in {jax.process_count()}. Start "
+            "local processes with the `jaxvars train` command, or set the `cluster` keys."
+        )
+    by_process = collections.defaultdict(list)
+    for device in devices:
+        by_process[device.process_index].append(device)
+    if min(map(len, by_process.values())) < share:
+        raise ConfigError(
+            f"replicas={config.replicas}, but there are only {len(devices)} {devices[0].platform} "
+            "device(s). Lower it. To run on CPU devices, set JAX_PLATFORMS=cpu, and in Python call "
+            f"`jax.config.update('jax_num_cpu_devices', {share})` before JAX first computes."
+        )
+    return [device for process in sorted(by_process) for device in by_process[process][:share]]
 
 
 def join(config: Config) -> None:
@@ -43,8 +69,8 @@ def join(config: Config) -> None:
     address, process = config.cluster.coordinator, config.cluster.process_id
     share = config.replicas // config.processes
     devices: list[int] | None
-    if _ROLE in os.environ:
-        address, number = os.environ.pop(_ROLE).split()
+    if ROLE in os.environ:
+        address, number = os.environ.pop(ROLE).split()
         process, devices = int(number), _nth_share(int(number), share)
         threading.Thread(target=_end_with_launcher, daemon=True).start()
     else:
@@ -111,65 +137,3 @@ def _end_with_launcher() -> None:
     while os.read(0, 1):  # The launcher holds the other end of this pipe, and never writes.
         pass
     abandon(1)
-
-
-def launch(config: Config, name: str, out: Path | None) -> int:
-    """Train in local processes, and return the exit status."""
-    memory.check_processes(config.processes)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    workers: list[subprocess.Popen[bytes]] = []
-
-    def forward(number: int, frame: object) -> None:
-        for worker in workers:
-            worker.send_signal(number)
-
-    with contextlib.ExitStack() as stack:
-        resolved = Path(stack.enter_context(tempfile.TemporaryDirectory()), f"{name}.yaml")
-        resolved.write_text(as_yaml(config), encoding="utf-8")
-        arguments = ["train", str(resolved), *([] if out is None else [f"--out={out}"])]
-        logs = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(config.processes)]
-        for process, log in enumerate(logs):
-            worker = subprocess.Popen(
-                [sys.executable, "-m", "jaxvars", *arguments],
-                env={**os.environ, _ROLE: f"{address} {process}"},
-                stdin=subprocess.PIPE,
-                stdout=log if process else None,
-                stderr=log if process else None,
-                start_new_session=True,  # Or Ctrl-C would reach each twice.
-            )
-            workers.append(stack.enter_context(worker))
-            stack.callback(worker.kill)
-        for number in STOPPING:
-            stack.callback(signal.signal, number, signal.signal(number, forward))
-        return _watch(workers, logs)
-
-
-def _watch(workers: Sequence[subprocess.Popen[bytes]], logs: Sequence[IO[bytes]]) -> int:
-    """Wait until all have ended or one has failed, and say why if the first has not said so."""
-    deadline = None
-    while None in (statuses := [worker.poll() for worker in workers]):
-        if any(statuses):
-            # A failure that all share, such as a bad file, takes a moment to reach each.
-            killed = any(status is not None and status < 0 for status in statuses)
-            deadline = deadline or time.monotonic() + (0 if killed else 10)
-            if time.monotonic() >= deadline:
-                break
-        time.sleep(0.05)
-    failures = {process: status for process, status in enumerate(statuses) if status}
-    if not failures:
-        return 0
-    # Processes abort when they lose their coordinator, so any other death came first.
-    process = min(failures, key=lambda p: (failures[p] == -signal.SIGABRT, failures[p] > 0, p))
-    if (status := failures[process]) < 0:
-        print(
-            f"jaxvars: error: process {process} was killed by {signal.Signals(-status).name}, so "
-            f"the others were stopped. {RESUME}",
-            file=sys.stderr,
-        )
-    for other, log in enumerate(logs):
-        if other and (other == process or (status == 1 and failures.get(other) == 1)):
-            log.seek(0)
-            for line in log.read().decode(errors="replace").splitlines():
-                print(f"[process {other}] {line}", file=sys.stderr)
-    return status if status > 0 else 1

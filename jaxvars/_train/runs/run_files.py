@@ -2,6 +2,7 @@
 
 import json
 import warnings
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +13,21 @@ from jaxvars._core.support.files import write_whole
 from jaxvars._train.config import loading
 from jaxvars._train.config.schema import Config
 from jaxvars._train.data.preparing import VERSION, Preprocessing
-from jaxvars._train.runs import seals
 from jaxvars._train.support.errors import DamagedFile
 from jaxvars.checkpoint._format import LaterFormat
 
 CONFIG, RESULT, PREPROCESSING = "config.resolved.yaml", "result.json", "preprocessing.json"
 
+#: A seal is a first line with the CRC-32 of the rest of its file. In JSON, it opens the object.
+#: A checkpoint's seal differs by a byte and has no line of its own, so its code cannot write these.
+YAML_SEAL = b"# crc32: %08x (delete this line if you edit the file)\n"
+JSON_SEAL = b'{"crc32": "%08x",\n'
+
 _RESTORE = "Restore it from a copy, or train again in another folder."
 
 
 def write_config(folder: Path, config: Config) -> None:
-    write_whole(folder / CONFIG, seals.sealed(seals.YAML_SEAL, loading.as_yaml(config)))
+    write_whole(folder / CONFIG, sealed(YAML_SEAL, loading.as_yaml(config)))
 
 
 def read_config(folder: Path, overrides: loading.Overrides = ()) -> Config:
@@ -30,7 +35,7 @@ def read_config(folder: Path, overrides: loading.Overrides = ()) -> Config:
     data = path.read_bytes()
     advice = f"{_RESTORE} If you edited it on purpose, delete its first line."
     # A file without a seal must at least reach its last section, or keys would take defaults.
-    if not seals.check(seals.YAML_SEAL, path, data, advice) and b"\ncluster:" not in data:
+    if not _has_seal(YAML_SEAL, path, data, advice) and b"\ncluster:" not in data:
         raise DamagedFile(
             f"{path} is damaged: it was cut short. {_RESTORE} If you removed its last section on "
             "purpose, end the file with the line `cluster: {}`."
@@ -40,7 +45,7 @@ def read_config(folder: Path, overrides: loading.Overrides = ()) -> Config:
 
 def write_preprocessing(folder: Path, learnt: Preprocessing) -> None:
     fields = learnt.model_dump_json(indent=1).removeprefix("{\n")
-    write_whole(folder / PREPROCESSING, seals.sealed(seals.JSON_SEAL, fields))
+    write_whole(folder / PREPROCESSING, sealed(JSON_SEAL, fields))
 
 
 def read_preprocessing(folder: Path) -> Preprocessing:
@@ -48,7 +53,7 @@ def read_preprocessing(folder: Path) -> Preprocessing:
     if not path.is_file():
         raise DamagedFile(f"{path} is missing, so the model's inputs are not known. {_RESTORE}")
     data = path.read_bytes()
-    has_seal = seals.check(seals.JSON_SEAL, path, data, _RESTORE)
+    has_seal = _has_seal(JSON_SEAL, path, data, _RESTORE)
     if has_seal and (version := json.loads(data)["version"]) > VERSION:
         raise LaterFormat(
             f"{path} has format version {version}, but this jaxvars reads versions up to "
@@ -77,3 +82,18 @@ def finished_at(folder: Path) -> int | None:
     except (ValueError, LookupError, TypeError):
         warnings.warn(f"{folder / RESULT} is damaged, and will be written anew.", stacklevel=1)
         return None
+
+
+def sealed(seal: bytes, text: str) -> bytes:
+    body = text.encode()
+    return seal % zlib.crc32(body) + body
+
+
+def _has_seal(seal: bytes, path: Path, data: bytes, advice: str) -> bool:
+    """Whether `data` has a seal, which format version 1 lacks. Raises if the checksum is wrong."""
+    first, newline, body = data.partition(b"\n")
+    if b"crc32" not in first:
+        return False
+    if first + newline != seal % zlib.crc32(body):
+        raise DamagedFile(f"{path} is damaged: it has changed since it was saved. {advice}")
+    return True

@@ -18,10 +18,11 @@ from jaxvars._train.config.schema import Config
 from jaxvars._train.data.labels import Classes
 from jaxvars._train.data.preparing import VERSION, Batch, Prepared, Preprocessing, prepare_for
 from jaxvars._train.loop.dataset import Dataset
-from jaxvars._train.loop.evaluation import Evaluator
-from jaxvars._train.loop.fitting import Evaluation, Hook, Progress, fit
+from jaxvars._train.loop.evaluation import Evaluation, Evaluator
+from jaxvars._train.loop.fitting import fit
+from jaxvars._train.loop.progress import Hook, Progress
 from jaxvars._train.runs import notices, run_files, run_folder
-from jaxvars._train.runs.devices import devices_for
+from jaxvars._train.runs.cluster import devices_for
 from jaxvars._train.runs.warm_start import starting_values
 from jaxvars._train.support.console import progress, say
 from jaxvars._train.support.errors import ConfigError

@@ -9,3 +9,7 @@ class ConfigError(ValueError):
 
 class DamagedFile(ConfigError, CorruptCheckpoint):
     """A file of a run is missing, cut short or changed. The message names it."""
+
+
+class Diverged(ArithmeticError):
+    """The loss stopped being finite. The message names the step."""

@@ -12,7 +12,7 @@ from jaxvars._train.config.schema import RECIPES, Config
 from jaxvars._train.data.entries import EntryFeatures
 from jaxvars._train.data.labels import Quantity
 from jaxvars._train.data.preparing import Batch, Preprocessing
-from jaxvars._train.loop.fitting import Progress
+from jaxvars._train.loop.progress import Progress
 from jaxvars._train.support.errors import ConfigError
 from jaxvars._train.tasks.task import MeanInUnits, Task
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxvars._train.data.preparing import Batch
-from jaxvars._train.loop.fitting import Hook
+from jaxvars._train.loop.progress import Hook
 from jaxvars.metrics import Mean
 
 

@@ -15,7 +15,8 @@ import pytest
 import jaxvars as jv
 from jaxvars._core.support.files import write_whole
 from jaxvars._train.cli import main
-from jaxvars._train.runs import run_files, seals, training
+from jaxvars._train.runs import run_files, training
+from jaxvars._train.runs.run_files import JSON_SEAL, sealed
 from jaxvars._train.support.errors import DamagedFile
 from tests.train.commands import read, train
 
@@ -137,7 +138,7 @@ def test_a_config_may_be_edited_once_its_seal_is_deleted(run):
 
 
 def test_a_later_format_is_told_from_damage(run):
-    (run / "preprocessing.json").write_bytes(seals.sealed(seals.JSON_SEAL, '"version": 3}'))
+    (run / "preprocessing.json").write_bytes(sealed(JSON_SEAL, '"version": 3}'))
     with pytest.raises(ValueError, match=r"version 3.*Upgrade jaxvars"):
         jv.train.predict(run, np.ones((1, 1)))
 

@@ -1,0 +1,34 @@
+"""`Progress`: what the loop tells its hooks and its caller."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jaxvars._api as jv
+
+
+@dataclasses.dataclass
+class Progress:
+    """Where a run stands. Hooks are given it, and `fit` returns it.
+
+    Attributes:
+        step: The number of steps taken.
+        state: The state. The next step consumes it, so a hook must copy what it keeps.
+        history: The records so far: `step`, the mean `loss` since the record before, `eval/<name>`
+            for an evaluation's metrics, and whatever hooks have added to the last.
+        metrics: The latest evaluation's.
+        best_step: The step of the best evaluation so far, if there are periodic ones.
+        best_metrics: That evaluation's.
+        stopped: Whether a hook or a lack of improvement has ended the run. A hook may set it.
+    """
+
+    step: int
+    state: jv.State = dataclasses.field(repr=False)
+    history: list[dict[str, Any]] = dataclasses.field(repr=False)
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    best_step: int | None = None
+    best_metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    stopped: bool = False
+
+
+Hook = Callable[[Progress], object]
