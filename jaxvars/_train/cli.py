@@ -74,8 +74,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _is_failed_allocation(error: Exception) -> bool:
     """Whether `error` is a report that memory ran out which gives no advice of its own."""
-    is_bare = isinstance(error, MemoryError) and not str(error)
-    return is_bare or str(error).startswith("RESOURCE_EXHAUSTED")  # XLA's comes in several types.
+    is_bare = isinstance(error, MemoryError) and not error.args
+    # XLA raises several types, so only the text tells. A test pins it with a real allocation.
+    return is_bare or str(error).startswith("RESOURCE_EXHAUSTED")
 
 
 def _tell(text: str) -> None:

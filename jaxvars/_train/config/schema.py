@@ -234,7 +234,7 @@ def _explain(problem: Any) -> str:
         return f"{key!r} is a section, not a value. Its keys are {', '.join(inside)}."
     while "." in key and key not in keys_of():  # Pydantic appends the type that it tried.
         key = key.rpartition(".")[0]
-    reason = problem["msg"].removeprefix("Value error, ")
+    reason = str(problem["ctx"]["error"]) if problem["type"] == "value_error" else problem["msg"]
     return f"Bad value {value!r:.60} for {key!r}. {reason}{'.' * (reason[-1] not in '.?')}"
 
 

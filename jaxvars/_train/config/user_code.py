@@ -1,9 +1,9 @@
 """The user's own functions, which a config names as `module:function`."""
 
 import contextlib
-import functools
 import importlib
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -27,7 +27,7 @@ def importing_from(folders: Sequence[str]) -> Iterator[None]:
 def find(key: str, reference: str) -> Callable[..., Any]:
     """The function that the config's `key` names. An error in its module keeps its traceback."""
     name, _, attribute = reference.partition(":")
-    try:
+    try:  # Not `pkgutil.resolve_name`, which refuses a module such as `trials.01_baseline`.
         module = importlib.import_module(name := name.removesuffix(".py"))
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
@@ -37,7 +37,7 @@ def find(key: str, reference: str) -> Callable[..., Any]:
             "config or in the current folder, or add its folder to python_path."
         ) from None
     try:
-        function = functools.reduce(getattr, attribute.split("."), module)
+        function = operator.attrgetter(attribute)(module)
     except AttributeError:
         hint = did_you_mean(attribute, dir(module))
         raise ConfigError(f"{key} is {reference}, but {name} has no {attribute!r}.{hint}") from None

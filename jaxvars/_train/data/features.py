@@ -191,7 +191,11 @@ class ArrayFeatures(pydantic.BaseModel):
                 f"shape {list(x.shape[1:])}."
             )
         check_finite(rows)
-        x = x.reshape(-1, *self.shape)
+        return self.encode_checked(rows)
+
+    def encode_checked(self, rows: Arrays) -> np.ndarray:
+        """Like `encode`, for rows that are known to be finite and of the right size."""
+        x = rows.features.reshape(-1, *self.shape)
         if self.on_host:
             parts = ((part - self.shift) / self.scale for part in narrowing.in_float64(x))
             return np.concat([part.astype(np.float32) for part in parts])

@@ -23,12 +23,12 @@ STANDARDISED = "standardised"
 
 
 class Labels:
-    """The labels of some rows, as a column."""
+    """Some `rows` and their labels, which are held as a table's column whatever their source."""
 
-    def __init__(self, rows: Rows, config: DataConfig, cells: Cells | None = None) -> None:
-        #: Whether their type says that they are classes.
-        self.counts = False
-        self._rounds = rows.rounds_integers
+    def __init__(self, rows: Rows, config: DataConfig) -> None:
+        self.rows = rows
+        #: Whether they came as an array of integers, which marks them as classes.
+        self.are_integers = False
         if isinstance(rows, Table):
             if config.label is None:
                 raise ConfigError(
@@ -41,10 +41,13 @@ class Labels:
                 "the path of their IDX file."
             )
         else:
-            column, self.counts = Column.of("label", rows.labels), rows.labels.dtype.kind in "iu"
+            column, self.are_integers = (
+                Column.of("label", rows.labels),
+                rows.labels.dtype.kind in "iu",
+            )
             self.column = column.rounded() if rows.rounds_integers else column
             self.table = Table(rows.source, [self.column], np.arange(1, len(rows.labels) + 1))
-        self.cells = cells or Cells(self.table, config)
+        self.cells = Cells(self.table, config)
         values = self.column.values
         codes = not isinstance(values, np.ndarray) and any(re.fullmatch(r"0\d+", x) for x in values)
         listed = any(self.table.find(name) is self.column for name in config.categorical)
@@ -64,7 +67,7 @@ class Labels:
         """The distinct labels in order, as text, and which one each row has."""
         if self.numeric:
             values, codes = np.unique(self.numbers(), return_inverse=True)
-            if self._rounds or not (np.abs(values) >= EXACT_IN_FLOAT64).any():
+            if self.rows.rounds_integers or not (np.abs(values) >= EXACT_IN_FLOAT64).any():
                 return list(map(number_text, values)), codes
         values, codes = np.unique(self.cells.categories(self.column), return_inverse=True)
         return values.tolist(), codes
@@ -77,7 +80,7 @@ class Labels:
     def are_classes(self, task: str) -> bool:
         if task != "auto":
             return task == "classification"
-        if not self.numeric or self.counts:
+        if not self.numeric or self.are_integers:
             if (count := len(self.column.values)) > max(MAX_NUMBERED_CLASSES, len(self.table) / 2):
                 raise ConfigError(
                     f"{self.table.source} has {count} different labels in {len(self.table)} rows. "
@@ -86,6 +89,25 @@ class Labels:
             return True
         values = np.unique(self.numbers())
         return len(values) <= MAX_NUMBERED_CLASSES and bool((values == values.round()).all())
+
+
+def read_labels(rows: Rows, config: DataConfig) -> Labels:
+    """The labels of `rows`. A row without one is refused, or left out if the config says so."""
+    labels = Labels(rows, config)
+    missing = labels.missing()
+    if not missing.any():
+        return labels
+    if not config.drop_unlabelled or missing.all():
+        labels.refuse(
+            missing,
+            "counts as a missing label. Fill it in, or leave such rows out with "
+            "data.drop_unlabelled=true. If it is a real label, set data.missing=[].",
+        )
+    note(f"{rows.source}: left out {missing.sum()} row(s) without a label.")
+    if isinstance(rows, Table):
+        return Labels(rows.rows(~missing), config)
+    kept = np.asarray(rows.labels)[~missing]
+    return Labels(rows._replace(features=rows.features[~missing], labels=kept), config)
 
 
 class Classes(pydantic.BaseModel):

@@ -14,7 +14,7 @@ from jaxvars._train.data.cells import Cells
 from jaxvars._train.data.entries import EntryFeatures, as_entries, named_columns
 from jaxvars._train.data.features import ArrayFeatures, TableFeatures, check_finite
 from jaxvars._train.data.files import Parts, Rows, with_integers_rounded
-from jaxvars._train.data.labels import Classes, Labels, Quantity
+from jaxvars._train.data.labels import Classes, Quantity, read_labels
 from jaxvars._train.data.table import Table
 from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
@@ -56,12 +56,10 @@ class Preprocessing(pydantic.BaseModel):
         if self.target is None:
             return Batch(self.features.encode(rows, config), None)
         if isinstance(self.features, EntryFeatures):
-            rows, config = (
-                as_entries(rows),
-                config.model_copy(update={"label": self.features.label}),
-            )
-        rows, labels = _labelled(rows, config)
-        return Batch(self.features.encode(rows, config), self.target.encode(labels))
+            rows = as_entries(rows)
+            config = config.model_copy(update={"label": self.features.label})
+        labels = read_labels(rows, config)
+        return Batch(self.features.encode(labels.rows, config), self.target.encode(labels))
 
 
 class Prepared(NamedTuple):
@@ -82,18 +80,19 @@ def prepare_for(config: Config, version: int = VERSION) -> Prepared:
 def prepare(config: DataConfig, version: int = VERSION, *, supervised: bool = True) -> Prepared:
     """The encoded rows. Their split is stratified where it can be, and the same for every seed."""
     rows, test = _read(config, version, config.label)
-    labels = _labelled(rows, config) if supervised else None
-    rows = rows if labels is None else labels[0]
-    classes = None
-    if labels is not None and labels[1].are_classes(config.task):
-        classes = Classes.learn(labels[1], *([] if test is None else [_labelled(test, config)[1]]))
-    y = classes.encode(labels[1]) if classes and labels else None
+    labels = read_labels(rows, config) if supervised else None
+    rows = labels.rows if labels else rows
+    target: Classes | Quantity | None = None
+    y = None
+    if labels and labels.are_classes(config.task):
+        target = Classes.learn(labels, *([] if test is None else [read_labels(test, config)]))
+        y = target.encode(labels)
     count = len(rows) if isinstance(rows, Table) else len(rows.features)
     train, held = _split(count, y, config) if test is None else (_ALL, None)
 
     features: TableFeatures | ArrayFeatures
     if isinstance(rows, Table):
-        cells = labels[1].cells if labels else Cells(rows, config)
+        cells = labels.cells if labels else Cells(rows, config)
         features = TableFeatures.learn(rows, cells, np.arange(count)[train], config)
         x = features.encode(rows, config, cells)
     else:
@@ -102,12 +101,12 @@ def prepare(config: DataConfig, version: int = VERSION, *, supervised: bool = Tr
             features = ArrayFeatures(shape=[64], scale=[16.0])
         else:
             features = ArrayFeatures.learn(rows.features[train], config.scale, version)
-        x = features.encode(rows, config)
-    target = classes or (labels and Quantity.learn(labels[1].numbers()[train]))
-    if isinstance(target, Quantity) and labels:
-        y = target.encode(labels[1])
+        x = features.encode_checked(rows)
+    if labels and target is None:
+        target = Quantity.learn(labels.numbers()[train])
+        y = target.encode(labels)
 
-    learnt = Preprocessing(version=version, features=features, target=target or None)
+    learnt = Preprocessing(version=version, features=features, target=target)
     data = _parted(Batch(x, y), (train, held), test, learnt, config)
     if version > 1 and supervised and not config.scale:
         inputs = [part.features for part in (data.train, data.holdout) if part]
@@ -127,12 +126,12 @@ def _read(config: DataConfig, version: int, *columns: str | None) -> Parts:
 def _prepare_entries(config: DataConfig, version: int, *, centres: bool) -> Prepared:
     rows, test = _read(config, version, config.row, config.column, config.label)
     config = named_columns(table := as_entries(rows), config)
-    rows, labels = _labelled(table, config)
-    features, values = EntryFeatures.learn(as_entries(rows), config), labels.numbers()
+    labels = read_labels(table, config)
+    features, values = EntryFeatures.learn(labels.table, config), labels.numbers()
     train, held = _split(len(values), None, config) if test is None else (_ALL, None)
     mean = float(np.nanmean(values[train])) if centres else 0.0
     target = Quantity(mean=mean, scale=float(np.sqrt(np.nanmean((values[train] - mean) ** 2))) or 1)
-    whole = Batch(features.encode(rows, config), target.encode(labels))
+    whole = Batch(features.encode(labels.table, config), target.encode(labels))
     if not centres:
         _check_pairs_differ(whole.features, labels.table)
     learnt = Preprocessing(version=version, features=features, target=target)
@@ -159,27 +158,6 @@ def _parted(
     for array in jax.tree.leaves(train):
         learnt.checksum = zlib.crc32(np.ascontiguousarray(array).data, learnt.checksum)
     return Prepared(train, held if test is None else learnt.encode(test, config), learnt)
-
-
-def _labelled(rows: Rows, config: DataConfig) -> tuple[Rows, Labels]:
-    """The rows that have a label, and those labels."""
-    labels = Labels(rows, config)
-    missing = labels.missing()
-    if not missing.any():
-        return rows, labels
-    if not config.drop_unlabelled or missing.all():
-        labels.refuse(
-            missing,
-            "counts as a missing label. Fill it in, or leave such rows out with "
-            "data.drop_unlabelled=true. If it is a real label, set data.missing=[].",
-        )
-    note(f"{rows.source}: left out {missing.sum()} row(s) without a label.")
-    if isinstance(rows, Table):
-        rows = rows.rows(~missing)
-    else:
-        labelled = np.asarray(rows.labels)[~missing]
-        rows = rows._replace(features=rows.features[~missing], labels=labelled)
-    return rows, Labels(rows, config)
 
 
 def _split(count: int, classes: np.ndarray | None, config: DataConfig) -> Sequence[Any]:

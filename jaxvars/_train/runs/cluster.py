@@ -122,6 +122,7 @@ def _nth_share(rank: int, share: int) -> list[int]:
 
 def is_lost_peer(error: Exception) -> bool:
     """Whether `error` is what a collective raises when another process has gone."""
+    # JAX has no type for this. A test pins the text on CPU (Gloo), by killing a real process.
     signs = ("Gloo", "NCCL", "UNAVAILABLE", "heartbeat", "Connection closed")
     return isinstance(error, ValueError | RuntimeError) and any(s in str(error) for s in signs)
 

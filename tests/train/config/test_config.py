@@ -3,6 +3,7 @@
 import pytest
 
 from jaxvars._train.cli import main
+from jaxvars._train.config import user_code
 from jaxvars._train.config.loading import as_yaml, load, presets
 
 TEXT = "# Größe\nsteps: 7\noptimizer:\n  learning_rate: 1e-3\n"
@@ -118,3 +119,10 @@ def test_a_bad_file_exits_2_and_says_why(capsys, tmp_path, text, message):
 
 def test_an_unknown_preset_suggests_the_nearest(capsys, tmp_path):
     assert "Did you mean 'digits'?" in refusal(capsys, tmp_path, "digit")
+
+
+def test_a_function_is_found_in_a_module_whose_name_starts_with_a_digit(tmp_path):
+    (tmp_path / "trials").mkdir()
+    (tmp_path / "trials/01_baseline.py").write_text("def make(): return 7")
+    with user_code.importing_from([str(tmp_path)]):
+        assert user_code.call("model.name", "trials.01_baseline:make") == 7

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import jaxvars as jv
 from jaxvars import train
+from jaxvars._train.loop.locking import sole_use
 from tests.helpers import compilations, mirrored
 
 
@@ -119,3 +121,16 @@ def test_the_summary_writer_flushes_by_itself_to_files_of_its_own(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
     with pytest.raises(ValueError, match="closed"):
         first.scalar("x", 1, 4)
+
+
+def test_a_folder_is_locked_against_other_threads_but_not_its_own(tmp_path):
+    def enter():
+        with sole_use(tmp_path):
+            pass
+
+    with ThreadPoolExecutor(1) as other:
+        with sole_use(tmp_path):
+            enter()  # Leaving the inner block must not release the outer one's lock.
+            with pytest.raises(train.ConfigError, match="Another run is using"):
+                other.submit(enter).result()
+        other.submit(enter).result()

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import zipfile
 
+import jax.numpy as jnp
 import numpy as np
 import psutil
 import pyarrow as pa
@@ -16,6 +17,7 @@ import jaxvars as jv
 from jaxvars._train.config.schema import DataConfig
 from jaxvars._train.data import table
 from jaxvars._train.data.preparing import prepare
+from jaxvars._train.runs import training
 from jaxvars._train.support import memory
 from jaxvars._train.support.errors import ConfigError
 from tests.train.commands import ENVIRONMENT, train
@@ -203,3 +205,14 @@ def test_the_limit_of_a_container_or_a_slurm_job_counts(tmp_path, monkeypatch, l
         memory.require(needed, "A model", "")
     (tmp_path / file).write_text("max\n")
     assert memory.free() > 2**20
+
+
+def test_an_allocation_that_xla_refuses_is_reported_as_memory_running_out(
+    tmp_path, capsys, monkeypatch
+):
+    def allocate(*_, **__):
+        jnp.zeros(2**58, "uint8").block_until_ready()  # More than any address space holds.
+
+    monkeypatch.setattr(training, "fit", allocate)
+    assert train(tmp_path) == 1
+    assert "memory ran out" in capsys.readouterr().err
