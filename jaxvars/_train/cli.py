@@ -69,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             traceback.print_exc()
         else:
             raise
-        return cluster.abandon(1) if in_cluster else 1
+        return cluster.exit_now(1) if in_cluster else 1
 
 
 def _is_failed_allocation(error: Exception) -> bool:

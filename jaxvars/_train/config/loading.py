@@ -77,18 +77,12 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _decimal)
 
 def presets() -> dict[str, Path]:
     """The bundled configs, by name."""
-    package = Path(__file__).parents[1]
-    # A wheel holds a copy of the repository's `configs/`.
-    folder = (
-        package / "presets" if (package / "presets").is_dir() else package.parents[1] / "configs"
-    )
+    bundled = Path(__file__).parents[1] / "presets"  # A wheel's copy of the repository's configs/.
+    folder = bundled if bundled.is_dir() else Path(__file__).parents[3] / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def load(
-    source: str | os.PathLike[str] | Mapping[str, Any],
-    overrides: Overrides = (),
-) -> Config:
+def load(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Config:
     """The config in a file, a preset or a dict, changed by a dict or by `key=value` strings."""
     given = source if isinstance(source, Mapping) else _parse(read(os.fspath(source)), str(source))
     if not isinstance(given, Mapping):
@@ -97,20 +91,19 @@ def load(
     values: dict[Any, Any] = {}
     for key, value in given.items():
         _set(values, str(key), value, replace=False)
-    # A file's paths may be relative to it. Those of a preset, which has none, are not.
-    home = (
-        None if isinstance(source, Mapping) or not Path(source).is_file() else Path(source).parent
-    )
+    # Paths in a config file may be relative to that file's folder. A preset or a dict has none.
+    home = None
+    if not isinstance(source, Mapping) and Path(source).is_file():
+        home = Path(source).parent
     _resolve_paths(values, home)
-    for key, value in (
-        overrides.items() if isinstance(overrides, Mapping) else map(_pair, overrides)
-    ):
+    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_pair, overrides)
+    for key, value in pairs:
         _set(values, key, value, replace=True)
     _resolve_paths(values, None)
     config = validate(values)
     names = (config.data.name, config.model.name, config.optimizer.name, config.model.step or "")
     if config.hooks or any(":" in name for name in names):
-        # Recorded, so that the run can be evaluated from anywhere.
+        # Record where the user's modules are, so that the run can be evaluated from any folder.
         folders = [*config.python_path, *([] if config.python_path else filter(None, [home, "."]))]
         paths = list(dict.fromkeys(os.path.abspath(folder) for folder in folders))
         config = config.model_copy(update={"python_path": paths})
@@ -140,11 +133,8 @@ def read(source: str) -> str:
     """The text of a config file or a preset."""
     known = presets()
     try:
-        path = (
-            Path(source)
-            if Path(source).exists() and not Path(source).is_dir()
-            else known.get(source)
-        )
+        is_file = Path(source).exists() and not Path(source).is_dir()  # A pipe counts too.
+        path = Path(source) if is_file else known.get(source)
         if path is None:
             raise ConfigError(
                 f"{source!r} is neither a file nor a preset.{did_you_mean(source, known)} The "

@@ -28,7 +28,7 @@ RECIPES = {
 _REFERENCE = r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*"
 
 
-def _named(*names: str) -> pydantic.AfterValidator:
+def _one_of(*names: str) -> pydantic.AfterValidator:
     """Allows one of `names`, or a `module:function`."""
 
     def check(value: str) -> str:
@@ -45,20 +45,20 @@ _Text = Annotated[str, pydantic.BeforeValidator(lambda x: str(x) if type(x) in (
 _Texts = Annotated[
     list[_Text], pydantic.BeforeValidator(lambda x: [x] if type(x) in (str, int) else x)
 ]
-_Reference = Annotated[str, _named()]
+_Reference = Annotated[str, _one_of()]
 _Positive = Annotated[float, Field(gt=0)]
 _Weight = Annotated[float, Field(ge=0)]
-_Share = Annotated[float, Field(ge=0, lt=1)]
+_Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 class DataConfig(_Section):
-    name: Annotated[str, _named("digits", "fashion_mnist", "file")] = "digits"
+    name: Annotated[str, _one_of("digits", "fashion_mnist", "file")] = "digits"
     path: _Text | None = None
     test_path: _Text | None = None
     label: _Text | None = None
     row: _Text | None = None
     column: _Text | None = None
-    holdout: _Share = 0.2
+    holdout: _Fraction = 0.2
     task: Literal["auto", "classification", "regression"] = "auto"
     scale: bool = True
     ignore: _Texts = []
@@ -73,12 +73,12 @@ class DataConfig(_Section):
 
 
 class ModelConfig(_Section):
-    name: Annotated[str, _named("mlp", "cnn", *RECIPES)] = "mlp"
+    name: Annotated[str, _one_of("mlp", "cnn", *RECIPES)] = "mlp"
     hidden: list[_Size] = [128, 128]
     channels: list[_Size] = [32, 64]
-    # GELU is smooth: at a ReLU's kink, rounding sets runs on 1 and N replicas apart.
+    # GELU is the default, as ReLU's kink magnifies rounding differences between replica counts.
     activation: Literal["gelu", "relu", "tanh"] = "gelu"
-    dropout: _Share = 0.0
+    dropout: _Fraction = 0.0
     step: _Reference | None = None
     options: dict[str, Any] = {}
     k: _Size = 8
@@ -95,11 +95,11 @@ class ModelConfig(_Section):
 
 
 class OptimizerConfig(_Section):
-    name: Annotated[str, _named("adam", "sgd")] = "adam"
+    name: Annotated[str, _one_of("adam", "sgd")] = "adam"
     learning_rate: _Positive = 1e-3
     schedule: Literal["constant", "cosine", "linear"] = "constant"
     warmup: Annotated[int, Field(ge=0, lt=2**31)] = 0
-    momentum: _Share = 0.9
+    momentum: _Fraction = 0.9
     weight_decay: _Weight = 0.0
     clip_norm: _Positive | None = None
     accumulate: _Size = 1
@@ -140,7 +140,7 @@ class Config(_Section):
     batch_size: _Size | Literal["all"] = 64
     log_every: PositiveInt = 100
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
-    average: _Share | None = None
+    average: _Fraction | None = None
     shard: bool | _Texts = False
     hooks: list[_Reference] = []
     python_path: _Texts = []
@@ -161,15 +161,13 @@ def validate(values: dict[Any, Any]) -> Config:
         raise ConfigError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
     if conflicts := list(_conflicts(config)):
         raise ConfigError("\n".join(conflicts))
-    if (
-        config.data.path and config.data.name == "digits"
-    ):  # A preset's stand-in gives way to a file.
+    if config.data.path and config.data.name == "digits":  # A file replaces the default data set.
         return config.model_copy(update={"data": config.data.model_copy(update={"name": "file"})})
     return config
 
 
 def _conflicts(config: Config) -> Iterator[str]:
-    """The mistakes that lie between two keys."""
+    """A message for each combination of keys that is wrong, though each is valid alone."""
     if config.replicas % config.processes:
         yield (
             f"replicas={config.replicas} is the total over processes={config.processes}, so it "

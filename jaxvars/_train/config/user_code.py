@@ -47,7 +47,7 @@ def find(key: str, reference: str) -> Callable[..., Any]:
 
 
 def checked(key: str, reference: str, /, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-    """Like `find`, for a function that must take such arguments."""
+    """Like `find`, but also check that the function accepts these arguments."""
     function = find(key, reference)
     try:
         inspect.signature(function).bind(*args, **kwargs)

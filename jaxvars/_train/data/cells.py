@@ -42,7 +42,7 @@ def number_text(value: float) -> str:
 
 
 class _Reading(NamedTuple):
-    """Of each distinct value in a column: whether it is missing, and its number by each mark."""
+    """For each distinct value: whether it is missing, and its number under each decimal mark."""
 
     missing: np.ndarray
     numbers: dict[str, np.ndarray]
@@ -72,7 +72,7 @@ class Cells:
         missing, numbers = self._reading(column)
         parsed = ~(np.isnan(numbers["."]) & np.isnan(numbers[","]))
         if parsed.sum() >= 10 and 2 * parsed.sum() > (~missing).sum():
-            return True  # Many rows may share a placeholder that is not known as one.
+            return True  # By distinct values, as many rows may share one unknown placeholder.
         return bool(2 * parsed[column.codes].sum() > (~missing)[column.codes].sum())
 
     def all_numbers(self, column: Column) -> bool:
@@ -85,9 +85,7 @@ class Cells:
         """Each row's number, which is NaN if it is missing."""
         missing, numbers = self._reading(column)
         fits = {mark: ~(np.isnan(values) & ~missing) for mark, values in numbers.items()}
-        mark: str = self._decimal or max(
-            list(fits), key=lambda mark: fits[mark][column.codes].sum()
-        )
+        mark: str = self._decimal or max([*fits], key=lambda mark: fits[mark][column.codes].sum())
         if not fits[mark].all():
             self._table.refuse(
                 column,
@@ -97,7 +95,7 @@ class Cells:
             )
         differ = (numbers["."] != numbers[","]) & ~missing
         if not self._decimal and fits["."].all() and fits[","].all() and differ.any():
-            mark = self._only_plausible_mark(column, differ)
+            mark = self._settle_ambiguous_mark(column, differ)
         if (huge := np.abs(numbers[mark]) > np.finfo(np.float32).max).any():
             self._table.refuse(column, huge, "is infinite or too large. Leave the cell empty.")
         return numbers[mark][column.codes]
@@ -127,7 +125,7 @@ class Cells:
             marks.update(fitting if len(fitting) == 1 else ())
         return marks.pop() if len(marks) == 1 else None
 
-    def _only_plausible_mark(self, column: Column, differ: np.ndarray) -> str:
+    def _settle_ambiguous_mark(self, column: Column, differ: np.ndarray) -> str:
         # Where commas separate fields, the locale's decimal mark is a point.
         points = self._table.delimiter in (",", None) and not any("," in x for x in column.values)
         if self._usual_mark == "," and not points:

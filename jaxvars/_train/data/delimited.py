@@ -24,7 +24,7 @@ _ENCODINGS = "utf_8 utf_16 utf_16_le utf_16_be utf_32 cp1252 cp1250 cp1251 cp125
 _TOTALS = ("total", "totals", "total:", "grand total", "sum", "summe", "gesamt")
 #: How many records are looked at to find the delimiter and the header.
 _SAMPLE = 200
-#: The bytes of memory that parsing takes at the least, for each of these in the file.
+#: The fewest bytes of memory that parsing takes for each character, cell and line of a file.
 _PER_CHARACTER, _PER_CELL, _PER_LINE = 5, 16, 150
 
 
@@ -38,7 +38,7 @@ class _Record(NamedTuple):
 
 
 def read(source: str, data: bytes, config: DataConfig, expected: Collection[str]) -> Table:
-    """The table in `data`. The names that are `expected` in its header help to find that."""
+    """The table in `data`. The `expected` column names help to find its header line."""
     limit = Limit(source, config)
     limit.check(len(data), memory_needed=_PER_CHARACTER * len(data))
     text = _decode(source, data, config.encoding)
@@ -113,7 +113,7 @@ def _decode(source: str, data: bytes, encoding: str | None) -> str:
 
 
 def _records(text: str, delimiter: str, source: str | None = None) -> Iterator[_Record]:
-    """The records that hold anything, and their first lines. With a `source`, faults raise."""
+    """The records that are not blank. A bad quote raises if `source` is given, else ends them."""
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     line, width = 1, 1
     try:
@@ -142,7 +142,7 @@ def _swallows_rows(cells: list[str], delimiter: str, width: int) -> bool:
 
 
 def _layout(text: str, delimiter: str, names: set[str]) -> tuple[tuple[object, ...], int]:
-    """How well `delimiter` fits the text, and the line of the header if it is the one."""
+    """A score for how well `delimiter` fits the text, and the header's line if it is used."""
     sample = list(itertools.islice(_records(text[: 2**22], delimiter), _SAMPLE))
     if not sample:
         return (0, False, 0), 1

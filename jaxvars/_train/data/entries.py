@@ -42,7 +42,7 @@ class Identifier(pydantic.BaseModel):
 
 
 class EntryFeatures(pydantic.BaseModel):
-    """An entry's row and column, by number. An unknown ID gets -1."""
+    """Encodes an entry's row ID and column ID as indices. An unknown ID gets -1."""
 
     kind: Literal["entries"] = "entries"
     columns: list[Identifier]
@@ -51,16 +51,12 @@ class EntryFeatures(pydantic.BaseModel):
 
     @classmethod
     def learn(cls, table: Table, config: DataConfig) -> "EntryFeatures":
-        cells, columns = (
-            Cells(table, config.model_copy(update={"missing": config.missing or []})),
-            [],
-        )
+        cells = Cells(table, config.model_copy(update={"missing": config.missing or []}))
+        columns = []
         for column in (table.require(name or "", "") for name in (config.row, config.column)):
             ids = cells.categories(column)
             if (blank := ids == "").any():
-                table.refuse(
-                    column, np.isin(range(len(column.values)), column.codes[blank]), "is no ID."
-                )
+                table.refuse(column, column.values_in(blank), "is no ID.")
             ordered = sorted(set(ids), key=lambda x: (len(x) if x.isdecimal() else np.inf, x))
             columns.append(Identifier(name=column.name, values=ordered))
         return cls(columns=columns, label=config.label or "")

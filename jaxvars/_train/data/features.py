@@ -32,7 +32,7 @@ def moments(values: np.ndarray, axis: int | None = None) -> tuple[Any, Any]:
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # If all are NaN.
         mean = np.nan_to_num(np.nanmean(values, axis, np.float64))
         deviation = np.nan_to_num(np.nanstd(values, axis, np.float64))
-    return mean, _unless_constant(deviation, mean)
+    return mean, _one_if_constant(deviation, mean)
 
 
 def _wide_moments(x: np.ndarray, axis: int | None) -> tuple[Any, Any]:
@@ -40,15 +40,15 @@ def _wide_moments(x: np.ndarray, axis: int | None) -> tuple[Any, Any]:
     count = np.maximum(sum((~np.isnan(part)).sum(axis) for part in narrowing.in_float64(x)), 1)
     mean = sum(np.nansum(part, axis) for part in narrowing.in_float64(x)) / count
     squares = sum(np.nansum((part - mean) ** 2, axis) for part in narrowing.in_float64(x))
-    return mean, _unless_constant(np.sqrt(squares / count), mean)
+    return mean, _one_if_constant(np.sqrt(squares / count), mean)
 
 
-def _unless_constant(deviation: Any, mean: Any) -> np.ndarray:
+def _one_if_constant(deviation: Any, mean: Any) -> np.ndarray:
     return np.where(deviation > 1e-12 * np.abs(mean), deviation, 1.0)
 
 
-def finder(names: Sequence[str]) -> Callable[[str], int]:
-    """Finds a text's place in `names`, or -1. It may differ in case, or by a `.0`."""
+def index_finder(names: Sequence[str]) -> Callable[[str], int]:
+    """A function from a text to its index in `names`, or -1. Case and a final `.0` may differ."""
 
     def loosely(text: str) -> str:
         return re.sub(r"^(-?\d+)[.,]0*$", r"\1", text.casefold())
@@ -74,14 +74,13 @@ class Number(pydantic.BaseModel):
         values = cells.numbers(column)
         if (self.shift, self.scale) == (0, 1):
             narrowing.note_if_rounded(f"Column {self.name!r}", values)
-        scaled = (
-            np.where(missing := np.isnan(values), self.mean, values) - self.shift
-        ) / self.scale
+        missing = np.isnan(values)
+        scaled = (np.where(missing, self.mean, values) - self.shift) / self.scale
         return np.stack([scaled, missing][: self.width], 1, dtype=np.float32)
 
 
 class Category(pydantic.BaseModel):
-    """A column of categories, one-hot. Being missing is one, and an unknown value is none."""
+    """A one-hot column. Missing counts as a category, and an unknown value gives all zeros."""
 
     name: str
     categories: list[str]
@@ -91,7 +90,7 @@ class Category(pydantic.BaseModel):
         return len(self.categories)
 
     def encode(self, cells: Cells, column: Column) -> np.ndarray:
-        find = finder(self.categories)
+        find = index_finder(self.categories)
         chosen = list(map(find, cells.categories(column)))
         if self.width < MAX_CATEGORIES and chosen.count(-1) > len(chosen) / 2:
             note(
@@ -159,7 +158,7 @@ def _category(name: str, values: np.ndarray) -> Category | None:
 
 
 class ArrayFeatures(pydantic.BaseModel):
-    """Arrays travel as they are, since bytes are less to copy, and are scaled on the device."""
+    """Arrays keep their dtype, which is often less to copy, and are scaled on the device."""
 
     kind: Literal["array"] = "array"
     shape: list[int]
@@ -176,7 +175,7 @@ class ArrayFeatures(pydantic.BaseModel):
             return cls(shape=shape, scale=[255.0 if scales else 1.0])
         measure = moments if version == 1 else _wide_moments
         shift, scale = (np.ravel(a) for a in measure(x, 0 if x.ndim == 2 else None))
-        on_host = version > 1 and _is_blurred_by_float32(x, scale)
+        on_host = version > 1 and _needs_float64(x, scale)
         return cls(shape=shape, shift=shift.tolist(), scale=scale.tolist(), on_host=on_host)
 
     def encode(self, rows: Rows, config: DataConfig) -> np.ndarray:
@@ -215,7 +214,7 @@ class ArrayFeatures(pydantic.BaseModel):
         return jnp.where(jnp.isnan(x), 0, scaled)
 
 
-def _is_blurred_by_float32(x: np.ndarray, deviation: np.ndarray) -> bool:
+def _needs_float64(x: np.ndarray, deviation: np.ndarray) -> bool:
     return not np.can_cast(x.dtype, np.float32) and any(
         (np.abs(narrowing.rounded(part, "float32") - part) > _TOLERATED_ROUNDING * deviation).any()
         for part in narrowing.in_float64(x)

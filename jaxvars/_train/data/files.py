@@ -1,4 +1,4 @@
-"""Reading a data file of any format, which is told by its content."""
+"""Reading a data file. Its format is recognised from its content, not its name."""
 
 import dataclasses
 import gzip
@@ -24,7 +24,7 @@ class Arrays(NamedTuple):
     source: str
     features: np.ndarray
     labels: np.ndarray | None
-    #: As for a `Table`.
+    #: See `Table.rounds_integers`.
     rounds_integers: bool = False
 
 
@@ -92,9 +92,8 @@ def _bytes(path: Path, config: DataConfig) -> bytes:
         is_gzip = data.startswith(b"\x1f\x8b")
         return limit.read(gzip.GzipFile(fileobj=io.BytesIO(data))) if is_gzip else data
     except (OSError, EOFError, zlib.error) as error:
-        raise ConfigError(
-            f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}."
-        ) from None
+        reason = getattr(error, "strerror", None) or error
+        raise ConfigError(f"Cannot read {path}: {reason}.") from None
 
 
 def _is_idx(data: bytes) -> bool:

@@ -9,16 +9,16 @@ import pydantic
 
 from jaxvars._train.config.schema import DataConfig
 from jaxvars._train.data.cells import Cells, number_text
-from jaxvars._train.data.features import finder, moments
+from jaxvars._train.data.features import index_finder, moments
 from jaxvars._train.data.files import Rows
 from jaxvars._train.data.narrowing import EXACT_IN_FLOAT64
 from jaxvars._train.data.table import Column, Table
 from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
 
-#: Unless told, a table's label of whole numbers is a class if it has at most so many values.
+#: With data.task=auto, a column of whole numbers holds classes if it has at most this many values.
 MAX_NUMBERED_CLASSES = 20
-#: The column in which a regression's model also gives its output before that is scaled back.
+#: An extra column of a regression's predictions: the output before it is scaled to label units.
 STANDARDISED = "standardised"
 
 
@@ -56,9 +56,9 @@ class Labels:
             self.numeric = self.numeric and self.cells.all_numbers(self.column)
 
     def missing(self) -> np.ndarray:
-        return (
-            np.isnan(self.numbers()) if self.numeric else self.cells.categories(self.column) == ""
-        )
+        if self.numeric:
+            return np.isnan(self.numbers())
+        return self.cells.categories(self.column) == ""
 
     def numbers(self) -> np.ndarray:
         return self.cells.numbers(self.column)
@@ -74,8 +74,7 @@ class Labels:
 
     def refuse(self, rows: np.ndarray, problem: str) -> None:
         if rows.any():
-            bad = np.isin(np.arange(len(self.column.values)), self.column.codes[rows])
-            self.table.refuse(self.column, bad, problem)
+            self.table.refuse(self.column, self.column.values_in(rows), problem)
 
     def are_classes(self, task: str) -> bool:
         if task != "auto":
@@ -117,7 +116,7 @@ class Classes(pydantic.BaseModel):
     @classmethod
     def learn(cls, *parts: Labels) -> "Classes":
         names = parts[0].names()[0]
-        find = finder(names)
+        find = index_finder(names)
         names += [name for part in parts[1:] for name in part.names()[0] if find(name) < 0]
         if len(names) < 2:
             raise ConfigError(f"Every label in {parts[0].table.source} is {names[0]!r}.")
@@ -131,7 +130,7 @@ class Classes(pydantic.BaseModel):
 
     def encode(self, labels: Labels) -> np.ndarray:
         names, codes = labels.names()
-        numbers = np.array(list(map(finder(self.names), names)), np.int32)
+        numbers = np.array(list(map(index_finder(self.names), names)), np.int32)
         labels.refuse(
             numbers[codes] < 0, f"is not one of the model's classes: {self.names!r:.200}."
         )

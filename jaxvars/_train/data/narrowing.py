@@ -23,7 +23,7 @@ def rounded(x: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def holds(dtype: str, x: np.ndarray) -> bool:
-    """Whether `dtype` keeps each whole number in `x` exact, as an ID must be, and all finite."""
+    """Whether `dtype` keeps the whole numbers in `x` exact, as IDs need, and overflows on none."""
     if np.fmin.reduce(x, None) >= -256 and np.fmax.reduce(x, None) <= 256:
         return True  # Even bfloat16 holds these.
     for part in in_float64(x):

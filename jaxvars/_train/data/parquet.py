@@ -40,7 +40,7 @@ def read(source: str, data: bytes, limit: Limit) -> Table:
 
 
 def _repeated_texts(chunks: list[Any]) -> list[str]:
-    """The columns that store each text once. Written out for every row, they could be any size."""
+    """The dictionary-encoded text columns. Expanding them could take any amount of memory."""
     texts = [chunk for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"]
     others = {chunk.path_in_schema for chunk in texts if not chunk.has_dictionary_page}
     return list({chunk.path_in_schema for chunk in texts} - others)

@@ -19,12 +19,12 @@ from jaxvars._train.data.table import Table
 from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
 
-#: The format of a new run. Version 1 narrowed some inputs too early, and its runs still do, since
-#: their models were trained on those inputs.
+#: The format of a new run. Version 1 rounded some inputs before scaling them. Its runs are still
+#: read that way, because their models were trained on the rounded inputs.
 VERSION = 2
 
 _ALL = slice(None)
-_ByKind = pydantic.Field(discriminator="kind")
+_BY_KIND = pydantic.Field(discriminator="kind")
 
 
 class Batch(NamedTuple):
@@ -36,11 +36,11 @@ class Preprocessing(pydantic.BaseModel):
     """The content of a run's `preprocessing.json`."""
 
     version: Annotated[int, pydantic.Field(ge=1, le=VERSION)]
-    features: Annotated[TableFeatures | ArrayFeatures | EntryFeatures, _ByKind]
-    target: Annotated[Classes | Quantity, _ByKind] | None
+    features: Annotated[TableFeatures | ArrayFeatures | EntryFeatures, _BY_KIND]
+    target: Annotated[Classes | Quantity, _BY_KIND] | None
     #: The values of `precision` that cannot hold the unscaled features.
     too_narrow: list[str] = []
-    #: Of the encoded training rows, to notice when a run is resumed on other data.
+    #: The CRC-32 of the encoded training rows, to notice when a run is resumed on other data.
     checksum: int = 0
 
     @property
@@ -72,7 +72,7 @@ class Prepared(NamedTuple):
 def prepare_for(config: Config, version: int = VERSION) -> Prepared:
     """The rows of a run, read and encoded as that `version` of the format has them."""
     if config.model.name == "wals":
-        # Where only observed entries count, an unknown one is better guessed as their mean than 0.
+        # If unobserved entries have no weight, centre the values, so that the baseline is the mean.
         return _prepare_entries(config.data, version, centres=not config.model.unobserved_weight)
     return prepare(config.data, version, supervised=config.model.name not in RECIPES)
 
@@ -107,7 +107,7 @@ def prepare(config: DataConfig, version: int = VERSION, *, supervised: bool = Tr
         y = target.encode(labels)
 
     learnt = Preprocessing(version=version, features=features, target=target)
-    data = _parted(Batch(x, y), (train, held), test, learnt, config)
+    data = _as_prepared(Batch(x, y), (train, held), test, learnt, config)
     if version > 1 and supervised and not config.scale:
         inputs = [part.features for part in (data.train, data.holdout) if part]
         for precision in ("bfloat16", "float16"):
@@ -135,7 +135,7 @@ def _prepare_entries(config: DataConfig, version: int, *, centres: bool) -> Prep
     if not centres:
         _check_pairs_differ(whole.features, labels.table)
     learnt = Preprocessing(version=version, features=features, target=target)
-    return _parted(whole, (train, held), test, learnt, config)
+    return _as_prepared(whole, (train, held), test, learnt, config)
 
 
 def _check_pairs_differ(pairs: np.ndarray, table: Table) -> None:
@@ -147,7 +147,7 @@ def _check_pairs_differ(pairs: np.ndarray, table: Table) -> None:
         )
 
 
-def _parted(
+def _as_prepared(
     whole: Batch, split: Sequence[Any], test: Rows | None, learnt: Preprocessing, config: DataConfig
 ) -> Prepared:
     train, held = (

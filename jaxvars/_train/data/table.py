@@ -13,7 +13,7 @@ from jaxvars._core.support.errors import did_you_mean
 from jaxvars._train.data.narrowing import EXACT_IN_FLOAT64
 from jaxvars._train.support.errors import ConfigError
 
-#: What one cell takes in a `Column`, however little it took in its file.
+#: The memory that one cell takes in a `Column`, however small it was in its file.
 CELL_BYTES = 8
 
 
@@ -23,13 +23,13 @@ def tidy(text: str) -> str:
 
 
 def folded(name: str) -> str:
-    """What two spellings of one column's name have in common."""
+    """A column's name, ignoring case, spacing and underscores, so that spellings compare equal."""
     return " ".join(tidy(name).casefold().replace("_", " ").split())
 
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """Cells as codes into their distinct values, so that each value is interpreted once."""
+    """A column's distinct `values`, and each row's index into them, so each is parsed once."""
 
     name: str
     #: Text, or else floats with NaN for a missing one.
@@ -53,6 +53,10 @@ class Column:
     def of_long_integers(cls, name: str, digits: Sequence[str]) -> "Column":
         return dataclasses.replace(cls.of(name, digits), long_integers=True)
 
+    def values_in(self, rows: np.ndarray) -> np.ndarray:
+        """A mask of the distinct values that occur in the chosen `rows`."""
+        return np.isin(np.arange(len(self.values)), self.codes[rows])
+
     def rounded(self) -> "Column":
         """The column with floats in place of long integers."""
         if not self.long_integers:
@@ -65,7 +69,7 @@ class Column:
 class Table:
     source: str
     columns: list[Column]
-    #: Where each row is in the source, and what that number counts.
+    #: The number of each row in the source, for messages. `unit` is "line" or "row".
     places: np.ndarray
     unit: str = "row"
     #: What separates the fields, if the source is text.

@@ -20,8 +20,8 @@ class Dataset:
 
     Args:
         arrays: An array, or a pytree of arrays with equally many rows.
-        batch_size: The rows of a step, over all replicas. It need not divide evenly.
-        seed: Sets the order.
+        batch_size: The number of rows in a step, over all replicas. It need not divide evenly.
+        seed: The seed of the order in which rows are drawn.
         shuffle: If false, every epoch is in the arrays' order.
 
     >>> data = jv.train.Dataset({"x": np.arange(5)}, batch_size=3, shuffle=False)
@@ -51,30 +51,34 @@ class Dataset:
 
     @property
     def batch_size(self) -> int:
-        """The rows of a step, over all replicas."""
+        """The number of rows in a step, over all replicas."""
         return self._batch_size
 
     def batches(
         self, strategy: Strategy | None = None, start: int = 0
     ) -> Iterator[tuple[Any, Any]]:
-        """`(rows, mask)` for each step from `start` on, without end, as `strategy.run` takes them.
+        """Yield `(rows, mask)` for each step, without end, in the form that `strategy.run` takes.
 
         The mask is false for the rows that pad a batch to a multiple of the number of replicas.
         Each process reads only its own replicas' rows.
+
+        Args:
+            strategy: The strategy whose replicas share each batch. By default, the current one.
+            start: The step to begin at, counted from 0.
         """
         strategy = strategy or get_strategy()
         for step in itertools.count(start):
-            yield self._distribute(strategy, self._numbers(step, 1)[0], self._batch_size)
+            yield self._distribute(strategy, self._indices(step, 1)[0], self._batch_size)
 
     def once(self, strategy: Strategy | None = None) -> Iterator[tuple[Any, Any]]:
-        """Like `batches`, but every row once and in order. The last batch is padded."""
+        """Like `batches(strategy)`, but with every row once, in order. Pads the last batch."""
         strategy = strategy or get_strategy()
         for start in range(0, self._rows, self._batch_size):
-            numbers = np.minimum(start + np.arange(self._batch_size), self._rows - 1)
-            yield self._distribute(strategy, numbers, self._rows - start)
+            indices = np.minimum(start + np.arange(self._batch_size), self._rows - 1)
+            yield self._distribute(strategy, indices, self._rows - start)
 
-    def _numbers(self, start: int, steps: int) -> np.ndarray:
-        """The rows of some steps, by number."""
+    def _indices(self, start: int, steps: int) -> np.ndarray:
+        """The indices of the rows of some steps, with shape `[steps, batch_size]`."""
         begin, end = start * self._batch_size, (start + steps) * self._batch_size
         parts = [
             self._order(epoch)[max(0, begin - epoch * self._rows) : end - epoch * self._rows]
@@ -85,24 +89,24 @@ class Dataset:
     def _order(self, epoch: int) -> np.ndarray:
         if not self._shuffle:
             return np.arange(self._rows)
-        known = self._epoch  # One read, since another thread may be batching too.
+        known = self._epoch  # Read once, since another thread may replace it.
         if known[0] != epoch:
             order = np.random.default_rng([self._seed, epoch]).permutation(self._rows)
             known = self._epoch = (epoch, order)
         return known[1]
 
-    def _distribute(self, strategy: Strategy, numbers: np.ndarray, real: int) -> tuple[Any, Any]:
-        """The rows in the last axis of `numbers`, of which the first `real` count, per replica."""
+    def _distribute(self, strategy: Strategy, indices: np.ndarray, real: int) -> tuple[Any, Any]:
+        """Split batches of row indices among replicas. Rows after the first `real` are masked."""
         places, mask = strategy.pad_batch(np.arange(self._batch_size))
         shape, own = (strategy.num_replicas_in_sync, -1), list(strategy.local_replica_ids)
-        chosen = np.moveaxis(numbers[..., places.reshape(shape)[own]], -2, 0)
+        chosen = np.moveaxis(indices[..., places.reshape(shape)[own]], -2, 0)
         rows = jax.tree.map(lambda array: np.take(array, chosen, axis=0), self._arrays)
         return jax.tree.map(strategy._scatter, (rows, (mask & (places < real)).reshape(shape)[own]))
 
 
 def stack_batches(data: Dataset, strategy: Strategy, start: int, steps: int) -> tuple[Any, Any]:
     """Each replica's rows for several steps, stacked, and the mask that those steps share."""
-    return data._distribute(strategy, data._numbers(start, steps), data.batch_size)
+    return data._distribute(strategy, data._indices(start, steps), data.batch_size)
 
 
 def has_one_batch(data: Dataset) -> bool:

@@ -17,10 +17,11 @@ class Evaluator:
     """A function from a state to `{metric name: value}`, in which each row of `data` counts once.
 
     Args:
-        measure: `measure(rows, mask)` updates the metrics. It is written for one replica.
-        data: The rows.
+        measure: `measure(rows, mask)` updates the metrics from one replica's rows. The mask is
+            false for rows that only pad the batch.
+        data: The rows to evaluate on.
         metrics: The metrics that `measure` updates. Each must have a scalar result.
-        strategy: By default, the current one.
+        strategy: The strategy that runs `measure`. By default, the current one.
     """
 
     def __init__(
@@ -41,11 +42,11 @@ class Evaluator:
         self._is_known_to_fit = False
 
     def __call__(self, state: jv.State) -> dict[str, float]:
-        """The metrics for `state`, which is not changed."""
+        """Return each metric's value for `state`, which is not changed."""
         for number, batch in enumerate(self._data.once(self._strategy)):
             if not number:
                 trained, state = state, self._transformed.init_from(state, jax.random.key(0), batch)
-                for metric in self._metrics:  # One that training also updates starts anew.
+                for metric in self._metrics:  # Reset any that training also updates.
                     if any(name.startswith(f"{metric.name}/") for name in trained):
                         state = metric.reset(state)
             if not self._is_known_to_fit:
@@ -65,10 +66,10 @@ class Evaluation:
     """When `fit` evaluates, and what it does with the result.
 
     Attributes:
-        evaluate: From a state to `{name: value}`, such as an `Evaluator`. It is called at the end.
-        every: If given, it is also called every so many steps.
-        metric: The one that says which evaluation is best.
-        mode: "min" or "max": which way is better.
+        evaluate: A function from a state to `{name: value}`, such as an `Evaluator`.
+        every: The number of steps between evaluations. By default, the only one is at the end.
+        metric: The name of the metric that decides which evaluation is best.
+        mode: `"min"` if a lower value of that metric is better, or `"max"` if a higher one is.
         patience: Stop after this many periodic evaluations in a row that are not the best so far.
         keep_best: Whether to save the state of the best periodic evaluation in `<out>/best`.
     """

@@ -19,7 +19,7 @@ from jaxvars._distribute.strategy import Strategy, get_strategy
 from jaxvars._train.loop.dataset import Dataset
 from jaxvars._train.loop.evaluation import Evaluation, check_positive
 from jaxvars._train.loop.journal import Journal
-from jaxvars._train.loop.locking import sole_use
+from jaxvars._train.loop.locking import lock_folder
 from jaxvars._train.loop.progress import Hook, Progress
 from jaxvars._train.loop.stepper import Step, Stepper
 from jaxvars._train.support import signals
@@ -28,9 +28,9 @@ from jaxvars.checkpoint._format import MANIFEST
 
 CHECKPOINTS, BEST = "checkpoints", "best"
 #: The fields of `Progress` that a checkpoint's metadata holds.
-_SAVED = ("step", "metrics", "best_step", "best_metrics", "stopped")
+_SAVED_FIELDS = ("step", "metrics", "best_step", "best_metrics", "stopped")
 
-#: A dispatch is sized to take about this many seconds, which is how long a signal may wait.
+#: One compiled call takes as many steps as fit in about this time. A signal waits for it to end.
 _DISPATCH_SECONDS = 1.0
 
 
@@ -49,25 +49,26 @@ def fit(
     checkpoint_every: int | None = None,
     max_to_keep: int | None = 3,
 ) -> Progress:
-    """Train until `steps` steps are taken, and resume if `out` holds a checkpoint.
+    """Train until `steps` steps are taken, and return the final `Progress`.
 
-    Ctrl-C and SIGTERM save first, and then raise `KeyboardInterrupt` or `SystemExit`. A loss that
-    is not finite raises `Diverged`.
+    If `out` holds a checkpoint, training resumes from it. Ctrl-C and SIGTERM save first, and then
+    raise `KeyboardInterrupt` or `SystemExit`. A loss that is not finite raises `Diverged`.
 
     Args:
-        step: `step(rows, mask)` takes one step on one replica's rows, and returns the loss.
-        data: The rows. The mask is false for those that only pad a batch.
-        steps: The step to stop at.
-        strategy: By default, the current one.
-        seed: Sets initial values and `next_key()`.
-        init: What to start from, as for `init_from`. Or a function that picks that, given a state
-            with the default initial values.
-        evaluation: How to evaluate.
+        step: `step(rows, mask)` takes one step on one replica's rows, and returns the scalar loss.
+            The mask is false for rows that only pad the batch.
+        data: The training rows.
+        steps: The step to stop at. Steps taken before resuming count towards it.
+        strategy: The strategy that runs `step`. By default, the current one.
+        seed: The seed of the initial values and of `next_key()`.
+        init: Values to start from, by name, as for `init_from`. Or a function that returns them,
+            given a state with the default initial values. A run that resumes ignores it.
+        evaluation: When and how to evaluate. By default, there is no evaluation.
         hooks: Each is called with the `Progress` whenever a record is added to the history. One
             with an attribute `every` is called every so many steps instead.
-        log_every: The steps between records.
-        out: A folder for the curve and the checkpoints. One is always saved at the end.
-        checkpoint_every: The steps between checkpoints.
+        log_every: The number of steps between records in the history.
+        out: A folder for the loss curve and the checkpoints. A checkpoint is saved at the end.
+        checkpoint_every: The number of steps between checkpoints. It needs `out`.
         max_to_keep: How many checkpoints to keep, or None for all.
 
     >>> optimizer = jv.optim.SGD(0.25)
@@ -86,7 +87,7 @@ def fit(
     folder = None if out is None else Path(out)
     with contextlib.ExitStack() as stack:
         if folder is not None:
-            stack.enter_context(sole_use(folder))
+            stack.enter_context(lock_folder(folder))
         stepper = Stepper(step, data, strategy or get_strategy())
         stack.callback(stepper.close)
         loop = _Loop(stepper, evaluation, hooks, log_every, folder, checkpoint_every, max_to_keep)
@@ -107,11 +108,10 @@ class _Loop:
 
     def __post_init__(self) -> None:
         self.journal = Journal(self.folder)
-        self.manager = self.folder and checkpoint.Manager(
-            self.folder / CHECKPOINTS, self.max_to_keep
-        )
-        #: The sum and the number of the losses since the last record.
-        self.window = (0.0, 0)
+        folder = self.folder
+        self.manager = folder and checkpoint.Manager(folder / CHECKPOINTS, self.max_to_keep)
+        #: The sum and the number of the losses since the last record. It is saved as `window`.
+        self.unlogged = (0.0, 0)
         self.saved_step: int | None = None
         self.evaluated_step: int | None = None
         self.resumed = False
@@ -125,14 +125,14 @@ class _Loop:
             saved = checkpoint.metadata(self.manager.restored or "")
             if "window" not in saved:
                 raise ConfigError(f"{self.manager.restored} is not a run's. Choose another folder.")
-            self.saved_step, self.window = saved["step"], tuple(saved["window"])
+            self.saved_step, self.unlogged = saved["step"], tuple(saved["window"])
         elif callable(init):
             state = self.stepper.init(init(state), key)
         self.journal.open(saved)
-        fields = {field: saved[field] for field in _SAVED if field in saved}
+        fields = {field: saved[field] for field in _SAVED_FIELDS if field in saved}
         self.now = Progress(state=state, history=self.journal.records, **fields)
         self.resumed = bool(resumes)
-        # The last evaluation of a run that is now extended came after its last checkpoint.
+        # A run's final evaluation follows its final checkpoint, so `best/` may be more recent.
         if resumes and (best := self.stored_best()) and best["step"] <= self.now.step:
             self.now.best_step, self.now.best_metrics = best["step"], best["metrics"]
 
@@ -164,13 +164,13 @@ class _Loop:
 
     def run(self, steps: int) -> Progress:
         now, pace = self.now, 1
-        with signals.held_back() as received:
+        with signals.deferred() as received:
             while now.step < steps:
-                # A wish below 1 is to stop: negative for a signal. All processes follow the least.
+                # Each process proposes how many steps to take, or 0 to stop, or minus the number of
+                # a signal that it received. All follow the lowest proposal, so they stay in step.
                 ahead = min(pace, steps - now.step, *(n - now.step % n for n in self.periods()))
-                agreed = self.stepper.least(
-                    -received[0] if received else 0 if now.stopped else ahead
-                )
+                proposal = -received[0] if received else 0 if now.stopped else ahead
+                agreed = self.stepper.min_over_processes(proposal)
                 if agreed <= 0:
                     received[:] = [-agreed] if agreed else []
                     now.stopped |= not agreed
@@ -179,14 +179,14 @@ class _Loop:
                 now.state, losses = self.stepper.run(now.state, now.step, agreed)
                 seconds = max(time.monotonic() - started, 1e-3)
                 pace = math.ceil(len(losses) * _DISPATCH_SECONDS / seconds)
-                self.count(losses)
+                self.add_losses(losses)
                 self.do_what_is_due()
-            # Before the last record and evaluation, so that a longer run can carry on from here.
+            # Save before the final record and evaluation, which a longer run would not make here.
             self.save()
         if received and now.step < steps:
-            signals.act_on(received[0])
+            signals.exit_for(received[0])
         evaluates = self.evaluation is not None and self.evaluated_step != now.step
-        if self.window[1] or evaluates:
+        if self.unlogged[1] or evaluates:
             self.record(evaluate=evaluates, last=True)
         self.report_stored_best()
         return now
@@ -198,17 +198,17 @@ class _Loop:
     def is_due(self, period: int | None) -> bool:
         return bool(period and self.now.step % period == 0)
 
-    def count(self, losses: list[float]) -> None:
+    def add_losses(self, losses: list[float]) -> None:
         self.now.step += len(losses)
         if not math.isfinite(losses[-1]):
             raise Diverged(
                 f"The loss is not finite at step {self.now.step}. Try a lower learning rate, or "
                 "clip the gradients."
             )
-        total, count = self.window
-        for loss in losses:  # One by one, so that the sum does not depend on the dispatches.
+        total, count = self.unlogged
+        for loss in losses:  # One by one, so that rounding is the same however steps are grouped.
             total += loss
-        self.window = (total, count + len(losses))
+        self.unlogged = (total, count + len(losses))
 
     def do_what_is_due(self) -> None:
         evaluates = self.is_due(self.evaluation.every if self.evaluation else None)
@@ -221,12 +221,12 @@ class _Loop:
             self.save()
 
     def record(self, *, evaluate: bool, last: bool) -> None:
-        now, (total, count) = self.now, self.window
+        now, (total, count) = self.now, self.unlogged
         if evaluate:
             self.evaluate(last=last)
         if not count:
             return
-        record, self.window = {"step": now.step, "loss": total / count}, (0.0, 0)
+        record, self.unlogged = {"step": now.step, "loss": total / count}, (0.0, 0)
         if evaluate and self.evaluation and self.evaluation.every:
             record.update({f"eval/{name}": value for name, value in now.metrics.items()})
         with self.journal.adding(record):
@@ -261,7 +261,7 @@ class _Loop:
     def save(self) -> None:
         now = self.now
         if self.manager and self.saved_step != now.step:
-            saved = {field: getattr(now, field) for field in _SAVED}
-            saved.update(window=self.window, **self.journal.mark())
+            saved = {field: getattr(now, field) for field in _SAVED_FIELDS}
+            saved.update(window=self.unlogged, **self.journal.sync())
             self.manager.save(now.state, now.step, metadata=saved)
             self.saved_step = now.step

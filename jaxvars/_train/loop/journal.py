@@ -29,15 +29,15 @@ class Journal:
         #: How many lines the file has, and their CRC-32.
         self._count = self._crc = 0
 
-    def open(self, mark: Mapping[str, Any]) -> None:
-        """Carry on from what `mark` gave, or from nothing. Later records are made anew."""
+    def open(self, saved: Mapping[str, Any]) -> None:
+        """Keep the records that `saved`, a result of `sync`, describes, and drop any later ones."""
         if self._folder is None:
             return
         path = self._folder / CURVE
-        is_lost = bool(mark.get("records")) and not path.exists()
+        is_lost = bool(saved.get("records")) and not path.exists()
         if is_lost:
             warnings.warn(f"{path} is missing, so the curve starts from here.", stacklevel=1)
-        lines = _checked_lines(path, mark) if mark.get("records") and not is_lost else []
+        lines = _checked_lines(path, saved) if saved.get("records") and not is_lost else []
         self.records = list(map(json.loads, lines))
         self._count, self._crc = len(lines), zlib.crc32(b"".join(lines))
         if jax.process_index() == 0:
@@ -60,8 +60,8 @@ class Journal:
             with (self._folder / CURVE).open("ab") as file:
                 file.write(line)
 
-    def mark(self) -> dict[str, int]:
-        """Force the records to the disk, and describe them for a checkpoint to check them by."""
+    def sync(self) -> dict[str, int]:
+        """Force the records to the disk. Return their count and checksum, for a checkpoint."""
         if self._events and self._folder:
             self._events.flush()
             if self._count:
@@ -75,13 +75,13 @@ class Journal:
             _draw(self.records, self._folder / PICTURE)
 
 
-def _checked_lines(path: Path, mark: Mapping[str, Any]) -> list[bytes]:
-    """The lines up to `mark`. After it, a crash may have left anything, such as half a line."""
-    lines = [line + b"\n" for line in path.read_bytes().splitlines()[: mark["records"]]]
+def _checked_lines(path: Path, saved: Mapping[str, Any]) -> list[bytes]:
+    """The lines that `saved` describes. A crash may have left half a line after them."""
+    lines = [line + b"\n" for line in path.read_bytes().splitlines()[: saved["records"]]]
     crc = zlib.crc32(b"".join(lines))
-    if len(lines) < mark["records"]:
-        problem = f"it has {len(lines)} of the {mark['records']} records that were saved"
-    elif crc != mark.get("records_crc32", crc) or not all(map(_is_record, lines)):
+    if len(lines) < saved["records"]:
+        problem = f"it has {len(lines)} of the {saved['records']} records that were saved"
+    elif crc != saved.get("records_crc32", crc) or not all(map(_is_record, lines)):
         problem = "it has changed since it was saved"  # Format version 1 kept no checksum.
     else:
         return lines

@@ -10,7 +10,7 @@ from jaxvars._train.support.errors import ConfigError
 
 
 @contextlib.contextmanager
-def sole_use(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     """Make `folder` and lock it. Where there is `flock`, the lock ends when the process does.
 
     Only a run's first process takes the lock. The thread that holds it may take it again.

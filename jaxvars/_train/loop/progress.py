@@ -13,12 +13,12 @@ class Progress:
 
     Attributes:
         step: The number of steps taken.
-        state: The state. The next step consumes it, so a hook must copy what it keeps.
-        history: The records so far: `step`, the mean `loss` since the record before, `eval/<name>`
-            for an evaluation's metrics, and whatever hooks have added to the last.
-        metrics: The latest evaluation's.
-        best_step: The step of the best evaluation so far, if there are periodic ones.
-        best_metrics: That evaluation's.
+        state: The current state. The next step donates it, so a hook must copy what it keeps.
+        history: The records so far. Each is a dict of `step`, the mean `loss` since the record
+            before, `eval/<name>` for each metric of an evaluation, and whatever hooks added to it.
+        metrics: The metrics of the latest evaluation.
+        best_step: The step of the best periodic evaluation so far, or None if there is none.
+        best_metrics: The metrics of that evaluation.
         stopped: Whether a hook or a lack of improvement has ended the run. A hook may set it.
     """
 

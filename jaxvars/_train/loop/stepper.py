@@ -15,17 +15,17 @@ from jaxvars._distribute.strategy import Strategy
 from jaxvars._train.loop.dataset import Dataset, batch_bytes, has_one_batch, stack_batches
 from jaxvars._train.support import memory
 
-#: A block of batches goes to the devices together. It has at most so many steps and bytes.
+#: Batches go to the devices in blocks. A block holds at most this many steps and bytes.
 _STEPS, _BYTES = 100, 2**24
-#: Up to so many random initial values compile faster as one program than one by one.
+#: With at most this many random draws, `init` compiles faster as one program than op by op.
 _FEW_DRAWS = 8
-_SMALLER = "Use a smaller model or batch_size, or fewer replicas."
+_MEMORY_ADVICE = "Use a smaller model or batch_size, or fewer replicas."
 
 Step = Callable[[Any, jax.Array], Any]
 
 
 class Stepper:
-    """Runs any range of steps with one compiled program, so that pausing changes nothing."""
+    """Runs any range of steps with one compiled program, so results never depend on the ranges."""
 
     def __init__(self, step: Step, data: Dataset, strategy: Strategy) -> None:
         self._step, self._data, self._strategy = step, data, strategy
@@ -36,7 +36,7 @@ class Stepper:
         self._one = jax.jit(jv.transform(self._one_step).apply, donate_argnums=0)
         self._transformed = jv.transform(self._many_steps)
         self._many = jax.jit(self._transformed.apply, donate_argnums=0)
-        self._loops: bool | None = None
+        self._uses_loop: bool | None = None
         self._loader = ThreadPoolExecutor(1)
         self._blocks: dict[int, Future[Any]] = {}
 
@@ -45,20 +45,19 @@ class Stepper:
         if not values:
             traced = jax.jit(self._transformed.init).trace(*arguments)
             memory.check_variables(traced.out_info._layout.specs.values())
-            draws = sum(
-                e.primitive.name == "random_bits" for e in all_equations(traced.jaxpr.jaxpr)
-            )
+            equations = all_equations(traced.jaxpr.jaxpr)
+            draws = sum(eqn.primitive.name == "random_bits" for eqn in equations)
             if draws <= _FEW_DRAWS and jax.process_count() == 1:
-                memory.check_program(traced, self._own_replicas, "Making the variables", _SMALLER)
+                what = "Making the variables"
+                memory.check_program(traced, self._own_replicas, what, _MEMORY_ADVICE)
                 return jax.block_until_ready(traced.lower().compile()(*arguments))
         return self._transformed.init_from(values, *arguments)
 
-    def least(self, wish: int) -> int:
-        """The least of all processes' wishes."""
+    def min_over_processes(self, value: int) -> int:
         strategy, own = self._strategy, self._own_replicas
         if own == strategy.num_replicas_in_sync:
-            return wish
-        return int(strategy.reduce("min", strategy._scatter(np.full(own, wish, np.int32))))
+            return value
+        return int(strategy.reduce("min", strategy._scatter(np.full(own, value, np.int32))))
 
     def run(self, state: jv.State, start: int, steps: int) -> tuple[jv.State, list[float]]:
         """The state after up to `steps` steps from step `start`, and each one's loss.
@@ -67,14 +66,14 @@ class Stepper:
         """
         number, first = divmod(start, self._length)
         block, end = self._block(number), min(first + steps, self._length)
-        if self._loops is None:
+        if self._uses_loop is None:
             traced = self._many.trace(state, block, first, end)
-            self._loops = _is_fast_in_a_loop(traced.jaxpr.jaxpr)
-            program = traced if self._loops else self._one.trace(state, block, first)
+            self._uses_loop = _is_fast_in_a_loop(traced.jaxpr.jaxpr)
+            program = traced if self._uses_loop else self._one.trace(state, block, first)
             what = f"Besides the variables, a step on {self._data.batch_size} rows"
-            memory.check_program(program, self._own_replicas, what, _SMALLER)
-        # Waiting raises if an allocation failed. Copying a result to the host would never return.
-        if not self._loops:
+            memory.check_program(program, self._own_replicas, what, _MEMORY_ADVICE)
+        # Wait before copying the result: if an allocation failed, waiting raises but copying hangs.
+        if not self._uses_loop:
             loss, state = self._one(state, block, first)
             return state, [float(loss.block_until_ready())]
         out, state = self._many(state, block, first, end)
@@ -85,7 +84,7 @@ class Stepper:
         self._loader.shutdown(cancel_futures=True)
 
     def _block(self, number: int) -> Any:
-        """A block of batches. The next is then prepared in a thread."""
+        """The block of batches with this number. A thread meanwhile prepares the next one."""
         stack, length = functools.partial(stack_batches, self._data), self._length
         wanted = (0,) if has_one_batch(self._data) else (number, number + 1)
         self._blocks = {

@@ -15,11 +15,11 @@ import numpy as np
 class SummaryWriter:
     """Writes TensorBoard events, with tensorboardX, to a new file in `directory`.
 
-    Values may be JAX arrays. Of several processes only the first writes, so all may make the calls.
+    Values may be JAX arrays. Every process of a run may call it, but only the first one writes.
 
     Args:
-        directory: It is made if need be. Writers that share it never share a file.
-        flush_secs: The most seconds for which an event waits to reach the file.
+        directory: The folder to write in, which is made if need be. Each writer has its own file.
+        flush_secs: The longest that an event waits before it reaches the file, in seconds.
         purge_step: If given, TensorBoard drops the earlier files' events from this step on.
 
     >>> with jv.train.SummaryWriter(getfixture("tmp_path")) as writer:
@@ -52,26 +52,29 @@ class SummaryWriter:
             self._write(purge_step, session_log=start)
 
     def scalar(self, tag: str, value: Any, step: int) -> None:
-        """Add a point to the curve `tag`."""
+        """Add the number `value` to the curve named `tag`, at `step`."""
         self._write(step, summary=self._make.scalar(tag, float(value)))
 
     def scalars(self, values: Mapping[str, Any], step: int) -> None:
-        """Add a point to each of several curves."""
+        """Add a point at `step` to several curves. `values` maps each curve's tag to a number."""
         for tag, value in values.items():
             self.scalar(tag, value, step)
 
     def histogram(self, tag: str, values: Any, step: int, bins: int = 30) -> None:
-        """Add the distribution of an array's finite values."""
+        """Add a histogram named `tag` at `step`, of the finite `values`, with so many `bins`."""
         array = np.asarray(values).astype(float)
         self._write(step, summary=self._make.histogram(tag, array[np.isfinite(array)], bins))
 
     def image(self, tag: str, image: Any, step: int) -> None:
-        """Add `[height, width]` or `[height, width, channels]` bytes, or floats from 0 to 1."""
+        """Add an `image` named `tag` at `step`.
+
+        Its shape is `[height, width]` or `[height, width, channels]`, of bytes or floats in [0, 1].
+        """
         array = np.asarray(image)
         self._write(step, summary=self._make.image(tag, array, dataformats="HWC"[: array.ndim]))
 
     def text(self, tag: str, text: str, step: int) -> None:
-        """Add Markdown."""
+        """Add the Markdown `text` under the name `tag`, at `step`."""
         self._write(step, summary=self._make.text(tag, text))
 
     def flush(self) -> None:

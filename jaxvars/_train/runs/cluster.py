@@ -14,7 +14,7 @@ from jaxvars._train.config.schema import Config
 from jaxvars._train.support import memory
 from jaxvars._train.support.errors import ConfigError
 
-#: Tells a process that `launch` started where the coordinator is, and which process it is.
+#: The launcher sets this for each process it starts, to the coordinator's address and its rank.
 ROLE = "JAXVARS_LOCAL_PROCESS"
 _LOOPBACK = ("127.", "localhost:", "[::1]:")
 #: Where Open MPI and Slurm give a process its number on its host. `mpirun` may run under Slurm.
@@ -28,9 +28,9 @@ RESUME = "To resume, run the same command with --out set to the run's folder."
 
 
 def devices_for(config: Config) -> list[Any]:
-    """Equally many from each process: accelerators if there are any, and otherwise CPU devices."""
+    """A device for each replica, equally many from each process. Accelerators are preferred."""
     share = config.replicas // config.processes
-    cpus = share if share <= MAX_CPU_REPLICAS else 1  # Only accelerators can be so many.
+    cpus = share if share <= MAX_CPU_REPLICAS else 1  # If more, they must be accelerators.
     memory.check_cpu_devices(cpus)
     with contextlib.suppress(RuntimeError):  # Too late if this process has already used JAX.
         jax.config.update("jax_num_cpu_devices", cpus)
@@ -71,7 +71,7 @@ def join(config: Config) -> None:
     devices: list[int] | None
     if ROLE in os.environ:
         address, number = os.environ.pop(ROLE).split()
-        process, devices = int(number), _nth_share(int(number), share)
+        process, devices = int(number), _device_ids(int(number), share)
         threading.Thread(target=_end_with_launcher, daemon=True).start()
     else:
         devices = _own_gpus(address, process, share)
@@ -94,7 +94,7 @@ def join(config: Config) -> None:
             f"Could not join the cluster: {error} Check cluster.coordinator and cluster.process_id."
         ) from None
     if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, terminate)  # JAX has put in a handler that swallows it.
+        signal.signal(signal.SIGTERM, terminate)  # JAX's own handler would ignore SIGTERM.
 
 
 def _own_gpus(address: str | None, process: int | None, share: int) -> list[int] | None:
@@ -113,10 +113,10 @@ def _own_gpus(address: str | None, process: int | None, share: int) -> list[int]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES")
     # With `--gpus-per-task`, a process sees only its own GPUs, and they are numbered from 0.
     sees_only_its_own = visible and len(visible.split(",")) < (rank + 1) * share
-    return _nth_share(0 if sees_only_its_own else rank, share)
+    return _device_ids(0 if sees_only_its_own else rank, share)
 
 
-def _nth_share(rank: int, share: int) -> list[int]:
+def _device_ids(rank: int, share: int) -> list[int]:
     return list(range(rank * share, (rank + 1) * share))
 
 
@@ -127,7 +127,7 @@ def is_lost_peer(error: Exception) -> bool:
     return isinstance(error, ValueError | RuntimeError) and any(s in str(error) for s in signs)
 
 
-def abandon(status: int) -> NoReturn:
+def exit_now(status: int) -> NoReturn:
     """Exit at once. An ordinary exit would wait for processes that may never come."""
     with contextlib.suppress(OSError):
         sys.stdout.flush()
@@ -137,4 +137,4 @@ def abandon(status: int) -> NoReturn:
 def _end_with_launcher() -> None:
     while os.read(0, 1):  # The launcher holds the other end of this pipe, and never writes.
         pass
-    abandon(1)
+    exit_now(1)

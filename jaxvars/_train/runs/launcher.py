@@ -47,7 +47,7 @@ def launch(config: Config, name: str, out: Path | None) -> int:
                 stdin=subprocess.PIPE,
                 stdout=log if process else None,
                 stderr=log if process else None,
-                start_new_session=True,  # Or Ctrl-C would reach each twice.
+                start_new_session=True,  # Or Ctrl-C would arrive both directly and forwarded.
             )
             workers.append(stack.enter_context(worker))
             stack.callback(worker.kill)
@@ -57,7 +57,7 @@ def launch(config: Config, name: str, out: Path | None) -> int:
 
 
 def _watch(workers: Sequence[subprocess.Popen[bytes]], logs: Sequence[IO[bytes]]) -> int:
-    """Wait until all have ended or one has failed, and say why if the first has not said so."""
+    """Wait until all end or one fails. Only process 0 prints, so report the others' failures."""
     deadline = None
     while None in (statuses := [worker.poll() for worker in workers]):
         if any(statuses):

@@ -19,9 +19,11 @@ def before_training(config: Config, data: Prepared, batch_size: int) -> None:
     if_inputs_are_rounded(config, data.preprocessing, data.train.features)
 
 
-def if_inputs_are_rounded(config: Config, learnt: Preprocessing, features: np.ndarray) -> None:
-    """For larger numbers than training saw, and for a run of format version 1."""
-    dtype = learnt.input_dtype(config.precision)
+def if_inputs_are_rounded(
+    config: Config, preprocessing: Preprocessing, features: np.ndarray
+) -> None:
+    """Warn of rounded inputs: numbers larger than training saw, or a run of format version 1."""
+    dtype = preprocessing.input_dtype(config.precision)
     if dtype != "float32" and not config.data.scale and not narrowing.holds(dtype, features):
         note(
             f"This run's model takes its inputs as {dtype}, which rounds some of these whole "

@@ -19,7 +19,7 @@ from jaxvars.checkpoint._format import LaterFormat
 CONFIG, RESULT, PREPROCESSING = "config.resolved.yaml", "result.json", "preprocessing.json"
 
 #: A seal is a first line with the CRC-32 of the rest of its file. In JSON, it opens the object.
-#: A checkpoint's seal differs by a byte and has no line of its own, so its code cannot write these.
+#: A checkpoint's seal is laid out differently, and stored runs depend on these exact bytes.
 YAML_SEAL = b"# crc32: %08x (delete this line if you edit the file)\n"
 JSON_SEAL = b'{"crc32": "%08x",\n'
 
@@ -34,7 +34,7 @@ def read_config(folder: Path, overrides: loading.Overrides = ()) -> Config:
     path = folder / CONFIG
     data = path.read_bytes()
     advice = f"{_RESTORE} If you edited it on purpose, delete its first line."
-    # A file without a seal must at least reach its last section, or keys would take defaults.
+    # An unsealed file that lacks its last section was cut short, and would load with defaults.
     if not _has_seal(YAML_SEAL, path, data, advice) and b"\ncluster:" not in data:
         raise DamagedFile(
             f"{path} is damaged: it was cut short. {_RESTORE} If you removed its last section on "
@@ -43,8 +43,8 @@ def read_config(folder: Path, overrides: loading.Overrides = ()) -> Config:
     return loading.load(path, overrides)
 
 
-def write_preprocessing(folder: Path, learnt: Preprocessing) -> None:
-    fields = learnt.model_dump_json(indent=1).removeprefix("{\n")
+def write_preprocessing(folder: Path, preprocessing: Preprocessing) -> None:
+    fields = preprocessing.model_dump_json(indent=1).removeprefix("{\n")
     write_whole(folder / PREPROCESSING, sealed(JSON_SEAL, fields))
 
 
@@ -60,12 +60,12 @@ def read_preprocessing(folder: Path) -> Preprocessing:
             f"{VERSION}. Upgrade jaxvars."
         )
     try:
-        learnt = Preprocessing.model_validate_json(data)
+        preprocessing = Preprocessing.model_validate_json(data)
     except pydantic.ValidationError as error:
         raise DamagedFile(f"{path} is damaged: {error.errors()[0]['msg']}. {_RESTORE}") from None
-    if learnt.version > 1 and not has_seal:
+    if preprocessing.version > 1 and not has_seal:
         raise DamagedFile(f"{path} is damaged: its checksum is gone. {_RESTORE}")
-    return learnt
+    return preprocessing
 
 
 def write_result(folder: Path, result: dict[str, Any]) -> None:

@@ -12,14 +12,14 @@ from jaxvars._train.config.schema import Config, differences
 from jaxvars._train.data.preparing import Preprocessing
 from jaxvars._train.loop.fitting import BEST, CHECKPOINTS
 from jaxvars._train.loop.journal import CURVE, EVENTS, PICTURE
-from jaxvars._train.loop.locking import sole_use
+from jaxvars._train.loop.locking import lock_folder
 from jaxvars._train.runs import run_files
 from jaxvars._train.runs.run_files import CONFIG, PREPROCESSING, RESULT
 from jaxvars._train.support.errors import ConfigError, DamagedFile
 from jaxvars.checkpoint._format import MANIFEST
 from jaxvars.checkpoint._processes import Team
 
-#: What a run leaves. The user may have a folder of such a name, so a pattern tells a run's apart.
+#: What a run writes. A folder counts as a run's, not the user's, only if its pattern matches.
 _FILES = (CONFIG, CURVE, RESULT, PREPROCESSING, PICTURE)
 _FOLDERS = {
     CHECKPOINTS: f"ckpt-*/{MANIFEST}",
@@ -28,19 +28,19 @@ _FOLDERS = {
     EVENTS: f"../{PREPROCESSING}",
 }
 
-#: These may change while a run is under way.
-_FREE = frozenset(
+#: The keys and sections that may change when a run is resumed.
+_MAY_CHANGE = frozenset(
     "steps replicas processes cluster log_every checkpoint shard hooks python_path data.path "
     "data.test_path data.max_gb eval.batch_size eval.patience".split()
 )
-_PER_HOST = tuple(
+_MAY_DIFFER_BY_HOST = tuple(
     "cluster. python_path data.path data.test_path data.max_gb init.checkpoint".split()
 )
 
 
 def resumable_preprocessing(path: Path | None, config: Config) -> Preprocessing | None:
-    """That of a run in `path` which `config` would resume, if the rows have not changed."""
-    # This only looks. `opened` holds the folder, and reports whatever is wrong with it.
+    """The stored preprocessing of the run in `path`, if `config` would resume that run."""
+    # Errors are ignored here, because `opened` reports them once it has locked the folder.
     with contextlib.suppress(ValueError, OSError), warnings.catch_warnings(action="ignore"):
         if path is not None and _has_checkpoints(path):
             stored = run_files.read_preprocessing(path)
@@ -48,28 +48,30 @@ def resumable_preprocessing(path: Path | None, config: Config) -> Preprocessing 
     return None
 
 
-def binding_changes(old: Config, new: Config) -> dict[str, str]:
-    """The differences between two configs that make them two runs."""
+def incompatible_changes(old: Config, new: Config) -> dict[str, str]:
+    """The differences between two configs that keep one from resuming the other's run."""
     changes = differences(old, new).items()
-    return {key: change for key, change in changes if _FREE.isdisjoint([key, key.split(".")[0]])}
+    return {
+        key: change for key, change in changes if _MAY_CHANGE.isdisjoint([key, key.split(".")[0]])
+    }
 
 
 @contextlib.contextmanager
 def opened(
     path: Path | None, name: str, config: Config, preprocessing: Preprocessing
 ) -> Iterator[tuple[Path, str]]:
-    """Hold `path`, or a new `runs/<name>`, ready for a run. Also yields a notice for the user."""
+    """Lock and prepare `path`, or a new `runs/<name>`. Yield it, with a notice for the user."""
 
     def prepare() -> dict[str, str]:
         try:
             folder = _new_folder(Path("runs", name)) if path is None else path
-            stack.enter_context(sole_use(folder))
+            stack.enter_context(lock_folder(folder))
             if _has_checkpoints(folder) and _resumes(folder, config, preprocessing):
                 notice = f"Resuming the run in {folder}"
                 if _saved_step(folder) < config.steps:
                     stack.enter_context(_result_withdrawn(folder))
             else:
-                notice = _make_way(folder)
+                notice = _move_earlier_run(folder)
                 run_files.write_preprocessing(folder, preprocessing)
             run_files.write_config(folder, config)
         except DamagedFile:
@@ -83,7 +85,7 @@ def opened(
 
     with contextlib.ExitStack() as stack:
         team = Team("open the run's folder", timeout=3600)
-        _check_all_agree(team, config, preprocessing)
+        _check_processes_agree(team, config, preprocessing)
         outcome = team.first(prepare)
         if "refusal" in outcome:
             raise ConfigError(outcome["refusal"])
@@ -92,7 +94,7 @@ def opened(
 
 @contextlib.contextmanager
 def _result_withdrawn(folder: Path) -> Iterator[None]:
-    """Remove the result, which training on makes untrue. If nothing is saved, put it back."""
+    """Remove the result, which more steps outdate. Restore it if the run fails before saving."""
 
     def models() -> dict[Path, bytes]:
         manifests = [
@@ -113,12 +115,14 @@ def _result_withdrawn(folder: Path) -> Iterator[None]:
         raise
 
 
-def _check_all_agree(team: Team, config: Config, preprocessing: Preprocessing) -> None:
+def _check_processes_agree(team: Team, config: Config, preprocessing: Preprocessing) -> None:
     first, checksum = team.first(lambda: (config.model_dump(), preprocessing.checksum))
 
     def compare() -> None:
         changes = differences(Config.model_validate(first), config)
-        found = [change for key, change in changes.items() if not key.startswith(_PER_HOST)]
+        found = [
+            change for key, change in changes.items() if not key.startswith(_MAY_DIFFER_BY_HOST)
+        ]
         if found or checksum != preprocessing.checksum:
             what = "; ".join(found) or "their training rows differ"
             raise ConfigError(f"All processes must run what the first does, but {what}.")
@@ -135,13 +139,13 @@ def _saved_step(folder: Path) -> int:
     return checkpoint.metadata(latest or folder).get("step", 0)
 
 
-def _make_way(folder: Path) -> str:
+def _move_earlier_run(folder: Path) -> str:
     """Move an earlier run to `previous/`.
 
-    Its config goes first, so that what a crash leaves here is never taken for a whole run.
+    The config moves first, so that after a crash the files left here are not taken for a run.
     """
     earlier = [file for file in _FILES if (folder / file).exists()]
-    earlier += [name for name, sign in _FOLDERS.items() if any((folder / name).glob(sign))]
+    earlier += [name for name, pattern in _FOLDERS.items() if any((folder / name).glob(pattern))]
     if not earlier:
         return ""
     previous = _new_folder(folder / "previous")
@@ -150,23 +154,23 @@ def _make_way(folder: Path) -> str:
     return f"Moved the earlier run's files to {previous}"
 
 
-def _resumes(folder: Path, config: Config, learnt: Preprocessing) -> bool:
-    """Whether `config` continues the run in `folder`, or starts anew. It may also be refused."""
+def _resumes(folder: Path, config: Config, preprocessing: Preprocessing) -> bool:
+    """Whether `config` continues the run in `folder`. Raises if it may not replace it either."""
     earlier = run_files.read_config(folder)
-    changes, binding = differences(earlier, config), binding_changes(earlier, config)
-    if not binding and run_files.read_preprocessing(folder) != learnt:
-        binding["data"] = "the training rows have changed"
+    changes, conflicts = differences(earlier, config), incompatible_changes(earlier, config)
+    if not conflicts and run_files.read_preprocessing(folder) != preprocessing:
+        conflicts["data"] = "the training rows have changed"
     if (step := _saved_step(folder)) > config.steps:
-        binding["steps"] = f"steps is {config.steps}, but the run is at step {step}"
+        conflicts["steps"] = f"steps is {config.steps}, but the run is at step {step}"
     periodic = earlier.checkpoint.every or config.checkpoint.every
-    if binding and (periodic or any(key.startswith("model.") for key in binding)):
+    if conflicts and (periodic or any(key.startswith("model.") for key in conflicts)):
         raise ConfigError(
-            f"{folder} holds a run that this one cannot continue: {'; '.join(binding.values())}. "
+            f"{folder} holds a run that this one cannot continue: {'; '.join(conflicts.values())}. "
             "Choose another folder with --out, or undo the change."
         )
     # Without periodic checkpoints, a changed command on a finished run asks for a new one.
     finished = step == run_files.finished_at(folder)
-    return not binding and bool(periodic or not changes or not finished)
+    return not conflicts and bool(periodic or not changes or not finished)
 
 
 def _new_folder(base: Path) -> Path:

@@ -40,13 +40,15 @@ def run(
     out: str | os.PathLike[str] | None = None,
     hooks: Sequence[Hook] = (),
 ) -> Progress:
-    """`jaxvars train` from Python. A mistake in the config or the data raises `ConfigError`.
+    """Train from a config, as `jaxvars train` does, and return the final `Progress`.
+
+    A mistake in the config or the data raises `ConfigError`.
 
     Args:
-        config: A preset's name, a YAML file, or a dict of keys.
-        overrides: A dict of dotted keys, or `key=value` strings.
+        config: A preset's name, the path of a YAML file, or a dict of config keys.
+        overrides: Keys to change, as a dict with dotted keys or as `key=value` strings.
         out: The run's folder. By default, a new one in `runs/`.
-        hooks: As for `fit`, besides those that the config names.
+        hooks: Functions to call as `fit` does, after those that the config names.
     """
     name = "run" if isinstance(config, Mapping) else Path(config).stem
     return train(loading.load(config, overrides), name, None if out is None else Path(out), hooks)
@@ -58,10 +60,10 @@ def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = (
         devices = devices_for(config)
         strategy, data = jv.MirroredStrategy(devices), _prepare(config, out)
         task = make_task(config, data.preprocessing)
-        named = [user_code.checked("hooks", hook, "progress") for hook in config.hooks]
+        config_hooks = [user_code.checked("hooks", hook, "progress") for hook in config.hooks]
         evaluation = _evaluation(config, task, data.holdout or data.train, strategy)
         batches = _batches(config, data.train)
-        checks = config.init.checkpoint or config.init.freeze or isinstance(config.shard, list)
+        needs_init = config.init.checkpoint or config.init.freeze or isinstance(config.shard, list)
         with run_folder.opened(out, name, config, data.preprocessing) as (folder, notice):
             say(notice)
             replicas = f"{len(devices)} {devices[0].platform} replica(s)"
@@ -74,9 +76,9 @@ def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = (
                     config.steps,
                     strategy=strategy,
                     seed=config.seed,
-                    init=functools.partial(starting_values, config) if checks else None,
+                    init=functools.partial(starting_values, config) if needs_init else None,
                     evaluation=evaluation,
-                    hooks=[*task.hooks, *named, *hooks, lambda now: show(now.history[-1])],
+                    hooks=[*task.hooks, *config_hooks, *hooks, lambda now: show(now.history[-1])],
                     log_every=config.log_every,
                     out=folder,
                     checkpoint_every=config.checkpoint.every,
@@ -88,14 +90,14 @@ def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = (
     kind = "held-out" if data.holdout else "training"
     rows = f"{len((data.holdout or data.train).features)} {kind} rows"
     best = f", at the best step, {result['best_step']}" if "best_step" in result else ""
-    scores = f" On {rows}{best}: {phrase(result['metrics'])}" if result["metrics"] else ""
+    scores = f" On {rows}{best}: {_format_metrics(result['metrics'])}" if result["metrics"] else ""
     say(f"{verb} {done.step} steps in {time.monotonic() - started:.1f} s.{scores}")
     say(f"Wrote {folder / run_files.RESULT}")
     return done
 
 
 def _prepare(config: Config, out: Path | None) -> Prepared:
-    """The rows. A run that resumes gets them encoded as they were when it began."""
+    """The encoded rows. A run that resumes keeps the format version in which it began."""
     stored = run_folder.resumable_preprocessing(out, config)
     if stored is not None and stored.version != VERSION:
         data = prepare_for(config, stored.version)
@@ -118,7 +120,7 @@ def evaluator(config: Config, task: Task, rows: Batch, strategy: Strategy) -> Ev
     return Evaluator(task.measure, data, task.metrics, strategy)
 
 
-def phrase(metrics: Mapping[str, float]) -> str:
+def _format_metrics(metrics: Mapping[str, float]) -> str:
     return ", ".join(
         f"{name} {value:.2%}" if name == "accuracy" else f"{name} {value:.4f}"
         for name, value in metrics.items()

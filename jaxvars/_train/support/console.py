@@ -1,4 +1,4 @@
-"""Showing how far a run is."""
+"""Printing messages and progress, from the first process only."""
 
 import contextlib
 import sys

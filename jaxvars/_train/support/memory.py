@@ -1,6 +1,6 @@
 """Refusing a job that cannot fit in memory, before it is started.
 
-A failed allocation is no clean error on CPU. The system may kill the process, or one replica may
+On CPU, a failed allocation may not raise. The system may kill the process, or one replica may
 fail while the others wait for it until XLA aborts them.
 """
 
@@ -30,7 +30,7 @@ def free() -> int:
         return memory.total
     used = psutil.Process().memory_info().rss
     resident = min([memory.available, *(max(0, limit - used) for limit in _group_limits())])
-    return min([resident + psutil.swap_memory().free, *_room_under_caps()])
+    return min([resident + psutil.swap_memory().free, *_room_under_rlimits()])
 
 
 def _group_limits() -> Iterator[int]:
@@ -42,13 +42,12 @@ def _group_limits() -> Iterator[int]:
                 continue
             group = Path(name.lstrip("/"))
             for ancestor in (group, *group.parents):
-                with contextlib.suppress(OSError, ValueError):  # No limit reads "max".
-                    yield int(
-                        (_GROUPS / controller / ancestor / _LIMIT_FILES[controller]).read_text()
-                    )
+                file = _GROUPS / controller / ancestor / _LIMIT_FILES[controller]
+                with contextlib.suppress(OSError, ValueError):  # It reads "max" if unlimited.
+                    yield int(file.read_text())
 
 
-def _room_under_caps() -> list[int]:
+def _room_under_rlimits() -> list[int]:
     """The address space that is left under each cap that is set, such as `ulimit -v`."""
     if not psutil.LINUX:
         return []
@@ -78,7 +77,7 @@ def require(needed: int, what: str, advice: str) -> None:
 def check_cpu_devices(count: int) -> None:
     """Refuse devices whose threads would not fit under a cap, since XLA then aborts."""
     needed = count * _PER_CPU_DEVICE
-    if needed > (room := min(_room_under_caps(), default=needed)):
+    if needed > (room := min(_room_under_rlimits(), default=needed)):
         raise MemoryError(
             f"{count} replicas would need {in_words(needed)} of memory for their threads, but the "
             f"limit on this process leaves {in_words(room)}. Lower replicas."

@@ -10,8 +10,8 @@ STOPPING = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextlib.contextmanager
-def held_back() -> Iterator[list[int]]:
-    """Yields a list that gains the number of each signal. A second Ctrl-C is not held back."""
+def deferred() -> Iterator[list[int]]:
+    """Collect signals in the yielded list instead of acting on them, except a second Ctrl-C."""
     received: list[int] = []
 
     def note(number: int, frame: Any) -> None:
@@ -27,6 +27,6 @@ def held_back() -> Iterator[list[int]]:
         yield received
 
 
-def act_on(number: int) -> NoReturn:
+def exit_for(number: int) -> NoReturn:
     """End the program as the signal would have, but letting Python clean up."""
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

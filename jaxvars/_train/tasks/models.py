@@ -30,7 +30,7 @@ class Network(linen.Module):
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         activate = getattr(linen, self.activation)
         for channels in self.channels:
-            x = activate(_halved(linen.Conv(channels, (3, 3))(x)))
+            x = activate(_max_pool(linen.Conv(channels, (3, 3))(x)))
         x = x.reshape(x.shape[0], -1)
         for width in self.hidden:
             x = activate(linen.Dense(width)(x))
@@ -38,7 +38,7 @@ class Network(linen.Module):
         return linen.Dense(self.outputs)(x)
 
 
-def _halved(x: jax.Array) -> jax.Array:
+def _max_pool(x: jax.Array) -> jax.Array:
     # By reshaping: on CPU, the gradient of `max_pool` can take as long as the convolution's.
     rows, height, width, channels = x.shape
     down, across = min(2, height), min(2, width)
@@ -60,7 +60,7 @@ def make_model(config: ModelConfig, shape: Sequence[int], outputs: int) -> Model
             f"model.name: {config.name} is given the number of outputs, and must return a Flax "
             f"module or a function of a batch, not {made!r:.60}."
         )
-    return _wrapped(made)
+    return _adapt_user_model(made)
 
 
 def _image_shape(shape: Sequence[int]) -> tuple[int, ...]:
@@ -74,8 +74,8 @@ def _image_shape(shape: Sequence[int]) -> tuple[int, ...]:
     return (*shape, 1)[:3]
 
 
-def _wrapped(made: Any) -> Model:
-    """A user's model, which is told whether it is training in the way that it asks to be."""
+def _adapt_user_model(made: Any) -> Model:
+    """A user's model as a `Model`. It gets whichever training flags its signature has."""
     from flax import nnx
 
     is_module = isinstance(made, linen.Module | nnx.Module)

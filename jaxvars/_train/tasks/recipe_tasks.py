@@ -31,10 +31,9 @@ class _RecipeTask(Task):
     def __init__(self, config: Config, preprocessing: Preprocessing) -> None:
         self._preprocessing = preprocessing
         keys = set(RECIPES[config.model.name].split())
+        options = config.model.model_dump(include=keys, exclude_none=True)
         try:
-            self._recipe = self._make(
-                config, config.model.model_dump(include=keys, exclude_none=True)
-            )
+            self._recipe = self._make(config, options)
         except ValueError as error:
             raise ConfigError(f"model.{error}") from None
         self.hooks = [_StopWhenConverged(self._recipe)]
@@ -78,8 +77,7 @@ class Mixture(_RecipeTask):
             metric.update(sign * log_likelihood, mask)
 
     def predict(self, features: jax.Array) -> dict[str, jax.Array]:
-        outputs = self._outputs(features)
-        shares, log_likelihood = outputs
+        shares, log_likelihood = self._outputs(features)
         chosen = {"prediction": shares.argmax(1), "probability": shares.max(1)}
         return {**chosen, "log_likelihood": log_likelihood}
 
@@ -106,8 +104,7 @@ class Factorisation(_RecipeTask):
             metric.update(squares, mask)
 
     def predict(self, features: jax.Array) -> dict[str, jax.Array]:
-        outputs = self._outputs(features)
-        return self._target.decode(outputs[:, None])
+        return self._target.decode(self._outputs(features)[:, None])
 
 
 TASKS: dict[str, Callable[[Config, Preprocessing], Task]] = {

@@ -22,7 +22,7 @@ from jaxvars._train.tasks.optimizers import make_optimizer
 from jaxvars._train.tasks.task import MeanInUnits, Task
 
 
-class _Determination(metrics.Metric):
+class _RSquared(metrics.Metric):
     """R squared: the share of the labels' variance that the predictions explain.
 
     The labels must be centred, or their variance is lost in the rounding of their squares.
@@ -54,7 +54,7 @@ class Supervised(Task):
             self.metrics = [metrics.Accuracy(), loss]
         else:
             errors = [MeanInUnits("rmse", target.scale, power=2), MeanInUnits("mae", target.scale)]
-            self.metrics = [*errors, _Determination(name="r2"), loss]
+            self.metrics = [*errors, _RSquared(name="r2"), loss]
 
     def step(self, batch: Batch, mask: jax.Array) -> jax.Array:
         x, y = self._inputs(batch.features), batch.labels
@@ -69,7 +69,7 @@ class Supervised(Task):
                     lambda: jv.global_mean(self._losses(self._call(x), y), mask)
                 )
             if self._average:
-                self._move(self._average, updates)
+                self._update_average(self._average, updates)
         return loss
 
     def _updates(self) -> jax.Array | None:
@@ -77,14 +77,14 @@ class Supervised(Task):
         counted = exists(f"{self._optimizer.name}/iterations")
         return self._optimizer.iterations.read_value() if counted else None
 
-    def _move(self, average: creators.MovingAverage, updates_before: jax.Array | None) -> None:
-        """Move the average if this step updated the weights, as a skipped one does not."""
+    def _update_average(self, average: creators.MovingAverage, before: jax.Array | None) -> None:
+        """Update the average if the optimizer's count of updates has grown since `before`."""
         due: Any = True
         if (period := self._config.optimizer.accumulate) > 1:
             due = jv.global_step().assign_add(1) % period == 0
         # A `model.step` may change the weights by itself. Then only the steps can be counted.
         if (updates := self._updates()) is not None:
-            due = updates > (0 if updates_before is None else updates_before)
+            due = updates > (0 if before is None else before)
         jv.cond(due, lambda: average.update(updates), lambda: None)
 
     def will_measure(self, rows: Batch) -> None:

@@ -14,8 +14,8 @@ from jaxvars.metrics import Mean
 class MeanInUnits(Mean):
     """The `power` mean of standardised errors, such as the root mean square, in the label's units.
 
-    `update` takes the errors raised to `power`. The unit comes last, as its square may not fit
-    float32.
+    `update` takes the errors raised to `power`. The result is multiplied by `unit` only at the end,
+    because the square of `unit` may overflow float32.
     """
 
     def __init__(self, name: str, unit: float, power: int = 1) -> None:
@@ -38,7 +38,7 @@ class Task(abc.ABC):
         """Train on a batch, and return the loss."""
 
     def will_measure(self, rows: Batch) -> None:  # noqa: B027
-        """Take note of all the rows, before `measure` is given their batches."""
+        """Called with all the rows to evaluate on, before `measure` is given their batches."""
 
     @abc.abstractmethod
     def measure(self, batch: Batch, mask: jax.Array) -> None: ...
@@ -48,5 +48,5 @@ class Task(abc.ABC):
         """The columns of a prediction, for a batch of any size. A class is given by its number."""
 
     def can_evaluate(self) -> bool:
-        """Whether training, once it has been traced, left a model to measure."""
+        """Whether the traced training step called the model. A user's `model.step` may not."""
         return True

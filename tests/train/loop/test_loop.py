@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import jaxvars as jv
 from jaxvars import train
-from jaxvars._train.loop.locking import sole_use
+from jaxvars._train.loop.locking import lock_folder
 from tests.helpers import compilations, mirrored
 
 
@@ -125,11 +125,11 @@ def test_the_summary_writer_flushes_by_itself_to_files_of_its_own(tmp_path):
 
 def test_a_folder_is_locked_against_other_threads_but_not_its_own(tmp_path):
     def enter():
-        with sole_use(tmp_path):
+        with lock_folder(tmp_path):
             pass
 
     with ThreadPoolExecutor(1) as other:
-        with sole_use(tmp_path):
+        with lock_folder(tmp_path):
             enter()  # Leaving the inner block must not release the outer one's lock.
             with pytest.raises(train.ConfigError, match="Another run is using"):
                 other.submit(enter).result()
