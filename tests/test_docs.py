@@ -11,7 +11,7 @@ import pytest
 import jaxvars as jv
 from docs import check_site
 from jaxvars._train.cli import main
-from jaxvars._train.schema import keys_of
+from jaxvars._train.config.schema import keys_of
 from tests.test_public_api import exports, public_objects
 
 ROOT = pathlib.Path(__file__).parents[1]

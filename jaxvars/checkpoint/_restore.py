@@ -103,6 +103,8 @@ def _read(
     also_missing: Collection[str] = (),
 ) -> tuple[dict[Block, jax.Array], dict[str, Any]]:
     """The arrays to take the place of `old`, and the stored values of the entries for `later`."""
+    import chex  # Only now, as it is slow to import.
+
     if any(map(is_traced, old.values())):
         raise TypeError("Cannot restore into a traced state. Restore outside `jax.jit`.")
     later = later or {}
@@ -134,6 +136,8 @@ def _read(
                 stored = upgraded(values.pop(spec.name), entry, spec)
                 new[spec.name] = moved(stored, renamed(entry, spec.name), spec)
         arrays[block] = _filled(block, array, new, mesh)
+    # Whatever a source gave, a step that was compiled for the old arrays must accept the new.
+    chex.assert_trees_all_equal_shapes_and_dtypes([*arrays.values()], [*old.values()])
     if any(map(_spans_all_processes, arrays.values())):
         _check_all_read_the_same(source, on_host)
     return arrays, values

@@ -7,27 +7,28 @@ import jax
 import numpy as np
 import pydantic
 
+from jaxvars._train.config.schema import DataConfig
 from jaxvars._train.data.cells import Cells, number_text
-from jaxvars._train.data.features import finder, moments
+from jaxvars._train.data.features import index_finder, moments
 from jaxvars._train.data.files import Rows
 from jaxvars._train.data.narrowing import EXACT_IN_FLOAT64
 from jaxvars._train.data.table import Column, Table
-from jaxvars._train.progress import note
-from jaxvars._train.schema import ConfigError, DataConfig
+from jaxvars._train.support.console import note
+from jaxvars._train.support.errors import ConfigError
 
-#: Unless told, a table's label of whole numbers is a class if it has at most so many values.
+#: With data.task=auto, a column of whole numbers holds classes if it has at most this many values.
 MAX_NUMBERED_CLASSES = 20
-#: The column in which a regression's model also gives its output before that is scaled back.
+#: An extra column of a regression's predictions: the output before it is scaled to label units.
 STANDARDISED = "standardised"
 
 
 class Labels:
-    """The labels of some rows, as a column."""
+    """Some `rows` and their labels, which are held as a table's column whatever their source."""
 
-    def __init__(self, rows: Rows, config: DataConfig, cells: Cells | None = None) -> None:
-        #: Whether their type says that they are classes.
-        self.counts = False
-        self._rounds = rows.rounds_integers
+    def __init__(self, rows: Rows, config: DataConfig) -> None:
+        self.rows = rows
+        #: Whether they came as an array of integers, which marks them as classes.
+        self.are_integers = False
         if isinstance(rows, Table):
             if config.label is None:
                 raise ConfigError(
@@ -40,10 +41,13 @@ class Labels:
                 "the path of their IDX file."
             )
         else:
-            column, self.counts = Column.of("label", rows.labels), rows.labels.dtype.kind in "iu"
+            column, self.are_integers = (
+                Column.of("label", rows.labels),
+                rows.labels.dtype.kind in "iu",
+            )
             self.column = column.rounded() if rows.rounds_integers else column
             self.table = Table(rows.source, [self.column], np.arange(1, len(rows.labels) + 1))
-        self.cells = cells or Cells(self.table, config)
+        self.cells = Cells(self.table, config)
         values = self.column.values
         codes = not isinstance(values, np.ndarray) and any(re.fullmatch(r"0\d+", x) for x in values)
         listed = any(self.table.find(name) is self.column for name in config.categorical)
@@ -52,9 +56,9 @@ class Labels:
             self.numeric = self.numeric and self.cells.all_numbers(self.column)
 
     def missing(self) -> np.ndarray:
-        return (
-            np.isnan(self.numbers()) if self.numeric else self.cells.categories(self.column) == ""
-        )
+        if self.numeric:
+            return np.isnan(self.numbers())
+        return self.cells.categories(self.column) == ""
 
     def numbers(self) -> np.ndarray:
         return self.cells.numbers(self.column)
@@ -63,20 +67,19 @@ class Labels:
         """The distinct labels in order, as text, and which one each row has."""
         if self.numeric:
             values, codes = np.unique(self.numbers(), return_inverse=True)
-            if self._rounds or not (np.abs(values) >= EXACT_IN_FLOAT64).any():
+            if self.rows.rounds_integers or not (np.abs(values) >= EXACT_IN_FLOAT64).any():
                 return list(map(number_text, values)), codes
         values, codes = np.unique(self.cells.categories(self.column), return_inverse=True)
         return values.tolist(), codes
 
     def refuse(self, rows: np.ndarray, problem: str) -> None:
         if rows.any():
-            bad = np.isin(np.arange(len(self.column.values)), self.column.codes[rows])
-            self.table.refuse(self.column, bad, problem)
+            self.table.refuse(self.column, self.column.values_in(rows), problem)
 
     def are_classes(self, task: str) -> bool:
         if task != "auto":
             return task == "classification"
-        if not self.numeric or self.counts:
+        if not self.numeric or self.are_integers:
             if (count := len(self.column.values)) > max(MAX_NUMBERED_CLASSES, len(self.table) / 2):
                 raise ConfigError(
                     f"{self.table.source} has {count} different labels in {len(self.table)} rows. "
@@ -87,6 +90,25 @@ class Labels:
         return len(values) <= MAX_NUMBERED_CLASSES and bool((values == values.round()).all())
 
 
+def read_labels(rows: Rows, config: DataConfig) -> Labels:
+    """The labels of `rows`. A row without one is refused, or left out if the config says so."""
+    labels = Labels(rows, config)
+    missing = labels.missing()
+    if not missing.any():
+        return labels
+    if not config.drop_unlabelled or missing.all():
+        labels.refuse(
+            missing,
+            "counts as a missing label. Fill it in, or leave such rows out with "
+            "data.drop_unlabelled=true. If it is a real label, set data.missing=[].",
+        )
+    note(f"{rows.source}: left out {missing.sum()} row(s) without a label.")
+    if isinstance(rows, Table):
+        return Labels(rows.rows(~missing), config)
+    kept = np.asarray(rows.labels)[~missing]
+    return Labels(rows._replace(features=rows.features[~missing], labels=kept), config)
+
+
 class Classes(pydantic.BaseModel):
     kind: Literal["classification"] = "classification"
     names: list[str]
@@ -94,7 +116,7 @@ class Classes(pydantic.BaseModel):
     @classmethod
     def learn(cls, *parts: Labels) -> "Classes":
         names = parts[0].names()[0]
-        find = finder(names)
+        find = index_finder(names)
         names += [name for part in parts[1:] for name in part.names()[0] if find(name) < 0]
         if len(names) < 2:
             raise ConfigError(f"Every label in {parts[0].table.source} is {names[0]!r}.")
@@ -108,7 +130,7 @@ class Classes(pydantic.BaseModel):
 
     def encode(self, labels: Labels) -> np.ndarray:
         names, codes = labels.names()
-        numbers = np.array(list(map(finder(self.names), names)), np.int32)
+        numbers = np.array(list(map(index_finder(self.names), names)), np.int32)
         labels.refuse(
             numbers[codes] < 0, f"is not one of the model's classes: {self.names!r:.200}."
         )

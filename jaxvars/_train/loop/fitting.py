@@ -1,0 +1,267 @@
+"""`fit`: the training loop, with its evaluations, checkpoints and hooks."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import jaxvars._api as jv
+from jaxvars import checkpoint
+from jaxvars._core.support.errors import did_you_mean
+from jaxvars._distribute.strategy import Strategy, get_strategy
+from jaxvars._train.loop.dataset import Dataset
+from jaxvars._train.loop.evaluation import Evaluation, check_positive
+from jaxvars._train.loop.journal import Journal
+from jaxvars._train.loop.locking import lock_folder
+from jaxvars._train.loop.progress import Hook, Progress
+from jaxvars._train.loop.stepper import Step, Stepper
+from jaxvars._train.support import signals
+from jaxvars._train.support.errors import ConfigError, Diverged
+from jaxvars.checkpoint._format import MANIFEST
+
+CHECKPOINTS, BEST = "checkpoints", "best"
+#: The fields of `Progress` that a checkpoint's metadata holds.
+_SAVED_FIELDS = ("step", "metrics", "best_step", "best_metrics", "stopped")
+
+#: One compiled call takes as many steps as fit in about this time. A signal waits for it to end.
+_DISPATCH_SECONDS = 1.0
+
+
+def fit(
+    step: Step,
+    data: Dataset,
+    steps: int,
+    *,
+    strategy: Strategy | None = None,
+    seed: int = 0,
+    init: Mapping[str, Any] | Callable[[jv.State], Mapping[str, Any]] | None = None,
+    evaluation: Evaluation | None = None,
+    hooks: Sequence[Hook] = (),
+    log_every: int = 100,
+    out: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
+    max_to_keep: int | None = 3,
+) -> Progress:
+    """Train until `steps` steps are taken, and return the final `Progress`.
+
+    If `out` holds a checkpoint, training resumes from it. Ctrl-C and SIGTERM save first, and then
+    raise `KeyboardInterrupt` or `SystemExit`. A loss that is not finite raises `Diverged`.
+
+    Args:
+        step: `step(rows, mask)` takes one step on one replica's rows, and returns the scalar loss.
+            The mask is false for rows that only pad the batch.
+        data: The training rows.
+        steps: The step to stop at. Steps taken before resuming count towards it.
+        strategy: The strategy that runs `step`. By default, the current one.
+        seed: The seed of the initial values and of `next_key()`.
+        init: Values to start from, by name, as for `init_from`. Or a function that returns them,
+            given a state with the default initial values. A run that resumes ignores it.
+        evaluation: When and how to evaluate. By default, there is no evaluation.
+        hooks: Each is called with the `Progress` whenever a record is added to the history. One
+            with an attribute `every` is called every so many steps instead.
+        log_every: The number of steps between records in the history.
+        out: A folder for the loss curve and the checkpoints. A checkpoint is saved at the end.
+        checkpoint_every: The number of steps between checkpoints. It needs `out`.
+        max_to_keep: How many checkpoints to keep, or None for all.
+
+    >>> optimizer = jv.optim.SGD(0.25)
+    >>> def loss(x, mask):
+    ...     return jv.global_mean((jv.variable(0.0, name="centre") - x) ** 2, mask)
+    >>> data = jv.train.Dataset(np.array([1.0, 2.0, 6.0]), batch_size=3)
+    >>> done = jv.train.fit(lambda x, mask: optimizer.minimize(loss, x, mask), data, steps=30)
+    >>> done.step, round(float(done.state["centre"]), 4)
+    (30, 3.0)
+    """
+    check_positive(log_every=log_every, checkpoint_every=checkpoint_every)
+    for hook in hooks:
+        check_positive(every=getattr(hook, "every", None))
+    if checkpoint_every and out is None:
+        raise ValueError("checkpoint_every needs `out`, the folder to save in.")
+    folder = None if out is None else Path(out)
+    with contextlib.ExitStack() as stack:
+        if folder is not None:
+            stack.enter_context(lock_folder(folder))
+        stepper = Stepper(step, data, strategy or get_strategy())
+        stack.callback(stepper.close)
+        loop = _Loop(stepper, evaluation, hooks, log_every, folder, checkpoint_every, max_to_keep)
+        stack.callback(loop.journal.close)
+        loop.begin(init, jax.random.key(seed))
+        return loop.run(steps)
+
+
+@dataclasses.dataclass
+class _Loop:
+    stepper: Stepper
+    evaluation: Evaluation | None
+    hooks: Sequence[Hook]
+    log_every: int
+    folder: Path | None
+    checkpoint_every: int | None
+    max_to_keep: int | None
+
+    def __post_init__(self) -> None:
+        self.journal = Journal(self.folder)
+        folder = self.folder
+        self.manager = folder and checkpoint.Manager(folder / CHECKPOINTS, self.max_to_keep)
+        #: The sum and the number of the losses since the last record. It is saved as `window`.
+        self.unlogged = (0.0, 0)
+        self.saved_step: int | None = None
+        self.evaluated_step: int | None = None
+        self.resumed = False
+
+    def begin(self, init: Any, key: jax.Array) -> None:
+        resumes = self.manager and any(self.manager.directory.glob(f"*/{MANIFEST}"))
+        state = self.stepper.init({} if resumes or callable(init) else init or {}, key)
+        saved: dict[str, Any] = {"step": 0}
+        if resumes and self.manager:
+            state = self.manager.restore(state)
+            saved = checkpoint.metadata(self.manager.restored or "")
+            if "window" not in saved:
+                raise ConfigError(f"{self.manager.restored} is not a run's. Choose another folder.")
+            self.saved_step, self.unlogged = saved["step"], tuple(saved["window"])
+        elif callable(init):
+            state = self.stepper.init(init(state), key)
+        self.journal.open(saved)
+        fields = {field: saved[field] for field in _SAVED_FIELDS if field in saved}
+        self.now = Progress(state=state, history=self.journal.records, **fields)
+        self.resumed = bool(resumes)
+        # A run's final evaluation follows its final checkpoint, so `best/` may be more recent.
+        if resumes and (best := self.stored_best()) and best["step"] <= self.now.step:
+            self.now.best_step, self.now.best_metrics = best["step"], best["metrics"]
+
+    def stored_best(self) -> dict[str, Any] | None:
+        """The step and the metrics of the model in `best/`, if there is one."""
+        if self.folder and (self.folder / BEST / MANIFEST).exists():
+            return checkpoint.metadata(self.folder / BEST)
+        return None
+
+    def report_stored_best(self) -> None:
+        """Make a resumed run's best evaluation the one whose model is stored.
+
+        A crash can leave `best/` ahead of the last checkpoint. The best model before it is then
+        gone, and a run that resumes with fewer steps may never find a better one.
+        """
+        now, plan = self.now, self.evaluation
+        if not (self.resumed and plan and plan.every and plan.keep_best):
+            return
+        best = self.stored_best() or {"step": None, "metrics": {}}
+        if best["step"] == now.best_step:
+            return
+        now.best_step, now.best_metrics = best["step"], best["metrics"]
+        warnings.warn(
+            f"The best model in {self.folder} is missing, so the last one is the run's model."
+            if now.best_step is None
+            else f"The best model is that of step {now.best_step}, from before the run resumed.",
+            stacklevel=1,
+        )
+
+    def run(self, steps: int) -> Progress:
+        now, pace = self.now, 1
+        with signals.deferred() as received:
+            while now.step < steps:
+                # Each process proposes how many steps to take, or 0 to stop, or minus the number of
+                # a signal that it received. All follow the lowest proposal, so they stay in step.
+                ahead = min(pace, steps - now.step, *(n - now.step % n for n in self.periods()))
+                proposal = -received[0] if received else 0 if now.stopped else ahead
+                agreed = self.stepper.min_over_processes(proposal)
+                if agreed <= 0:
+                    received[:] = [-agreed] if agreed else []
+                    now.stopped |= not agreed
+                    break
+                started = time.monotonic()
+                now.state, losses = self.stepper.run(now.state, now.step, agreed)
+                seconds = max(time.monotonic() - started, 1e-3)
+                pace = math.ceil(len(losses) * _DISPATCH_SECONDS / seconds)
+                self.add_losses(losses)
+                self.do_what_is_due()
+            # Save before the final record and evaluation, which a longer run would not make here.
+            self.save()
+        if received and now.step < steps:
+            signals.exit_for(received[0])
+        evaluates = self.evaluation is not None and self.evaluated_step != now.step
+        if self.unlogged[1] or evaluates:
+            self.record(evaluate=evaluates, last=True)
+        self.report_stored_best()
+        return now
+
+    def periods(self) -> list[int]:
+        periods = [self.log_every, self.checkpoint_every, self.evaluation and self.evaluation.every]
+        return [n for n in (*periods, *(getattr(h, "every", None) for h in self.hooks)) if n]
+
+    def is_due(self, period: int | None) -> bool:
+        return bool(period and self.now.step % period == 0)
+
+    def add_losses(self, losses: list[float]) -> None:
+        self.now.step += len(losses)
+        if not math.isfinite(losses[-1]):
+            raise Diverged(
+                f"The loss is not finite at step {self.now.step}. Try a lower learning rate, or "
+                "clip the gradients."
+            )
+        total, count = self.unlogged
+        for loss in losses:  # One by one, so that rounding is the same however steps are grouped.
+            total += loss
+        self.unlogged = (total, count + len(losses))
+
+    def do_what_is_due(self) -> None:
+        evaluates = self.is_due(self.evaluation.every if self.evaluation else None)
+        if evaluates or self.is_due(self.log_every):
+            self.record(evaluate=evaluates, last=False)
+        for hook in self.hooks:
+            if self.is_due(getattr(hook, "every", None)):
+                hook(self.now)
+        if self.is_due(self.checkpoint_every):
+            self.save()
+
+    def record(self, *, evaluate: bool, last: bool) -> None:
+        now, (total, count) = self.now, self.unlogged
+        if evaluate:
+            self.evaluate(last=last)
+        if not count:
+            return
+        record, self.unlogged = {"step": now.step, "loss": total / count}, (0.0, 0)
+        if evaluate and self.evaluation and self.evaluation.every:
+            record.update({f"eval/{name}": value for name, value in now.metrics.items()})
+        with self.journal.adding(record):
+            for hook in self.hooks:
+                if getattr(hook, "every", None) is None:
+                    hook(now)
+
+    def evaluate(self, *, last: bool) -> None:
+        now, plan = self.now, self.evaluation
+        assert plan is not None
+        now.metrics = {name: float(value) for name, value in plan.evaluate(now.state).items()}
+        self.evaluated_step = now.step
+        if not math.isfinite(now.metrics.get("loss", 0)):
+            raise Diverged(
+                f"The held-out loss is not finite at step {now.step}. Try a lower learning rate."
+            )
+        if not plan.every:
+            return
+        if plan.metric not in now.metrics:
+            hint = did_you_mean(plan.metric, now.metrics)
+            raise KeyError(f"There is no metric {plan.metric!r} among {list(now.metrics)}.{hint}")
+        sign = 1 if plan.mode == "min" else -1
+        to_beat = now.best_metrics.get(plan.metric, sign * math.inf)
+        if sign * now.metrics[plan.metric] < sign * to_beat:
+            now.best_step, now.best_metrics = now.step, now.metrics
+            if plan.keep_best and self.folder:
+                best = {"step": now.step, "metrics": now.metrics}
+                checkpoint.save(self.folder / BEST, now.state, metadata=best)
+        elif plan.patience and not last:
+            now.stopped |= now.step - (now.best_step or 0) >= plan.patience * plan.every
+
+    def save(self) -> None:
+        now = self.now
+        if self.manager and self.saved_step != now.step:
+            saved = {field: getattr(now, field) for field in _SAVED_FIELDS}
+            saved.update(window=self.unlogged, **self.journal.sync())
+            self.manager.save(now.state, now.step, metadata=saved)
+            self.saved_step = now.step

@@ -1,0 +1,40 @@
+"""Printing messages and progress, from the first process only."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+from tqdm import tqdm
+
+
+def say(text: str) -> None:
+    """Print a line, once for all processes."""
+    if text and jax.process_index() == 0:
+        print(text, flush=True)
+
+
+def note(text: str) -> None:
+    """Like `say`, for a remark that must stay out of results on standard output."""
+    if jax.process_index() == 0:
+        print(text, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def progress(steps: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """Yields `show(record)`, which moves a bar on a terminal, and prints a line elsewhere."""
+    if jax.process_index() or not sys.stdout.isatty():
+        yield lambda record: say(f"step {record['step']}/{steps}  {_values(record)}")
+        return
+    with tqdm(total=steps, unit="step", file=sys.stdout) as bar:
+
+        def show(record: Mapping[str, Any]) -> None:
+            bar.set_postfix_str(_values(record), refresh=False)
+            bar.update(record["step"] - bar.n)
+
+        yield show
+
+
+def _values(record: Mapping[str, Any]) -> str:
+    return "  ".join(f"{name} {float(x):.4f}" for name, x in record.items() if name != "step")
