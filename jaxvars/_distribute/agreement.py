@@ -45,9 +45,8 @@ def check_replicas_agree(
     """
 
     def check(program: Program) -> list[Spread]:
-        return spreads(
-            program.jaxpr, input_spreads(staged, program, arguments, const_differs), axis
-        )
+        inputs = input_spreads(staged, program, arguments, const_differs)
+        return spreads(program.jaxpr, inputs, axis)
 
     if staged.frame.initials:
         check(staged.initializer(staged.frame.initials))

@@ -129,6 +129,5 @@ def _as_replica(fn: Callable[..., T], axis: str, /, *args: Any, **kwargs: Any) -
 
 def _known_equal(value: jax.Array, axis: str) -> jax.Array:
     # The replicas' values are equal, but under `check_vma=True` only a collective proves it to JAX.
-    return (
-        first_replica(value, axis) if axis in jax.typeof(value).manual_axis_type.varying else value
-    )
+    varies = axis in jax.typeof(value).manual_axis_type.varying
+    return first_replica(value, axis) if varies else value

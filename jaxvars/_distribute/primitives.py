@@ -4,6 +4,7 @@ Whatever is not listed here is unknown, and so is a listed primitive with a para
 The drift check then doubts its result, and the partitioner gathers its operands.
 """
 
+import functools
 import re
 
 import jax
@@ -108,14 +109,9 @@ def hidden_use_of_axis(eqn: core.JaxprEqn, axis: str) -> str | None:
     """
     if any(getattr(effect, "name", None) == axis for effect in eqn.effects):
         return "collective"
-    whole = PartitionSpec()
-    mapped = jax.shard_map(
-        lambda *operands: bind(eqn, *operands),
-        mesh=AbstractMesh((2,), (axis,), (AxisType.Auto,)),
-        in_specs=whole,
-        out_specs=whole,
-        check_vma=False,
-    )
+    mesh, whole = AbstractMesh((2,), (axis,), (AxisType.Auto,)), PartitionSpec()
+    run = functools.partial(bind, eqn)
+    mapped = jax.shard_map(run, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
     try:
         operands = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(aval, eqn.invars)]
         with jax.core.eval_context(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):

@@ -23,7 +23,7 @@ from jaxvars._core.variables.keys import branch_stream, split_stream
 from jaxvars._distribute.agreement import check_replicas_agree, input_spreads
 from jaxvars._distribute.primitives import names_axis
 from jaxvars._distribute.sharding.evaluate import run_on_parts
-from jaxvars._distribute.values import PerReplica, is_value
+from jaxvars._distribute.values import PerReplica, is_value, map_values
 
 
 def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -93,14 +93,8 @@ def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
         else:
             outputs = program(values, arrays)
         writes = staged.unflatten(outputs)[1]
-        own = {
-            name: writes[name]
-            for name in kept
-            if name in blocks or specs[name].placement.per_replica
-        }
-        shared = {
-            name: agreement.value_to_keep(name, writes[name]) for name in kept if name not in own
-        }
+        own = {x: writes[x] for x in kept if x in blocks or specs[x].placement.per_replica}
+        shared = {x: agreement.value_to_keep(x, writes[x]) for x in kept if x not in own}
         return (outputs[:count], own), shared
 
     (outputs, own), shared = _shard_map(mesh, step, (staged.main.consts, values, used))
@@ -113,9 +107,8 @@ def _as_parts(value: jax.Array, block: Block) -> jax.Array:
     """The stack of the replicas' parts of a sharded variable. No data moves."""
     axis, shape = block.placement.shard_axis or 0, block.shape
     padded = pad(value, axis, shape[axis])
-    return jnp.moveaxis(
-        padded.reshape(*shape[:axis], block.placement.replicas, -1, *shape[axis + 1 :]), axis, 0
-    )
+    parts = padded.reshape(*shape[:axis], block.placement.replicas, -1, *shape[axis + 1 :])
+    return jnp.moveaxis(parts, axis, 0)
 
 
 def _from_parts(parts: jax.Array, block: Block) -> jax.Array:
@@ -138,15 +131,11 @@ def _shard_map(mesh: Mesh, fn: Callable[[Any], Any], inputs: Any) -> Any:
     split, whole = PartitionSpec(replica_axis(mesh)), PartitionSpec()
 
     def body(inputs: Any) -> Any:
-        local = jax.tree.map(
-            lambda x: x._array[0] if isinstance(x, PerReplica) else x, inputs, is_leaf=is_value
-        )
+        local = map_values(lambda x: x._array[0] if isinstance(x, PerReplica) else x, inputs)
         own, shared = fn(local) or ((), ())
         return jax.tree.map(lambda x: jnp.expand_dims(x, 0), own), shared
 
-    specs = jax.tree.map(
-        lambda x: split if isinstance(x, PerReplica) else whole, inputs, is_leaf=is_value
-    )
+    specs = map_values(lambda x: split if isinstance(x, PerReplica) else whole, inputs)
     mapped = jax.shard_map(
         body, mesh=mesh, in_specs=(specs,), out_specs=(split, whole), check_vma=False
     )
@@ -187,11 +176,8 @@ def _needs_replicas(program: Program, axis: str) -> list[bool]:
         return not isinstance(atom, Literal) and atom in bound
 
     def is_tied(eqn: Any) -> bool:
-        on_mesh = any(
-            var.aval.sharding.mesh.manual_axes
-            for var in eqn.outvars
-            if hasattr(var.aval, "sharding")
-        )
+        shardings = (var.aval.sharding for var in eqn.outvars if hasattr(var.aval, "sharding"))
+        on_mesh = any(sharding.mesh.manual_axes for sharding in shardings)
         inner = (e for body in walk.bodies(eqn) for e in body.eqns)
         return on_mesh or names_axis(eqn, axis) or any(map(is_tied, inner))
 

@@ -149,9 +149,8 @@ class Strategy:
             leaf = self._as_per_replica(leaf)
             if not isinstance(leaf, PerReplica):
                 return [leaf] * self.num_replicas_in_sync
-            return (
-                jnp.unstack(lax.all_gather(leaf._array, self._axis)) if leaf._local else leaf.values
-            )
+            stack = lax.all_gather(leaf._array, self._axis) if leaf._local else leaf._array
+            return jnp.unstack(stack)
 
         leaves, treedef = jax.tree.flatten(value, is_leaf=is_value)
         columns = [parts(leaf) for leaf in leaves]

@@ -46,10 +46,8 @@ def spreads(jaxpr: core.Jaxpr, inputs: Sequence[Spread], axis: str) -> Spreads:
     known = dict(zip(jaxpr.invars, inputs, strict=True))
 
     def find(atoms: Sequence[Any]) -> Spreads:
-        return [
-            Spread.EQUAL if isinstance(atom, core.Literal) else known.get(atom, Spread.EQUAL)
-            for atom in atoms
-        ]
+        equal = Spread.EQUAL
+        return [equal if isinstance(x, core.Literal) else known.get(x, equal) for x in atoms]
 
     for eqn in jaxpr.eqns:
         known.update(zip(eqn.outvars, follow(eqn, find(eqn.invars), axis), strict=True))
@@ -166,9 +164,7 @@ def _check_no_collective(
             if choice is Spread.DIFFERENT:
                 raise ValueError(message)
             warnings.warn(message, stacklevel=library_depth())
-    branches = choice is Spread.DIFFERENT and construct.primitive in walk.CONTROL_FLOW | {
-        linear_solve_p
-    }
+    branches = choice is Spread.DIFFERENT and construct.primitive in walk.CONTROL_FLOW
     for eqn in unknown_equations(body) if branches else ():
         message = _hang_message(eqn, "is unknown to jaxvars, and may need every replica", construct)
         warnings.warn(message, stacklevel=library_depth())

@@ -39,11 +39,8 @@ def write_manifest(folder: Path, functions: Mapping[str, list[str]], assets: lis
     """Finish the export in `folder`, and force it to the disk."""
     programs = _program_files(functions)
     # The weights' own manifest holds their checksums, so listing it ties them to this export.
-    names = [
-        *programs,
-        *(f"{ASSETS}/{x}" for x in assets),
-        f"{WEIGHTS}/{checkpoint_format.MANIFEST}",
-    ]
+    weights = f"{WEIGHTS}/{checkpoint_format.MANIFEST}"
+    names = [*programs, *(f"{ASSETS}/{x}" for x in assets), weights]
     content = {
         "format": "jaxvars export",
         "version": VERSION,

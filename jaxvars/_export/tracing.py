@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._core.frames import context
-from jaxvars._core.frames.apply import ApplyFrame
 from jaxvars._core.frames.naming import STREAM
+from jaxvars._core.frames.pure import ApplyFrame
 from jaxvars._core.frames.staging import INITIAL, Staged, stage
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.layout import Layout

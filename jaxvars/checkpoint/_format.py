@@ -94,13 +94,8 @@ class Entry:
             *parse_modes(fields),
             tuple(fields["collections"]),
         ).placed(fields["replicas"] and _replicas(fields["replicas"]), sharded=fields["sharded"])
-        return cls(
-            spec,
-            tuple(fields["leading"]),
-            fields["array"],
-            fields["offset"],
-            fields.get("version", 1),
-        )
+        leading, version = tuple(fields["leading"]), fields.get("version", 1)
+        return cls(spec, leading, fields["array"], fields["offset"], version)
 
 
 @functools.cache

@@ -155,8 +155,7 @@ def _raise_for_first(
         return
 
     def on_each(sent: Any, _: Any, flags: Any) -> None:  # Or only the first process would hear.
-        jax.debug.callback(check, sent, lax.axis_index(mesh.axis_names[0]), flags)
+        jax.debug.callback(check, sent, lax.axis_index(replica_axis(mesh)), flags)
 
-    jax.shard_map(on_each, mesh=mesh, in_specs=PartitionSpec(), out_specs=None, check_vma=False)(
-        *arguments
-    )
+    whole: Any = PartitionSpec()
+    jax.shard_map(on_each, mesh=mesh, in_specs=whole, out_specs=None, check_vma=False)(*arguments)

@@ -69,14 +69,9 @@ class Streaming(abc.ABC):
         self, field: str, shape: tuple[int, ...], dtype: Any, aggregation: str
     ) -> Variable:
         claim(self._name, self)
-        return library_variable(
-            f"{self._name}/{field}",
-            shape,
-            dtype,
-            synchronization="on_read",
-            aggregation=aggregation,
-            collections=("local", "metric"),
-        )
+        modes: Any = {"synchronization": "on_read", "aggregation": aggregation}
+        name = f"{self._name}/{field}"
+        return library_variable(name, shape, dtype, collections=("local", "metric"), **modes)
 
     def _array(self, value: Any) -> jax.Array:
         array = as_array(value, self._name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -47,14 +48,8 @@ class _Copies:
         return {group[0].name: group[1] for group in self._groups()}[weight.name]
 
     def _beside(self, name: str, kind: str, like: Any, start: Callable[[], Any]) -> jv.Variable:
-        return jv.get_variable(
-            f"{self._name}/{name}/{kind}",
-            like["shape"],
-            like["dtype"],
-            lambda *_: start(),
-            trainable=False,
-            collections=("global", "optimizer"),
-        )
+        slot = (f"{self._name}/{name}/{kind}", like["shape"], like["dtype"], lambda *_: start())
+        return jv.get_variable(*slot, trainable=False, collections=("global", "optimizer"))
 
     def _groups(self) -> list[tuple[jv.Variable, ...]]:
         """Each weight, followed by what is kept for it."""
@@ -170,9 +165,8 @@ class ElasticAveraging(_Copies):
             distance = sum(((x - cached) ** 2).sum() for x, _, cached in self._groups())
             return (out[0] if has_aux else out) + self._pull() / 2 * distance, out
 
-        return self._step(lambda: self._optimizer.minimize(pulled, *args, has_aux=True, **options))[
-            1
-        ]
+        step = functools.partial(self._optimizer.minimize, pulled, *args, has_aux=True, **options)
+        return self._step(step)[1]
 
     def _rate(self) -> float:
         replicas = jv.get_strategy().num_replicas_in_sync

@@ -159,10 +159,8 @@ class GigaWolf(_TwoPlayers):
             for before in weights:
                 fast, near = {}, {}
                 for name, x in before.items():
-                    project, stepped = (
-                        variables[name].constraint or jnp.asarray,
-                        variables[name].astype(x.dtype),
-                    )
+                    project = variables[name].constraint or jnp.asarray
+                    stepped = variables[name].astype(x.dtype)
                     fast[name], near[name] = (
                         project(stepped),
                         project(slow[name] + (stepped - x) / 3),
@@ -182,11 +180,6 @@ class GigaWolf(_TwoPlayers):
 
 def _slow_copy(variable: jv.Variable) -> jv.Variable:
     with jv.get_strategy().colocate_vars_with(variable):
-        return jv.get_variable(
-            variable.name,
-            variable.shape,
-            variable.dtype,
-            lambda *_: variable.initialized_value(),
-            trainable=False,
-            collections=("global", "optimizer"),
-        )
+        start = variable.initialized_value
+        slot = (variable.name, variable.shape, variable.dtype, lambda *_: start())
+        return jv.get_variable(*slot, trainable=False, collections=("global", "optimizer"))

@@ -132,14 +132,9 @@ class _Rule:
 
     def grid(self, x: jax.Array) -> tuple[list[int], list[int]]:
         """Along each axis to precondition: the number of blocks, and their length."""
-        lengths = (
-            [n for n in x.shape if n > 1]
-            if x.size and max(x.shape, default=0) <= self.max_dimension
-            else []
-        )
-        return [-(-n // self.block_size) for n in lengths], [
-            min(n, self.block_size) for n in lengths
-        ]
+        fits = x.size and max(x.shape, default=0) <= self.max_dimension
+        lengths, most = [n for n in x.shape if n > 1 and fits], self.block_size
+        return [-(-n // most) for n in lengths], [min(n, most) for n in lengths]
 
     def blocks(self, x: jax.Array) -> jax.Array:
         """`x` as a stack of blocks. Those at its edges are padded with zeros."""

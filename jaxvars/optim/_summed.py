@@ -4,7 +4,6 @@ Summing assumes that each replica's loss is its own share of the whole. A `globa
 whole, on every replica, so summing its gradients would count it once for each.
 """
 
-import functools
 import warnings
 from collections.abc import Container, Iterable
 from typing import Any, Literal
@@ -45,9 +44,7 @@ def _kind(
     program, jaxpr, axis = loss.main, loss.main.jaxpr, loss.frame.axis or ""
     if _replicas(loss) == 1 or not _unifies(walk.all_equations(jaxpr), axis):
         return "share"
-    inputs = input_spreads(
-        loss, program, (), functools.partial(may_be_split, frame=loss.frame.parent)
-    )
+    inputs = input_spreads(loss, program, (), lambda x: may_be_split(x, loss.frame.parent))
     spreads: dict[Any, Spread] = dict(zip(jaxpr.invars, inputs, strict=True))
     constants = dict(zip(jaxpr.invars, program.consts, strict=False))
     keyed = zip(jaxpr.invars[len(program.consts) :], program.keys, strict=True)

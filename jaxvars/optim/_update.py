@@ -94,9 +94,8 @@ def _run(
     template = jax.eval_shape(tx.init, weights)
     leaves = [state[place] for place in slots.flatten(template, weights)]
     gradients = {key: gradients[key] for key in weights}
-    updates, new = tx.update(
-        gradients, jax.tree.unflatten(jax.tree.structure(template), leaves), weights, **extra
-    )
+    old = jax.tree.unflatten(jax.tree.structure(template), leaves)
+    updates, new = tx.update(gradients, old, weights, **extra)
     return optax.apply_updates(weights, updates), slots.flatten(new, weights)
 
 

@@ -104,10 +104,8 @@ def cosine_decay_restarts(
     def schedule(step: Any) -> jax.Array:
         step = jnp.asarray(step)
         if t_mul == 1:
-            cycle, progress = (
-                step // first_decay_steps,
-                step % first_decay_steps / first_decay_steps,
-            )
+            cycle = step // first_decay_steps
+            progress = step % first_decay_steps / first_decay_steps
         else:
             # On the step of a restart, the logarithm may round to either side of a whole number.
             nearest = jnp.round(jnp.log1p(step / first_decay_steps * (t_mul - 1)) / math.log(t_mul))

@@ -78,12 +78,8 @@ class KMeans(Recipe):
             labels, distances = self._nearest(x, centres)
             # Sums of offsets, which round less than sums of rows.
             offsets = jax.ops.segment_sum(weights[:, None] * (x - centres[labels]), labels, self._k)
-            return (
-                offsets,
-                jax.ops.segment_sum(weights, labels, self._k),
-                labels,
-                weights * distances,
-            )
+            counts = jax.ops.segment_sum(weights, labels, self._k)
+            return offsets, counts, labels, weights * distances
 
         old = centres.read_value()
         offsets, sizes, labels, errors = jax.vmap(assigned)(old)

@@ -137,9 +137,8 @@ class WALS(Recipe):
             return total(jax.ops.segment_sum(amounts[:, None] * partners, index, len(old)))
 
         def times(x: jax.Array) -> jax.Array:
-            return jnp.dot(x, shared, precision="highest") + by_row(
-                extra * _dots(x[index], partners)
-            )
+            observed = by_row(extra * _dots(x[index], partners))
+            return jnp.dot(x, shared, precision="highest") + observed
 
         target = by_row((extra + self._unobserved) * values)
         new = _conjugate_gradients(times, target)
@@ -166,9 +165,8 @@ def _conjugate_gradients(times: Callable[[jax.Array], jax.Array], target: jax.Ar
         turn = jnp.where(length > 0, quotient(_dots(residual, residual), size)[:, None], 0)
         return steps + 1, x, residual, residual + turn * direction
 
-    return (
-        scale * lax.while_loop(unfinished, improve, (0, jnp.zeros_like(target), target, target))[1]
-    )
+    start = (0, jnp.zeros_like(target), target, target)
+    return scale * lax.while_loop(unfinished, improve, start)[1]
 
 
 def _as_indices(given: Any, size: int) -> jax.Array:

@@ -61,15 +61,8 @@ class Context:
     def fingerprint(self) -> tuple[Any, ...]:
         """What a trace made in this context depends on."""
         naming = (self.name_scope, self.variable_scope, self.reuse, self.sharing)
-        return (
-            *naming,
-            self.repeated_template,
-            self.creators,
-            self.stand_in,
-            self.on_indices,
-            self.strategy,
-            self.merging,
-        )
+        hooks = (self.creators, self.stand_in, self.on_indices)
+        return (*naming, *hooks, self.repeated_template, self.strategy, self.merging)
 
 
 @dataclasses.dataclass(slots=True, eq=False)

@@ -45,6 +45,8 @@ class Names:
     def __init__(self) -> None:
         #: How often each variable scope was opened outside any other.
         self.opened: dict[str, int] = {}
+        #: The variables that no later declaration may find by name.
+        self.unshared: set[str] = set()
 
     def take(self, name: str) -> str:
         """The name of a new variable or name scope, for code that asks for `name`."""
@@ -57,9 +59,6 @@ class Names:
     def reserve(self, name: str, *, shared: bool) -> None:
         """Note a new variable, and whether a later declaration may find it by name."""
 
-    def is_unshared(self, name: str) -> bool:
-        return False
-
 
 class EagerNames(Names):
     """The names that eager code gets: the one it asks for, then `name_1`, and so on."""
@@ -67,7 +66,6 @@ class EagerNames(Names):
     def __init__(self) -> None:
         super().__init__()
         self._counts: dict[str, int] = {}
-        self._unshared: set[str] = set()
 
     def take(self, name: str) -> str:
         taken, suffix = _first_unused(name, self._counts.get(name, 0), self._counts)
@@ -84,10 +82,7 @@ class EagerNames(Names):
         if shared:
             self._counts.setdefault(name, 1)
         else:
-            self._unshared.add(name)
-
-    def is_unshared(self, name: str) -> bool:
-        return name in self._unshared
+            self.unshared.add(name)
 
 
 def _first_unused(name: str, suffix: int, used: Container[str]) -> tuple[str, int]:

@@ -14,12 +14,11 @@ from typing import Any, Self
 import jax
 
 from jaxvars._core.frames import context
-from jaxvars._core.frames.executable import Executable
+from jaxvars._core.frames.executable import Executable, stored_starts
 from jaxvars._core.frames.frame import Frame, RootFrame
 from jaxvars._core.frames.naming import EagerNames
 from jaxvars._core.frames.record import Record
 from jaxvars._core.frames.staging import Staged, stage
-from jaxvars._core.frames.starts import stored_starts
 from jaxvars._core.jaxprs.compiling import needs_compiling
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.blocks import Block, plan_blocks

@@ -66,8 +66,7 @@ def _structure(jaxpr: core.Jaxpr) -> Hashable:
 
     def use(atoms: Any) -> Hashable:
         return tuple(
-            (atom.aval, _digest(atom.val)) if isinstance(atom, core.Literal) else numbers[atom]
-            for atom in atoms
+            (x.aval, _digest(x.val)) if isinstance(x, core.Literal) else numbers[x] for x in atoms
         )
 
     parts = [define([*jaxpr.constvars, *jaxpr.invars])]

@@ -81,9 +81,8 @@ def opened(eqn: core.JaxprEqn) -> Call | Cond | Loop | None:
 
 
 def _body(jaxpr: Any, operands: Sequence[int]) -> Body:
-    if isinstance(jaxpr, core.ClosedJaxpr):
-        return Body(jaxpr.jaxpr, jaxpr.consts, operands)
-    return Body(jaxpr, (), operands)
+    closed = isinstance(jaxpr, core.ClosedJaxpr)
+    return Body(jaxpr.jaxpr, jaxpr.consts, operands) if closed else Body(jaxpr, (), operands)
 
 
 def aval(atom: core.Var | core.Literal) -> Any:

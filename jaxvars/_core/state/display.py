@@ -1,5 +1,6 @@
 """Tables of variables. They are made from declarations, and fetch only small values."""
 
+import functools
 import html
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -91,13 +92,9 @@ def small_copies(block: Block, array: Any, spec: Spec) -> Sequence[np.ndarray]:
 
 def _copies(values: Sequence[np.ndarray]) -> str:
     prefixes = [f"replica {i}: " for i in range(len(values))] if len(values) > 1 else [""]
-    texts = [
-        prefix
-        + np.array2string(
-            np.asarray(x), 70, precision=4, suppress_small=True, threshold=64, prefix=prefix
-        )
-        for prefix, x in zip(prefixes, values, strict=False)
-    ]
+    show = functools.partial(np.array2string, precision=4, suppress_small=True, threshold=64)
+    pairs = zip(prefixes, map(np.asarray, values), strict=False)
+    texts = [prefix + show(x, 70, prefix=prefix) for prefix, x in pairs]
     style = "font-family:monospace;white-space:pre"
     return "".join(f"<pre style={style}>{html.escape(text)}</pre>" for text in texts)
 

@@ -86,10 +86,8 @@ class State(Tabulated, Mapping[str, jax.Array]):
         buffers = buffers_of(self)
         for name, value in values.items():
             spec, block = spec_in(self, name), self._layout.places[name]
-            array = self._by_block()[block]
-            buffers.written[name] = stored_value(
-                spec, value, array.shape[: -len(block.shape) or None]
-            )
+            leading = self._by_block()[block].shape[: -len(block.shape) or None]
+            buffers.written[name] = stored_value(spec, value, leading)
         return with_writes(self, buffers)
 
     def to_dict(self) -> dict[str, np.ndarray]:

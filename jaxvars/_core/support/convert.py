@@ -118,9 +118,8 @@ def convert_unmoved(value: Any, dtype: Any, name: str, *, cast: bool = False) ->
     """Like `convert`, but a value on the host stays there."""
     array = as_array(value, name)
     if is_key(dtype) and cast and array.dtype == np.uint32:
-        array = jax.random.wrap_key_data(
-            jnp.asarray(array), impl=jax.random.key_impl(jnp.zeros((), dtype))
-        )
+        impl = jax.random.key_impl(jnp.zeros((), dtype))
+        array = jax.random.wrap_key_data(jnp.asarray(array), impl=impl)
     if array.dtype != dtype:
         _check_lossless(array, dtype, name, cast)
     if is_key(dtype):

@@ -49,10 +49,8 @@ def to_devices(array: Any, where: Sharding) -> jax.Array:
     """`jax.device_put`, without its slow check that all processes pass the same value."""
     if where.is_fully_addressable or not is_local(array):
         return jax.device_put(array, where)
-    return on_key_data(
-        lambda data: jax.make_array_from_callback(data.shape, where, np.asarray(data).__getitem__),
-        array,
-    )
+    make = jax.make_array_from_callback
+    return on_key_data(lambda data: make(data.shape, where, np.asarray(data).__getitem__), array)
 
 
 def from_first_process(array: Any, mesh: Mesh | None) -> Any:

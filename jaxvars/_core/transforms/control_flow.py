@@ -127,9 +127,7 @@ def vmap(
         size = len(next(iter(mapped.values()))) if axis_size is None else axis_size
 
         def lane(slices: dict[int, jax.Array]) -> T:
-            args, kwargs = jax.tree.unflatten(
-                treedef, [slices.get(i, x) for i, x in enumerate(leaves)]
-            )
+            args, kwargs = treedef.unflatten([slices.get(i, x) for i, x in enumerate(leaves)])
             return fn(*args, **kwargs)
 
         first = jax.tree.map(first_row, mapped)

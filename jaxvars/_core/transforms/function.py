@@ -96,11 +96,8 @@ def _first_call(
 
 def _split(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Sequence[Any], Hashable]:
     """The arguments to trace, and all that a trace depends on. This runs on every call."""
-    ambient = (
-        context.current().fingerprint(),
-        _config.jax_enable_x64,
-        _config.jax_default_matmul_precision,
-    )
+    settings = (_config.jax_enable_x64, _config.jax_default_matmul_precision)
+    ambient = (context.current().fingerprint(), *settings)
     if not kwargs:
         types = [x.aval for x in args if isinstance(x, jax.Array)]  # type: ignore[attr-defined]
         if len(types) == len(args):

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxvars._core.frames import context
-from jaxvars._core.frames.apply import ApplyFrame
 from jaxvars._core.frames.context import Context
-from jaxvars._core.frames.init import InitFrame
+from jaxvars._core.frames.pure import ApplyFrame, InitFrame
 from jaxvars._core.state.state import State, with_writes
 from jaxvars._core.support.convert import is_key, is_traced
 from jaxvars._core.support.trees import is_array, partition, values_of

@@ -108,7 +108,7 @@ def _check_request(frame: Frame, request: Request, name: str, *, exists: bool) -
                 "create it when it is missing, use reuse='auto'."
             )
         return
-    if frame.names.is_unshared(name):
+    if name in frame.names.unshared:
         raise ValueError(
             f"The name {name!r} was taken by an eager `variable` call, whose variables are not "
             "shared by name. Make it with `get_variable`, pass its handle, or use another name."

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxvars._core.frames import context
-from jaxvars._core.frames.context import Creator
+from jaxvars._core.frames.context import Creator, Reuse
 from jaxvars._core.frames.current import current_frame, take_name
 from jaxvars._core.frames.naming import full_name
 from jaxvars._core.specs.spec import Synchronization, parse_modes
@@ -67,12 +67,8 @@ def variable(
     dtype = canonical_dtype(first.dtype if dtype is None else dtype)
     value = convert_unmoved(first, dtype, wanted, cast=True)
     keywords = _keywords(dtype, trainable, synchronization, aggregation, collections, constraint)
-    request = Request(
-        user_line(),
-        "auto" if now.sharing else None,
-        always_new=always_new,
-        trainable=keywords["trainable"],
-    )
+    reuse: Reuse = "auto" if now.sharing else None
+    request = Request(user_line(), reuse, always_new, trainable=keywords["trainable"])
     if name is None:
         frame.record.unnamed_at = request.line
     keywords.update(
@@ -202,14 +198,8 @@ def _keywords(
     mode, how = parse_modes({"synchronization": synchronization, "aggregation": aggregation})
     if trainable is None:
         trainable = mode is not Synchronization.ON_READ and jnp.issubdtype(dtype, jnp.inexact)
-    return {
-        "dtype": dtype,
-        "trainable": trainable,
-        "synchronization": mode,
-        "aggregation": how,
-        "collections": collections,
-        "constraint": constraint,
-    }
+    keywords = {"dtype": dtype, "trainable": trainable, "synchronization": mode, "aggregation": how}
+    return {**keywords, "collections": collections, "constraint": constraint}
 
 
 def _checked_shape(shape: Any, name: str) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self, cast
 
 import jax
@@ -168,10 +168,9 @@ class Variable(ArrayLike):
 
     def _repr_html_(self) -> str:
         store = self._store_ref.frame if self._store_ref else None
-        block = store.places.get(self.name) if store else None
-        copies = (
-            display.small_copies(block, store.arrays[block], self._spec) if store and block else ()
-        )
+        copies: Sequence[np.ndarray] = ()
+        if store and (block := store.places.get(self.name)):
+            copies = display.small_copies(block, store.arrays[block], self._spec)
         return display.html_table([(self._spec, ())], lambda spec: copies)
 
     def __copy__(self) -> Self:

@@ -85,9 +85,8 @@ class Value:
 
     def is_real(self, axis: int, shape: tuple[int, ...], position: int) -> jax.Array:
         """False for the padding of the part along `axis`, in an array that has it at `position`."""
-        return (
-            self.offset(axis) + lax.broadcasted_iota(int, shape, position) < self.aval.shape[axis]
-        )
+        places = self.offset(axis) + lax.broadcasted_iota(int, shape, position)
+        return places < self.aval.shape[axis]
 
     def spans(self, axis: int, other: Value) -> bool:
         """Whether this operand has the `axis` of the result `other`, and is not broadcast."""
@@ -120,10 +119,9 @@ def _broadcast(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
     x = inputs[0]
     if x.axis is None:
         return False
-    out.axis = axis = eqn.params["broadcast_dimensions"][x.axis]
-    out.part = lax.broadcast_in_dim(
-        x.part, out.part_shape(axis), eqn.params["broadcast_dimensions"]
-    )
+    axes = eqn.params["broadcast_dimensions"]
+    out.axis = axes[x.axis]
+    out.part = lax.broadcast_in_dim(x.part, out.part_shape(axes[x.axis]), axes)
     return True
 
 
@@ -183,9 +181,8 @@ def _lookup(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
         valid = (rows >= 0) & (rows < table.aval.shape[0])
         batch = [axis for axis in range(out.aval.ndim) if axis not in numbers.offset_dims]
         inside = lax.broadcast_in_dim(valid, out.aval.shape, batch)
-        out.array = jnp.where(
-            inside, out.array, jnp.array(eqn.params["fill_value"], out.aval.dtype)
-        )
+        fill = jnp.array(eqn.params["fill_value"], out.aval.dtype)
+        out.array = jnp.where(inside, out.array, fill)
     return True
 
 

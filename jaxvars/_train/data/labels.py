@@ -41,10 +41,8 @@ class Labels:
                 "the path of their IDX file."
             )
         else:
-            column, self.are_integers = (
-                Column.of("label", rows.labels),
-                rows.labels.dtype.kind in "iu",
-            )
+            column = Column.of("label", rows.labels)
+            self.are_integers = rows.labels.dtype.kind in "iu"
             self.column = column.rounded() if rows.rounds_integers else column
             self.table = Table(rows.source, [self.column], np.arange(1, len(rows.labels) + 1))
         self.cells = Cells(self.table, config)

@@ -58,9 +58,8 @@ class Stepper:
         strategy, own = self._strategy, self._own_replicas
         if own == strategy.num_replicas_in_sync:
             return value
-        return int(
-            strategy.reduce("min", distribute_stack(strategy, np.full(own, value, np.int32)))
-        )
+        values = distribute_stack(strategy, np.full(own, value, np.int32))
+        return int(strategy.reduce("min", values))
 
     def run(self, state: jv.State, start: int, steps: int) -> tuple[jv.State, list[float]]:
         """The state after up to `steps` steps from step `start`, and each one's loss.
