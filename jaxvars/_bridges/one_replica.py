@@ -29,7 +29,7 @@ def with_replica_axis(name: str, fn: Callable[[], T]) -> T:
         # Only as a second try, because no jaxvars variable can be used under a raw `vmap`.
         return _mapped_once(fn)
     except NameError as error:
-        if type(error) is NameError and error.name is None:  # Python's own name what is missing.
+        if "axis name" in str(error):  # JAX has no class for this error. A test pins the text.
             error.add_note(
                 f"The Flax module {name!r} names an axis that nothing maps here. The replicas' "
                 f"axis is {axis or REPLICA_AXIS!r}: give its layers that `axis_name`, or None."

@@ -22,7 +22,7 @@ from jaxvars._core.support.trees import is_array, partition
 from jaxvars._core.variables.keys import branch_stream, split_stream
 from jaxvars._distribute.agreement import check_replicas_agree, input_spreads
 from jaxvars._distribute.primitives import names_axis
-from jaxvars._distribute.sharding.evaluate import run_on_parts
+from jaxvars._distribute.sharding.evaluate import run_on_shards
 from jaxvars._distribute.values import PerReplica, is_value, map_values
 
 
@@ -64,7 +64,7 @@ def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
     blocks = {key: Block([spec]) for key, spec in specs.items() if spec.placement.in_shards}
     for key, value in values.items():
         if key in blocks:
-            values[key] = PerReplica(_as_parts(value, blocks[key]))
+            values[key] = PerReplica(_as_shards(value, blocks[key]))
         elif key in specs and specs[key].placement.per_replica:
             values[key] = PerReplica(value)
     if STREAM in staged.writes:
@@ -78,7 +78,7 @@ def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
         program = staged.main.with_consts(consts)
         if blocks:
             axes = {key: block.placement.shard_axis for key, block in blocks.items()}
-            outputs = run_on_parts(
+            outputs = run_on_shards(
                 program.jaxpr,
                 program.inputs(values, arrays),
                 input_spreads(staged, program, split, const_differs=lambda const: False),
@@ -98,12 +98,12 @@ def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
         return (outputs[:count], own), shared
 
     (outputs, own), shared = _shard_map(mesh, step, (staged.main.consts, values, used))
-    own = {name: _from_parts(x, blocks[name]) if name in blocks else x for name, x in own.items()}
+    own = {name: _from_shards(x, blocks[name]) if name in blocks else x for name, x in own.items()}
     staged.commit({name: own[name] if name in own else shared[name] for name in kept})
     return staged.skeleton.fill([PerReplica(output) for output in outputs])
 
 
-def _as_parts(value: jax.Array, block: Block) -> jax.Array:
+def _as_shards(value: jax.Array, block: Block) -> jax.Array:
     """The stack of the replicas' parts of a sharded variable. No data moves."""
     axis, shape = block.placement.shard_axis or 0, block.shape
     padded = pad(value, axis, shape[axis])
@@ -111,7 +111,7 @@ def _as_parts(value: jax.Array, block: Block) -> jax.Array:
     return jnp.moveaxis(parts, axis, 0)
 
 
-def _from_parts(parts: jax.Array, block: Block) -> jax.Array:
+def _from_shards(parts: jax.Array, block: Block) -> jax.Array:
     return block.unpad(jnp.moveaxis(parts, 0, block.placement.shard_axis or 0).reshape(block.shape))
 
 

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
-from jaxvars._core.specs.spec import Aggregation, ReduceOp, is_on_read, parse_modes
+from jaxvars._core.specs.spec import Aggregation, ReduceOp, is_on_read
 from jaxvars._core.support.collectives import COMBINERS
 from jaxvars._core.support.convert import check_batch_fits, is_half, to_jax, widened
 from jaxvars._core.support.trees import is_array, partition
@@ -59,7 +59,7 @@ class Strategy:
 
         def local(next_creator: Callable[..., Any], **kwargs: Any) -> Any:
             kwargs.update(synchronization="on_read", trainable=False)
-            if parse_modes(kwargs)[1] is Aggregation.NONE:
+            if Aggregation(kwargs["aggregation"]) is Aggregation.NONE:
                 kwargs["aggregation"] = default
             return next_creator(**kwargs)
 

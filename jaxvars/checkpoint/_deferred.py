@@ -12,14 +12,7 @@ from jaxvars._core.frames.store import Store, StoreFrame, frame_of
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.moving import moved
 from jaxvars.checkpoint._format import Entry, PathLike
-from jaxvars.checkpoint._matching import (
-    Partial,
-    Rename,
-    Skipped,
-    entries_by_new_name,
-    misfit,
-    report,
-)
+from jaxvars.checkpoint._matching import Partial, Rename, Skipped, by_new_name, misfit, report
 from jaxvars.checkpoint._migrations import is_dropped, start_for, upgraded, warn_of_dropped
 from jaxvars.checkpoint._sharing import retrying
 from jaxvars.checkpoint._source import open_source, renamed
@@ -98,7 +91,7 @@ class Deferred:
     def __call__(self, next_creator: Creator, **kwargs: Any) -> Any:
         """As a creator, give a new variable its saved value."""
         frame, name = current_frame(), kwargs["name"]
-        if name in frame.known():
+        if frame.find(name):
             return next_creator(**kwargs)
         frame.root.check_can_create(name)
         if self._lacks(name, kwargs["collections"]):
@@ -125,7 +118,7 @@ def on_create(path: PathLike, *, partial: Partial = False, rename: Rename = None
 
     def read() -> Deferred:
         source = open_source(path)
-        entries = entries_by_new_name(source, rename)
+        entries = by_new_name(source, rename)
         return Deferred(source.path, entries, source.read(entries), partial)
 
     return retrying(read)

@@ -91,7 +91,7 @@ class Entry:
             tuple(fields["shape"]),
             _dtype(fields["dtype"]),
             fields["trainable"],
-            *parse_modes(fields),
+            *parse_modes(fields["synchronization"], fields["aggregation"]),
             tuple(fields["collections"]),
         ).placed(fields["replicas"] and _replicas(fields["replicas"]), sharded=fields["sharded"])
         leading, version = tuple(fields["leading"]), fields.get("version", 1)

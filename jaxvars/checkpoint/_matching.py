@@ -114,7 +114,7 @@ def misfit(entry: Entry, target: Spec, leading: tuple[int, ...] = ()) -> str | N
     return None
 
 
-def entries_by_new_name(source: Source, rename: Rename) -> dict[str, Entry]:
+def by_new_name(source: Source, rename: Rename) -> dict[str, Entry]:
     """The saved variables, under the names that they are to have."""
     if rename is None:
         return source.entries

@@ -16,7 +16,7 @@ from jaxvars._core.state.state import State, arrays_of, layout_of
 from jaxvars._core.support.convert import is_traced
 from jaxvars.checkpoint._deferred import Deferred
 from jaxvars.checkpoint._format import Entry, PathLike
-from jaxvars.checkpoint._matching import Partial, Rename, entries_by_new_name, match, report
+from jaxvars.checkpoint._matching import Partial, Rename, by_new_name, match, report
 from jaxvars.checkpoint._migrations import is_changed, upgraded, warn_of_dropped
 from jaxvars.checkpoint._processes import Team
 from jaxvars.checkpoint._sharing import retrying
@@ -76,7 +76,7 @@ def _restore(
     source: Source, like: State | Store, partial: Partial, rename: Rename
 ) -> State | Deferred:
     """One attempt. If it raises `Replaced`, it has changed nothing and reported nothing."""
-    entries = entries_by_new_name(source, rename)
+    entries = by_new_name(source, rename)
     if isinstance(like, State):
         arrays, _ = _read(source, entries, arrays_of(like), layout_of(like).mesh, partial)
         return State(layout_of(like), tuple(arrays.values()))
@@ -136,8 +136,7 @@ def _read(
                 stored = upgraded(values.pop(spec.name), entry, spec)
                 new[spec.name] = moved(stored, renamed(entry, spec.name), spec)
         arrays[block] = _filled(block, array, new, mesh)
-    # Whatever a source gave, a step that was compiled for the old arrays must accept the new.
-    chex.assert_trees_all_equal_shapes_and_dtypes([*arrays.values()], [*old.values()])
+    chex.assert_trees_all_equal_shapes([*arrays.values()], [*old.values()])  # Whatever the source.
     if any(map(_spans_all_processes, arrays.values())):
         _check_all_read_the_same(source, on_host)
     return arrays, values

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxvars._core.frames.current import atomic, current_frame
-from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.frame import Frame, Search
 from jaxvars._core.frames.naming import Match, matcher
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.state import State
@@ -44,7 +44,7 @@ def wrap(fn: Callable[P, T], around: Callable[[Frame, Callable[[], T]], T]) -> C
 def selected(frame: Frame, match: Match) -> list[Spec]:
     """The variables that `match` selects. Checking none would pass unnoticed, so that raises."""
     matches = matcher(match)
-    if specs := [spec for spec in frame.specs() if matches(spec.name)]:
+    if specs := [spec for spec in frame.specs(Search.BY_USER) if matches(spec.name)]:
         return specs
     hint = did_you_mean(match, (spec.name for spec in frame.specs()))
     raise ValueError(f"There is nothing to look at: no variable matches {match!r}.{hint}")

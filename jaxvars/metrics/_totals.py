@@ -14,7 +14,6 @@ import numpy as np
 from jaxvars._core.specs.operations import add_in_order
 from jaxvars._core.support.convert import is_traced
 
-PARTS = 3
 _UNIT = 2**16
 _WRAP = 2.0**32
 #: Up to this many floats are added one by one, with a relative error below 1e-4.

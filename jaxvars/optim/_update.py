@@ -43,8 +43,8 @@ def update(
 ) -> None:
     """Update `variables` and their slots, if the step applies.
 
-    `extra` are keywords for `tx.update`. It gets `on_demand()` instead if it requires more. It
-    computes in at least float32, and the new weights are rounded once.
+    `extra` are keywords for `tx.update`. If that raises `TypeError`, it is retried with those of
+    `on_demand()`. It computes in at least float32, and the new weights are rounded once.
     """
     declared = slots.for_state(tx, variables)
     weights = {name: read(variable) for name, variable in variables.items()}

@@ -299,3 +299,11 @@ def test_a_transformation_that_refuses_extra_keywords_gets_none():
     w = jv.variable(0.0)
     jv.optim.Optimizer(tx).minimize(lambda: 2 * w)
     assert float(w) == -2
+
+
+def test_leaving_a_constraint_out_once_keeps_it_for_later_updates():
+    w, sgd = jv.variable(1.0, name="w", constraint=lambda x: jnp.clip(x, 0, 1)), jv.optim.SGD(1.0)
+    sgd.apply_gradients({"w": -1.0}, constrain=False)
+    assert float(w) == 2
+    sgd.apply_gradients({"w": -1.0})
+    assert float(w) == 1

@@ -17,7 +17,7 @@ def current_frame(store_ref: StoreRef | None = None) -> Frame:
     if frame is not None:
         return frame
     # A thread started inside `with store:` has no scopes, but may be given the store's handles.
-    if store_ref is not None and store_ref.frame is not None and store_ref.frame.entries:
+    if store_ref is not None and store_ref.frame is not None and store_ref.frame.open_count:
         return store_ref.frame
     return _DEFAULT
 

@@ -89,7 +89,7 @@ class Executable:
         return self._skeleton.fill(outputs), new
 
 
-def stored_starts(staged: Staged, args: Sequence[Any] = ()) -> dict[str, Any]:
+def stored_initial_values(staged: Staged, args: Sequence[Any] = ()) -> dict[str, Any]:
     """The first stored value of each variable that a function staged in a root frame creates."""
     specs, saved = staged.frame.created, staged.frame.root.saved
     values = {name: saved[name](spec) for name, spec in specs.items() if name in saved}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import enum
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -21,6 +22,16 @@ from jaxvars._core.support.errors import did_you_mean, user_line
 
 #: Gives a variable's stored value, for the spec that the variable is declared with.
 Loader = Callable[[Spec], Any]
+
+
+class Search(enum.IntEnum):
+    """Whether code has listed the variables, or looked in vain for one."""
+
+    NONE = 0
+    #: jaxvars has, as any new declaration does. The trace may not hold once there are more.
+    INTERNAL = 1
+    #: The user's code has, so it may act differently even on the next iteration of a loop.
+    BY_USER = 2
 
 
 class Frame(abc.ABC):
@@ -43,7 +54,7 @@ class Frame(abc.ABC):
     #: If writes are refused here: why, and what to do instead.
     read_only: str | None = None
     #: Whether this trace serves one eager call, and the next call will be traced anew.
-    once = False
+    single_use = False
     lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
 
     def __init__(self, record: Record) -> None:
@@ -52,14 +63,12 @@ class Frame(abc.ABC):
         self.names = Names()
         #: The variables that declarations in this very frame created, in order.
         self.created_names: list[str] = []
-        #: Whether code here, or in a nested frame, has listed the variables or looked in vain for
-        #: one. It may then act differently once there are more, so its trace cannot be kept.
-        self.searched = False
+        self.searched = Search.NONE  # Here or in a nested frame.
         #: The arrays that reads of each trainable have returned since this frame last wrote it. A
         #: differentiated function that closes over one would give that variable no gradient.
         self.returned_values: dict[str, list[weakref.ref[jax.Array]]] = {}
-        #: The values that a model's statistics had before the functions that were differentiated
-        #: since the last update wrote them. If loss scaling skips the next, it falls back on these.
+        #: A model's statistics as they were before the loss functions since the last update wrote
+        #: them. Loss scaling falls back on these when it skips the next update.
         self.overwritten: dict[str, jax.Array] = {}
 
     @property
@@ -68,7 +77,7 @@ class Frame(abc.ABC):
 
     @abc.abstractmethod
     def known(self) -> Mapping[str, Spec]:
-        """The spec of each variable. Only declarations may ask this: others use `find`."""
+        """The spec of each variable. Code that acts on a missing one must use `find`."""
 
     @abc.abstractmethod
     def get(self, name: str) -> jax.Array:
@@ -98,22 +107,22 @@ class Frame(abc.ABC):
         """Apply a write that `rules.route` has returned."""
         self.put(name, write.apply(self.get(name)), user_line())
 
-    def find(self, name: str) -> Spec | None:
+    def find(self, name: str, by: Search = Search.INTERNAL) -> Spec | None:
         """The spec of the variable of this name, if there is one."""
         spec = self.known().get(name)
         if spec is None:
-            self._note_search()
+            self._note_search(by)
         return spec
 
-    def specs(self) -> list[Spec]:
+    def specs(self, by: Search = Search.INTERNAL) -> list[Spec]:
         """The specs of all variables."""
-        self._note_search()
+        self._note_search(by)
         return list(self.known().values())
 
     def free_name(self, wanted: str, first_choice: str) -> str:
         """`first_choice` if no variable has that name, or else `wanted` with a suffix."""
         name, suffixes = first_choice, self.record.suffixes
-        while name in self.known():
+        while self.find(name):
             suffixes[wanted] = suffixes.get(wanted, 0) + 1
             name = f"{wanted}_{suffixes[wanted]}"
         return name
@@ -158,9 +167,9 @@ class Frame(abc.ABC):
             check_same_replicas(spec, self.mesh)
         return spec
 
-    def _note_search(self) -> None:
+    def _note_search(self, by: Search) -> None:
         for frame in self.lineage():
-            frame.searched = True
+            frame.searched = max(frame.searched, by)
 
 
 class RootFrame(Frame):

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jaxvars._core.frames.executable import stored_starts
+from jaxvars._core.frames.executable import stored_initial_values
 from jaxvars._core.frames.frame import Frame, Loader, RootFrame
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import stage
@@ -64,7 +64,7 @@ class ApplyFrame(RootFrame):
         )
 
     def execute(self, fn: Callable[[], Any]) -> Any:
-        staged = stage(self, fn, keep_handles=True, once=True)
+        staged = stage(self, fn, keep_handles=True, single_use=True)
         step: Callable[..., Any] = staged.main
         if needs_compiling(staged.main.jaxpr):
             step = compile_once(Program.__call__, staged.main)
@@ -115,7 +115,7 @@ class InitFrame(RootFrame):
 
     def execute(self, fn: Callable[[], Any]) -> None:
         staged = stage(self, fn)
-        self.add(staged.frame.created.values(), stored_starts(staged))
+        self.add(staged.frame.created.values(), stored_initial_values(staged))
         self.record.merge(staged.frame.record)
 
     def seed(self) -> jax.Array:
@@ -133,7 +133,7 @@ class InitFrame(RootFrame):
             store = store_ref.frame
             if store is None or name not in store.known():
                 raise RuntimeError(f"{name!r} is no longer in its store. Declare it again.")
-            if name in user.known():
+            if user.find(name):
                 raise ValueError(
                     f"Two different variables are named {name!r}: a store's, and one that this "
                     "call has already used. A state holds one variable per name, so rename one."

@@ -43,7 +43,7 @@ class Record:
     #: The handle through which each variable was read.
     reads: dict[str, Handle] = field(default_factory=dict)
     #: The line of each declaration that did not ask for reuse.
-    unshared_at: dict[str, str] = field(default_factory=dict)
+    without_reuse_at: dict[str, str] = field(default_factory=dict)
     #: The line that made the last unnamed or copied variable.
     unnamed_at: str | None = None
     #: The devices of the strategy that the call has used.
@@ -62,7 +62,7 @@ class Record:
             mine.maps[0].update(theirs.maps[0])
         for handle in nested.reads.values():
             self.add_read(handle)
-        self.unshared_at.update(nested.unshared_at)
+        self.without_reuse_at.update(nested.without_reuse_at)
         self.unnamed_at = nested.unnamed_at or self.unnamed_at
         self.mesh = nested.mesh or self.mesh
 

@@ -48,7 +48,7 @@ class StagingFrame(Frame):
         self.axis = options.get("axis", parent.axis)
         self.mesh = options.get("mesh", parent.mesh)
         self.read_only = options.get("read_only", parent.read_only)
-        self.once = options.get("once", parent.once)
+        self.single_use = options.get("single_use", parent.single_use)
         self.created: dict[str, Spec] = {}
         #: The initial values that were set here.
         self.initials: Values = {}
@@ -221,7 +221,7 @@ def stage(
         keep_handles: Whether a handle in the result stays one, or gives its value.
         axis_env: The name and size of each mapped axis that `fn` will run under.
         reachable: `parent.is_current()`, for a caller that has entered a JAX trace since.
-        **options: `axis`, `mesh`, `read_only` and `once`, where they differ from the parent's.
+        **options: `axis`, `mesh`, `read_only` and `single_use`, if not the parent's.
     """
     reachable = parent.is_current() if reachable is None else reachable
     frame: StagingFrame
@@ -236,5 +236,7 @@ def stage(
 
     trace = jax.make_jaxpr(traced, axis_env=axis_env)(*args)
     writes = list(frame.written)
-    main = cut(trace, range(skeleton.count + len(writes)), initial=False, lift_floats=frame.once)
+    main = cut(
+        trace, range(skeleton.count + len(writes)), initial=False, lift_floats=frame.single_use
+    )
     return Staged(frame, trace, main, skeleton, writes)

@@ -14,7 +14,7 @@ from typing import Any, Self
 import jax
 
 from jaxvars._core.frames import context
-from jaxvars._core.frames.executable import Executable, stored_starts
+from jaxvars._core.frames.executable import Executable, stored_initial_values
 from jaxvars._core.frames.frame import Frame, RootFrame
 from jaxvars._core.frames.naming import EagerNames
 from jaxvars._core.frames.record import Record
@@ -45,7 +45,7 @@ class StoreFrame(RootFrame):
     def __init__(self, seed: int) -> None:
         self.lock = threading.RLock()
         #: The number of `with store:` blocks that are open, in all threads.
-        self.entries = 0
+        self.open_count = 0
         self._seed = seed
         self._reset()
 
@@ -65,7 +65,7 @@ class StoreFrame(RootFrame):
 
     @property
     def record(self) -> Record:
-        return self._record.lasting()  # A store outlives its calls, so it forgets the rest.
+        return self._record.lasting()  # New each time, so a store forgets facts about one call.
 
     def is_current(self) -> bool:
         # An eager backward pass runs outside any trace, long after the frame that it belongs to.
@@ -112,8 +112,8 @@ class StoreFrame(RootFrame):
         )
 
     def execute(self, fn: Callable[[], Any]) -> Any:
-        staged = stage(self, fn, keep_handles=True, once=True)
-        # Operation by operation, a sharded variable's padding would be cut off by gathering it.
+        staged = stage(self, fn, keep_handles=True, single_use=True)
+        # Compile if a variable is sharded: run eagerly, removing its padding would gather it.
         used = (*staged.main.keys, *staged.writes)
         sharded = any(staged.spec(key).placement.sharded for key in used)
         return self.first_call(staged, (), jit=sharded or needs_compiling(staged.main.jaxpr))[0]
@@ -122,7 +122,7 @@ class StoreFrame(RootFrame):
         self, staged: Staged, args: Sequence[Any], *, jit: bool
     ) -> tuple[Any, Executable]:
         """Run a staged function, and change the store only once all of it has succeeded."""
-        fresh = _new_arrays(staged.frame.created.values(), stored_starts(staged, args))
+        fresh = _new_arrays(staged.frame.created.values(), stored_initial_values(staged, args))
         places = {name: block for block in fresh for name in block.index}
         executable = Executable(staged, collections.ChainMap(places, self.places), jit=jit)
         out, new = executable(collections.ChainMap(fresh, self.arrays), args)
@@ -189,7 +189,7 @@ class Store(Tabulated):
         entry.enter_context(context.scope("a Store", frame=self._frame, opened=None))
         _entered.set((*_entered.get(), (self, entry)))
         with self._frame.lock:
-            self._frame.entries += 1
+            self._frame.open_count += 1
         return self
 
     def __exit__(
@@ -203,7 +203,7 @@ class Store(Tabulated):
             raise RuntimeError("This store is not open here. Leave it in the thread that entered.")
         _entered.set(tuple(pair for pair in _entered.get() if pair is not mine[-1]))
         with self._frame.lock:
-            self._frame.entries -= 1
+            self._frame.open_count -= 1
         mine[-1][1].__exit__(kind, error, traceback)
 
 

@@ -8,6 +8,9 @@ from jax.extend.core import primitives
 
 from jaxvars._core.jaxprs import walk
 
+#: Other calls, such as `shard_map` and `custom_vmap_call`, may do more than their body shows.
+_PLAIN_CALLS = ("jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call")
+
 
 def output_sources(jaxpr: Any) -> list[Any]:
     """For each output, the earliest variable or literal in `jaxpr` that has the same value."""
@@ -39,8 +42,7 @@ def _forwarded(eqn: core.JaxprEqn) -> Sequence[Sequence[int | None]]:
     if eqn.primitive is primitives.select_n_p:  # What `cond` becomes under `vmap`.
         return [range(1, len(eqn.invars))]
     match walk.opened(eqn):
-        # A `shard_map` may put the same parts together in another way.
-        case walk.Call(body) if eqn.primitive.name != "shard_map":
+        case walk.Call(body, expanded) if expanded or eqn.primitive.name in _PLAIN_CALLS:
             return [[position] for position in _operands_returned(body)]
         case walk.Cond(branches):
             return list(zip(*map(_operands_returned, branches), strict=True))

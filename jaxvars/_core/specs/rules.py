@@ -13,8 +13,7 @@ from jaxvars._core.specs.spec import Aggregation, Spec, Synchronization
 from jaxvars._core.support.collectives import COMBINERS
 from jaxvars._core.support.convert import is_half, widened
 
-#: JAX's names for an aggregated write's collectives hold this, then the variable's name. An
-#: equation can carry no other label, and the message about a possible hang names the variable.
+#: Prefixes the `named_scope` around an aggregated write, so that a hang can name the variable.
 WRITE_SCOPE = "write:"
 
 Operands = tuple[jax.Array, ...]
@@ -91,8 +90,8 @@ _TABLE: list[tuple[str, str, str, Routes]] = [
 # fmt: on
 
 RULES: dict[tuple[Synchronization, Aggregation, str], Routes] = {
-    (Synchronization(synchronization), Aggregation(aggregation), operation): rule
-    for synchronizations, aggregations, operations, rule in _TABLE
+    (Synchronization(synchronization), Aggregation(aggregation), operation): routes
+    for synchronizations, aggregations, operations, routes in _TABLE
     for synchronization in synchronizations.split()
     for aggregation in aggregations.split()
     for operation in operations.split()

@@ -53,13 +53,13 @@ class ReduceOp(_Mode):
     MAX = "max"
 
 
-def parse_modes(keywords: Mapping[str, Any]) -> tuple[Synchronization, Aggregation]:
-    """The modes among a declaration's keywords. Users and their creators may give strings."""
-    return Synchronization(keywords["synchronization"]), Aggregation(keywords["aggregation"])
+def parse_modes(synchronization: str, aggregation: str) -> tuple[Synchronization, Aggregation]:
+    return Synchronization(synchronization), Aggregation(aggregation)
 
 
 def is_on_read(keywords: Mapping[str, Any]) -> bool:
-    return parse_modes(keywords)[0] is Synchronization.ON_READ
+    """Whether a creator's keywords, whose modes may be strings, declare an `on_read` variable."""
+    return Synchronization(keywords["synchronization"]) is Synchronization.ON_READ
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

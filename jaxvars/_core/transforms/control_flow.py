@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -59,7 +59,7 @@ def _traceable(operand: Any) -> Any:
 
 def _check_declared_once(first: Staged, second: Staged) -> None:
     """Both branches may run one declaration, but two declarations may not take one name."""
-    for name, line in second.frame.record.unshared_at.items():
+    for name, line in second.frame.record.without_reuse_at.items():
         other = first.frame.record.declared_at.get(name)
         if other not in (None, line):
             raise ValueError(
@@ -111,12 +111,9 @@ def vmap(
 
     def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
         frame = current_frame()
-        treedef: Any
         leaves, treedef = jax.tree.flatten(check_batch_fits((args, kwargs)), is_leaf=is_handle)
         prefix = (tuple(in_axes) if isinstance(in_axes, list) else in_axes, 0)
-        # Over stand-ins for the leaves, since flattening a handle would read it.
-        full = jax.tree.broadcast(prefix, treedef.unflatten([0] * len(leaves)), lambda x: x is None)
-        axes = treedef.flatten_up_to(full)
+        axes = _axes_of_leaves(prefix, (args, kwargs))
         mapped = {
             position: jnp.moveaxis(jnp.asarray(leaf), axis, 0)
             for position, (leaf, axis) in enumerate(zip(leaves, axes, strict=True))
@@ -127,7 +124,8 @@ def vmap(
         size = len(next(iter(mapped.values()))) if axis_size is None else axis_size
 
         def lane(slices: dict[int, jax.Array]) -> T:
-            args, kwargs = treedef.unflatten([slices.get(i, x) for i, x in enumerate(leaves)])
+            own = [slices.get(i, x) for i, x in enumerate(leaves)]
+            args, kwargs = jax.tree.unflatten(treedef, own)
             return fn(*args, **kwargs)
 
         first = jax.tree.map(first_row, mapped)
@@ -151,3 +149,10 @@ def vmap(
         return atomic(lambda: run(args, kwargs))
 
     return call
+
+
+def _axes_of_leaves(prefix: Any, tree: Any) -> list[int | None]:
+    # `jax.tree.broadcast` would read handles, and build the user's classes around axis numbers.
+    axes, treedef = cast(Any, jax.tree.flatten(prefix, is_leaf=lambda axis: axis is None))
+    parts = zip(axes, treedef.flatten_up_to(tree), strict=True)
+    return [axis for axis, part in parts for _ in jax.tree.leaves(part, is_leaf=is_handle)]

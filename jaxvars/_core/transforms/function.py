@@ -9,6 +9,7 @@ import jax
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.executable import Executable
+from jaxvars._core.frames.frame import Search
 from jaxvars._core.frames.staging import stage
 from jaxvars._core.frames.store import StoreFrame
 from jaxvars._core.support.trees import is_data, partition
@@ -82,8 +83,9 @@ def _first_call(
         args, kwargs = skeleton.fill(data)
         return fn(*args, **kwargs)
 
+    store.searched = Search.NONE
     staged = stage(store, flat, data, keep_handles=True)
-    variable_count = len(store.known()) if staged.frame.searched or staged.frame.created else None
+    variable_count = len(store.known()) if store.searched else None
     unnamed = staged.frame.record.unnamed_at
     if unnamed and previous is not None and previous.made_unnamed:
         raise ValueError(

@@ -117,7 +117,7 @@ def record(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Recording:
 class Differentiated(NamedTuple):
     out: Any
     gradients: Values
-    #: The handle through which each of those variables was read.
+    #: The handle through which each differentiated variable was read.
     handles: dict[str, Variable]
     #: The function, whose first output is the loss.
     staged: Staged
@@ -243,7 +243,7 @@ def _check_nothing_captured(
             is_captured = any(id(reference()) in captured for reference in references)
             if (is_captured or (named and name not in read)) and matches(handle_for(name)):
                 raise ValueError(
-                    f"{name!r} was read before the differentiated function, which so sees a "
+                    f"{name!r} was read before the differentiated function, which then sees a "
                     "constant and gives it no gradient. Read it inside the function. If a constant "
                     "is meant, leave it out of var_list or capture `jnp.copy(value)`."
                 )

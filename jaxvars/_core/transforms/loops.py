@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxvars._core.frames.current import atomic, current_frame
-from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.frame import Frame, Search
 from jaxvars._core.frames.staging import Staged, Values, stage
 from jaxvars._core.state.blocks import Block, Buffers, plan_blocks
 from jaxvars._core.support.collectives import varying
@@ -94,7 +94,7 @@ def _stage_loop(
     staged.create(start, *rest)
     # A body that looked for variables before it made them, as a metric's reset before its first
     # update does, must find them on later iterations.
-    stale = bool(staged.frame.created) and staged.frame.searched
+    stale = bool(staged.frame.created) and staged.frame.searched is Search.BY_USER
     out = carry_of(staged.unflatten([var.aval for var in staged.main.jaxpr.outvars])[0])
     structure: Any
     given, structure = jax.tree.flatten(start)

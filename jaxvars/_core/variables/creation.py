@@ -49,22 +49,24 @@ def find_or_create(
     dtype: Any,
     initial_value: Any,
     trainable: bool,
+    synchronization: str,
+    aggregation: str,
     collections: Iterable[str] | None,
     constraint: Constraint | None,
     sharded: bool | None = None,
-    **modes: Any,
+    **unknown: Any,
 ) -> Variable:
     """The handle for a declaration, given the keywords as the outermost creator left them."""
     frame = current_frame()
     name = full_name("", name)
-    for keyword in (key for key in modes if key not in ("synchronization", "aggregation")):
+    for keyword in unknown:
         raise TypeError(f"No creator took the keyword {keyword!r} given for {name!r}.")
     if constraint is not None and not callable(constraint):
         raise TypeError(f"The constraint of {name!r} must be a function, not {constraint!r}.")
-    mode, aggregation = parse_modes(modes)
+    mode, how = parse_modes(synchronization, aggregation)
     groups = {collections} if isinstance(collections, str) else collections
     with frame.lock:
-        existing = frame.known().get(name)
+        existing = frame.find(name)
         _check_request(frame, request, name, exists=existing is not None)
         if shape is None:
             raise ValueError(f"{name!r} does not exist yet, so its declaration needs a shape.")
@@ -75,7 +77,7 @@ def find_or_create(
             canonical_dtype(dtype),
             bool(trainable),
             Synchronization.ON_WRITE if mode is Synchronization.AUTO else mode,
-            aggregation,
+            how,
             ("global",) if groups is None else tuple(sorted(set(groups) - {"trainable"})),
             slot=request.slot,
             frozen=request.trainable and not trainable,
@@ -95,7 +97,7 @@ def find_or_create(
         record.handles[name] = handle = Variable(spec, frame.root.store_ref, constraint)
         record.declared_at.setdefault(name, request.line)
         if not request.reuse:
-            record.unshared_at[name] = request.line
+            record.without_reuse_at[name] = request.line
     return handle
 
 

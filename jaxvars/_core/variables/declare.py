@@ -109,7 +109,7 @@ def get_variable(
     name = full_name(now.variable_scope, name)
     frame.check_trace(name)
     reuse = now.reuse or ("auto" if now.sharing else None)
-    existing = frame.known().get(name)
+    existing = frame.find(name)
     if initializer is not None and not callable(initializer):
         value = as_array(initializer, name)
         shape = value.shape if shape is None else shape
@@ -195,7 +195,7 @@ def _keywords(
     collections: Iterable[str] | None,
     constraint: Constraint | None,
 ) -> dict[str, Any]:
-    mode, how = parse_modes({"synchronization": synchronization, "aggregation": aggregation})
+    mode, how = parse_modes(synchronization, aggregation)
     if trainable is None:
         trainable = mode is not Synchronization.ON_READ and jnp.issubdtype(dtype, jnp.inexact)
     keywords = {"dtype": dtype, "trainable": trainable, "synchronization": mode, "aggregation": how}

@@ -50,7 +50,7 @@ def next_key() -> jax.Array:
     frame = current_frame()
     frame.check_trace("next_key()")
     with frame.lock:
-        if STREAM not in frame.known():
+        if frame.find(STREAM) is None:
             frame.root.check_can_create(STREAM)
             data = _key_data(frame, STREAM)
             spec = Spec(STREAM, data.shape, data.dtype)

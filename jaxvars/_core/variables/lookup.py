@@ -1,9 +1,8 @@
 """Collections, and the step counters that programs share."""
 
-import jax.numpy as jnp
-
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
+from jaxvars._core.frames.frame import Search
 from jaxvars._core.support.errors import user_line
 from jaxvars._core.variables.declare import library_variable
 from jaxvars._core.variables.variable import Variable, latest_handle, spec_of
@@ -16,13 +15,13 @@ def collection(name: str) -> list[Variable]:
     >>> [v.name for v in jv.collection("trainable")]
     ['w']
     """
-    handles = (handle_for(spec.name) for spec in current_frame().specs())
+    handles = (handle_for(spec.name) for spec in current_frame().specs(Search.BY_USER))
     return [handle for handle in handles if spec_of(handle).belongs_to(name)]
 
 
 def exists(name: str) -> bool:
     """Whether there is a variable of this name, for code that acts differently if not."""
-    return current_frame().find(name) is not None
+    return current_frame().find(name, Search.BY_USER) is not None
 
 
 def handle_for(name: str) -> Variable:
@@ -56,8 +55,8 @@ def eval_step() -> Variable:
     return _counter("eval_step", ("local", "eval_step"))
 
 
-def _counter(name: str, collections: tuple[str, ...]) -> Variable:
+def _counter(name: str, kinds: tuple[str, ...]) -> Variable:
     with context.scope(name, creators=()):
         return library_variable(
-            name, (), jnp.int32, aggregation="only_first_replica", collections=collections
+            name, (), "int32", aggregation="only_first_replica", collections=kinds
         )

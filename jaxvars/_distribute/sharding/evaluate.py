@@ -26,7 +26,7 @@ class _Step(NamedTuple):
     outputs: list[Value]
 
 
-def run_on_parts(
+def run_on_shards(
     jaxpr: core.Jaxpr,
     inputs: Sequence[Any],
     spreads: Sequence[Spread],

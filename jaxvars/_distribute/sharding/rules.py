@@ -94,7 +94,7 @@ class Value:
 
 
 #: Computes an equation's one output from parts, or returns False if it needs whole inputs.
-OnParts = Callable[[core.JaxprEqn, Sequence[Value], Value], bool]
+OnShards = Callable[[core.JaxprEqn, Sequence[Value], Value], bool]
 
 
 def _elementwise(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
@@ -222,7 +222,7 @@ def _sum(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
     return True
 
 
-RULES: dict[str, OnParts] = {
+RULES: dict[str, OnShards] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(_NEUTRAL, _reduce),
     **dict.fromkeys(SCATTERS, _scatter),

@@ -25,7 +25,7 @@ class Dataset:
         shuffle: If false, every epoch is in the arrays' order.
 
     >>> data = jv.train.Dataset({"x": np.arange(5)}, batch_size=3, shuffle=False)
-    >>> [(rows["x"].tolist(), mask.tolist()) for rows, mask in data.once()]
+    >>> [(rows["x"].tolist(), mask.tolist()) for rows, mask in data.single_use()]
     [([0, 1, 2], [True, True, True]), ([3, 4, 4], [True, True, False])]
     """
 

@@ -128,3 +128,16 @@ def test_a_step_that_assigns_a_sharded_argument_compiles_once(mode, store):
 def test_a_compiled_initializer_draws_anew_each_time():
     draw = jv.function(lambda: jax.random.uniform(jv.next_key()))
     assert len({float(x) for x in (jv.variable(draw), jv.variable(draw), draw(), draw())}) == 4
+
+
+def test_a_declaration_that_failed_is_tried_again_once_the_variable_exists():
+    @jv.function
+    def read():
+        try:
+            return jv.get_variable("w") * 1.0
+        except ValueError:
+            return -1.0
+
+    first = read()
+    jv.get_variable("w", initializer=5.0)
+    assert (float(first), float(read())) == (-1, 5)

@@ -251,3 +251,30 @@ def test_no_tracer_leaks(strategy):
     t = jv.transform(lambda: strategy.run(jv.optim.SGD(0.1).minimize, (loss,)))
     with jax.checking_leaks():
         assert jax.jit(t.apply)(t.init(KEY))[1]["optimizer/iterations"] == 1
+
+
+def test_vmap_builds_a_users_pytree_only_around_arrays():
+    @jax.tree_util.register_pytree_node_class
+    class Rows:
+        def __init__(self, x):
+            self.x, self.width = x, x.shape[-1]
+
+        def tree_flatten(self):
+            return (self.x,), None
+
+        @classmethod
+        def tree_unflatten(cls, _, leaves):
+            return cls(*leaves)
+
+    assert jv.vmap(lambda rows: rows.x.sum() / rows.width)(Rows(jnp.eye(2))).tolist() == [0.5, 0.5]
+
+
+def test_a_loop_that_accumulates_gradients_is_traced_once():
+    optimizer, traces = jv.optim.SGD(0.1, accumulate=2), []
+
+    def body(carry, _):
+        traces.append(1)
+        return carry, optimizer.minimize(lambda: jv.variable(1.0, name="w") ** 2)
+
+    jv.scan(body, None, length=2)
+    assert len(traces) == 1
