@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -153,6 +153,6 @@ def vmap(
 
 def _axes_of_leaves(prefix: Any, tree: Any) -> list[int | None]:
     # `jax.tree.broadcast` would read handles, and build the user's classes around axis numbers.
-    axes, treedef = cast(Any, jax.tree.flatten(prefix, is_leaf=lambda axis: axis is None))
-    parts = zip(axes, treedef.flatten_up_to(tree), strict=True)
+    parts: list[tuple[int | None, Any]] = []
+    jax.tree.map(lambda *pair: parts.append(pair), prefix, tree, is_leaf=lambda axis: axis is None)
     return [axis for axis, part in parts for _ in jax.tree.leaves(part, is_leaf=is_handle)]
