@@ -1,44 +1,24 @@
 """One training step, written in each library.
 
-A contender takes initial weights, a batch and devices. It returns a function that takes one step
-and returns the loss. Batches are on their devices beforehand, so that only the step is timed.
+A contender takes a job, its initial weights, a batch and devices. It returns a function that takes
+one step and returns the loss. Batches are on their devices beforehand, so only the step is timed.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
-from jobs import EPSILON, LEARNING_RATE, cross_entropy, loss
+from jobs import EPSILON, LEARNING_RATE, Job, Mlp, Weights, cross_entropy
+from method import Step
+from replicas import Replicas
 
 import jaxvars as jv
 
-Weights = dict[str, np.ndarray]
-Step = Callable[[], Any]
 ADAM = optax.adam(LEARNING_RATE, eps=EPSILON)
-
-
-class Replicas:
-    """Data parallelism as one writes it by hand."""
-
-    def __init__(self, devices: Sequence[Any]) -> None:
-        self.mesh = Mesh(np.array(devices), ("data",))
-
-    def put(self, tree: Any, *axes: str) -> Any:
-        return jax.device_put(tree, NamedSharding(self.mesh, P(*axes)))
-
-    def mean(self, tree: Any) -> Any:
-        return lax.pmean(tree, "data")
-
-    def map(self, fn: Callable[..., Any], shard_map: Any = jax.shard_map) -> Callable[..., Any]:
-        """`fn(state, batch)` on each device."""
-        specs = {"in_specs": (P(), P("data")), "out_specs": P()}
-        return shard_map(fn, mesh=self.mesh, check_vma=False, **specs)
 
 
 def threaded(step: Callable[..., Any], state: Any, *args: Any) -> Step:
@@ -65,15 +45,15 @@ def _plain_jax(loss_fn: Any, params: Any, batch: Any, devices: Sequence[Any]) ->
     )
 
 
-def baseline(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
-    return _plain_jax(loss, weights, batch, devices)
+def baseline(job: Job, weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
+    return _plain_jax(job.loss, weights, batch, devices)
 
 
-def unmapped(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
+def unmapped(job: Job, weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
     """The baseline on one device, without `shard_map` and `pmean`."""
 
     def step(state: Any, batch: Any) -> Any:
-        value, gradients = jax.value_and_grad(loss)(state[0], *batch)
+        value, gradients = jax.value_and_grad(job.loss)(state[0], *batch)
         updates, slots = ADAM.update(gradients, state[1])
         return value, (optax.apply_updates(state[0], updates), slots)
 
@@ -81,7 +61,7 @@ def unmapped(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
     return threaded(jax.jit(step, donate_argnums=0), state, batch)
 
 
-def hand_packed(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
+def hand_packed(job: Job, weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
     """The limit: small weights, their gradients and their slots each lie in one flat array."""
     small = {name: weight for name, weight in weights.items() if weight.size <= 4096}
     large = {name: weight for name, weight in weights.items() if name not in small}
@@ -91,20 +71,21 @@ def hand_packed(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
         unpacked = {
             name: part.reshape(small[name].shape) for name, part in zip(small, parts, strict=True)
         }
-        return loss({**unpacked, **params[1]}, x, y)
+        return job.loss({**unpacked, **params[1]}, x, y)
 
     flat = np.concatenate([weight.ravel() for weight in small.values()])
     return _plain_jax(packed_loss, (flat, large), batch, devices)
 
 
-def _jaxvars(weights: Weights, batch: Any, devices: Sequence[Any]) -> tuple[Any, Any]:
+def _jaxvars(job: Job, weights: Weights, batch: Any, devices: Sequence[Any]) -> tuple[Any, Any]:
     strategy, optimizer = (
         jv.MirroredStrategy(devices),
         jv.optim.Adam(LEARNING_RATE, epsilon=EPSILON),
     )
 
     def loss_fn(x: Any, y: Any) -> Any:
-        return loss({name: jv.variable(value, name=name) for name, value in weights.items()}, x, y)
+        variables = {name: jv.variable(value, name=name) for name, value in weights.items()}
+        return job.loss(variables, x, y)
 
     def train(x: Any, y: Any) -> Any:
         losses = strategy.run(optimizer.minimize, (loss_fn, *strategy.distribute_batch((x, y))))
@@ -113,15 +94,15 @@ def _jaxvars(weights: Weights, batch: Any, devices: Sequence[Any]) -> tuple[Any,
     return train, Replicas(devices).put(batch, "data")
 
 
-def jaxvars_apply(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
-    fn, batch = _jaxvars(weights, batch, devices)
+def jaxvars_apply(job: Job, weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
+    fn, batch = _jaxvars(job, weights, batch, devices)
     train = jv.transform(fn)
     state = train.init(jax.random.key(0), *batch)
     return threaded(jax.jit(train.apply, donate_argnums=0), state, *batch)
 
 
-def jaxvars_function(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
-    fn, batch = _jaxvars(weights, batch, devices)
+def jaxvars_function(job: Job, weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
+    fn, batch = _jaxvars(job, weights, batch, devices)
     step = jv.function(fn)
     return lambda: step(*batch)
 
@@ -154,7 +135,7 @@ def _nnx(weights: Weights, replicas: Replicas) -> tuple[Any, Any]:
     return step, objects
 
 
-def nnx_jit(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
+def nnx_jit(job: Job, weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
     from flax import nnx
 
     replicas = Replicas(devices)
@@ -163,7 +144,7 @@ def nnx_jit(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
     return lambda: compiled(objects, batch)
 
 
-def nnx_functional(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
+def nnx_functional(job: Job, weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
     """The fastest form in Flax's performance guide: split once, and use `jax.jit`."""
     from flax import nnx
 
@@ -180,7 +161,7 @@ def nnx_functional(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step
     return threaded(compiled, leaves, replicas.put(batch, "data"))
 
 
-def equinox(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
+def equinox(job: Job, weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
     import equinox as eqx
 
     replicas, layers = Replicas(devices), []
@@ -204,7 +185,7 @@ def equinox(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
     return threaded(lambda state: compiled(batch, state), replicas.put((layers, ADAM.init(layers))))
 
 
-def tensorflow(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
+def tensorflow(job: Job, weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
     import tensorflow as tf
 
     logical = [tf.config.LogicalDeviceConfiguration()] * len(devices)
@@ -230,15 +211,43 @@ def tensorflow(weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
     return lambda: compiled(parts).numpy()
 
 
-#: Each contender, and the package that it needs.
-CONTENDERS: dict[str, tuple[Callable[..., Step], str]] = {
-    "baseline": (baseline, "jax"),
-    "jaxvars": (jaxvars_apply, "jaxvars"),
-    "jv.function": (jaxvars_function, "jaxvars"),
-    "hand-packed": (hand_packed, "jax"),
-    "no-shard_map": (unmapped, "jax"),
-    "nnx.jit": (nnx_jit, "flax"),
-    "nnx-functional": (nnx_functional, "flax"),
-    "equinox": (equinox, "equinox"),
-    "tensorflow": (tensorflow, "tensorflow"),
+def pytorch(job: Job, weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
+    import torch
+    from torch_models import model_and_batch
+
+    model, x, y = model_and_batch(job, weights, batch)
+    optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, eps=EPSILON)
+
+    def step() -> float:
+        optimizer.zero_grad()
+        value = torch.nn.functional.cross_entropy(model(x).flatten(0, -2), y.flatten())
+        value.backward()
+        optimizer.step()
+        return value.item()
+
+    return step
+
+
+class Contender(NamedTuple):
+    make: Callable[[Job, Weights, Any, Sequence[Any]], Step]
+    package: str
+    only_mlp: bool = False
+    only_one_device: bool = False
+
+    def runs(self, job: Job, device_count: int) -> bool:
+        fits_job = isinstance(job, Mlp) or not self.only_mlp
+        return fits_job and (device_count == 1 or not self.only_one_device)
+
+
+CONTENDERS = {
+    "baseline": Contender(baseline, "jax"),
+    "jaxvars": Contender(jaxvars_apply, "jaxvars"),
+    "jv.function": Contender(jaxvars_function, "jaxvars"),
+    "hand-packed": Contender(hand_packed, "jax"),
+    "no-shard_map": Contender(unmapped, "jax"),
+    "nnx.jit": Contender(nnx_jit, "flax", only_mlp=True),
+    "nnx-functional": Contender(nnx_functional, "flax", only_mlp=True),
+    "equinox": Contender(equinox, "equinox", only_mlp=True),
+    "tensorflow": Contender(tensorflow, "tensorflow", only_mlp=True),
+    "pytorch": Contender(pytorch, "torch", only_one_device=True),
 }
