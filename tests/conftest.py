@@ -1,7 +1,10 @@
 """Fixtures. They import the helpers late, since that starts JAX, whose devices options choose."""
 
+import contextlib
 import functools
 
+import jax
+import jax.numpy as jnp
 import pytest
 
 
@@ -25,3 +28,16 @@ def run(request, tmp_path):
     from tests.runs import Run
 
     return Run(request.param, tmp_path)
+
+
+@pytest.fixture
+def no_error_left_behind():
+    """JAX keeps a failed callback's error, and raises it again from the next barrier."""
+    from tests.helpers import mirrored
+
+    yield
+    with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
+        jax.effects_barrier()
+    # A step that succeeds replaces what is kept for its devices. In JAX 0.10 it needs an output.
+    mirrored(4).run(lambda: (jax.debug.callback(lambda: None), jnp.ones(())))
+    jax.effects_barrier()

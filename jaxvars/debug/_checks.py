@@ -1,7 +1,6 @@
 """Checks at run time. One that raises does so on every replica, so that none is left waiting."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,8 +10,6 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jaxvars._core.frames import context
-from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.naming import STREAM, Match
 from jaxvars._core.frames.staging import stage
@@ -20,7 +17,6 @@ from jaxvars._core.specs.placement import replica_axis
 from jaxvars._core.specs.spec import Spec, Synchronization
 from jaxvars._core.state.layout import mesh_of
 from jaxvars._core.support.collectives import first_replica
-from jaxvars._core.support.errors import user_line
 from jaxvars.debug._probes import Clock, P, Step, T, copies, replica_id, selected, wrap
 
 
@@ -74,40 +70,6 @@ def check_mirrored(fn: Callable[P, T], match: Match = None, *, step: Step = None
             flags.append(compare(copies(frame, spec)))
         _raise_for_first(frame, specs, flags, clock, ValueError, "differs from replica 0's copy")
         return out
-
-    return wrap(fn, around)
-
-
-def check_indices(
-    fn: Callable[P, T], *, report: Callable[[str], object] | None = None
-) -> Callable[P, T]:
-    """Report each scatter in `fn` that drops a traced index because it is out of range.
-
-    The message names the variable, the index, the replica and the line. It goes to `report`, which
-    must not raise, or by default becomes a warning.
-
-    >>> v, found = jv.variable([0, 0], name="v"), []
-    >>> checked = jv.debug.check_indices(v.scatter_add, report=found.append)
-    >>> _ = jv.function(checked)(jnp.arange(3), 1)
-    >>> found[0].split(" at ")[0]
-    "Index 2 is outside 'v', which has 2 rows, on replica 0"
-    """
-
-    def tell(spec: Spec, line: str, replica: Any, indices: Any) -> None:
-        indices = np.asarray(indices)
-        if (outside := indices[(indices < 0) | (indices >= spec.shape[0])]).size:
-            (report or functools.partial(warnings.warn, category=RuntimeWarning))(
-                f"Index {outside[0]} is outside {spec.name!r}, which has {spec.shape[0]} rows, on "
-                f"replica {replica} at {line}. The scatter dropped {outside.size} update(s)."
-            )
-
-    def observe(spec: Spec, indices: jax.Array) -> None:
-        send = functools.partial(tell, spec, user_line())
-        jax.debug.callback(send, replica_id(current_frame()), indices)
-
-    def around(frame: Frame, call: Callable[[], T]) -> T:
-        with context.scope("check_indices", on_indices=observe):
-            return call()
 
     return wrap(fn, around)
 

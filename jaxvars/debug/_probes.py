@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -31,14 +31,18 @@ def wrap(fn: Callable[P, T], around: Callable[[Frame, Callable[[], T]], T]) -> C
 
     @functools.wraps(fn)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        if args and isinstance(args[0], State):
-            raise TypeError(
-                "A jv.debug wrapper cannot see inside `apply`. Wrap the function that is given to "
-                "`jv.transform` or to `strategy.run`."
-            )
+        check_not_apply(args)
         return atomic(lambda: around(current_frame(), lambda: fn(*args, **kwargs)))
 
     return wrapped
+
+
+def check_not_apply(args: Sequence[Any]) -> None:
+    if args and isinstance(args[0], State):
+        raise TypeError(
+            "A jv.debug wrapper cannot see inside `apply`. Wrap the function that is given to "
+            "`jv.transform` or to `strategy.run`."
+        )
 
 
 def selected(frame: Frame, match: Match) -> list[Spec]:

@@ -12,7 +12,7 @@ from jaxvars._core.specs.spec import WEIGHED_BY_ROWS
 from jaxvars._core.state.fusing import Arrays, Fuser
 from jaxvars._core.support.convert import wide
 from jaxvars._core.support.trees import is_array, is_handle
-from jaxvars._core.transforms.grad import Differentiated, VarList, differentiate
+from jaxvars._core.transforms.grad import Differentiated
 from jaxvars._core.variables.lookup import handle_for
 from jaxvars._core.variables.variable import Variable
 from jaxvars._distribute.replica import get_replica_context, recording_means
@@ -24,10 +24,12 @@ class Step(NamedTuple):
 
     #: One gradient per block of the `Fuser`.
     gradients: Arrays
-    #: For sparse gradients, how often each row was touched.
+    #: For lazy gradients that were made dense, how often each row was touched.
     rows: Arrays
     #: Whether the update is to be applied. None if it always is.
     applies: jax.Array | None
+    #: For each table on the row path: the rows that its gradient is for. None is there twice.
+    ids: Arrays
 
 
 class Weight(NamedTuple):
@@ -80,7 +82,7 @@ class Accumulator:
                 rows[name] = self._add_to(counter, step.rows[name]) + dense
             elif current_frame().find(counter_name := slots.name_of(name, "accumulated_rows")):
                 self._add_to(handle_for(counter_name), 1)
-        return Step(gradients, rows, self._complete)
+        return Step(gradients, rows, self._complete, {})
 
     def loss(self, loss: jax.Array, *, per_replica: bool) -> jax.Array:
         """The loss of the micro-batches so far, combined as their gradients are."""
@@ -111,7 +113,10 @@ def pending(slots: Slots) -> list[str]:
 
 
 def differentiate_and_weigh(
-    fn: Callable[[], Any], var_list: VarList, has_aux: bool, scale: Any, args: Sequence[Any]
+    differentiate: Callable[[Callable[[], Any], bool], Differentiated],
+    fn: Callable[[], Any],
+    has_aux: bool,
+    args: Sequence[Any],
 ) -> tuple[Differentiated, Weight]:
     """Differentiate a micro-batch's loss, and find the batch's weight.
 
@@ -125,7 +130,7 @@ def differentiate_and_weigh(
             raise _ambiguous("has a `global_mean` inside another transformation")
         return out[0] if has_aux else out, (means, out)
 
-    result = differentiate(with_means, var_list, True, scale)
+    result = differentiate(with_means, True)
     means, out = result.out[1]
     # The outputs are the loss, then (mean, weight) pairs.
     feeds_loss = sources_of_first_output(result.staged.main.jaxpr)[1::2]

@@ -1,8 +1,10 @@
 """Named rules, which give TensorFlow's numbers for TensorFlow's hyperparameters.
 
 Each takes a learning rate, as a number or a function of the step, and the keywords of `Optimizer`.
+With `lazy=True`, it changes only the rows of a table that the loss looks up, and their slots.
 """
 
+import dataclasses
 import functools
 import numbers
 from typing import Any
@@ -25,7 +27,14 @@ _lazy_traits = functools.partial(Traits, elementwise=True, lazy_weights=True, la
 class _Named(Optimizer):
     """Descends along what `steps` make of the gradient. `then` follows the learning rate."""
 
-    def __init__(self, rate: Scheduled, /, *steps: Any, then: Any = None, **options: Any) -> None:
+    def __init__(
+        self, rate: Scheduled, /, *steps: Any, then: Any = None, lazy: bool, **options: Any
+    ) -> None:
+        if not isinstance(lazy, bool):
+            raise TypeError(f"lazy must be True or False, not {lazy!r}.")
+        if lazy:
+            flags: Any = dict.fromkeys(("lazy_weights", "lazy_slots", "lazy_lookups"), True)
+            self._traits = dataclasses.replace(self._traits, **flags)
         if not (callable(rate) or hasattr(rate, "dtype") or isinstance(rate, numbers.Real)):
             raise TypeError(
                 f"learning_rate must be a number or a function of the step, not {rate!r}."
@@ -48,35 +57,43 @@ def _check_decays(**decays: float) -> None:
 class SGD(_Named):
     """Gradient descent. With momentum, it has the slot `momentum`."""
 
-    _TRAITS = _lazy_traits(slot_names={"trace": "momentum"})
+    _traits = _lazy_traits(slot_names={"trace": "momentum"})
 
     def __init__(
         self,
         learning_rate: Scheduled,
         momentum: float = 0.0,
         nesterov: bool = False,
+        *,
+        lazy: bool = False,
         **options: Any,
     ) -> None:
+        self._traits = dataclasses.replace(self._traits, ignores_zeros=not momentum)
         steps = [optax.trace(momentum, nesterov)] if momentum else []
-        super().__init__(learning_rate, *steps, **options)
+        super().__init__(learning_rate, *steps, lazy=lazy, **options)
 
 
 class Adagrad(_Named):
     """Adagrad, with the slot `accumulator`."""
 
-    _TRAITS = _lazy_traits(slot_names={"sum_of_squares": "accumulator"})
+    _traits = _lazy_traits(slot_names={"sum_of_squares": "accumulator"}, ignores_zeros=True)
 
     def __init__(
-        self, learning_rate: Scheduled, initial_accumulator_value: float = 0.1, **options: Any
+        self,
+        learning_rate: Scheduled,
+        initial_accumulator_value: float = 0.1,
+        *,
+        lazy: bool = False,
+        **options: Any,
     ) -> None:
         scale = optax.scale_by_rss(initial_accumulator_value, eps=0.0)
-        super().__init__(learning_rate, scale, **options)
+        super().__init__(learning_rate, scale, lazy=lazy, **options)
 
 
 class RMSProp(_Named):
     """RMSProp, with the slots `rms` (which starts at 1), `momentum` and, if centered, `mg`."""
 
-    _TRAITS = _lazy_traits(slot_names={"nu": "rms", "mu": "mg", "trace": "momentum"})
+    _traits = _lazy_traits(slot_names={"nu": "rms", "mu": "mg", "trace": "momentum"})
 
     def __init__(
         self,
@@ -85,18 +102,20 @@ class RMSProp(_Named):
         momentum: float = 0.0,
         epsilon: float = 1e-10,
         centered: bool = False,
+        *,
+        lazy: bool = False,
         **options: Any,
     ) -> None:
         _check_decays(decay=decay)
         scale_by = optax.scale_by_stddev if centered else optax.scale_by_rms
         scale = scale_by(decay, epsilon, initial_scale=1.0)
-        super().__init__(learning_rate, scale, then=optax.trace(momentum), **options)
+        super().__init__(learning_rate, scale, then=optax.trace(momentum), lazy=lazy, **options)
 
 
 class Adam(_Named):
     """Adam, with the slots `m`, `v` and, with `amsgrad`, `vhat`."""
 
-    _TRAITS = Traits(elementwise=True)
+    _traits = Traits(elementwise=True)
 
     def __init__(
         self,
@@ -105,17 +124,19 @@ class Adam(_Named):
         beta2: float = 0.999,
         epsilon: float = 1e-8,
         amsgrad: bool = False,
+        *,
+        lazy: bool = False,
         **options: Any,
     ) -> None:
         _check_decays(beta1=beta1, beta2=beta2)
         scale = scale_by_adam(beta1, beta2, epsilon, amsgrad)
-        super().__init__(learning_rate, scale, **options)
+        super().__init__(learning_rate, scale, lazy=lazy, **options)
 
 
 class Nadam(_Named):
     """Adam with Nesterov momentum, which warms up by `schedule_decay`. Slots: `m` and `v`."""
 
-    _TRAITS = Traits(elementwise=True, lazy_weights=True)
+    _traits = Traits(elementwise=True, lazy_weights=True)
 
     def __init__(
         self,
@@ -124,11 +145,13 @@ class Nadam(_Named):
         beta2: float = 0.999,
         epsilon: float = 1e-7,
         schedule_decay: float = 0.004,
+        *,
+        lazy: bool = False,
         **options: Any,
     ) -> None:
         _check_decays(beta1=beta1, beta2=beta2)
         scale = scale_by_nadam(beta1, beta2, epsilon, schedule_decay)
-        super().__init__(learning_rate, scale, **options)
+        super().__init__(learning_rate, scale, lazy=lazy, **options)
 
 
 class AdamW(_Named):
@@ -138,7 +161,7 @@ class AdamW(_Named):
     `weight_decay` may be a function of the step too.
     """
 
-    _TRAITS = Traits(elementwise=True)
+    _traits = Traits(elementwise=True)
 
     def __init__(
         self,
@@ -148,8 +171,10 @@ class AdamW(_Named):
         epsilon: float = 1e-7,
         weight_decay: Scheduled = 0.004,
         amsgrad: bool = False,
+        *,
+        lazy: bool = False,
         **options: Any,
     ) -> None:
         _check_decays(beta1=beta1, beta2=beta2)
         scale = scale_by_adam(beta1, beta2, epsilon, amsgrad)
-        super().__init__(learning_rate, scale, add_decay(weight_decay), **options)
+        super().__init__(learning_rate, scale, add_decay(weight_decay), lazy=lazy, **options)

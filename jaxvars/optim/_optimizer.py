@@ -4,27 +4,25 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 
-from jaxvars._core.frames import context
 from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.naming import full_name
 from jaxvars._core.frames.staging import StagingFrame
-from jaxvars._core.specs.spec import ReduceOp
 from jaxvars._core.state.fusing import Arrays, Fuser
-from jaxvars._core.support.collectives import COMBINERS
-from jaxvars._core.support.convert import convert, wide, widened
+from jaxvars._core.support.convert import widened
 from jaxvars._core.support.errors import did_you_mean
 from jaxvars._core.transforms.grad import Differentiated, VarList, check_loss, differentiate
+from jaxvars._core.transforms.row_gradients import Use
 from jaxvars._core.variables.lookup import claim, handle_for
 from jaxvars._core.variables.variable import Variable, resolve, spec_of
-from jaxvars._distribute.strategy import get_strategy
-from jaxvars._distribute.values import PerReplica, stack_of
-from jaxvars.optim._accumulation import Accumulator, Step, Weight, differentiate_and_weigh, pending
+from jaxvars.optim._accumulation import Accumulator, Weight, differentiate_and_weigh, pending
+from jaxvars.optim._gradients import Gradients, open_replica_axis, over_replicas
 from jaxvars.optim._loss_scale import (
     LossScale,
     adjust_scale,
@@ -32,8 +30,8 @@ from jaxvars.optim._loss_scale import (
     current_scale,
     keep_statistics_finite,
 )
+from jaxvars.optim._rows import Plan, plan_for
 from jaxvars.optim._slots import Slots, read, write
-from jaxvars.optim._sparse import IndexedSlices, densify
 from jaxvars.optim._summed import check_gradients, is_whole_loss
 from jaxvars.optim._update import Traits, update
 
@@ -61,7 +59,7 @@ class Optimizer:
     """
 
     #: What a named rule knows about its transformation.
-    _TRAITS: ClassVar[Traits] = Traits()
+    _traits = Traits()
 
     def __init__(
         self,
@@ -96,7 +94,7 @@ class Optimizer:
         self._tx = optax.with_extra_args_support(tx)
         self._accumulate = accumulate
         self._loss_scale = checked_loss_scale(loss_scale)
-        self._slots = Slots(name, self._TRAITS.slot_names, self._TRAITS.elementwise)
+        self._slots = Slots(name, self._traits.slot_names, self._traits.elementwise)
 
     @property
     def name(self) -> str:
@@ -139,24 +137,33 @@ class Optimizer:
                 weight of the loss's `global_mean`, or else the rows of the arrays in `args`.
         """
 
+        why_dense: dict[str, str | None] = {}
+
         def loss() -> Any:
             return check_loss(loss_fn(*args), has_aux)
 
+        def as_rows(variable: Variable, use: Use) -> bool:
+            plan = self._plan(variable, use.rows, looked_up=True)
+            why = use.whole and f"the loss also uses it whole, in {use.whole}"
+            why_dense[variable.name] = why or plan.why_dense
+            return not why and plan.gains_from_rows
+
+        def gradients_of(fn: Callable[[], Any], has_aux: bool) -> Differentiated:
+            return differentiate(fn, var_list, has_aux, self._scale(), as_rows)
+
         def run() -> Any:
             claim(self._name, self)
-            scale = self._scale()
             if weight is None and self._accumulate > 1 and self._aggregation != "sum":
-                result, total = differentiate_and_weigh(loss, var_list, has_aux, scale, args)
+                result, total = differentiate_and_weigh(gradients_of, loss, has_aux, args)
             else:
-                result, total = (
-                    differentiate(loss, var_list, has_aux, scale),
-                    self._total_weight(weight),
-                )
+                result, total = gradients_of(loss, has_aux), self._total_weight(weight)
             if isinstance(frame := current_frame(), StagingFrame):
                 frame.differentiated = None  # It concerns no later `apply_gradients`.
             # JAX's gradient for a complex weight is the conjugate of the way up.
-            gradients = {result.handles[name]: g.conj() for name, g in result.gradients.items()}
+            conjugates = jax.tree.map(jnp.conj, result.gradients)
+            gradients = {result.handles[name]: gradient for name, gradient in conjugates.items()}
             self._apply(gradients, total, global_step, result.overwritten, of=result)
+            current_frame().record.why_dense.update(why_dense)
             return result.out
 
         return atomic(run)
@@ -230,77 +237,65 @@ class Optimizer:
         constrain: bool = True,
     ) -> None:
         """Take a step on gradients, which are `of` a loss if `minimize` computed them."""
-        variables, gradients, rows = self._checked(given)
+        why_dense: dict[str, str | None] = {}
+
+        def plan(variable: Variable, count: int, looked_up: bool) -> Plan:
+            chosen = self._plan(variable, count, looked_up=looked_up, constrain=constrain)
+            why_dense[variable.name] = chosen.why_dense
+            return chosen
+
+        gradients = Gradients(given, self._aggregation, plan)
+        variables = gradients.variables
+        default = "the loss does not look up its rows" if of else "its gradient is a dense array"
+        current_frame().record.why_dense.update(dict.fromkeys(variables, default), **why_dense)
         if self._accumulate > 1:
             for variable in map(handle_for, pending(self._slots)):
                 if variable.trainable and variable.name not in variables:
-                    variables[variable.name] = variable
-                    gradients[variable.name] = jnp.zeros(variable.shape, wide(variable.dtype))
+                    gradients.add_zeros(variable)
         fuser = Fuser(map(spec_of, variables.values()), fuse=self._gains_from_fusing())
-        gradients, finite = fuser.join(gradients), None
         counts_once = of and self._sums_over_replicas() and is_whole_loss(of.staged, of.handles)
         how = "mean" if counts_once else self._aggregation
-        if (scale := self._scale()) is not None:
-            gradients = {key: gradient / scale for key, gradient in gradients.items()}
-        gradients, rows = _over_replicas(how, (gradients, rows))
+        step, accumulator = gradients.combined(fuser, how, self._scale()), None
         if self._loss_scale is not None:
-            finite = jnp.stack([jnp.isfinite(g).all() for g in gradients.values()]).all()
+            finite = jnp.stack([jnp.isfinite(g).all() for g in step.gradients.values()]).all()
             if self._aggregation == "none":
-                finite = _over_replicas("min", finite)
+                finite = over_replicas("min", finite)
             adjust_scale(self._loss_scale, self._slots, finite)
             keep_statistics_finite(overwritten, finite)
-        step, accumulator = Step(gradients, rows, finite), None
+            step = step._replace(applies=finite)
         if self._accumulate > 1:
             by = None if self._aggregation == "sum" else weight
-            accumulator = Accumulator(self._slots, self._accumulate, by, finite)
+            accumulator = Accumulator(self._slots, self._accumulate, by, step.applies)
             step = accumulator.step(step, variables, fuser)
 
         iterations = self.iterations
         offer = functools.partial(_loss_keywords, of, how, accumulator) if of else None
-        rule = (self._tx, self._TRAITS, self._slots)
+        rule = (self._tx, self._traits, self._slots)
         update(*rule, variables, fuser, step, read(iterations), extra or {}, offer, constrain)
         for counter in [iterations] if global_step is None else [iterations, global_step]:
             write(counter, read(counter) + (1 if step.applies is None else step.applies))
 
-    def _checked(self, given: Mapping[Any, Any]) -> tuple[dict[str, Variable], Arrays, Arrays]:
-        """The variables by name, their dense, wide gradients, and the rows of sparse ones."""
-        variables, gradients, rows = {}, {}, {}
-        for key, gradient in given.items():
-            variable = key if isinstance(key, Variable) else handle_for(key)
-            frame, spec = resolve(variable)
-            name = spec.name
-            if not variable.trainable:
-                raise ValueError(
-                    f"There is a gradient for {name!r}, which is frozen or not trainable. Leave it "
-                    "out, or declare it with trainable=True."
-                )
-            if spec.placement.per_replica and frame.axis is None:
-                raise ValueError(f"Each replica has its own {name!r}: update it in `strategy.run`.")
-            if isinstance(gradient, PerReplica) and (stack := stack_of(gradient)) is not None:
-                gradient = COMBINERS[ReduceOp(self._aggregation)].stacked(widened(stack), 0)
-            elif isinstance(gradient, PerReplica):
-                gradient = get_strategy().reduce(self._aggregation, jax.tree.map(widened, gradient))
-            if isinstance(gradient, IndexedSlices):
-                gradient, touched = densify(spec, gradient)
-                if self._TRAITS.lazy_weights:
-                    rows[name] = touched
-            gradients[name] = convert(gradient, wide(spec.dtype), name, cast=True)
-            variables[name] = variable
-            if gradients[name].shape != spec.shape:
-                raise ValueError(
-                    f"The gradient for {name!r} has shape {gradients[name].shape}, but the "
-                    f"variable has shape {spec.shape}."
-                )
-        return variables, gradients, rows
+    def _plan(
+        self, variable: Variable, count: int, *, looked_up: bool, constrain: bool = True
+    ) -> Plan:
+        """What to do with a gradient that has `count` rows on each replica."""
+        axis = None if self._aggregation == "none" else open_replica_axis()
+        replicas = 1 if axis is None else lax.axis_size(axis)
+        obstacle = None
+        if self._accumulate > 1:
+            obstacle = "its gradients are accumulated"
+        elif constrain and variable.constraint:
+            obstacle = "its constraint needs all of it"
+        return plan_for(resolve(variable)[1], count, replicas, self._traits, looked_up, obstacle)
 
     def _gains_from_fusing(self) -> bool:
         """Whether any stage of an update can work on the gradients of many variables at once."""
-        exchanged = self._aggregation != "none" and _replica_axis() is not None
+        exchanged = self._aggregation != "none" and open_replica_axis() is not None
         checked = self._loss_scale is not None
-        return self._TRAITS.elementwise or exchanged or checked or self._accumulate > 1
+        return self._traits.elementwise or exchanged or checked or self._accumulate > 1
 
     def _sums_over_replicas(self) -> bool:
-        return self._aggregation == "sum" and _replica_axis() is not None
+        return self._aggregation == "sum" and open_replica_axis() is not None
 
     def _scale(self) -> jax.Array | None:
         return None if self._loss_scale is None else current_scale(self._loss_scale, self._slots)
@@ -311,7 +306,7 @@ class Optimizer:
                 "`weight` weighs the micro-batches of an accumulated mean, and would do nothing "
                 "here. To weigh rows or replicas, compute the loss with `jv.global_mean`."
             )
-        return Weight(1.0 if weight is None else _over_replicas("sum", jnp.float32(weight)))
+        return Weight(1.0 if weight is None else over_replicas("sum", jnp.float32(weight)))
 
 
 def _loss_keywords(of: Differentiated, how: str, accumulator: Accumulator | None) -> dict[str, Any]:
@@ -324,20 +319,10 @@ def _loss_keywords(of: Differentiated, how: str, accumulator: Accumulator | None
                 "accumulation the earlier micro-batches are gone. Leave `accumulate` at 1."
             )
         # Averaging the weights changes nothing but their gradient.
-        loss = of.loss_at(_over_replicas("none" if how == "none" else "mean", weights))
-        return _over_replicas(how, widened(loss))
+        loss = of.loss_at(over_replicas("none" if how == "none" else "mean", weights))
+        return over_replicas(how, widened(loss))
 
-    value = _over_replicas(how, widened(jnp.asarray(jax.tree.leaves(of.out)[0])))
+    value = over_replicas(how, widened(jnp.asarray(jax.tree.leaves(of.out)[0])))
     if accumulator:
         value = accumulator.loss(value, per_replica=how == "none")
     return {"value": value, "value_fn": value_fn}
-
-
-def _replica_axis() -> str | None:
-    """The axis over which gradients are still to be combined, if there is one."""
-    return None if context.current().merging else current_frame().axis
-
-
-def _over_replicas(how: str, tree: Any) -> Any:
-    axis = _replica_axis()
-    return tree if axis is None or how == "none" else COMBINERS[how].mapped(tree, axis)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxvars._core.specs.operations import Write
 from jaxvars._core.specs.spec import Aggregation, Synchronization
 from jaxvars._core.support.convert import wide, widened
 from jaxvars._core.support.errors import user_line
@@ -39,6 +40,13 @@ def write(variable: Variable, value: jax.Array) -> None:
         )
     check_writable(frame, spec)
     frame.put(spec.name, jnp.asarray(value, spec.dtype), user_line())
+
+
+def write_rows(variable: Variable, ids: jax.Array, rows: jax.Array) -> None:
+    """Like `write`, for distinct rows. An id out of range is left out."""
+    frame, spec = resolve(variable)
+    check_writable(frame, spec)
+    frame.write(spec.name, Write("scatter_update", (ids, rows.astype(spec.dtype)), distinct=True))
 
 
 class Slots:

@@ -3,13 +3,11 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-
 from jaxvars._core.frames import context
-from jaxvars._core.specs.operations import OPERATIONS, scatter_write
+from jaxvars._core.specs.operations import scatter_write
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.support.convert import wide
+from jaxvars._core.transforms.row_gradients import Rows
 
 
 class IndexedSlices(NamedTuple):
@@ -26,11 +24,7 @@ class IndexedSlices(NamedTuple):
     values: Any  #: One row for each index.
 
 
-def densify(spec: Spec, gradient: IndexedSlices) -> tuple[jax.Array, jax.Array]:
-    """The dense gradient, in at least float32, and how often each row is touched."""
-    spec = dataclasses.replace(spec, dtype=wide(spec.dtype))
-    observe = context.current().on_indices
-    indices, rows = scatter_write(spec, "scatter_add", *gradient, observe).operands
-    add = OPERATIONS["scatter_add"]
-    dense = add(jnp.zeros(spec.shape, spec.dtype), indices, rows)
-    return dense, add(jnp.zeros(spec.shape[0], jnp.float32), indices, 1.0)
+def checked_rows(spec: Spec, gradient: IndexedSlices) -> Rows:
+    """The gradient as a vector of ids and their rows, in at least float32."""
+    spec, observe = dataclasses.replace(spec, dtype=wide(spec.dtype)), context.current().on_indices
+    return Rows(*scatter_write(spec, "scatter_add", *gradient, observe).operands)

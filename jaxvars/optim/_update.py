@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxvars._core.jaxprs.lookups import take_rows
 from jaxvars._core.state.fusing import Arrays, Fuser
 from jaxvars._core.support.convert import widened
 from jaxvars._core.variables.variable import Variable
 from jaxvars.optim._accumulation import Step
-from jaxvars.optim._slots import Place, Slots, read, write
+from jaxvars.optim._slots import Place, Slots, read, write, write_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Traits:
     #: variable, and in its slots. Otherwise those rows have a gradient of zero.
     lazy_weights: bool = False
     lazy_slots: bool = False
+    #: Whether the gradient of lookups counts as sparse too. Otherwise only an `IndexedSlices` does.
+    lazy_lookups: bool = False
+    #: Whether an element whose gradient is zero stays as it is, and so do its slots.
+    ignores_zeros: bool = False
     #: Slot names for the fields of its state.
     slot_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
@@ -43,12 +48,17 @@ def update(
 ) -> None:
     """Update `variables` and their slots, if the step applies.
 
-    `extra` are keywords for `tx.update`. If that raises `TypeError`, it is retried with those of
-    `on_demand()`. It computes in at least float32, and the new weights are rounded once.
+    `extra` are keywords for `tx.update`. It gets `on_demand()` instead if it requires more. It
+    computes in at least float32, and the new weights are rounded once. Of a table on the row path,
+    it sees only the rows that the gradient is for, as if those were the whole variable.
     """
+
+    def current(variable: Variable, owner: str | None) -> jax.Array:
+        return take_rows(read(variable), step.ids[owner]) if owner in step.ids else read(variable)
+
     declared = slots.for_state(tx, variables)
-    weights = {name: read(variable) for name, variable in variables.items()}
-    state = {place: read(variable) for place, variable in declared.items()}
+    weights = {name: current(variable, name) for name, variable in variables.items()}
+    state = {place: current(variable, place[0]) for place, variable in declared.items()}
     if traits.elementwise:
         joined = fuser.join(weights), _by_slot(fuser.join, state)
         new_weights, new_state = _run(tx, slots, step.gradients, *joined, {"step": iterations})
@@ -69,17 +79,21 @@ def update(
             return new
         return jnp.where((step.rows[name] > 0).reshape(-1, *[1] * (new.ndim - 1)), new, old)
 
-    def keep(variable: Variable, new: jax.Array, old: jax.Array) -> None:
+    def keep(variable: Variable, owner: str | None, new: jax.Array, old: jax.Array) -> None:
         # Selected, not branched on, so that a rule or a constraint may hold collectives.
-        write(variable, new if step.applies is None else jnp.where(step.applies, new, old))
+        new = new if step.applies is None else jnp.where(step.applies, new, old)
+        if owner in step.ids:
+            write_rows(variable, step.ids[owner], new)
+        else:
+            write(variable, new)
 
     for name, variable in variables.items():
         new = touched_rows(name, new_weights[name].astype(variable.dtype), weights[name])
         constraint = variable.constraint if constrain else None
-        keep(variable, constraint(new) if constraint else new, weights[name])
+        keep(variable, name, constraint(new) if constraint else new, weights[name])
     for place, variable in declared.items():
         new = touched_rows(place[0] if traits.lazy_slots else None, new_state[place], state[place])
-        keep(variable, new, state[place])
+        keep(variable, place[0], new, state[place])
 
 
 def _run(

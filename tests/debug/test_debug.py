@@ -1,6 +1,5 @@
 """Tables, and the wrappers that look inside a step."""
 
-import contextlib
 import re
 
 import jax
@@ -10,20 +9,12 @@ import pytest
 
 import jaxvars as jv
 from jaxvars._core.state.blocks import Block
-from tests.helpers import KEY, mirrored
+from tests.helpers import KEY
 
 FAILURE = (jax.errors.JaxRuntimeError, ValueError)
 
 
-@pytest.fixture(autouse=True)
-def no_error_left_behind():
-    """JAX keeps a failed callback's error, and raises it again from the next barrier."""
-    yield
-    with contextlib.suppress(*FAILURE):
-        jax.effects_barrier()
-    # A step that succeeds replaces what is kept for its devices. In JAX 0.10 it needs an output.
-    mirrored(4).run(lambda: (jax.debug.callback(lambda: None), jnp.ones(())))
-    jax.effects_barrier()
+pytestmark = pytest.mark.usefixtures("no_error_left_behind")
 
 
 def step(x):

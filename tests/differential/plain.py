@@ -37,19 +37,33 @@ def _train(program, weights):
     clipping = optax.clip_by_global_norm(program.clip) if program.clip else optax.identity()
     rule, gradient_of = optax.chain(clipping, optax_rule(program)), jax.jit(jax.grad(loss))
     slots, averages = rule.init(wide(trained)), wide(trained)
-    pending, level, updates = [], 0.0, 0
+    pending, level, updates, used = [], 0.0, 0, set()
+    lazy = program.lazy and program.rule == "momentum" and not program.by_hand
     for call, batch in enumerate(zip(*batches(program), strict=True)):
         if call != program.overflow:
             level = 0.9 * level + 0.1 * batch[2].mean()
             weight = batch[3].sum() if program.loss == "masked" else ROWS
             pending.append((wide(gradient_of(trained, *batch)), weight))
+            used.update(batch[0].ravel().tolist())
         if len(pending) == program.accumulate:
             total, gradient = sum(w for _, w in pending), optax.tree.zeros_like(averages)
             for micro, weight in pending:
                 share = 1.0 if program.aggregation == "sum" else float(weight / total)
                 gradient = optax.tree.add_scale(gradient, share, micro)
-            steps, slots = rule.update(gradient, slots, wide(trained))
-            trained, pending, updates = optax.apply_updates(trained, steps), [], updates + 1
+            steps, new_slots = rule.update(gradient, slots, wide(trained))
+            new = (optax.apply_updates(trained, steps), new_slots)
+            trained, slots = _only_rows(used, new, (trained, slots)) if lazy else new
+            pending, updates, used = [], updates + 1, set()
         averages = optax.incremental_update(wide(trained), averages, 1 - DECAY)
     expected = {**weights, **trained, "level": level, "optimizer/iterations": updates}
     return {**expected, **{f"ema/{name}": x for name, x in averages.items() if program.average}}
+
+
+def _only_rows(used, new, old):
+    """`new`, but the other rows of the table and of its slots are those of `old`."""
+
+    def keep(path, new, old):
+        rows = jnp.array(sorted(used))
+        return old.at[rows].set(new[rows]) if getattr(path[-1], "key", "") == "table" else new
+
+    return jax.tree.map_with_path(keep, new, old)

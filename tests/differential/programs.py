@@ -20,7 +20,7 @@ class Program:
     #: 0 is no strategy.
     replicas: int
     way: str
-    #: A table of more than 1,024 rows is too large to be packed.
+    #: A table of more than 1,024 rows is too large to be packed, and takes the row path.
     table_rows: int
     sharded: tuple[str, ...]
     half_stored: tuple[str, ...]
@@ -42,6 +42,10 @@ class Program:
     remat: bool
     #: Whether the gradients go through `jv.grad` and `apply_gradients`.
     by_hand: bool
+    #: Whether a named rule changes only the rows that `minimize` sees looked up.
+    lazy: bool
+    #: Whether `jv.function` updates the store in place.
+    donate: bool
 
     @property
     def is_half(self):
@@ -67,7 +71,7 @@ def draw(seed):
         seed=seed,
         replicas=pick(0, 1, 2, 3, 4, 4),
         way=pick("eager", "function", "apply", "jit", "jit", "run_steps"),
-        table_rows=pick(5, 30, 1031),
+        table_rows=pick(5, 30, 1031, 1031),
         sharded=some(NAMES, pick(0, 0.6)),
         half_stored=some(NAMES, pick(0, 0, 0, 0.5)),
         half_dtype=pick("float16", "bfloat16"),
@@ -85,6 +89,8 @@ def draw(seed):
         loss=pick(*losses),
         remat=pick(False, False, True),
         by_hand=by_hand,
+        lazy=pick(False, True),
+        donate=pick(False, True),
     )
 
 

@@ -37,6 +37,7 @@ def make_optimizer(program):
     }
     if program.rule.startswith("optax"):
         return jv.optim.Optimizer(optax_rule(program), **options)
+    options["lazy"] = program.lazy
     if program.rule == "adagrad":
         return jv.optim.Adagrad(rate(program), **options)
     return jv.optim.SGD(rate(program), 0.5 * (program.rule == "momentum"), **options)
@@ -104,7 +105,7 @@ def run(program, store):
     state = t.init(KEY, *calls[0])
     start = state.to_dict()
     if program.way in ("eager", "function"):
-        call = jv.function(train) if program.way == "function" else train
+        call = jv.function(train, donate=program.donate) if program.way == "function" else train
         for batch in calls:
             call(*batch)
         return start, store.state

@@ -44,8 +44,9 @@ class Context:
     #: Gives the variable that is read in place of another, or None. Both are then read-only.
     stand_in: Callable[[Any], Any] | None = None
 
-    #: Set by `jv.debug.check_indices`.
+    #: For `jv.debug.check_indices`: sees the indices of scatters, and calls each staged function.
     on_indices: IndexObserver | None = None
+    call_staged: Callable[..., Any] | None = None
 
     #: The frame in which `init_scope` or an initial-value callable was entered.
     initializing: Frame | None = None

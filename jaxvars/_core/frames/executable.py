@@ -1,6 +1,6 @@
 """Running the programs of a staged function in a root frame: its step, and its initial values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,12 +23,14 @@ from jaxvars._core.support.hosts import from_first_process, to_devices
 class Executable:
     """A staged function bound to blocks, so that a call does no work per variable."""
 
-    def __init__(self, staged: Staged, places: Mapping[str, Block], *, jit: bool) -> None:
+    def __init__(
+        self, staged: Staged, places: Mapping[str, Block], *, jit: bool, donate: bool = False
+    ) -> None:
         program, writes, count = staged.main, tuple(staged.writes), staged.skeleton.count
         specs = {key: staged.spec(key) for key in (*program.keys, *writes)}
         places = {spec.name: places[spec.name] for spec in specs.values()}
-        blocks = self._blocks = tuple(dict.fromkeys(places.values()))
         written = self._written = tuple(dict.fromkeys(places[name] for name in writes))
+        blocks = self._blocks = tuple(dict.fromkeys([*written, *places.values()]))
         mesh = staged.frame.record.mesh or mesh_of(blocks)
         self.writes = frozenset(writes)
         self._skeleton, self._used = staged.skeleton, program.positions
@@ -49,8 +51,8 @@ class Executable:
         self._mesh = mesh
         self._destination = None if mesh is None else sharding(mesh)
 
-        def step(program: Program, arrays: Sequence[Any], args: Sequence[Any]) -> Any:
-            buffers = Buffers(places, dict(zip(blocks, arrays, strict=True)))
+        def step(program: Program, old: list[Any], others: list[Any], args: Sequence[Any]) -> Any:
+            buffers = Buffers(places, dict(zip(blocks, old + others, strict=True)))
             values = {}
             for key in program.keys:
                 stored = buffers.original(specs[key].name)
@@ -61,7 +63,9 @@ class Executable:
             return outputs[:count], [place(new[block], block, mesh) for block in written]
 
         binding = (writes, tuple(block.specs for block in blocks), mesh)
-        self._step = compile_once(step, program, binding) if jit else partial(step, program)
+        self._step: Callable[..., Any] = partial(step, program)
+        if jit:
+            self._step = compile_once(step, program, binding, donate=donate)
 
     def __call__(
         self, arrays: Mapping[Block, jax.Array], args: Sequence[Any] = ()
@@ -78,15 +82,30 @@ class Executable:
                 moved = to_devices(moved, self._destination)  # type: ignore[arg-type]
                 self._copies[position] = (inputs[position], moved)
             inputs[position] = moved
-        outputs, results = self._step(inputs, tuple(args))
-        if self._waits and (results or outputs):  # One program's arrays are ready together.
-            (results or outputs)[0].block_until_ready()
+        count = len(self._written)
+        try:
+            outputs, results = self._step(inputs[:count], inputs[count:], tuple(args))
+            if self._waits and (results or outputs):  # One program's arrays are ready together.
+                (results or outputs)[0].block_until_ready()
+        except BaseException as error:
+            if lost := [name for x in self._blocks if arrays[x].is_deleted() for name in x.index]:
+                error.add_note(describe_loss(lost))
+            raise
         new = dict(zip(self._written, results, strict=True))
         if self._destination is None:  # Sharded arguments must not move the variables.
             for block, array in new.items():
                 if array.sharding != arrays[block].sharding:
                     new[block] = place_like(array, arrays[block])
         return self._skeleton.fill(outputs), new
+
+
+def describe_loss(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
+    return (
+        f"The store has lost the values of {list(names[:5])}{more}: a function with donate=True "
+        "failed after it had taken over their memory. Restore a checkpoint into the store, or "
+        "clear it."
+    )
 
 
 def stored_initial_values(staged: Staged, args: Sequence[Any] = ()) -> dict[str, Any]:

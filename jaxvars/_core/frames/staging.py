@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -224,6 +225,8 @@ def stage(
         **options: `axis`, `mesh`, `read_only` and `single_use`, if not the parent's.
     """
     reachable = parent.is_current() if reachable is None else reachable
+    if call := context.current().call_staged:
+        fn = functools.partial(call, fn)
     frame: StagingFrame
     skeleton: Skeleton
 

@@ -14,7 +14,7 @@ from typing import Any, Self
 import jax
 
 from jaxvars._core.frames import context
-from jaxvars._core.frames.executable import Executable, stored_initial_values
+from jaxvars._core.frames.executable import Executable, describe_loss, stored_initial_values
 from jaxvars._core.frames.frame import Frame, RootFrame
 from jaxvars._core.frames.naming import EagerNames
 from jaxvars._core.frames.record import Record
@@ -76,11 +76,11 @@ class StoreFrame(RootFrame):
 
     def get(self, name: str) -> jax.Array:
         block = self.places[name]
-        return block.read(self.arrays[block], name)
+        return block.read(self._array(block), name)
 
     def put(self, name: str, value: jax.Array, line: str = "") -> None:
         block = self.places[name]
-        old = self.arrays[block]
+        old = self._array(block)
         value = from_first_process(value, block.placement.mesh)  # Processes may disagree on it.
         self.arrays[block] = place_like(block.write(old, {name: value}), old)
         self.returned_values.pop(name, None)
@@ -93,7 +93,7 @@ class StoreFrame(RootFrame):
 
     def extract(self, name: str, target: Spec) -> Any:
         block = self.places[name]
-        return extract(block, self.arrays[block], name, target)
+        return extract(block, self._array(block), name, target)
 
     def seed(self) -> jax.Array:
         return jax.random.key(self._seed)
@@ -119,12 +119,13 @@ class StoreFrame(RootFrame):
         return self.first_call(staged, (), jit=sharded or needs_compiling(staged.main.jaxpr))[0]
 
     def first_call(
-        self, staged: Staged, args: Sequence[Any], *, jit: bool
+        self, staged: Staged, args: Sequence[Any], *, jit: bool, donate: bool = False
     ) -> tuple[Any, Executable]:
         """Run a staged function, and change the store only once all of it has succeeded."""
         fresh = _new_arrays(staged.frame.created.values(), stored_initial_values(staged, args))
         places = {name: block for block in fresh for name in block.index}
-        executable = Executable(staged, collections.ChainMap(places, self.places), jit=jit)
+        all_places = collections.ChainMap(places, self.places)
+        executable = Executable(staged, all_places, jit=jit, donate=donate)
         out, new = executable(collections.ChainMap(fresh, self.arrays), args)
         self._add_arrays(fresh)
         self.keep(executable, new)
@@ -137,6 +138,11 @@ class StoreFrame(RootFrame):
         if self.returned_values:
             for name in executable.writes.intersection(self.returned_values):
                 del self.returned_values[name]
+
+    def _array(self, block: Block) -> jax.Array:
+        if self.arrays[block].is_deleted():
+            raise RuntimeError(describe_loss(list(block.index)))
+        return self.arrays[block]
 
     def _add_arrays(self, arrays: dict[Block, jax.Array]) -> None:
         self.arrays.update(arrays)

@@ -35,11 +35,12 @@ def needs_compiling(jaxpr: core.Jaxpr) -> bool:
 
 
 def compile_once(
-    fn: Callable[..., Any], program: Program, closure: Hashable = ()
+    fn: Callable[..., Any], program: Program, closure: Hashable = (), *, donate: bool = False
 ) -> Callable[..., Any]:
     """`lambda *inputs: fn(program, *inputs)`, compiled once for all programs of one structure.
 
     The program's constants are passed as arguments. `closure` stands for whatever else `fn` uses.
+    With `donate`, the results may take over the memory of the first input.
     """
     bare = program.with_consts(())
 
@@ -47,9 +48,10 @@ def compile_once(
         return fn(bare.with_consts(consts), *inputs)
 
     run.__name__ = fn.__name__  # For profiles.
-    key = (fn.__code__, _structure(bare.jaxpr), tuple(bare.keys), tuple(bare.positions), closure)
+    inputs = (tuple(bare.keys), tuple(bare.positions))
+    key = (fn.__code__, _structure(bare.jaxpr), inputs, closure, donate)
     with _lock:
-        compiled = _compiled.setdefault(key, jax.jit(run))
+        compiled = _compiled.setdefault(key, jax.jit(run, donate_argnums=(1,) if donate else ()))
         _compiled.move_to_end(key)
         if len(_compiled) > _CAPACITY:
             _compiled.popitem(last=False)

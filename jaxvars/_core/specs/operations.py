@@ -101,8 +101,12 @@ class Write(NamedTuple):
     operands: tuple[jax.Array, ...]
     #: Whether to use the operation's form in `IN_ORDER`.
     in_order: bool = False
+    #: Whether it is a `scatter_update` that names no row twice, which is much cheaper.
+    distinct: bool = False
 
     def apply(self, old: jax.Array) -> jax.Array:
+        if self.distinct:
+            return old.at[self.operands[0]].set(self.operands[1], **_ONCE)
         return (IN_ORDER if self.in_order else OPERATIONS)[self.operation](old, *self.operands)
 
 

@@ -104,7 +104,7 @@ def route(spec: Spec, write: Write, axis: str | None = None, in_replica: bool = 
     mirrored = spec.synchronization is not Synchronization.ON_READ
     copied = mirrored and (axis is not None or spec.placement.replicas > 1)
     in_order = is_half(spec.dtype) or (copied and jnp.issubdtype(spec.dtype, jnp.inexact))
-    operation, operands, _ = write
+    operation, operands = write.operation, write.operands
     if axis is None and not spec.placement.per_replica:
         return Write(operation, operands, in_order)
     routes = RULES[spec.synchronization, spec.aggregation, operation]

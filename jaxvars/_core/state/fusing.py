@@ -38,5 +38,5 @@ class Fuser:
             split = block.split if rejoined else block.unpack
             parts = split(joined[key]) if block.packed else [joined[key]]
             for spec, part in zip(block.specs, parts, strict=True):
-                arrays[spec.name] = part.reshape(spec.shape)
+                arrays[spec.name] = part.reshape(spec.shape) if block.packed else part
         return arrays

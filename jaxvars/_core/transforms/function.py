@@ -29,11 +29,18 @@ class _Trace(NamedTuple):
     made_unnamed: bool
 
 
-def function(fn: Callable[P, T]) -> Callable[P, T]:
+def function(fn: Callable[P, T], donate: bool = False) -> Callable[P, T]:
     """Compile `fn` against the current store: `jax.jit` for code that uses variables.
 
     Arrays and Python numbers are traced. Other arguments are static, and must be hashable.
     `fn` may declare named variables on every call, or create them on its first call only.
+
+    Args:
+        fn: The function.
+        donate: Whether to update variables in place, which spares a large table a copy in every
+            call. An error in the arguments or in tracing still leaves the store as it was. But if
+            the compiled program fails or is interrupted, the variables that it writes are lost,
+            with those that share their arrays, until you restore a checkpoint.
 
     >>> @jv.function
     ... def accumulate(x):
@@ -63,7 +70,7 @@ def function(fn: Callable[P, T]) -> Callable[P, T]:
                 out, new = trace.executable(store.arrays, data)
                 store.keep(trace.executable, new)
                 return out
-            out, known[key] = _first_call(store, fn, (args, kwargs), trace)
+            out, known[key] = _first_call(store, fn, (args, kwargs), trace, donate)
             if len(known) > _TRACES_KEPT:
                 del known[next(iter(known))]
             return out
@@ -76,6 +83,7 @@ def _first_call(
     fn: Callable[..., T],
     arguments: Any,
     previous: _Trace | None,
+    donate: bool,
 ) -> tuple[T, _Trace]:
     data, skeleton = partition(arguments, is_data)
 
@@ -92,7 +100,7 @@ def _first_call(
             f"The unnamed or copied variable at {unnamed} would be made anew on every call of "
             f"{fn!r}. Give it a name, or create it on the first call only."
         )
-    out, executable = store.first_call(staged, data, jit=True)
+    out, executable = store.first_call(staged, data, jit=True, donate=donate)
     return out, _Trace(executable, variable_count, bool(unnamed))
 
 

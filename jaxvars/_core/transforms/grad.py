@@ -16,6 +16,7 @@ from jaxvars._core.jaxprs.wide_sums import sums_in_half, with_wide_sums
 from jaxvars._core.support.collectives import varying
 from jaxvars._core.support.errors import did_you_mean
 from jaxvars._core.support.trees import is_handle
+from jaxvars._core.transforms.row_gradients import Tables, Use, uses_of
 from jaxvars._core.variables.lookup import handle_for
 from jaxvars._core.variables.variable import Variable, admit
 
@@ -116,7 +117,8 @@ def record(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Recording:
 
 class Differentiated(NamedTuple):
     out: Any
-    gradients: Values
+    #: An array for each trainable, or `Rows` for those that were asked for as rows.
+    gradients: dict[str, Any]
     #: The handle through which each differentiated variable was read.
     handles: dict[str, Variable]
     #: The function, whose first output is the loss.
@@ -127,37 +129,52 @@ class Differentiated(NamedTuple):
     loss_at: Callable[[Values], jax.Array]
 
 
+#: Is asked about each trainable that is looked up, and says whether to give its gradient as rows.
+AsRows = Callable[[Variable, Use], bool]
+
+
 def differentiate(
-    fn: Callable[[], Any], var_list: VarList, has_aux: bool, scale: jax.Array | None = None
+    fn: Callable[[], Any],
+    var_list: VarList,
+    has_aux: bool,
+    scale: jax.Array | None = None,
+    as_rows: AsRows | None = None,
 ) -> Differentiated:
     """Call `fn`, and differentiate its loss times `scale`."""
     frame = current_frame()
     staged = stage(frame, lambda: check_loss(fn(), has_aux))
-    names = select_trainables(frame, staged, var_list)
+    handles = {name: _reads(staged)[name] for name in select_trainables(frame, staged, var_list)}
     staged.create()
     values = staged.inputs()
+    uses = uses_of(staged, handles) if as_rows else {}
+    by_rows = {name for name, use in uses.items() if as_rows and as_rows(handles[name], use)}
+    tables = Tables(staged, by_rows)
 
-    def scaled_loss(trainables: Values) -> tuple[jax.Array, list[Any]]:
-        outputs = staged.main({**values, **trainables})
+    def scaled_loss(at: tuple[Values, list[jax.Array]]) -> tuple[jax.Array, Any]:
+        outputs, found = tables.evaluate({**values, **at[0]}, at[1])
         loss = varying(outputs[0], frame.axis)
-        return loss if scale is None else loss * scale, outputs
+        return loss if scale is None else loss * scale, (outputs, found)
 
     gradient_fn = jax.grad(scaled_loss, has_aux=True)
     if sums_in_half(staged.main.jaxpr):
         gradient_fn = functools.partial(with_wide_sums, gradient_fn)
-    gradients, outputs = gradient_fn(staged.inputs(names))
+    whole = staged.inputs(name for name in handles if name not in by_rows)
+    (gradients, of_offsets), (outputs, found) = gradient_fn((whole, tables.offsets()))
     out, writes = staged.unflatten(outputs)
     overwritten = staged.statistics()
     staged.commit(writes)
     for name, gradient in gradients.items():
         if staged.spec(name).placement.per_replica and frame.axis is None:
             gradients[name] = gradient.sum(0)
-    handles = {name: _reads(staged)[name] for name in names}
+    gradients.update(tables.gradients(found, of_offsets))
 
     def loss_at(at: Values) -> jax.Array:
-        return scaled_loss({name: x.astype(handles[name].dtype) for name, x in at.items()})[1][0]
+        weights = {name: x.astype(handles[name].dtype) for name, x in at.items()}
+        return staged.main({**values, **weights})[0]
 
-    return Differentiated(out, gradients, handles, staged, overwritten, loss_at)
+    return Differentiated(
+        out, dict(sorted(gradients.items())), handles, staged, overwritten, loss_at
+    )
 
 
 def check_loss(out: Any, has_aux: bool) -> Any:

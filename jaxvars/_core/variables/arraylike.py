@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import jax
 import numpy as np
 
-from jaxvars._core.support.convert import check_fits
-from jaxvars._core.support.hosts import to_host
-from jaxvars._core.support.trees import Handle
+from jaxvars._core.support.convert import as_array, check_fits
+from jaxvars._core.support.hosts import is_local, to_host
+from jaxvars._core.support.trees import Handle, is_array
 
 _ARITHMETIC = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split()
 _COMPARISONS = "eq ne lt le gt ge".split()
@@ -58,7 +58,9 @@ class ArrayLike(Handle):
         return getattr(self.read_value(), attribute)
 
     def __getitem__(self, index: Any) -> jax.Array:
-        return self.read_value()[jax.tree.map(check_fits, index)]
+        index = jax.tree.map(check_fits, index)
+        check_in_range(self.name, self.shape, index)
+        return self.read_value()[index]
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise TypeError(
@@ -92,6 +94,31 @@ class ArrayLike(Handle):
 
         def __int__(self) -> int: ...
         def __float__(self) -> float: ...
+
+
+def check_in_range(name: str, shape: tuple[int, ...], index: Any) -> None:
+    """Refuse a known index past either end, for which JAX would read the nearest element."""
+
+    def width(item: Any) -> int:
+        """The number of axes that it indexes."""
+        if item is None or item is ... or isinstance(item, bool):
+            return 0
+        return item.ndim if is_array(item) and item.dtype == bool else 1
+
+    items = index if isinstance(index, tuple) else (index,)
+    items = tuple(as_array(item, name) if isinstance(item, list) else item for item in items)
+    axis = 0
+    for item in items:
+        is_integer = type(item) is int or (is_array(item) and item.dtype.kind in "iu")
+        if is_integer and is_local(item) and 0 <= axis < len(shape):
+            known, length = np.asarray(item), shape[axis]
+            if (outside := known[(known < -length) | (known >= length)]).size:
+                extent = f"{length} elements along axis {axis}" if axis else f"{length} rows"
+                raise IndexError(
+                    f"Index {outside[0]} is outside {name!r}, which has {extent}. Correct it, or "
+                    "say what it should give with `jnp.take(variable, ids, axis, mode=...)`."
+                )
+        axis += len(shape) - sum(map(width, items)) if item is ... else width(item)
 
 
 def _on_values(fn: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:

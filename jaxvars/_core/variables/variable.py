@@ -21,7 +21,7 @@ from jaxvars._core.state import display
 from jaxvars._core.support.convert import check_fits
 from jaxvars._core.support.errors import user_line
 from jaxvars._core.support.trees import is_array
-from jaxvars._core.variables.arraylike import ArrayLike
+from jaxvars._core.variables.arraylike import ArrayLike, check_in_range
 
 Constraint = Callable[[jax.Array], jax.Array]
 
@@ -153,6 +153,7 @@ class Variable(ArrayLike):
             # A lone index would be traced as a slice, which needs the whole variable. As an
             # array it is a lookup, which fetches only that row.
             rows = index if isinstance(index, jax.Array) else check_fits(np.asarray(index))
+            check_in_range(self.name, self.shape, rows)
             return self.read_value()[rows[None]][0]
 
         return atomic(lookup) if self._needs_staging() else lookup()

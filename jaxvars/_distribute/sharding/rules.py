@@ -172,10 +172,16 @@ def _lookup(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
     if not (_few(indices, table) and jnp.issubdtype(table.aval.dtype, jnp.number)):
         return False
     fills = eqn.params["mode"] == _MODE.FILL_OR_DROP
-    asked = _own_rows(lax.all_gather(indices.whole(), table.replicas), table, clip=not fills)
     options = {"mode": _MODE.FILL_OR_DROP, "fill_value": 0, **_NO_PROMISES}
-    answers = jax.vmap(lambda rows: bind(eqn, table.part, rows, **options))(asked)
-    out.array = lax.psum_scatter(answers, table.replicas)
+
+    def answer(asked: jax.Array) -> jax.Array:
+        return bind(eqn, table.part, _own_rows(asked, table, clip=not fills), **options)
+
+    if indices.spread is Spread.EQUAL:  # All ask for the same rows, as an optimizer does.
+        out.array = lax.psum(answer(indices.whole()), table.replicas)
+    else:
+        answers = jax.vmap(answer)(lax.all_gather(indices.whole(), table.replicas))
+        out.array = lax.psum_scatter(answers, table.replicas)
     if fills:
         rows = indices.whole()[..., 0].astype(int)
         valid = (rows >= 0) & (rows < table.aval.shape[0])

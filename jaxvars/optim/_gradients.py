@@ -1,0 +1,128 @@
+"""The gradients of one update: checking them, and combining them over the replicas."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxvars._core.frames import context
+from jaxvars._core.frames.current import current_frame
+from jaxvars._core.specs.spec import ReduceOp, Spec
+from jaxvars._core.state.fusing import Arrays, Fuser
+from jaxvars._core.support.collectives import COMBINERS
+from jaxvars._core.support.convert import convert, wide, widened
+from jaxvars._core.transforms.row_gradients import Rows
+from jaxvars._core.variables.lookup import handle_for
+from jaxvars._core.variables.variable import Variable, resolve
+from jaxvars._distribute.strategy import get_strategy
+from jaxvars._distribute.values import PerReplica, stack_of
+from jaxvars.optim import _rows
+from jaxvars.optim._accumulation import Step
+from jaxvars.optim._rows import Plan
+from jaxvars.optim._sparse import IndexedSlices, checked_rows
+
+
+class Gradients:
+    """Each variable's gradient, in at least float32: an array, or `Rows` that are worth keeping.
+
+    Args:
+        given: For each handle or name, an array, an `IndexedSlices`, or the `Rows` of its lookups.
+        aggregation: How to combine a `PerReplica` gradient.
+        plan: Is given a variable, the number of its gradient's rows, and whether lookups made it.
+    """
+
+    def __init__(
+        self,
+        given: Mapping[Any, Any],
+        aggregation: str,
+        plan: Callable[[Variable, int, bool], Plan],
+    ) -> None:
+        self.variables: dict[str, Variable] = {}
+        self._dense: Arrays = {}
+        self._sparse: dict[str, tuple[Rows, Plan]] = {}
+        #: For each lazy gradient that is now dense, how often each row was touched.
+        self._touched: Arrays = {}
+        for key, gradient in given.items():
+            variable = key if isinstance(key, Variable) else handle_for(key)
+            spec, looked_up = _updatable(variable), isinstance(gradient, Rows)
+            self.variables[spec.name] = variable
+            gradient = _one_value(gradient, aggregation)
+            if isinstance(gradient, IndexedSlices):
+                gradient = checked_rows(spec, gradient)
+            if isinstance(gradient, Rows):
+                self._add_rows(spec, gradient, plan(variable, len(gradient.ids), looked_up))
+            else:
+                self._dense[spec.name] = _checked_array(spec, gradient)
+
+    def add_zeros(self, variable: Variable) -> None:
+        self.variables[variable.name] = variable
+        self._dense[variable.name] = jnp.zeros(variable.shape, wide(variable.dtype))
+
+    def combined(self, fuser: Fuser, how: str, scale: jax.Array | None) -> Step:
+        """The update, with its gradients divided by `scale` and combined over the replicas."""
+        # A table is too large to be fused, so it has its own name as its key.
+        joined = fuser.join({**self._dense, **{k: x.values for k, (x, _) in self._sparse.items()}})
+        if scale is not None:
+            joined = {key: gradient / scale for key, gradient in joined.items()}
+        dense = {key: gradient for key, gradient in joined.items() if key not in self._sparse}
+        gradients, touched = over_replicas(how, (dense, self._touched))
+        gradients, touched, ids = dict(gradients), dict(touched), {}
+        for name, (rows, plan) in self._sparse.items():
+            length = len(self.variables[name])
+            rows = _rows.exchanged(Rows(rows.ids, joined[name]), length, how, open_replica_axis())
+            if plan.why_dense is None:
+                ids[name], gradients[name] = rows
+                continue
+            gradients[name], counts = _rows.densify(rows, length, repeats=False)
+            if plan.lazy:
+                touched[name] = counts
+        return Step(gradients, touched, None, ids)
+
+    def _add_rows(self, spec: Spec, rows: Rows, plan: Plan) -> None:
+        if plan.exchanged:
+            self._sparse[spec.name] = rows, plan
+            return
+        self._dense[spec.name], counts = _rows.densify(rows, spec.shape[0])
+        if plan.lazy:
+            self._touched[spec.name] = counts
+
+
+def _updatable(variable: Variable) -> Spec:
+    frame, spec = resolve(variable)
+    if not variable.trainable:
+        raise ValueError(
+            f"There is a gradient for {spec.name!r}, which is frozen or not trainable. Leave it "
+            "out, or declare it with trainable=True."
+        )
+    if spec.placement.per_replica and frame.axis is None:
+        raise ValueError(f"Each replica has its own {spec.name!r}: update it in `strategy.run`.")
+    return spec
+
+
+def _one_value(gradient: Any, aggregation: str) -> Any:
+    if not isinstance(gradient, PerReplica):
+        return gradient
+    if (stack := stack_of(gradient)) is not None:
+        return COMBINERS[ReduceOp(aggregation)].stacked(widened(stack), 0)
+    return get_strategy().reduce(aggregation, jax.tree.map(widened, gradient))
+
+
+def _checked_array(spec: Spec, gradient: Any) -> jax.Array:
+    array = convert(gradient, wide(spec.dtype), spec.name, cast=True)
+    if array.shape != spec.shape:
+        raise ValueError(
+            f"The gradient for {spec.name!r} has shape {array.shape}, but the variable has shape "
+            f"{spec.shape}."
+        )
+    return array
+
+
+def open_replica_axis() -> str | None:
+    """The axis over which gradients are still to be combined, if there is one."""
+    return None if context.current().merging else current_frame().axis
+
+
+def over_replicas(how: str, tree: Any) -> Any:
+    axis = open_replica_axis()
+    return tree if axis is None or how == "none" else COMBINERS[how].mapped(tree, axis)
