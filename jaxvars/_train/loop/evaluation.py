@@ -43,7 +43,7 @@ class Evaluator:
 
     def __call__(self, state: jv.State) -> dict[str, float]:
         """Return each metric's value for `state`, which is not changed."""
-        for number, batch in enumerate(self._data.single_use(self._strategy)):
+        for number, batch in enumerate(self._data.once(self._strategy)):
             if not number:
                 trained, state = state, self._transformed.init_from(state, jax.random.key(0), batch)
                 for metric in self._metrics:  # Reset any that training also updates.

@@ -65,7 +65,7 @@ def predict(run: PathLike, data: Any, overrides: Overrides = ()) -> dict[str, np
         return predict(run, data, overrides)
     features = saved.preprocessing.features.encode(saved.read(data), saved.config.data)
     notices.if_inputs_are_rounded(saved.config, saved.preprocessing, features)
-    batches = Dataset(features, min(len(features), saved.config.eval.batch_size)).single_use()
+    batches = Dataset(features, min(len(features), saved.config.eval.batch_size)).once()
     # Wait before copying to the host: if an allocation failed, waiting raises but copying hangs.
     if exported is not None:
         parts = [jax.block_until_ready(exported["predict"](x)) for x, _ in batches]
