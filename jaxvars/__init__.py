@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxvars import checkpoint, creators, debug, export, metrics, optim, recipes
 from jaxvars._api import *
 from jaxvars._bridges import from_flax
+from jaxvars._servers.cluster import ParameterServers
 from jaxvars._version import __version__ as __version__
 from jaxvars.optim._sparse import IndexedSlices
 
@@ -16,6 +17,7 @@ __all__ = [
     "Aggregation",
     "IndexedSlices",
     "MirroredStrategy",
+    "ParameterServers",
     "PerReplica",
     "ReduceOp",
     "State",

@@ -61,6 +61,11 @@ class MirroredStrategy(Strategy):
     @contextlib.contextmanager
     def scope(self) -> Iterator[Self]:
         self._check_no_other()
+        if self.num_async_workers:
+            raise ValueError(
+                "A step for parameter servers cannot use a MirroredStrategy: each worker runs it "
+                "alone, on one device. Pass the function that you would give to `strategy.run`."
+            )
         current_frame().record.mesh = self._mesh
         with context.scope("strategy.scope()", strategy=self, mesh=self._mesh):
             yield self

@@ -13,6 +13,7 @@ from jaxvars._core.frames.current import current_frame
 from jaxvars._core.specs.spec import ReduceOp
 from jaxvars._core.support.collectives import COMBINERS
 from jaxvars._core.support.convert import as_floats, check_fits, to_jax
+from jaxvars._core.support.errors import user_line
 from jaxvars._core.support.trees import is_array, values_of
 from jaxvars._distribute.strategy import Strategy, get_strategy
 from jaxvars._distribute.values import PerReplica, map_values
@@ -41,12 +42,14 @@ class ReplicaContext:
 
     def all_reduce(self, op: str, value: Any) -> Any:
         """The "sum", "mean", "min" or "max" of a pytree over the replicas, on each of them."""
+        self._check_in_sync("all_reduce")
         combine, axis = COMBINERS[ReduceOp(op)].mapped, self._axis
         arrays = jax.tree.map(to_jax, value)
         return arrays if axis is None else combine(arrays, axis)
 
     def all_gather(self, value: Any, axis: int = 0) -> Any:
         """All replicas' arrays in a pytree, concatenated along `axis`. Scalars give a vector."""
+        self._check_in_sync("all_gather")
 
         def gather(leaf: Any) -> jax.Array:
             array = jnp.atleast_1d(check_fits(leaf))
@@ -73,6 +76,13 @@ class ReplicaContext:
         with context.scope("merge_call", merging=True):
             out = fn(self._strategy, *args, **(kwargs or {}))
         return map_values(self._strategy._own_part, out)
+
+    def _check_in_sync(self, method: str) -> None:
+        if self._strategy.num_async_workers:
+            raise ValueError(
+                f"`{method}` at {user_line()} cannot run on parameter servers, whose workers do "
+                "not wait for each other. Add to a shared variable, or use a MirroredStrategy."
+            )
 
 
 def get_replica_context() -> ReplicaContext | None:

@@ -35,6 +35,11 @@ class Strategy:
         return 1
 
     @property
+    def num_async_workers(self) -> int:
+        """In a step that `ParameterServers` runs, the workers that it began with. Otherwise 0."""
+        return context.current().workers
+
+    @property
     def local_replica_ids(self) -> tuple[int, ...]:
         """The replicas whose devices belong to this process."""
         return tuple(range(self.num_replicas_in_sync))
@@ -68,13 +73,17 @@ class Strategy:
 
     @contextlib.contextmanager
     def colocate_vars_with(self, variable: Variable) -> Iterator[None]:
-        """A scope whose variables are sharded if `variable` is, and mirrored if it is not."""
-        sharded = variable.sharded
+        """A scope whose variables are sharded if `variable` is, and mirrored if it is not.
+
+        Under `ParameterServers`, they are kept where `variable` is.
+        """
+        name, sharded = variable.name, variable.sharded
 
         def colocate(next_creator: Callable[..., Any], **kwargs: Any) -> Any:
             if not is_on_read(kwargs):
                 kwargs.setdefault("sharded", sharded)
-            return next_creator(**kwargs)
+            with context.scope("colocate_vars_with", beside=context.current().beside or name):
+                return next_creator(**kwargs)
 
         with self.scope(), variable_creator_scope(colocate):
             yield

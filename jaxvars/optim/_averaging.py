@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -29,8 +30,12 @@ class _Copies:
         if not _is_weight(kwargs):
             return next_creator(**kwargs)
         weight = next_creator(**{**kwargs, "synchronization": "on_read", "aggregation": "mean"})
+        strategy = jv.get_strategy()
         for kind in self._KINDS:
-            self._beside(weight.name, kind, kwargs, weight.initialized_value)
+            # Of parameter servers' workers, each keeps for itself all but the centre.
+            is_own = strategy.num_async_workers and kind != "centre"
+            with strategy.colocate_vars_with(weight) if is_own else contextlib.nullcontext():
+                self._beside(weight.name, kind, kwargs, weight.initialized_value)
         return weight
 
     def centre(self, next_creator: Callable[..., Any], **kwargs: Any) -> Any:
@@ -75,10 +80,13 @@ class _Copies:
             raise RuntimeError("Each replica updates its own copy, so call this in `strategy.run`.")
         before, out = iterations.read_value(), update()
         due = (iterations != before) & (iterations % self._period == 0)
-        jv.cond(due, lambda: self._exchange(replica), lambda: None)
+        groups = self._groups()
+        # The variables that one `cond` writes must all be on one parameter server.
+        for some in [[x] for x in groups] if replica.strategy.num_async_workers else [groups]:
+            jv.cond(due, functools.partial(self._exchange, replica, some), lambda: None)
         return out
 
-    def _exchange(self, replica: Any) -> None:
+    def _exchange(self, replica: Any, groups: list[tuple[jv.Variable, ...]]) -> None:
         raise NotImplementedError
 
 
@@ -113,8 +121,12 @@ class ModelAveraging(_Copies):
         """As `Optimizer.minimize`, on this replica's copy."""
         return self._step(lambda: self._optimizer.minimize(loss_fn, *args, **options))
 
-    def _exchange(self, replica: Any) -> None:
-        groups = self._groups()
+    def _exchange(self, replica: Any, groups: list[tuple[jv.Variable, ...]]) -> None:
+        if replica.strategy.num_async_workers:
+            raise ValueError(
+                f"ModelAveraging needs all copies of {groups[0][0].name!r} at once, but parameter "
+                "servers' workers do not wait for each other. Use ElasticAveraging."
+            )
         means = replica.all_reduce("mean", [weight for weight, _ in groups])
         for (weight, centre), mean in zip(groups, means, strict=True):
             weight.assign(mean)
@@ -126,6 +138,7 @@ class ElasticAveraging(_Copies):
 
     A copy `x`'s gradient gains `rho * (x - cached)`. After `tau` updates, with `d = x - centre`,
     the centre is cached, `x` moves by `-alpha * d`, and the centre by `alpha` times the sum of `d`.
+    Under `ParameterServers`, each worker exchanges by itself, after `tau` of its own updates.
 
     Args:
         optimizer: Updates each copy.
@@ -175,7 +188,8 @@ class ElasticAveraging(_Copies):
                 f"With alpha={self._alpha}, the centre of {replicas} replica(s) would overshoot "
                 f"more at each exchange. Keep it below {2 / (replicas + 1):.3g}."
             )
-        return 0.9 / (self._period * replicas) if self._alpha is None else self._alpha
+        copies = jv.get_strategy().num_async_workers or replicas
+        return 0.9 / (self._period * copies) if self._alpha is None else self._alpha
 
     def _pull(self) -> Any:
         if self._rho is not None:
@@ -186,10 +200,9 @@ class ElasticAveraging(_Copies):
         )
         return jnp.where(rate > 0, self._rate() / rate, 0)  # A schedule may reach 0.
 
-    def _exchange(self, replica: Any) -> None:
-        groups = self._groups()
+    def _exchange(self, replica: Any, groups: list[tuple[jv.Variable, ...]]) -> None:
         moves = [self._rate() * (weight - centre) for weight, centre, _ in groups]
-        totals = replica.all_reduce("sum", moves)
+        totals = moves if replica.strategy.num_async_workers else replica.all_reduce("sum", moves)
         for (weight, centre, cached), move, total in zip(groups, moves, totals, strict=True):
             cached.assign(centre)
             weight.assign_sub(move)

@@ -74,7 +74,7 @@ class _TwoPlayers:
     def _over_replicas(self, shares: Pair) -> Pair:
         """The whole batch's gradients, as each player's optimizer would aggregate them."""
         replica = jv.get_replica_context()
-        if replica is None:
+        if replica is None or replica.strategy.num_async_workers:
             return shares
         return [
             replica.all_reduce("sum" if optimizer.gradient_aggregation == "sum" else "mean", own)

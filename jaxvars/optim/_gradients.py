@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
+from jaxvars._core.frames.marks import Mark, marked
 from jaxvars._core.specs.spec import ReduceOp, Spec
 from jaxvars._core.state.fusing import Arrays, Fuser
 from jaxvars._core.support.collectives import COMBINERS
@@ -66,13 +67,14 @@ class Gradients:
         if scale is not None:
             joined = {key: gradient / scale for key, gradient in joined.items()}
         dense = {key: gradient for key, gradient in joined.items() if key not in self._sparse}
-        gradients, touched = over_replicas(how, (dense, self._touched))
-        gradients, touched, ids = dict(gradients), dict(touched), {}
+        gradients, touched = map(_pushed, over_replicas(how, (dense, self._touched)))
+        ids = {}
         for name, (rows, plan) in self._sparse.items():
             length = len(self.variables[name])
             rows = _rows.exchanged(Rows(rows.ids, joined[name]), length, how, open_replica_axis())
+            rows = marked(Mark.PUSH, name, rows)
             if plan.why_dense is None:
-                ids[name], gradients[name] = rows
+                ids[name], gradients[name] = marked(Mark.ROWS, name, rows.ids), rows.values
                 continue
             gradients[name], counts = _rows.densify(rows, length, repeats=False)
             if plan.lazy:
@@ -86,6 +88,10 @@ class Gradients:
         self._dense[spec.name], counts = _rows.densify(rows, spec.shape[0])
         if plan.lazy:
             self._touched[spec.name] = counts
+
+
+def _pushed(arrays: Arrays) -> Arrays:
+    return {name: marked(Mark.PUSH, name, array) for name, array in arrays.items()}
 
 
 def _updatable(variable: Variable) -> Spec:

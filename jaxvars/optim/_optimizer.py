@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from jaxvars._core.frames import context
 from jaxvars._core.frames.current import atomic, current_frame
+from jaxvars._core.frames.marks import Mark, marked
 from jaxvars._core.frames.naming import full_name
 from jaxvars._core.frames.staging import StagingFrame
 from jaxvars._core.state.fusing import Arrays, Fuser
@@ -264,6 +266,7 @@ class Optimizer:
             keep_statistics_finite(overwritten, finite)
             step = step._replace(applies=finite)
         if self._accumulate > 1:
+            weight = weight._replace(amount=marked(Mark.PUSH, "", jnp.float32(weight.amount)))
             by = None if self._aggregation == "sum" else weight
             accumulator = Accumulator(self._slots, self._accumulate, by, step.applies)
             step = accumulator.step(step, variables, fuser)
@@ -274,6 +277,8 @@ class Optimizer:
         update(*rule, variables, fuser, step, read(iterations), extra or {}, offer, constrain)
         for counter in [iterations] if global_step is None else [iterations, global_step]:
             write(counter, read(counter) + (1 if step.applies is None else step.applies))
+        if context.current().workers:
+            self._slots.keep_scalars_with_local(variables)
 
     def _plan(
         self, variable: Variable, count: int, *, looked_up: bool, constrain: bool = True
@@ -290,6 +295,8 @@ class Optimizer:
 
     def _gains_from_fusing(self) -> bool:
         """Whether any stage of an update can work on the gradients of many variables at once."""
+        if context.current().workers:
+            return False  # Joined variables would all have to be on one server.
         exchanged = self._aggregation != "none" and open_replica_axis() is not None
         checked = self._loss_scale is not None
         return self._traits.elementwise or exchanged or checked or self._accumulate > 1

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxvars._core.frames import context
 from jaxvars._core.specs.operations import OPERATIONS, add_in_order
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.blocks import is_small
@@ -41,7 +42,7 @@ def plan_for(
         obstacle = "the rule may change rows that have no gradient"
     if obstacle is None:
         return Plan(True, None, lazy, gains_from_rows=True)
-    if replicas == 1:
+    if replicas == 1 and not context.current().workers:
         return Plan(False, obstacle, lazy, gains_from_rows=lazy)
     # The partitioner exchanges a sharded table's dense gradient as rows, and builds only shards.
     why = f"{obstacle}, though the replicas exchange only rows"

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxvars._core.frames.current import current_frame
 from jaxvars._core.specs.operations import Write
 from jaxvars._core.specs.spec import Aggregation, Synchronization
 from jaxvars._core.support.convert import wide, widened
@@ -60,6 +61,14 @@ class Slots:
 
     def scalar(self, field: str, dtype: Any, start: float = 0, **options: Any) -> Variable:
         return _declare(f"{self._name}/{field}", (), dtype, lambda: start, **options)
+
+    def keep_scalars_with_local(self, variables: Mapping[str, Variable]) -> None:
+        """If each worker has its own copy of `variables`, give it its own counters and scale."""
+        if all(v.synchronization is Synchronization.ON_READ for v in variables.values()):
+            frame, first = current_frame(), next(iter(variables))
+            for spec in frame.specs():
+                if spec.name.rpartition("/")[0] == self._name and spec.belongs_to("optimizer"):
+                    frame.record.beside[spec.name] = first
 
     def name_of(self, variable: str, slot: str) -> str:
         return f"{self._name}/{variable}/{slot}"

@@ -58,12 +58,17 @@ class Context:
     mesh: Mesh | None = None
     #: Whether replicated code has stepped into cross-replica context, as in `merge_call`.
     merging: bool = False
+    #: If the step is being traced for parameter servers, the number of their workers.
+    workers: int = 0
+    #: The variable that those declared here stay with.
+    beside: str | None = None
 
     def fingerprint(self) -> tuple[Any, ...]:
         """What a trace made in this context depends on."""
         naming = (self.name_scope, self.variable_scope, self.reuse, self.sharing)
         hooks = (self.creators, self.stand_in, self.on_indices)
-        return (*naming, *hooks, self.repeated_template, self.strategy, self.merging)
+        placing = (self.strategy, self.merging, self.workers)
+        return (*naming, *hooks, self.repeated_template, *placing)
 
 
 @dataclasses.dataclass(slots=True, eq=False)

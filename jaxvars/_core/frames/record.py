@@ -46,6 +46,8 @@ class Record:
     without_reuse_at: dict[str, str] = field(default_factory=dict)
     #: For each variable that an optimizer updated: why it touched all rows, or None if it did not.
     why_dense: dict[str, str | None] = field(default_factory=dict)
+    #: For each variable that was declared to stay with another, that other.
+    beside: dict[str, str] = field(default_factory=dict)
     #: The line that made the last unnamed or copied variable.
     unnamed_at: str | None = None
     #: The devices of the strategy that the call has used.
@@ -66,6 +68,7 @@ class Record:
             self.add_read(handle)
         self.without_reuse_at.update(nested.without_reuse_at)
         self.why_dense.update(nested.why_dense)
+        self.beside.update(nested.beside)
         self.unnamed_at = nested.unnamed_at or self.unnamed_at
         self.mesh = nested.mesh or self.mesh
 

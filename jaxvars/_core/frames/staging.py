@@ -16,6 +16,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.marks import Mark, marked
 from jaxvars._core.jaxprs.program import Program, cut, input_p, step_or_initial_p
 from jaxvars._core.specs.spec import Spec, is_statistic
 from jaxvars._core.support.collectives import varying
@@ -81,7 +82,7 @@ class StagingFrame(Frame):
         return self._reads[name]
 
     def put(self, name: str, value: jax.Array, line: str = "") -> None:
-        self.written[name] = varying(value, self.axis)
+        self.written[name] = marked(Mark.WRITE, name, varying(value, self.axis))
         self.lines[name] = line
         self._reads.pop(name, None)
         self.returned_values.pop(name, None)

@@ -148,6 +148,14 @@ def evaluate(
     return list(map(_whole, outputs)), run.found
 
 
+def replay(
+    jaxpr: core.Jaxpr, inputs: Sequence[Any], names: Sequence[str | None], rows: Sequence[Any]
+) -> list[Any]:
+    """The outputs of `jaxpr`, given the rows of each lookup. The tables are not read."""
+    run = _Run(iter(rows), replay=True)
+    return run.evaluate(walk.Body(jaxpr, (), ()), _with_tables(inputs, names))
+
+
 def ids_of(jaxpr: core.Jaxpr, inputs: Sequence[Any], names: Sequence[str | None]) -> list[Any]:
     """The ids of each lookup. It computes nothing else."""
     offsets = [None] * len(find_uses(jaxpr, names).lookups)

@@ -78,6 +78,8 @@ class Spec:
     slot: tuple[str, str] | None = None
     #: Whether it was declared trainable, and a creator made it not so.
     frozen: bool = False
+    #: The variable on whose parameter server it is kept.
+    beside: str | None = dataclasses.field(default=None, compare=False)
 
     @property
     def size(self) -> int:

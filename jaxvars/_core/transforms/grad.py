@@ -10,6 +10,7 @@ from jax.extend.core import Literal
 
 from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.marks import Mark, marked
 from jaxvars._core.frames.naming import in_scope
 from jaxvars._core.frames.staging import Staged, StagingFrame, Values, stage
 from jaxvars._core.jaxprs.wide_sums import sums_in_half, with_wide_sums
@@ -160,7 +161,8 @@ def differentiate(
         gradient_fn = functools.partial(with_wide_sums, gradient_fn)
     whole = staged.inputs(name for name in handles if name not in by_rows)
     (gradients, of_offsets), (outputs, found) = gradient_fn((whole, tables.offsets()))
-    out, writes = staged.unflatten(outputs)
+    gradients = {name: marked(Mark.PUSH, name, x) for name, x in gradients.items()}
+    out, writes = staged.unflatten([marked(Mark.PUSH, "", outputs[0]), *outputs[1:]])
     overwritten = staged.statistics()
     staged.commit(writes)
     for name, gradient in gradients.items():

@@ -34,7 +34,8 @@ class Request:
     always_new: bool = False
     #: As in `Spec`.
     slot: tuple[str, str] | None = None
-    #: For a variable that accompanies another: whether that one is sharded.
+    #: For a variable that accompanies another: that one's name, and whether it is sharded.
+    beside: str | None = None
     sharded: bool | None = None
     #: Whether the declaration was trainable before any creator saw it.
     trainable: bool = False
@@ -81,8 +82,11 @@ def find_or_create(
             ("global",) if groups is None else tuple(sorted(set(groups) - {"trainable"})),
             slot=request.slot,
             frozen=request.trainable and not trainable,
+            beside=request.beside or context.current().beside,
         ).placed(context.current().mesh, sharded=bool(next(x for x in choices if x is not None)))
         check_modes(spec)
+        if spec.beside:
+            frame.record.beside[name] = spec.beside
         if existing is None and frame.eager and spec.placement.in_shards:
             # Staged, so that each device computes only its own part of the initial value.
             atomic(lambda: _create(current_frame(), request, spec, initial_value))

@@ -1,5 +1,6 @@
 """Declarations: `variable` and `get_variable`, and their way through the creators."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -167,9 +168,11 @@ def library_variable(
     keywords = _keywords(dtype, False, "auto", "none", None, None)
     keywords.update(name=name, shape=shape, **modes)
     keywords["initial_value"] = initial_value or (lambda: jnp.zeros(shape, dtype))
-    owner = None if beside is None else resolve(beside)[1].placement
-    request = Request(user_line(), "auto", slot=slot, sharded=owner.sharded if owner else None)
-    if owner is None or not owner.sharded:
+    request = Request(user_line(), "auto", slot=slot)
+    if beside is not None:
+        owner = resolve(beside)[1].placement
+        request = dataclasses.replace(request, beside=beside.name, sharded=owner.sharded)
+    if not request.sharded:
         return _through_creators(now.creators, request, **keywords)
     with context.scope("a slot's placement", mesh=now.mesh or owner.mesh):
         return _through_creators(now.creators, request, **keywords)

@@ -13,6 +13,7 @@ import numpy as np
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import atomic, current_frame, take_name
 from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.marks import Mark, marked
 from jaxvars._core.frames.store import StoreRef
 from jaxvars._core.specs import rules
 from jaxvars._core.specs.operations import dense_write, scatter_write
@@ -223,6 +224,8 @@ class Variable(ArrayLike):
             if operation.startswith("scatter"):
                 indices, updates = arguments
                 write = scatter_write(spec, operation, indices, updates, now.on_indices)
+                indices, updates = write.operands
+                write = write._replace(operands=(marked(Mark.ROWS, spec.name, indices), updates))
             else:
                 write = dense_write(spec, operation, *arguments)
             if now.initializing:

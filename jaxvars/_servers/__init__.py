@@ -1,0 +1,1 @@
+"""Asynchronous training: variables on parameter servers, and workers that do not wait."""

@@ -1,0 +1,160 @@
+"""Cutting a step in two: what a worker computes and pushes, and what the servers then compute.
+
+A server evaluates each write to a shared variable on its *current* values, so that no other
+worker's write is lost. It goes back through the step as far as the worker's own work: a gradient, a
+loss, or what the model has made of the batch.
+"""
+
+import functools
+import operator
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from jax.extend import core
+from jax.extend.core import primitives
+
+from jaxvars._core.frames.marks import Mark
+from jaxvars._core.jaxprs import walk
+from jaxvars._core.jaxprs.program import cut, variables_in
+from jaxvars._core.support.errors import library_depth
+from jaxvars._servers.tracing import Trace, is_mark, line_of, marks_inside
+
+_HEAVY = {primitives.dot_general_p, primitives.conv_general_dilated_p}
+
+
+class Cut(NamedTuple):
+    #: The key of each value that workers push.
+    messages: dict[core.Var, str]
+    #: For each shared variable that is written, those whose current values its write needs.
+    needs: dict[str, set[str]]
+
+
+class _Sources(NamedTuple):
+    """What a value is computed from, looking back no further than a push.
+
+    A set of variables is a number, with one bit for each shared variable that the step writes.
+    """
+
+    variables: int = 0
+    #: Those of them that reach it without going through a matrix product with the batch.
+    direct: int = 0
+    #: Whether it depends on anything that only the worker has, such as the batch.
+    batch: bool = False
+    pushed: bool = False
+    #: The worker's arrays that reach it without being reduced to a scalar: a gradient by its
+    #: variable's name, and any other as None.
+    arrays: frozenset[str | None] = frozenset()
+
+
+def cut_step(trace: Trace) -> Cut:
+    bits = {name: 1 << i for i, name in enumerate(filter(trace.is_shared, trace.writes))}
+    trainable = _union(bit for name, bit in bits.items() if trace.specs[name].trainable)
+    sources = _sources(trace, bits)
+    # For each value, the variables whose writes a server computes from it.
+    feeds: dict[core.Var, int] = {}
+
+    def add(atoms: Sequence[Any], fed: int) -> None:
+        feeds.update({var: feeds.get(var, 0) | fed for var in variables_in(atoms)})
+
+    for name, bit in bits.items():
+        add([trace.writes[name]], bit)
+    made_on_servers, repeated = set(trace.consts), None
+    for eqn in reversed(trace.jaxpr.eqns):
+        fed = _union(feeds.get(var, 0) for var in eqn.outvars)
+        if fed and _is_for_server(eqn, of := sources[eqn.outvars[0]], fed, trainable):
+            if of.batch and _is_heavy(eqn):
+                repeated = (_names(of.variables & fed, bits)[0], eqn)
+            made_on_servers.update(eqn.outvars)
+            add(eqn.invars, fed)
+    if repeated:
+        _warn_of_repeating(*repeated)
+    needs: dict[str, set[str]] = {name: set() for name in bits}
+    messages: dict[core.Var, str] = {}
+    for var, fed in feeds.items():
+        if trace.inputs.get(var) in bits:
+            for name in _names(fed, bits):
+                needs[name].add(trace.inputs[var])
+        elif var not in made_on_servers:
+            messages[var] = f":message{len(messages)}"
+    return Cut(messages, needs)
+
+
+def _is_for_server(eqn: core.JaxprEqn, of: _Sources, fed: int, trainable: int) -> bool:
+    if _is_push(eqn):
+        return False
+    if of.variables & fed:  # On a pulled value, this would undo the writes made since.
+        return True
+    if of.variables:
+        return bool(of.direct & ~trainable if of.batch else of.direct)
+    # A server squares a gradient itself, or the worker would push both. A norm is pushed.
+    is_constant = not (of.batch or of.pushed)
+    return is_constant or (len(of.arrays) == 1 and None not in of.arrays)
+
+
+def _sources(trace: Trace, bits: dict[str, int]) -> dict[core.Var, _Sources]:
+    sources = dict.fromkeys(trace.consts, _Sources())
+    for var, key in trace.inputs.items():
+        own = _Sources(batch=True, arrays=frozenset([None] if walk.aval(var).shape else []))
+        sources[var] = _Sources(bits[key], bits[key]) if key in bits else own
+    for eqn in trace.jaxpr.eqns:
+        parts = zip(_Sources(), *(sources[var] for var in variables_in(eqn.invars)), strict=True)
+        of = _Sources(*(functools.reduce(operator.or_, part) for part in parts))
+        if _is_push(eqn):
+            of = _Sources(pushed=True, arrays=frozenset([eqn.params.get("name")]))
+        elif is_mark(eqn, Mark.ROWS):  # The server of some rows must pick out its own.
+            table = bits.get(eqn.params["name"], 0)
+            of = of._replace(variables=of.variables | table, direct=of.direct | table)
+        elif of.batch and _is_heavy(eqn):
+            of = of._replace(direct=0)
+        if not any(walk.aval(var).shape for var in eqn.outvars):
+            of = of._replace(arrays=frozenset())
+        sources.update(dict.fromkeys(eqn.outvars, of))
+    return sources
+
+
+def _is_push(eqn: core.JaxprEqn) -> bool:
+    return is_mark(eqn, Mark.PUSH) or any(True for _ in marks_inside(eqn, Mark.PUSH))
+
+
+def _is_heavy(eqn: core.JaxprEqn) -> bool:
+    inner = (e for body in walk.bodies(eqn) for e in walk.all_equations(body))
+    return any(e.primitive in _HEAVY for e in (eqn, *inner))
+
+
+def _warn_of_repeating(name: str, eqn: core.JaxprEqn) -> None:
+    warnings.warn(
+        f"The new value of {name!r} depends on its old one through the `{eqn.primitive}` at "
+        f"{line_of(eqn)}, so its server repeats that on each batch, for all workers in turn. To "
+        "leave it to the workers, use `jv.grad` for a gradient, write the variable outside any "
+        "loop, or make it on_read.",
+        stacklevel=library_depth(),
+    )
+
+
+def _union(sets: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, sets, 0)
+
+
+def _names(variables: int, bits: dict[str, int]) -> list[str]:
+    return [name for name, bit in bits.items() if variables & bit]
+
+
+def conditions(jaxpr: core.Jaxpr) -> dict[core.Var, list[Any]]:
+    """The inputs that are needed only if some `cond` is true, with those conditions."""
+    tests: dict[core.Var, list[Any]] = {var: [] for var in jaxpr.invars}
+    live, always = set(variables_in(jaxpr.outvars)), set(variables_in(jaxpr.outvars))
+    for eqn in reversed(jaxpr.eqns):
+        needed = eqn.invars
+        if isinstance(cond := walk.opened(eqn), walk.Cond):
+            wanted = [i for i, var in enumerate(eqn.outvars) if var in live]
+            false = core.ClosedJaxpr(cond.branches[0].jaxpr, cond.branches[0].consts)
+            needed = [
+                needed[0],
+                *(needed[1 + i] for i in cut(false, wanted, initial=True).positions),
+            ]
+            for var in tests.keys() & variables_in(eqn.invars):
+                tests[var].append(eqn.invars[0])
+        always.update(variables_in(needed))
+        live.update(variables_in(eqn.invars))
+    return {var: own for var, own in tests.items() if var not in always}

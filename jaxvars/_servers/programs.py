@@ -1,0 +1,256 @@
+"""The programs that workers and servers run, in a form that can be sent to another process."""
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import export
+from jax.extend import core
+
+from jaxvars._core.frames.marks import Mark
+from jaxvars._core.frames.naming import STREAM
+from jaxvars._core.jaxprs import lookups, walk
+from jaxvars._core.jaxprs.program import Program, cut
+from jaxvars._core.state.blocks import is_small
+from jaxvars._core.support.convert import convert, is_key
+from jaxvars._core.support.errors import library_depth
+from jaxvars._core.variables.keys import branch_stream
+from jaxvars._servers.cutting import Cut, conditions, cut_step
+from jaxvars._servers.placing import Homes, own_ids, place
+from jaxvars._servers.tracing import Trace, is_mark, line_of
+
+#: Is folded into each step's stream, so that its keys are none that a serial run splits off.
+_SALT = 0x7073
+
+
+@dataclasses.dataclass
+class Portable:
+    """A function of a dict of arrays, exported. PRNG keys go in and out as their data."""
+
+    data: bytes
+    #: The type of each input.
+    inputs: dict[str, jax.ShapeDtypeStruct]
+
+    @classmethod
+    def of(cls, fn: Callable[..., Any], types: Mapping[str, Any], on: Sequence[str]) -> "Portable":
+        def plain(values: dict[str, Any]) -> Any:
+            return untyped(fn({key: typed(x, types[key].dtype) for key, x in values.items()}))
+
+        shapes = {key: jax.ShapeDtypeStruct(x.shape, x.dtype) for key, x in types.items()}
+        inputs = jax.eval_shape(untyped, shapes)
+        return cls(bytes(export.export(jax.jit(plain), platforms=on)(inputs).serialize()), inputs)
+
+    @functools.cached_property
+    def _call(self) -> Callable[..., Any]:
+        call = export.deserialize(bytearray(self.data)).call
+        return jax.jit(lambda donated, kept: call({**donated, **kept}), donate_argnums=0)
+
+    def __call__(self, values: Mapping[str, Any], donated: Mapping[str, Any] = {}) -> Any:
+        return self._call(donated, {key: values[key] for key in self.inputs if key not in donated})
+
+    def zeros(self, key: str) -> np.ndarray:
+        """A stand-in for an input that this call will not use."""
+        return np.zeros(self.inputs[key].shape, self.inputs[key].dtype)
+
+    def __reduce__(self) -> Any:
+        return Portable, (self.data, self.inputs)
+
+
+def untyped(tree: Any) -> Any:
+    def data(x: Any) -> Any:
+        return jax.random.key_data(x) if isinstance(x, jax.Array) and is_key(x.dtype) else x
+
+    return jax.tree.map(data, tree)
+
+
+def typed(data: Any, dtype: Any) -> Any:
+    return convert(data, dtype, "a key", cast=True) if is_key(dtype) else data
+
+
+class Work(NamedTuple):
+    """What a worker does in a step."""
+
+    #: Gives the results, the worker's own variables, the messages, and whether `rare` was needed.
+    compute: Portable
+    #: Gives the ids that `compute` looks up in each table, whose rows it takes in its place.
+    find_ids: Portable | None
+    #: The other shared variables that it takes: those that the step writes, and the others.
+    pulls: list[str]
+    constants: list[str]
+    #: For each server, the keys of its messages.
+    pushes: list[list[str]]
+    #: The pulls and the messages that matter only in steps in which some `cond` is true.
+    rare: frozenset[str]
+
+
+class Commit(NamedTuple):
+    """What a server does with a step's messages."""
+
+    compute: Portable
+    writes: list[str]
+
+
+def plan(trace: Trace, servers: int, on: Sequence[str]) -> tuple[Homes, Work, list[Commit]]:
+    """Where the variables go, and the programs, for the platforms `on`."""
+    parts = cut_step(trace)
+    own = [name for name in trace.writes if name in trace.own]
+    outputs = [*trace.jaxpr.outvars, *(trace.writes[name] for name in own), *parts.messages]
+    program = trace.program(outputs, trace.inputs)
+    tables = _Tables(trace, program)
+    whole = [key for key in program.keys if trace.is_shared(key) and key not in tables.names]
+    pulls = [name for name in whole if name in parts.needs]
+    homes = place(trace, parts, servers, whole)
+    commits = [_commit(trace, parts, homes, server, on) for server in range(servers)]
+    rare, tests = _rarely_needed(trace, parts, program, pulls)
+    program = trace.program([*outputs, *tests], trace.inputs)
+
+    def compute(values: dict[str, Any]) -> Any:
+        flat = iter(tables.evaluate(program, _with_stream(values)))
+        results = [next(flat) for _ in trace.jaxpr.outvars]
+        kept, sent = ({key: next(flat) for key in keys} for keys in (own, parts.messages.values()))
+        return results, kept, sent, jnp.array([test != 0 for test in flat], bool).any()
+
+    work = Work(
+        Portable.of(compute, _types(program) | tables.row_types(), on),
+        tables.id_program(program, on),
+        pulls,
+        [name for name in whole if name not in pulls],
+        [[key for key in x.compute.inputs if key not in trace.specs] for x in commits],
+        rare,
+    )
+    return homes, work, commits
+
+
+def _commit(trace: Trace, parts: Cut, homes: Homes, server: int, on: Sequence[str]) -> Commit:
+    names = [name for name in parts.needs if server in homes.servers[name]]
+    program = trace.program([trace.writes[x] for x in names], trace.inputs | parts.messages)
+    types = _types(program) | {name: trace.specs[name] for name in names}
+    for name in homes.split.keys() & types.keys():
+        rows, spec = homes.rows(name, server), trace.specs[name]
+        types[name] = jax.ShapeDtypeStruct((rows.stop - rows.start, *spec.shape[1:]), spec.dtype)
+
+    def substitute(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
+        if is_mark(eqn, Mark.ROWS) and eqn.params["name"] in homes.split:
+            return functools.partial(own_ids, rows=homes.rows(eqn.params["name"], server))
+        return None
+
+    program = dataclasses.replace(program, jaxpr=walk.rewrite(program.jaxpr, substitute))
+    return Commit(Portable.of(program, types, on), names)
+
+
+def _rarely_needed(
+    trace: Trace, parts: Cut, worker: Program, pulls: Sequence[str]
+) -> tuple[frozenset[str], list[Any]]:
+    """The keys of what need not be moved unless one of some tests is true, and those tests."""
+    writes = [trace.writes[name] for name in parts.needs]
+    servers = trace.program(writes, trace.inputs | parts.messages)
+    rare = {
+        trace.inputs[var]: tests
+        for var, tests in conditions(worker.jaxpr).items()
+        if trace.inputs.get(var) in pulls
+    }
+    for var, tests in conditions(servers.jaxpr).items():
+        known = all(isinstance(test, core.Var) and test in parts.messages for test in tests)
+        if var in parts.messages and known:
+            rare[parts.messages[var]] = tests
+    return frozenset(rare), [test for tests in rare.values() for test in tests]
+
+
+class _Tables:
+    """The shared variables of which a worker needs only the rows that it looks up."""
+
+    def __init__(self, trace: Trace, program: Program) -> None:
+        self._trace = trace
+        self.names = {
+            key
+            for key in filter(trace.is_shared, program.keys)
+            if not (is_small(trace.specs[key]) or trace.specs[key].belongs_to("optimizer"))
+        }
+        uses = lookups.find_uses(program.jaxpr, self._input_names(program))
+        # A table behind `stop_gradient` in a loop is not followed to its lookups.
+        eqns = walk.all_equations(program.jaxpr)
+        hidden = {walk.aval(e.invars[0]).shape for e in eqns if e.primitive.name == "stop_gradient"}
+        self._counts = dict.fromkeys(self.names, 0)
+        for lookup in uses.lookups:
+            self._counts[lookup.table] += math.prod(lookup.shape)
+        for name, count in self._counts.items():
+            spec = trace.specs[name]
+            if name in uses.whole or spec.shape in hidden or not 0 < count < spec.shape[0]:
+                self.names.remove(name)
+            if name in uses.whole and uses.whole[name].primitive.name.startswith("scat"):
+                warnings.warn(
+                    f"The step reads {name!r} after writing it at {line_of(uses.whole[name])}, so "
+                    "each worker pulls the whole table. Look up its rows before the write.",
+                    stacklevel=library_depth(),
+                )
+        self._lookups = [lookup for lookup in uses.lookups if lookup.table in self.names]
+
+    def row_types(self) -> dict[str, jax.ShapeDtypeStruct]:
+        specs = (self._trace.specs[name] for name in self.names)
+        return {
+            x.name: jax.ShapeDtypeStruct((self._counts[x.name], *x.shape[1:]), x.dtype)
+            for x in specs
+        }
+
+    def evaluate(self, program: Program, values: Mapping[str, Any]) -> list[Any]:
+        """`program`, given each table's rows in the order of `id_program`."""
+        taken, rows = dict.fromkeys(self.names, 0), []
+        for table, shape, *_ in self._lookups:
+            start, taken[table] = taken[table], taken[table] + math.prod(shape)
+            part = values[table][start : taken[table]]
+            rows.append(part.reshape(*shape, *part.shape[1:]))
+        inputs = program.inputs(values, ())
+        return lookups.replay(program.jaxpr, inputs, self._input_names(program), rows)
+
+    def id_program(self, program: Program, on: Sequence[str]) -> Portable | None:
+        if not self.names:
+            return None
+        names, types = sorted(self.names), _types(program)
+
+        def find(*arrays: Any) -> list[jax.Array]:
+            inputs = program.inputs(_with_stream(dict(zip(types, arrays, strict=True))), ())
+            found = lookups.ids_of(program.jaxpr, inputs, self._input_names(program))
+            pairs = list(zip(self._lookups, found, strict=True))
+            ids = [[x.ravel() for lookup, x in pairs if lookup.table == name] for name in names]
+            last = [self._trace.specs[name].shape[0] - 1 for name in names]
+            return [jnp.clip(jnp.concat(x), 0, end) for x, end in zip(ids, last, strict=True)]
+
+        traced, keys = jax.make_jaxpr(find)(*types.values()), list(types)
+        for place_of, name in enumerate(names):
+            needed = (
+                keys[position] for position in cut(traced, [place_of], initial=True).positions
+            )
+            for other in filter(self._trace.is_shared, needed):
+                raise ValueError(
+                    f"The ids of the rows of {name!r} depend on the variable {other!r}, but a "
+                    "worker must know them before it pulls. Compute them from the batch alone."
+                )
+        part = cut(traced, range(len(names)), initial=True)
+
+        def ids(values: dict[str, Any]) -> dict[str, jax.Array]:
+            return dict(zip(names, part({}, [values.get(key) for key in keys]), strict=True))
+
+        return Portable.of(ids, {keys[i]: types[keys[i]] for i in part.positions}, on)
+
+    def _input_names(self, program: Program) -> list[str | None]:
+        return [
+            *[None] * len(program.consts),
+            *(x if x in self.names else None for x in program.keys),
+        ]
+
+
+def _with_stream(values: dict[str, Any]) -> dict[str, Any]:
+    if STREAM not in values:
+        return values
+    return {**values, STREAM: branch_stream(values[STREAM], jnp.uint32(_SALT))}
+
+
+def _types(program: Program) -> dict[str, Any]:
+    avals = map(walk.aval, program.jaxpr.invars[len(program.consts) :])
+    return dict(zip(program.keys, avals, strict=True))

@@ -1,0 +1,159 @@
+"""Tracing a step into one flat list of equations, and refusing what cannot run asynchronously."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from jax.extend import core, source_info_util
+
+from jaxvars._core.frames import context
+from jaxvars._core.frames.marks import Mark, mark_p
+from jaxvars._core.frames.naming import STREAM
+from jaxvars._core.frames.pure import ApplyFrame
+from jaxvars._core.frames.staging import INITIAL, stage
+from jaxvars._core.jaxprs import walk
+from jaxvars._core.jaxprs.program import Program, has_side_effects, variables_in
+from jaxvars._core.specs.spec import Aggregation, Spec, Synchronization
+from jaxvars._core.state.state import State, layout_of
+from jaxvars._core.support.trees import Skeleton
+
+
+def argument_key(position: int) -> str:
+    """The key of a program's input that holds an argument. No variable's name has a colon."""
+    return f":argument{position}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """A step, with its calls opened. One that takes many variables would tie them to one server."""
+
+    #: Its outputs are the step's results. It has no inputs but those in `consts` and `inputs`.
+    jaxpr: core.Jaxpr
+    consts: dict[core.Var, Any]
+    #: The variable's name, or the `argument_key`, of each input.
+    inputs: dict[core.Var, str]
+    skeleton: Skeleton
+    writes: dict[str, Any]
+    specs: Mapping[str, Spec]
+    #: For a slot or a colocated variable, the one that it stays with.
+    beside: dict[str, str]
+    #: The variables of which each worker has a copy of its own.
+    own: frozenset[str]
+
+    def is_shared(self, key: str) -> bool:
+        return key in self.specs and key not in self.own and key != STREAM
+
+    def program(self, outputs: Sequence[Any], inputs: Mapping[core.Var, str]) -> Program:
+        """The part of the step that computes `outputs` from `inputs`."""
+        live, eqns = set(variables_in(outputs)), []
+        for eqn in reversed(self.jaxpr.eqns):
+            if any(var in live and var not in inputs for var in eqn.outvars):
+                eqns.append(eqn)
+                live.update(variables_in(eqn.invars))
+        consts = {var: value for var, value in self.consts.items() if var in live}
+        used = {var: key for var, key in inputs.items() if var in live}
+        part = self.jaxpr.replace(invars=[*consts, *used], outvars=list(outputs), eqns=eqns[::-1])
+        return Program(part, list(consts.values()), list(used.values()), [])
+
+
+def trace_step(step: Callable[..., Any], state: State, args: Any, workers: int) -> Trace:
+    """The trace of `step(*args)`, for arguments of which only the types matter."""
+    frame, specs = ApplyFrame(state), layout_of(state).specs
+    with context.scope("parameter servers", context.Context(frame, opened={}, workers=workers)):
+        staged = stage(frame, step, args)
+    main, count = staged.main, staged.skeleton.count
+    # A variable's initial value is its value at the start of the step.
+    keys = [*(key.removesuffix(INITIAL) for key in main.keys), *map(argument_key, main.positions)]
+    given = main.jaxpr.invars[len(main.consts) :]
+    inputs = dict(zip(keys, given, strict=True))
+    consts = dict(zip(main.jaxpr.invars, main.consts, strict=False))
+    eqns: list[core.JaxprEqn] = []
+    operands = [*consts, *(inputs[key] for key in keys)]
+    outputs = _open(walk.Body(main.jaxpr, (), ()), operands, eqns, consts)
+    writes = dict(zip(staged.writes, outputs[count:], strict=True))
+    writes.pop(STREAM, None)
+    beside = {name: spec.beside for name, spec in specs.items() if spec.beside}
+    beside = {a: b for a, b in (beside | staged.frame.record.beside).items() if b in specs}
+    flat = main.jaxpr.replace(invars=[], outvars=outputs[:count], eqns=eqns)
+    names = {var: key for key, var in inputs.items()}
+    own = _own_variables(specs, beside)
+    trace = Trace(flat, consts, names, staged.skeleton, writes, specs, beside, own)
+    _check_can_run(trace)
+    return trace
+
+
+def _open(
+    body: walk.Body, operands: Sequence[Any], eqns: list[core.JaxprEqn], consts: dict[core.Var, Any]
+) -> list[Any]:
+    """Add the equations and constants of `body` on `operands`, and return its outputs."""
+    jaxpr, own = body.jaxpr, [core.Var(var.aval) for var in body.jaxpr.constvars]
+    consts.update(zip(own, body.consts, strict=True))
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*own, *operands], strict=True))
+
+    def find(atoms: Sequence[Any]) -> list[Any]:
+        return [x if isinstance(x, core.Literal) else known[x] for x in atoms]
+
+    for eqn in jaxpr.eqns:
+        atoms, name = find(eqn.invars), eqn.primitive.name
+        # The step is not differentiated again, so only a backward pass's `remat` still matters.
+        stays = name == "shard_map" or eqn.params.get("differentiated")
+        if name == "stop_gradient" or is_mark(eqn, Mark.WRITE):
+            results = atoms
+        elif isinstance(call := walk.opened(eqn), walk.Call) and not stays:
+            results = _open(call.body, atoms, eqns, consts)
+        else:
+            results = [core.Var(var.aval) for var in eqn.outvars]
+            eqns.append(eqn.replace(invars=atoms, outvars=results))
+        known.update(zip(eqn.outvars, results, strict=True))
+    return find(jaxpr.outvars)
+
+
+def _own_variables(specs: Mapping[str, Spec], beside: Mapping[str, str]) -> frozenset[str]:
+    """The `on_read` variables and what stays with them, but for sums and metrics."""
+    own = {
+        name
+        for name, spec in specs.items()
+        if spec.synchronization is Synchronization.ON_READ
+        and not (spec.aggregation is Aggregation.SUM or spec.belongs_to("metric"))
+    }
+    while more := {name for name, other in beside.items() if other in own} - own:
+        own |= more
+    return frozenset(own)
+
+
+def _check_can_run(trace: Trace) -> None:
+    for eqn in walk.all_equations(trace.jaxpr):
+        name = eqn.primitive.name
+        if name == "shard_map":
+            raise ValueError(
+                f"The `shard_map` at {line_of(eqn)} cannot run on parameter servers, where each "
+                "worker runs the step alone, on one device. Use a MirroredStrategy instead."
+            )
+        if "callback" in name or (has_side_effects(eqn) and not walk.bodies(eqn)):
+            raise ValueError(
+                f"The `{name}` at {line_of(eqn)} cannot run on parameter servers: a step may be "
+                "tried twice, and is sent to the workers without its Python code. Return the "
+                "values from the step, and use them after `cluster.run`."
+            )
+    for eqn in trace.jaxpr.eqns:
+        written = filter(trace.is_shared, marks_inside(eqn, Mark.WRITE))
+        if any(True for _ in marks_inside(eqn, Mark.PUSH)) and (name := next(written, "")):
+            raise ValueError(
+                f"{name!r} is shared, and is written in the `{eqn.primitive}` at {line_of(eqn)}, "
+                "which also computes a gradient. A worker cannot push from inside it. Write the "
+                "variable after it, take one update in each step, or make the variable on_read."
+            )
+
+
+def is_mark(eqn: core.JaxprEqn, kind: Mark) -> bool:
+    return eqn.primitive is mark_p and eqn.params["kind"] is kind
+
+
+def marks_inside(eqn: core.JaxprEqn, kind: Mark) -> Iterable[str]:
+    """The names on the marks of one kind in the bodies of `eqn`."""
+    inner = (e for body in walk.bodies(eqn) for e in walk.all_equations(body))
+    return (e.params["name"] for e in inner if is_mark(e, kind))
+
+
+def line_of(eqn: core.JaxprEqn) -> str:
+    return source_info_util.summarize(eqn.source_info)
