@@ -19,7 +19,7 @@ MAX_VALUES = 10_000
 
 Overrides = Mapping[str, Any] | Sequence[str]
 
-_PATHS = ("data.path", "data.test_path", "init.checkpoint")
+_PATHS = "data.path data.test_path init.checkpoint ps.tls_ca ps.tls_cert ps.tls_key".split()
 #: On the command line these are plain text, so that a column may be named `yes` or `a: b`.
 _VERBATIM = (*_PATHS, "data.label", "data.row", "data.column", "data.delimiter", "data.decimal")
 

@@ -132,6 +132,17 @@ class ClusterConfig(_Section):
     detect: bool = False
 
 
+class ServersConfig(_Section):
+    workers: Annotated[int, Field(ge=0, le=1024)] = 0
+    servers: Annotated[int, Field(ge=1, le=1024)] = 1
+    max_staleness: Annotated[int, Field(ge=0)] = 32
+    processes: bool = False
+    scheduler: Annotated[str, Field(pattern=r"^tls://\S+:\d+$")] | None = None
+    tls_ca: _Text | None = None
+    tls_cert: _Text | None = None
+    tls_key: _Text | None = None
+
+
 class Config(_Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     steps: Annotated[int, Field(ge=0, lt=2**31)] = 1000
@@ -151,6 +162,7 @@ class Config(_Section):
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     cluster: ClusterConfig = ClusterConfig()
+    ps: ServersConfig = ServersConfig()
 
 
 def validate(values: dict[Any, Any]) -> Config:
@@ -185,7 +197,7 @@ def _conflicts(config: Config) -> Iterator[str]:
         elif section == "model":
             unused = field not in ("name", *own.split())
         else:
-            unused = section in ("optimizer", "precision", "average", "shard") or field == "freeze"
+            unused = section in "optimizer precision average shard ps".split() or field == "freeze"
         if unused:
             yield f"{key} does nothing for model.name={config.model.name}. Remove it."
     for name in ("data", "model", "optimizer"):
@@ -197,6 +209,22 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield "Set cluster.coordinator and cluster.process_id together, or set cluster.detect=true."
     if (cluster.process_id or 0) >= config.processes:
         yield f"cluster.process_id counts from 0, so it must be below processes={config.processes}."
+    yield from _server_conflicts(config)
+
+
+def _server_conflicts(config: Config) -> Iterator[str]:
+    ps = config.ps
+    for key in differences(Config(), config):
+        if key.startswith("ps.") and not ps.workers:
+            yield f"{key} does nothing without parameter servers. Set ps.workers too."
+        elif ps.workers and key.split(".")[0] in ("replicas", "processes", "shard", "cluster"):
+            yield f"{key} is for mirrored training, and cannot be used with ps.workers. Remove one."
+        elif key.startswith("ps.tls") and not ps.scheduler:
+            yield f"{key} is for joining ps.scheduler. Local processes make their own credentials."
+    if ps.scheduler and ps.processes:
+        yield "ps.processes starts a cluster, and ps.scheduler joins one. Remove one."
+    if ps.scheduler and not (ps.tls_ca and ps.tls_cert):
+        yield "ps.scheduler needs ps.tls_ca and ps.tls_cert, and ps.tls_key if the key is apart."
 
 
 def differences(old: _Section, new: _Section, prefix: str = "") -> dict[str, str]:

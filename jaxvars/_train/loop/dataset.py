@@ -25,7 +25,7 @@ class Dataset:
         shuffle: If false, every epoch is in the arrays' order.
 
     >>> data = jv.train.Dataset({"x": np.arange(5)}, batch_size=3, shuffle=False)
-    >>> [(rows["x"].tolist(), mask.tolist()) for rows, mask in data.single_use()]
+    >>> [(rows["x"].tolist(), mask.tolist()) for rows, mask in data.once()]
     [([0, 1, 2], [True, True, True]), ([3, 4, 4], [True, True, False])]
     """
 
@@ -108,6 +108,12 @@ class Dataset:
 def stack_batches(data: Dataset, strategy: Strategy, start: int, steps: int) -> tuple[Any, Any]:
     """Each replica's rows for several steps, stacked, and the mask that those steps share."""
     return data._distribute(strategy, data._indices(start, steps), data.batch_size)
+
+
+def host_batch(data: Dataset, step: int) -> tuple[Any, np.ndarray]:
+    """A step's rows and its mask, for one replica, in NumPy."""
+    (indices,) = data._indices(step, 1)
+    return jax.tree.map(lambda array: array[indices], data._arrays), np.ones(len(indices), bool)
 
 
 def has_one_batch(data: Dataset) -> bool:

@@ -16,6 +16,7 @@ import jaxvars._api as jv
 from jaxvars import checkpoint
 from jaxvars._core.support.errors import did_you_mean
 from jaxvars._distribute.strategy import Strategy, get_strategy
+from jaxvars._train.loop.asynchronous import Asynchronous, AsyncStepper
 from jaxvars._train.loop.dataset import Dataset
 from jaxvars._train.loop.evaluation import Evaluation, check_positive
 from jaxvars._train.loop.journal import Journal
@@ -88,7 +89,8 @@ def fit(
     with contextlib.ExitStack() as stack:
         if folder is not None:
             stack.enter_context(lock_folder(folder))
-        stepper = Stepper(step, data, strategy or get_strategy())
+        kind: Any = AsyncStepper if isinstance(strategy, Asynchronous) else Stepper
+        stepper = kind(step, data, strategy or get_strategy())
         stack.callback(stepper.close)
         loop = _Loop(stepper, evaluation, hooks, log_every, folder, checkpoint_every, max_to_keep)
         stack.callback(loop.journal.close)

@@ -30,7 +30,7 @@ _FOLDERS = {
 
 #: The keys and sections that may change when a run is resumed.
 _MAY_CHANGE = frozenset(
-    "steps replicas processes cluster log_every checkpoint shard hooks python_path data.path "
+    "steps replicas processes cluster ps log_every checkpoint shard hooks python_path data.path "
     "data.test_path data.max_gb eval.batch_size eval.patience".split()
 )
 _MAY_DIFFER_BY_HOST = tuple(

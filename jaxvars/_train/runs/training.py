@@ -21,7 +21,7 @@ from jaxvars._train.loop.dataset import Dataset
 from jaxvars._train.loop.evaluation import Evaluation, Evaluator
 from jaxvars._train.loop.fitting import fit
 from jaxvars._train.loop.progress import Hook, Progress
-from jaxvars._train.runs import notices, run_files, run_folder
+from jaxvars._train.runs import notices, run_files, run_folder, servers
 from jaxvars._train.runs.cluster import devices_for
 from jaxvars._train.runs.warm_start import starting_values
 from jaxvars._train.support.console import progress, say
@@ -58,7 +58,11 @@ def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = (
     with user_code.importing_from(config.python_path):
         started = time.monotonic()
         devices = devices_for(config)
-        strategy, data = jv.MirroredStrategy(devices), _prepare(config, out)
+        strategy: Strategy = jv.MirroredStrategy(devices)
+        replicas = f"{len(devices)} {devices[0].platform} replica(s)"
+        if config.ps.workers:
+            strategy, replicas = servers.strategy_for(config.ps), servers.describe(config.ps)
+        data = _prepare(config, out)
         task = make_task(config, data.preprocessing)
         config_hooks = [user_code.checked("hooks", hook, "progress") for hook in config.hooks]
         evaluation = _evaluation(config, task, data.holdout or data.train, strategy)
@@ -66,7 +70,6 @@ def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = (
         needs_init = config.init.checkpoint or config.init.freeze or isinstance(config.shard, list)
         with run_folder.opened(out, name, config, data.preprocessing) as (folder, notice):
             say(notice)
-            replicas = f"{len(devices)} {devices[0].platform} replica(s)"
             say(f"{_describe(data)} with {replicas}, in {folder}")
             notices.before_training(config, data, batches.batch_size)
             with _preloading(), progress(config.steps) as show:

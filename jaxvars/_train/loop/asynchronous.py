@@ -1,0 +1,58 @@
+"""Taking the loop's steps on parameter servers."""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jaxvars._api as jv
+from jaxvars._distribute.strategy import Strategy
+from jaxvars._servers.cluster import ParameterServers
+from jaxvars._train.loop.dataset import Dataset, host_batch
+from jaxvars._train.loop.stepper import Step, Stepper
+
+
+class Asynchronous(Strategy):
+    """Tells `fit` to train on the cluster `launch(step, state, data, start=...)`.
+
+    For anything else, such as evaluation, it is one replica in this process.
+    """
+
+    def __init__(
+        self, launch: Callable[..., contextlib.AbstractContextManager[ParameterServers]]
+    ) -> None:
+        self.launch = launch
+
+
+class AsyncStepper(Stepper):
+    def __init__(self, step: Step, data: Dataset, strategy: Asynchronous) -> None:
+        super().__init__(step, data, strategy)
+        self._launch, self._running = strategy.launch, contextlib.ExitStack()
+        self._given: jv.State | None = None
+
+    def run(self, state: jv.State, start: int, steps: int) -> tuple[jv.State, list[float]]:
+        if state is not self._given:  # It is the first, or a hook has replaced it.
+            self._running.close()
+            data = functools.partial(_batches, self._data)
+            cluster = self._launch(self._loss, state, data, start=start)
+            self._cluster = self._running.enter_context(cluster)
+        losses = list(map(float, self._cluster.run(steps)))
+        self._given = self._cluster.state()
+        finite = list(itertools.takewhile(math.isfinite, losses))
+        return self._given, losses[: len(finite) + 1]
+
+    def close(self) -> None:
+        self._running.close()
+        super().close()
+
+    def _loss(self, rows: Any, mask: jax.Array) -> jax.Array:
+        return jnp.float32(self._step(rows, mask))
+
+
+def _batches(data: Dataset, worker: int) -> Callable[[int], Any]:
+    return functools.partial(host_batch, data)
