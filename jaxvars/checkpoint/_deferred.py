@@ -1,8 +1,8 @@
 """Restore on create: saved values that wait for their variables to be declared."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from jaxvars._core.frames.context import Creator
@@ -10,12 +10,22 @@ from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.store import Store, StoreFrame, frame_of
 from jaxvars._core.specs.spec import Spec
-from jaxvars._core.state.moving import moved
+from jaxvars._core.support.errors import library_depth
 from jaxvars.checkpoint._format import Entry, PathLike
-from jaxvars.checkpoint._matching import Partial, Rename, Skipped, by_new_name, misfit, report
-from jaxvars.checkpoint._migrations import is_dropped, start_for, upgraded, warn_of_dropped
+from jaxvars.checkpoint._matching import (
+    Partial,
+    Rename,
+    Skipped,
+    by_new_name,
+    explained,
+    is_expected,
+    misfit,
+    report,
+)
+from jaxvars.checkpoint._migrations import OPTIONAL, is_dropped, start_for, warn_of_dropped
+from jaxvars.checkpoint._opening import open_source
 from jaxvars.checkpoint._sharing import retrying
-from jaxvars.checkpoint._source import open_source, renamed
+from jaxvars.checkpoint._source import Source, fitted, renamed
 
 #: These are made without passing through creators.
 _UNDECLARED = (STREAM, "global_step", "eval_step")
@@ -28,16 +38,16 @@ class Saved:
     entry: Entry
     spec: Spec
     value: Any
-    path: Path
+    source: Source
     partial: Partial
     taken: bool = False
 
     def __call__(self, target: Spec) -> Any:
         """The stored value for `target`, or None if it does not fit and may be skipped."""
         if why := misfit(self.entry, target):
-            report(Skipped(misshapen={target.name: why}), self.partial, self.path)
+            report(Skipped(misshapen={target.name: why}), self.partial, self.source)
         self.taken = True
-        return None if why else moved(upgraded(self.value, self.entry, target), self.spec, target)
+        return None if why else fitted(self.value, self.entry, target)
 
 
 class Deferred:
@@ -47,20 +57,25 @@ class Deferred:
     """
 
     def __init__(
-        self, path: Path, entries: Mapping[str, Entry], values: Mapping[str, Any], partial: Partial
+        self,
+        source: Source,
+        entries: Mapping[str, Entry],
+        values: Mapping[str, Any],
+        partial: Partial,
     ) -> None:
-        self._path, self._entries, self._partial = path, entries, partial
+        self._source, self._entries, self._partial = source, entries, partial
         #: The store that was restored, and the names that it had then.
         self._store: tuple[StoreFrame, set[str]] | None = None
         self._saved = {
-            name: Saved(entries[name], renamed(entries[name], name), value, path, partial)
+            name: Saved(entries[name], renamed(entries[name], name), value, source, partial)
             for name, value in values.items()
         }
 
     @property
     def pending(self) -> list[str]:
         """The saved variables that no declaration has asked for yet."""
-        return [name for name, saved in self._saved.items() if not saved.taken]
+        waiting = (name for name, saved in self._saved.items() if not saved.taken)
+        return [name for name in waiting if not self._entries[name].spec.belongs_to(OPTIONAL)]
 
     def assert_consumed(self) -> None:
         """Raise if any are pending, or if a store has since gained one that was not saved.
@@ -74,19 +89,23 @@ class Deferred:
         extra = [name for name in self.pending if not is_dropped(self._entries[name])]
         if skipped := Skipped(tuple(missing), tuple(extra)):
             raise ValueError(
-                f"{self._path} does not match what has been declared since:\n{skipped}\nSlots are "
-                "declared by the first update."
+                f"{self._source.path} does not match what has been declared since:\n"
+                f"{explained(skipped, self._source)}\nSlots are declared by the first update."
             )
-        warn_of_dropped(self._path, self.pending)
+        warn_of_dropped(self._source.path, self.pending)
 
     def _lacks(self, name: str, collections: Iterable[str] | None) -> bool:
-        return name not in self._saved and not start_for(name, collections, self._entries)
+        has = name in self._saved or start_for(name, collections, self._entries)
+        return not has and is_expected(name, self._entries)
 
     def _wait_in(self, frame: StoreFrame) -> None:
         """Leave the values in a store, beside those of earlier restores that have other names."""
         kept = {name: x for name, x in frame.saved.items() if name not in self._saved}
         self._store = (frame, {*frame.known(), *kept})
         frame.saved = {**kept, **self._saved}
+        for name, hint in self._source.hints.items():
+            if name not in frame.known():  # A store reports a missing variable only on request.
+                warnings.warn(f"{self._source.path}: {hint}", stacklevel=library_depth())
 
     def __call__(self, next_creator: Creator, **kwargs: Any) -> Any:
         """As a creator, give a new variable its saved value."""
@@ -95,7 +114,7 @@ class Deferred:
             return next_creator(**kwargs)
         frame.root.check_can_create(name)
         if self._lacks(name, kwargs["collections"]):
-            report(Skipped(missing=(name,)), self._partial, self._path)
+            report(Skipped(missing=(name,)), self._partial, self._source)
         for wanted in (name, *_UNDECLARED):
             if wanted in self._saved and wanted not in frame.root.known():
                 frame.root.saved.setdefault(wanted, self._saved[wanted])
@@ -119,7 +138,8 @@ def on_create(path: PathLike, *, partial: Partial = False, rename: Rename = None
     def read() -> Deferred:
         source = open_source(path)
         entries = by_new_name(source, rename)
-        return Deferred(source.path, entries, source.read(entries), partial)
+        source.warn_of_not_numbers()
+        return Deferred(source, entries, source.read(entries), partial)
 
     return retrying(read)
 

@@ -4,15 +4,21 @@ import dataclasses
 import itertools
 import warnings
 from collections.abc import Callable, Container, Iterable, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
-from jaxvars._core.frames.naming import in_scope
+from jaxvars._core.frames.naming import STREAM, in_scope
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.moving import is_movable
 from jaxvars._core.support.errors import library_depth
 from jaxvars.checkpoint._format import Entry
-from jaxvars.checkpoint._migrations import dtype_for, is_dropped, start_for
+from jaxvars.checkpoint._migrations import (
+    FOREIGN,
+    OPTIONAL,
+    dtype_for,
+    is_dropped,
+    shape_for,
+    start_for,
+)
 from jaxvars.checkpoint._source import Source
 
 Rename = Mapping[str, str] | Callable[[str], str] | None
@@ -79,32 +85,65 @@ def match(
         if (why := misfit(entry, specs[name], leading[name] if leading else ()))
     }
     extra = sorted(name for name in entries if name not in specs and name not in later)
+    extra = [name for name in extra if not entries[name].spec.belongs_to(OPTIONAL)]
     dropped = [name for name in extra if is_dropped(entries[name])]
-    missing = tuple(sorted(specs.keys() - named.keys()))
+    missing = tuple(
+        sorted(name for name in specs.keys() - named.keys() if is_expected(name, entries))
+    )
     skipped = Skipped(missing, tuple(name for name in extra if name not in dropped), misfits)
     return Matching({name: x for name, x in named.items() if name not in misfits}, skipped, dropped)
 
 
-def report(skipped: Skipped, partial: Partial, path: Path) -> None:
+def is_expected(name: str, entries: Mapping[str, Entry]) -> bool:
+    """Whether a checkpoint should have this variable. No other library has our random stream."""
+    return name != STREAM or not any(x.spec.belongs_to(FOREIGN) for x in entries.values())
+
+
+def report(skipped: Skipped, partial: Partial, source: Source) -> None:
     """Raise for what a restore would skip, or report it if that is allowed."""
     if not skipped:
         return
     if callable(partial):
         partial(skipped)
     elif partial:
-        warnings.warn(f"The restore from {path} skipped:\n{skipped}", stacklevel=library_depth())
+        message = f"The restore from {source.path} skipped:\n{explained(skipped, source)}"
+        warnings.warn(message, stacklevel=library_depth())
     else:
         raise ValueError(
-            f"{path} does not match the variables, so nothing was restored:\n{skipped}\n"
+            f"{source.path} does not match the variables, so nothing was restored:\n"
+            f"{explained(skipped, source)}\n"
             "Pass `rename=` if names have changed, or `partial=True` to skip these."
         )
+
+
+def explained(skipped: Skipped, source: Source) -> str:
+    """What is skipped, followed by what is known about why."""
+    hints = [
+        hint
+        for scope, hint in source.hints.items()
+        if any(in_scope(name, scope) for name in skipped.missing)
+    ]
+    ends = {
+        name.split("/", n)[-1]: name
+        for name in source.entries
+        for n in range(1, name.count("/") + 1)
+    }
+    for name in skipped.missing:
+        scope, saved = name.rpartition("/")[0], ends.get(name, "").rpartition("/")[0]
+        if scope and saved and name not in source.entries:
+            hints.append(
+                f"{name!r} seems to be saved under other scopes, as {ends[name]!r}. If so, pass "
+                f"`rename={{{saved!r}: {scope!r}}}`."
+            )
+            break
+    return "\n".join([str(skipped), *hints])
 
 
 def misfit(entry: Entry, target: Spec, leading: tuple[int, ...] = ()) -> str | None:
     """Why a saved value cannot be that of `target`, if it cannot."""
     saved, dtype = entry.spec, dtype_for(entry, target)
     has, wants = [*entry.leading, *saved.shape], [*leading, *target.shape]
-    if (entry.leading, saved.shape, dtype) != (leading, target.shape, target.dtype):
+    if (entry.leading, shape_for(entry, target), dtype) != (leading, target.shape, target.dtype):
         return f"is {target.dtype}{wants}, but was saved as {saved.dtype}{has}"
     if not is_movable(saved, target):
         return (

@@ -1,4 +1,4 @@
-"""Fitting the variables of format version 1 to what the same program declares today.
+"""Fitting TensorFlow's variables, and those of format version 1, to what a program declares.
 
 Each rule needs both the saved variable and its declaration, so all apply while restoring.
 """
@@ -9,23 +9,38 @@ from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxvars._core.specs.spec import WEIGHED_BY_ROWS, Spec
 from jaxvars._core.support.convert import is_half
 from jaxvars._core.support.errors import library_depth
 from jaxvars.checkpoint._format import Entry
 
+#: Collections that a reader gives its entries. The first marks all that another library saved.
+FOREIGN = "foreign"
+#: A program need not have a variable for it.
+OPTIONAL = "foreign/optional"
+#: The file does not hold it, but it follows from what the file holds.
+IMPLIED = "foreign/implied"
+
 
 def dtype_for(entry: Entry, target: Spec) -> Any:
     """The dtype of a saved value once upgraded.
 
     Optax's slots had the dtype of their weight, and NNX variables the one that their hooks gave.
+    TensorFlow counts in int64, which JAX by default lacks.
     """
     saved = entry.spec
+    if _is_wide_integer(entry, target) or _is_plain_total(entry, target):
+        return target.dtype
     floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in (saved, target))
     is_hooked = any(kind.startswith("flax/") for kind in saved.collections)
     widens = saved.belongs_to("optimizer") and is_half(saved.dtype) and target.dtype == jnp.float32
     return target.dtype if entry.version == 1 and floats and (is_hooked or widens) else saved.dtype
+
+
+def shape_for(entry: Entry, target: Spec) -> tuple[int, ...]:
+    return target.shape if _is_plain_total(entry, target) else entry.spec.shape
 
 
 def is_changed(entry: Entry, target: Spec) -> bool:
@@ -36,7 +51,26 @@ def upgraded(stored: Any, entry: Entry, target: Spec) -> Any:
     """A saved value, with the meaning and the dtype that `target` has."""
     if _counted_one_replica(entry, target):
         return stored * entry.spec.placement.replicas
+    if _is_plain_total(entry, target):
+        # A metric's total is the sum of three parts. Its next update sorts the value into them.
+        return np.stack([np.zeros_like(stored), np.zeros_like(stored), stored]).astype(target.dtype)
+    if _is_wide_integer(entry, target) and (stored.astype(target.dtype) != stored).any():
+        raise ValueError(
+            f"{target.name!r} is {target.dtype}, but its saved {stored.dtype} value does not fit "
+            "in that, so nothing was restored. Turn on JAX's `jax_enable_x64` and declare it as "
+            "it was saved, or read it with `jv.checkpoint.load`."
+        )
     return stored.astype(target.dtype) if is_changed(entry, target) else stored
+
+
+def _is_wide_integer(entry: Entry, target: Spec) -> bool:
+    pair = (str(entry.spec.dtype), str(target.dtype))
+    return entry.spec.belongs_to(FOREIGN) and pair in [("int64", "int32"), ("uint64", "uint32")]
+
+
+def _is_plain_total(entry: Entry, target: Spec) -> bool:
+    saved, is_total = entry.spec, target.belongs_to("metric") and target.aggregation == "sum"
+    return saved.belongs_to(FOREIGN) and is_total and target.shape == (3, *saved.shape)
 
 
 def _counted_one_replica(entry: Entry, target: Spec) -> bool:

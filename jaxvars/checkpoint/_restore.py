@@ -11,24 +11,29 @@ from jax.sharding import Mesh
 
 from jaxvars._core.frames.store import Store, frame_of
 from jaxvars._core.state.blocks import Block
-from jaxvars._core.state.moving import moved, place, place_like, sharding_of
+from jaxvars._core.state.moving import place, place_like, sharding_of
 from jaxvars._core.state.state import State, arrays_of, layout_of
 from jaxvars._core.support.convert import is_traced
 from jaxvars.checkpoint._deferred import Deferred
 from jaxvars.checkpoint._format import Entry, PathLike
 from jaxvars.checkpoint._matching import Partial, Rename, by_new_name, match, report
-from jaxvars.checkpoint._migrations import is_changed, upgraded, warn_of_dropped
+from jaxvars.checkpoint._migrations import IMPLIED, is_changed, warn_of_dropped
+from jaxvars.checkpoint._opening import open_source
 from jaxvars.checkpoint._processes import Team
 from jaxvars.checkpoint._sharing import retrying
-from jaxvars.checkpoint._source import Source, open_source, renamed
+from jaxvars.checkpoint._source import Source, fitted
 
 
 def load(path: PathLike) -> dict[str, np.ndarray]:
-    """Every saved variable by name, as `State.to_dict` gives it. It needs no model or strategy."""
+    """Every saved variable by name, as `State.to_dict` gives it. It needs no model or strategy.
+
+    Like `restore` and `on_create`, it also reads TensorFlow's checkpoints.
+    """
 
     def read() -> dict[str, np.ndarray]:
         source = open_source(path)
-        return source.load(source.entries)
+        source.warn_of_not_numbers()
+        return source.load(k for k, x in source.entries.items() if not x.spec.belongs_to(IMPLIED))
 
     return retrying(read)
 
@@ -49,7 +54,7 @@ def restore(
     If any variable is missing, extra or misshapen, this lists them all and changes nothing.
 
     Args:
-        path: The checkpoint's folder.
+        path: The checkpoint's folder. Or TensorFlow's prefix, manager's folder or SavedModel.
         like: A state, which may come from `jax.eval_shape`. Or a store, which is restored in
             place: saved variables that it lacks wait in it until they are declared, and the result
             says which those are.
@@ -86,7 +91,7 @@ def _restore(
         # Values that wait from an earlier restore count as variables of the store.
         waiting = frame.saved.keys() - entries.keys()
         arrays, values = _read(source, entries, frame.arrays, None, partial, later, waiting)
-        deferred = Deferred(source.path, entries, values, partial)
+        deferred = Deferred(source, entries, values, partial)
         frame.arrays.update(arrays)
         frame.returned_values.clear()
         deferred._wait_in(frame)
@@ -114,7 +119,7 @@ def _read(
     matched, skipped, dropped = match(entries, targets, leading=leading, later=later)
     skipped = dataclasses.replace(skipped, missing=tuple(sorted([*skipped.missing, *also_missing])))
     if not partial:
-        report(skipped, partial, source.path)  # Refuse before the slow part.
+        report(skipped, partial, source)  # Refuse before the slow part.
 
     placed = {}
     for block, array in old.items():
@@ -124,8 +129,9 @@ def _read(
             where = sharding_of(block, array.ndim, mesh)
             placed[name] = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where)
     values = source.read({**matched, **later}, placed)
-    report(skipped, partial, source.path)  # Only now is this sure to be the last attempt.
+    report(skipped, partial, source)  # Only now is this sure to be the last attempt.
     warn_of_dropped(source.path, dropped)
+    source.warn_of_not_numbers()
     on_host = [value for value in values.values() if isinstance(value, np.ndarray)]
 
     arrays = {}
@@ -133,8 +139,7 @@ def _read(
         new = {}
         for spec in block.specs:
             if entry := matched.get(spec.name):
-                stored = upgraded(values.pop(spec.name), entry, spec)
-                new[spec.name] = moved(stored, renamed(entry, spec.name), spec)
+                new[spec.name] = fitted(values.pop(spec.name), entry, spec)
         arrays[block] = _filled(block, array, new, mesh)
     chex.assert_trees_all_equal_shapes([*arrays.values()], [*old.values()])  # Whatever the source.
     if any(map(_spans_all_processes, arrays.values())):

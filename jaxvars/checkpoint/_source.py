@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,11 @@ import jax
 import numpy as np
 
 from jaxvars._core.specs.spec import Spec
-from jaxvars._core.state.moving import plain_value
+from jaxvars._core.state.moving import moved, plain_value
 from jaxvars._core.support.convert import is_key
-from jaxvars.checkpoint import _orbax
-from jaxvars.checkpoint._format import Entry, Manifest, PathLike, read_manifest
+from jaxvars._core.support.errors import library_depth
+from jaxvars.checkpoint._format import Entry
+from jaxvars.checkpoint._migrations import shape_for, upgraded
 
 
 class Source(abc.ABC):
@@ -23,10 +25,21 @@ class Source(abc.ABC):
     source under `retrying`.
     """
 
+    #: Its format, in a few words.
+    description: str
+
     def __init__(self, path: Path, entries: dict[str, Entry]) -> None:
         self.path = path
         #: The shape, the dtype and the modes of each saved variable, by name.
         self.entries = entries
+        #: The names of what it holds besides, such as strings.
+        self.not_numbers: list[str] = []
+        #: For a name or a scope that it lacks, though its files seem to have it: why.
+        self.hints: dict[str, str] = {}
+
+    @abc.abstractmethod
+    def verify(self) -> None:
+        """Raise if any of its files is damaged."""
 
     @abc.abstractmethod
     def read(
@@ -45,48 +58,22 @@ class Source(abc.ABC):
             values[name] = plain_value(self.entries[name].spec, data)
         return values
 
-
-def open_source(path: PathLike) -> Source:
-    return _Checkpoint(read_manifest(path))
-
-
-class _Checkpoint(Source):
-    """A checkpoint in jaxvars' own format."""
-
-    def __init__(self, manifest: Manifest) -> None:
-        super().__init__(manifest.folder, manifest.entries)
-        self._manifest = manifest
-
-    def read(
-        self, entries: Mapping[str, Entry], placed: Mapping[str, jax.ShapeDtypeStruct] | None = None
-    ) -> dict[str, Any]:
-        self._manifest.verify()  # First, so that Orbax never reads a damaged file.
-        placed = placed or {}
-        wanted = {entry.array: placed.get(name) for name, entry in entries.items() if entry.array}
-        with self._manifest.reading():
-            arrays = _orbax.read(self.path / self._manifest.arrays, wanted)
-        return {
-            name: arrays[entry.array] if entry.array and name in placed else _cut(entry, arrays)
-            for name, entry in entries.items()
-        }
-
-
-def _cut(entry: Entry, arrays: Mapping[str, Any]) -> Any:
-    spec, shape = entry.spec, (*entry.leading, *entry.spec.stored_shape)
-    if is_key(spec.dtype):
-        keys = jax.numpy.zeros(shape, spec.dtype)
-        if entry.array is None:
-            return keys
-        return jax.random.wrap_key_data(arrays[entry.array], impl=jax.random.key_impl(keys))
-    if entry.array is None:
-        return np.zeros(shape, spec.dtype)
-    array = arrays[entry.array]
-    if entry.offset is None:
-        return array[(..., *map(slice, shape))]  # A sharded variable was saved with its padding.
-    return array[..., entry.offset : entry.offset + spec.size].reshape(shape)
+    def warn_of_not_numbers(self) -> None:
+        if self.not_numbers:
+            warnings.warn(
+                f"{self.path} holds strings or other values that are not numbers, which are left "
+                f"out: {self.not_numbers}.",
+                stacklevel=library_depth(),
+            )
 
 
 def renamed(entry: Entry, name: str) -> Spec:
     """The spec of a value that `Source.read` gave under `name`."""
     whole = entry.spec.placed(entry.spec.placement.mesh, sharded=False)
     return dataclasses.replace(whole, name=name)
+
+
+def fitted(stored: Any, entry: Entry, target: Spec) -> Any:
+    """A value that `Source.read` gave, as `target` stores it."""
+    spec = dataclasses.replace(renamed(entry, target.name), shape=shape_for(entry, target))
+    return moved(upgraded(stored, entry, target), spec, target)

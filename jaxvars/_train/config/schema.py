@@ -110,6 +110,7 @@ class OptimizerConfig(_Section):
 class InitConfig(_Section):
     checkpoint: _Text | None = None
     partial: bool = False
+    rename: dict[str, str] = {}
     freeze: _Texts = []
 
 

@@ -165,7 +165,8 @@ def from_named(source: str, named: Mapping[str, Any], label: str | None) -> Part
         names = {form.format(stem.lower()) for form in forms for stem in stems}
         return next((array for name, array in arrays.items() if name.lower() in names), None)
 
-    shape, *others = {array.shape for array in arrays.values()} or [()]
+    shapes: Any = {array.shape for array in arrays.values()}
+    shape, *others = shapes or [()]
     if len(shape) == 1 and shape[0] and not others and (label or len(arrays) > 2):
         columns = [Column.of(name, _as_text(array)) for name, array in arrays.items()]
         return Parts(Table(source, columns, np.arange(1, shape[0] + 1)))

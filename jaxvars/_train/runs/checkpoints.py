@@ -6,8 +6,11 @@ from jaxvars._core.state.display import text_table
 from jaxvars._train.loop.fitting import BEST, CHECKPOINTS
 from jaxvars._train.support.errors import ConfigError
 from jaxvars.checkpoint import Manager
-from jaxvars.checkpoint._format import MANIFEST, read_manifest
+from jaxvars.checkpoint._format import MANIFEST
+from jaxvars.checkpoint._migrations import IMPLIED
+from jaxvars.checkpoint._opening import open_source
 from jaxvars.checkpoint._sharing import retrying
+from jaxvars.checkpoint._tensorflow.locating import find_prefix
 
 
 def find_checkpoint(path: Path, *, prefer_best: bool = False) -> Path:
@@ -16,7 +19,8 @@ def find_checkpoint(path: Path, *, prefer_best: bool = False) -> Path:
     for candidate in (path, *([path / BEST] if prefer_best else [])):
         if (candidate / MANIFEST).exists():
             return candidate
-    if (latest := Manager(path).latest or Manager(path / CHECKPOINTS).latest) is None:
+    latest = Manager(path).latest or Manager(path / CHECKPOINTS).latest or find_prefix(path)
+    if latest is None:
         raise ConfigError(f"{path} is not a checkpoint, and holds none that can be read.")
     return latest
 
@@ -27,9 +31,10 @@ def describe(path: Path) -> str:
 
 
 def _describe(path: Path) -> str:
-    manifest = read_manifest(path)
-    manifest.verify()
-    step = manifest.metadata.get("step")
-    heading = f"{path}: format {manifest.version}{'' if step is None else f', step {step}'}, intact"
-    rows = [(entry.spec, entry.leading) for _, entry in sorted(manifest.entries.items())]
-    return f"{heading}\n{text_table(rows)}"
+    source = open_source(path)
+    source.verify()
+    entries = (entry for _, entry in sorted(source.entries.items()))
+    rows = [(entry.spec, entry.leading) for entry in entries if not entry.spec.belongs_to(IMPLIED)]
+    skipped = [f"Not numbers, so skipped: {name}" for name in source.not_numbers]
+    heading = f"{path}: {source.description}, intact"
+    return "\n".join([heading, text_table(rows), *skipped, *source.hints.values()])

@@ -12,10 +12,11 @@ from jaxvars._train.config.schema import Config
 from jaxvars._train.runs.checkpoints import find_checkpoint
 from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
-from jaxvars.checkpoint._matching import Matching, match
+from jaxvars.checkpoint._matching import Matching, by_new_name, match
 from jaxvars.checkpoint._migrations import warn_of_dropped
+from jaxvars.checkpoint._opening import open_source
 from jaxvars.checkpoint._sharing import retrying
-from jaxvars.checkpoint._source import open_source
+from jaxvars.checkpoint._source import Source
 
 
 def starting_values(config: Config, state: jv.State) -> dict[str, Any]:
@@ -34,18 +35,25 @@ def starting_values(config: Config, state: jv.State) -> dict[str, Any]:
         return {}
     given = Path(config.init.checkpoint)
 
-    def read() -> tuple[Path, Matching, dict[str, Any]]:
+    def read() -> tuple[Source, Matching, dict[str, Any]]:
         source = open_source(find_checkpoint(given, prefer_best=True))
-        saved = {name: x for name, x in source.entries.items() if not is_bookkeeping(x.spec)}
+        try:
+            entries = by_new_name(source, config.init.rename or None)
+        except ValueError as error:
+            raise ConfigError(f"init.rename: {error}") from None
+        saved = {name: x for name, x in entries.items() if not is_bookkeeping(x.spec)}
         matching = match(saved, specs.values())
-        return source.path, matching, source.load(matching.found)
+        loaded = source.load(entry.spec.name for entry in matching.found.values())
+        return source, matching, {name: loaded[x.spec.name] for name, x in matching.found.items()}
 
     # The run that it comes from may still be saving.
-    path, (_, skipped, dropped), values = retrying(read)
-    warn_of_dropped(path, dropped)
+    source, (_, skipped, dropped), values = retrying(read)
+    warn_of_dropped(path := source.path, dropped)
+    source.warn_of_not_numbers()
     if skipped and not config.init.partial:
         raise ConfigError(
-            f"{path} does not match the model:\n{skipped}\nSet init.partial=true to skip these."
+            f"{path} does not match the model:\n{skipped}\nSet init.rename if the names differ, or "
+            "init.partial=true to skip these."
         )
     if skipped:
         note(f"Starting from {path}, but for:\n{skipped}")

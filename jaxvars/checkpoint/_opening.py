@@ -1,0 +1,62 @@
+"""Opening a checkpoint of any format."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxvars._core.support.convert import is_key
+from jaxvars.checkpoint import _orbax
+from jaxvars.checkpoint._format import Entry, Manifest, PathLike, read_manifest
+from jaxvars.checkpoint._source import Source
+from jaxvars.checkpoint._tensorflow.locating import find_prefix
+
+
+def open_source(path: PathLike) -> Source:
+    if (prefix := find_prefix(Path(path))) is None:
+        return _Checkpoint(read_manifest(path))
+    from jaxvars.checkpoint._tensorflow.source import TensorFlowSource  # It imports protobuf.
+
+    return TensorFlowSource(prefix)
+
+
+class _Checkpoint(Source):
+    """A checkpoint in jaxvars' own format."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        super().__init__(manifest.folder, manifest.entries)
+        self._manifest, step = manifest, manifest.metadata.get("step")
+        self.description = f"format {manifest.version}{'' if step is None else f', step {step}'}"
+
+    def verify(self) -> None:
+        self._manifest.verify()
+
+    def read(
+        self, entries: Mapping[str, Entry], placed: Mapping[str, jax.ShapeDtypeStruct] | None = None
+    ) -> dict[str, Any]:
+        self.verify()  # First, so that Orbax never reads a damaged file.
+        placed = placed or {}
+        wanted = {entry.array: placed.get(name) for name, entry in entries.items() if entry.array}
+        with self._manifest.reading():
+            arrays = _orbax.read(self.path / self._manifest.arrays, wanted)
+        return {
+            name: arrays[entry.array] if entry.array and name in placed else _cut(entry, arrays)
+            for name, entry in entries.items()
+        }
+
+
+def _cut(entry: Entry, arrays: Mapping[str, Any]) -> Any:
+    spec, shape = entry.spec, (*entry.leading, *entry.spec.stored_shape)
+    if is_key(spec.dtype):
+        keys = jax.numpy.zeros(shape, spec.dtype)
+        if entry.array is None:
+            return keys
+        return jax.random.wrap_key_data(arrays[entry.array], impl=jax.random.key_impl(keys))
+    if entry.array is None:
+        return np.zeros(shape, spec.dtype)
+    array = arrays[entry.array]
+    if entry.offset is None:
+        return array[(..., *map(slice, shape))]  # A sharded variable was saved with its padding.
+    return array[..., entry.offset : entry.offset + spec.size].reshape(shape)

@@ -1,0 +1,37 @@
+"""The number of updates of a v1 optimizer, which keeps no count."""
+
+import math
+
+import numpy as np
+
+#: Below this, repeated multiplication in float32 has lost the power.
+_UNDERFLOW = 1e-36
+
+
+def updates_of_adam(powers: tuple[float, float], global_step: int | None) -> int | None:
+    """Adam keeps `beta ** (updates + 1)` for both betas, but not the betas themselves.
+
+    The global step is used only if it fits the powers, since several optimizers may advance it.
+    """
+    known = [power for power in powers if _UNDERFLOW < power < 1]
+    if len(known) == 2:
+        guess = round(_exponent(powers[1], 0.999))
+        if all(map(_is_power, powers, (0.9, 0.999), (guess, guess))):
+            return guess - 1
+    if global_step is None or global_step < 0:
+        return None
+    steps = global_step + 1
+    # People choose betas of a few digits.
+    fits = (_is_power(power, round(power ** (1 / steps), 5), steps) for power in known)
+    return global_step if all(fits) else None
+
+
+def _exponent(power: float, beta: float) -> float:
+    return math.log(power) / math.log(np.float32(beta))
+
+
+def _is_power(power: float, beta: float, steps: int) -> bool:
+    if not 0 < beta < 1 or steps < 1:
+        return False
+    rounding = 2e-7 * math.sqrt(steps) / -math.log(beta)
+    return abs(_exponent(power, beta) - steps) <= rounding
