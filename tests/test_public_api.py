@@ -14,6 +14,7 @@ import jaxvars as jv
 from jaxvars._bridges.model import FlaxModel
 from jaxvars._core.transforms.grad import Recording
 from jaxvars._core.transforms.transform import Transformed
+from jaxvars._core.variables.scopes import VariableScope
 from jaxvars._distribute.replica import ReplicaContext
 from jaxvars._train.cli import _parser
 from jaxvars._train.config.loading import presets
@@ -21,7 +22,7 @@ from jaxvars._train.config.schema import Config
 
 SNAPSHOT = pathlib.Path(__file__).parent / "data" / "public_api.txt"
 #: Users are handed these, and never construct them.
-RETURNED = (Transformed, ReplicaContext, FlaxModel, Recording)
+RETURNED = (Transformed, ReplicaContext, FlaxModel, Recording, VariableScope)
 HANDED = (
     *RETURNED,
     jv.State,

@@ -150,6 +150,21 @@ class Strategy:
 
         return map_values(combine, per_replica)
 
+    def gather(self, value: Any, axis: int = 0) -> Any:
+        """The replicas' arrays in a pytree, concatenated along `axis`. Scalars give a vector.
+
+        A value that is not a `PerReplica` comes back as it is.
+        """
+        self._check_cross_replica("gather", "all_gather")
+
+        def join(leaf: Any) -> Any:
+            leaf = self._as_per_replica(leaf)
+            if not isinstance(leaf, PerReplica):
+                return leaf
+            return jnp.concat([jnp.atleast_1d(x) for x in self.local_results(leaf)], axis=axis)
+
+        return map_values(join, value)
+
     def local_results(self, value: Any) -> tuple[Any, ...]:
         """One entry per replica, of a `PerReplica`, a variable, or a pytree of them."""
         self._check_cross_replica("local_results", "all_gather")

@@ -21,6 +21,14 @@ class MovingAverage:
 
     A shadow starts at its variable's initial value, and `update` moves it.
 
+    Args:
+        decay: The share of its old value that a shadow keeps in an update.
+        name: The prefix of the shadows.
+        match: Which trainables to average.
+        num_updates: What `update` takes by default: a variable, or a function that gives one, such
+            as `jv.global_step`.
+        non_trainables: Which other float variables to average, such as batch norm's statistics.
+
     >>> average = jv.creators.MovingAverage(decay=0.75)
     >>> with jv.variable_creator_scope(average):
     ...     w = jv.variable(0.0, name="w")
@@ -30,17 +38,27 @@ class MovingAverage:
     2.0
     """
 
-    def __init__(self, decay: float, name: str = "ema", match: Match = None) -> None:
+    def __init__(
+        self,
+        decay: float,
+        name: str = "ema",
+        match: Match = None,
+        *,
+        num_updates: Any = None,
+        non_trainables: Match = (),
+    ) -> None:
         if not 0 <= decay <= 1:
             raise ValueError(f"decay must be between 0 and 1, not {decay!r}.")
         self._decay, self._selects = decay, Selector(match, "MovingAverage")
-        self._prefix = full_name("", name) + "/"
+        self._prefix, self._num_updates = full_name("", name) + "/", num_updates
+        self._selects_other = Selector(non_trainables or (), "MovingAverage")
 
     def __call__(self, next_creator: Creator, **kwargs: Any) -> Any:
         """As a creator, give a matching trainable its shadow."""
         made = next_creator(**kwargs)
-        is_weight = kwargs["trainable"] and jnp.issubdtype(kwargs["dtype"], jnp.inexact)
-        if self._selects(kwargs["name"]) and is_weight:
+        as_trainable, as_other = self._selects(kwargs["name"]), self._selects_other(kwargs["name"])
+        is_chosen = as_trainable if kwargs["trainable"] else as_other
+        if is_chosen and jnp.issubdtype(kwargs["dtype"], jnp.inexact):
             variable = handle_for(getattr(made, "name", kwargs["name"]))
             claim(self._prefix, self)
             library_variable(
@@ -67,8 +85,10 @@ class MovingAverage:
 
         def move() -> None:
             share: Any = 1 - self._decay
-            if num_updates is not None:
-                share = jnp.maximum(share, 9 / (10 + jnp.asarray(num_updates, float)))
+            count = self._num_updates if num_updates is None else num_updates
+            if count is not None:
+                count = count() if callable(count) else count
+                share = jnp.maximum(share, 9 / (10 + jnp.asarray(count, float)))
             shadows = [v for v in collection("moving_average") if v.name.startswith(self._prefix)]
             if not shadows:
                 raise ValueError(

@@ -21,7 +21,7 @@ from jaxvars._core.support.convert import widened
 from jaxvars._core.support.errors import did_you_mean
 from jaxvars._core.transforms.grad import Differentiated, VarList, check_loss, differentiate
 from jaxvars._core.transforms.row_gradients import Use
-from jaxvars._core.variables.lookup import claim, handle_for
+from jaxvars._core.variables.lookup import claim, collection, exists, handle_for
 from jaxvars._core.variables.variable import Variable, resolve, spec_of
 from jaxvars.optim._accumulation import Accumulator, Weight, differentiate_and_weigh, pending
 from jaxvars.optim._gradients import Gradients, open_replica_axis, over_replicas
@@ -181,12 +181,16 @@ class Optimizer:
     ) -> None:
         """Take a step on `{name: gradient}`, where a gradient is an array or an `IndexedSlices`.
 
-        Inside `run`, these are the replica's own. Under loss scaling, they are those of
-        `scale_loss(loss)`. `extra_args` go to the Optax transformation. With `constrain=False`, the
-        variables' constraints are left for you to apply.
+        A variable whose gradient is None is left as it is. Inside `run`, the gradients are the
+        replica's own. Under loss scaling, they are those of `scale_loss(loss)`. `extra_args` go to
+        the Optax transformation. With `constrain=False`, the variables' constraints are left for
+        you to apply.
         """
         if not isinstance(gradients, Mapping) or not gradients:
             raise ValueError(f"Expected a dict from variable name to gradient, not {gradients!r}.")
+        if all(gradient is None for gradient in gradients.values()):
+            raise ValueError(f"There is nothing to apply: all of {list(gradients)} have None.")
+        gradients = {key: gradient for key, gradient in gradients.items() if gradient is not None}
 
         frame = current_frame()
         overwritten, frame.overwritten = frame.overwritten, {}
@@ -226,6 +230,16 @@ class Optimizer:
                 f"has {known}; slots are made by the first update."
             )
         return handle_for(prefix + slot)
+
+    def variables(self) -> list[Variable]:
+        """Its counters and its slots so far, by name. The first update makes them."""
+        own = collection("optimizer", self._name)
+        return sorted(own, key=lambda variable: variable.name)
+
+    def get_slot_names(self) -> list[str]:
+        """The names that `get_slot` takes, in order. The first update makes the slots."""
+        parts = (v.name.removeprefix(f"{self._name}/").rpartition("/") for v in self.variables())
+        return sorted({slot for owner, _, slot in parts if owner and exists(owner)})
 
     def _apply(
         self,

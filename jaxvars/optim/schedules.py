@@ -82,10 +82,28 @@ def piecewise_constant(boundaries: Sequence[int], values: Sequence[float]) -> _S
     return lambda step: jnp.asarray(values)[jnp.searchsorted(jnp.asarray(boundaries), step)]
 
 
-def cosine_decay(learning_rate: float, decay_steps: int, alpha: float = 0.0) -> _Schedule:
-    """Half a cosine, from `learning_rate` to `alpha` times that at `decay_steps`."""
+def cosine_decay(
+    learning_rate: float,
+    decay_steps: int,
+    alpha: float = 0.0,
+    *,
+    warmup_target: float | None = None,
+    warmup_steps: int = 0,
+) -> _Schedule:
+    """Half a cosine, from `learning_rate` to `alpha` times that at `decay_steps`.
+
+    With a warm-up, as in Keras, the rate first rises in a line from `learning_rate` to
+    `warmup_target` over `warmup_steps`. The cosine then starts there, and takes `decay_steps` more.
+    """
     _check_positive(decay_steps=decay_steps)
-    return optax.cosine_decay_schedule(learning_rate, decay_steps, alpha)
+    if warmup_steps < 0 or (warmup_steps and warmup_target is None):
+        raise ValueError("A warm-up needs `warmup_target`, and `warmup_steps` of at least 0.")
+    peak = learning_rate if warmup_target is None else warmup_target
+    cosine = optax.cosine_decay_schedule(peak, decay_steps, alpha)
+    if not warmup_steps:
+        return cosine
+    rise = optax.linear_schedule(learning_rate, peak, warmup_steps)
+    return optax.join_schedules([rise, cosine], [warmup_steps])
 
 
 def cosine_decay_restarts(

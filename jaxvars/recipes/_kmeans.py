@@ -98,8 +98,12 @@ class KMeans(Recipe):
     def predict(self, x: Any) -> tuple[jax.Array, jax.Array]:
         """Each row's cluster, and its distance from that cluster's centre."""
         x = self._projected(checked_rows(x)[0])
-        best = self._variable("loss", (self._starts,), x.dtype).argmin()
-        return self._nearest(x, self._centres(x)[best])
+        return self._nearest(x, self._best_centres(x))
+
+    def scores(self, x: Any) -> jax.Array:
+        """Each row's distance from every centre, with shape `[rows, k]`."""
+        x = self._projected(checked_rows(x)[0])
+        return lax.map(lambda centre: self._distances(x, centre), self._best_centres(x)).T
 
     def centres(self, state: jv.State | None = None) -> jax.Array:
         """The centres, in `state` or else right here."""
@@ -111,6 +115,10 @@ class KMeans(Recipe):
             start = self._projected(jnp.asarray(self._init, x.dtype))[None]
         return self._variable("centres", (self._starts, self._k, x.shape[1]), x.dtype, start)
 
+    def _best_centres(self, x: jax.Array) -> jax.Array:
+        best = self._variable("loss", (self._starts,), x.dtype).argmin()
+        return self._centres(x)[best]
+
     def _choose(self, key: jax.Array, x: jax.Array, weights: jax.Array) -> None:
         pick = random_rows if self._init == "random" else plus_plus
         keys = jax.random.split(key, self._starts)
@@ -121,9 +129,12 @@ class KMeans(Recipe):
 
     def _nearest(self, x: jax.Array, centres: jax.Array) -> tuple[jax.Array, jax.Array]:
         labels = nearest(x, centres)
+        return labels, self._distances(x, centres[labels])
+
+    def _distances(self, x: jax.Array, centres: jax.Array) -> jax.Array:
         if self._cosine:
-            return labels, jnp.maximum(0, 1 - (x * centres[labels]).sum(1))
-        return labels, ((x - centres[labels]) ** 2).sum(1)
+            return jnp.maximum(0, 1 - (x * centres).sum(1))
+        return ((x - centres) ** 2).sum(1)
 
 
 def _refill(

@@ -87,10 +87,14 @@ class GaussianMixture(Recipe):
 
     def predict(self, x: Any) -> tuple[jax.Array, jax.Array]:
         """For each row, the probability of each component, and the log-likelihood."""
+        joint = self.scores(x)
+        return jax.nn.softmax(joint), jax.nn.logsumexp(joint, 1)
+
+    def scores(self, x: Any) -> jax.Array:
+        """For each row and component, the log of the component's weight times its density there."""
         x = checked_rows(x)[0]
         weights, means, covariances = (variable.read_value() for variable in self._variables(x))
-        joint = jnp.log(weights) + lax.map(lambda p: self._density(x, *p), (means, covariances)).T
-        return jax.nn.softmax(joint), jax.nn.logsumexp(joint, 1)
+        return jnp.log(weights) + lax.map(lambda p: self._density(x, *p), (means, covariances)).T
 
     def parameters(self, state: jv.State | None = None) -> tuple[jax.Array, ...]:
         """`(weights, means, covariances)`, in `state` or else right here."""

@@ -6,15 +6,15 @@ import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any
 
 from jax.sharding import Mesh
 
 from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.naming import Settings
 from jaxvars._core.specs.operations import IndexObserver
 
 Creator = Callable[..., Any]
-Reuse = Literal[True, "auto"] | None
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -29,7 +29,8 @@ class Context:
     variable_scope: str = ""
     #: How often each variable scope was opened inside the current one. None at the top.
     opened: dict[str, int] | None = None
-    reuse: Reuse = None
+    #: Those of the innermost variable scope. None at the top, where the root frame has them.
+    settings: Settings | None = None
     #: Whether names get no suffix, even in eager code.
     exact_names: bool = False
     #: Whether a name may be declared again, and then means the same variable.
@@ -65,7 +66,7 @@ class Context:
 
     def fingerprint(self) -> tuple[Any, ...]:
         """What a trace made in this context depends on."""
-        naming = (self.name_scope, self.variable_scope, self.reuse, self.sharing)
+        naming = (self.name_scope, self.variable_scope, self.sharing)
         hooks = (self.creators, self.stand_in, self.on_indices)
         placing = (self.strategy, self.merging, self.workers)
         return (*naming, *hooks, self.repeated_template, *placing)

@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.naming import Settings
 from jaxvars._core.frames.store import StoreFrame, StoreRef
 from jaxvars._core.support.traces import UNTRACED
 
@@ -20,6 +21,11 @@ def current_frame(store_ref: StoreRef | None = None) -> Frame:
     if store_ref is not None and store_ref.frame is not None and store_ref.frame.open_count:
         return store_ref.frame
     return _DEFAULT
+
+
+def current_settings() -> Settings:
+    """Those of the current variable scope."""
+    return context.current().settings or current_frame().root.top_settings
 
 
 def atomic(fn: Callable[[], Any]) -> Any:

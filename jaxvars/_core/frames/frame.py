@@ -13,7 +13,7 @@ import jax
 from jax.extend.core import get_opaque_trace_state
 from jax.sharding import Mesh
 
-from jaxvars._core.frames.naming import Names
+from jaxvars._core.frames.naming import Names, Settings
 from jaxvars._core.frames.record import Record
 from jaxvars._core.specs.operations import Write
 from jaxvars._core.specs.spec import Spec, check_same_replicas
@@ -186,6 +186,8 @@ class RootFrame(Frame):
         self.saved: dict[str, Loader] = {}
         #: The number of calls of `next_key` so far.
         self.draws = 0
+        #: Those of the variable scope that is outside all others.
+        self.top_settings = Settings()
 
     @abc.abstractmethod
     def seed(self) -> jax.Array:

@@ -1,13 +1,17 @@
 """Names: which are valid, how they are selected, and how eager code numbers repeated ones."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Container, Iterable
+from typing import Any, Literal
 
 #: The variable that holds the stream of `next_key`. No user's name starts with an underscore.
 STREAM = "_rng"
 
 #: Selects variables by name: a scope prefix, a list of them, a predicate, or None for all.
 Match = str | Iterable[str] | Callable[[str], bool] | None
+
+Reuse = Literal[True, "auto"] | None
 
 _VALID_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.\-/>]*")
 
@@ -37,6 +41,18 @@ def matcher(match: Match) -> Callable[[str], bool]:
         return match
     scopes = [match] if isinstance(match, str) else list(match)
     return lambda name: any(in_scope(name, scope) for scope in scopes)
+
+
+@dataclasses.dataclass
+class Settings:
+    """What a variable scope tells `get_variable`. Only `reuse_variables` ever changes one."""
+
+    reuse: Reuse = None
+    initializer: Any = None
+    regularizer: Callable[[Any], Any] | None = None
+    dtype: Any = None
+    #: Whether it was `reuse_variables` that asked for reuse.
+    reuses_for_good: bool = False
 
 
 class Names:

@@ -26,6 +26,8 @@ class Record:
     asked_trainable: ChainMap[str, bool] = field(default_factory=ChainMap)
     #: The weights that a creator has frozen. Outer creators still treat them as weights.
     frozen_weights: ChainMap[str, bool] = field(default_factory=ChainMap)
+    #: The function that gives each regularized variable's penalty.
+    regularizers: ChainMap[str, Callable[..., Any]] = field(default_factory=ChainMap)
     #: The user's line that first declared each variable.
     declared_at: ChainMap[str, str] = field(default_factory=ChainMap)
     #: The optimizer, metric or model that has claimed each name, and the line that used it.
@@ -74,7 +76,7 @@ class Record:
 
     def lasting(self) -> "Record":
         """A record that shares the facts that outlast a call with this one, and has no others."""
-        return Record(self.handles, self.templates, self.asked_trainable, self.frozen_weights)
+        return Record(*self._lasting_tables())
 
     def add_read(self, handle: Handle) -> None:
         # Once a call has read a variable as trainable, a frozen handle does not undo that.
@@ -82,5 +84,8 @@ class Record:
             self.reads[handle.name] = handle
 
     def _tables(self) -> tuple[ChainMap[Any, Any], ...]:
-        lasting = (self.handles, self.templates, self.asked_trainable, self.frozen_weights)
-        return (*lasting, self.declared_at, self.owners, self.suffixes)
+        return (*self._lasting_tables(), self.declared_at, self.owners, self.suffixes)
+
+    def _lasting_tables(self) -> tuple[Any, ...]:
+        declared = (self.asked_trainable, self.frozen_weights, self.regularizers)
+        return (self.handles, self.templates, *declared)

@@ -3,7 +3,8 @@
 import dataclasses
 import enum
 import math
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -11,9 +12,17 @@ from jax.sharding import Mesh
 
 from jaxvars._core.specs.placement import Placement, best_shard_axis, replica_count
 from jaxvars._core.support.convert import is_key
+from jaxvars._core.support.errors import library_depth
 
 #: The collection of an optimizer's accumulators that count each micro-batch by its rows.
 WEIGHED_BY_ROWS = "optimizer/by_rows"
+
+_TENSORFLOW_KEYS = {
+    "variables": "global",
+    "trainable_variables": "trainable",
+    "local_variables": "local",
+    "metric_variables": "metric",
+}
 
 
 class _Mode(enum.StrEnum):
@@ -100,6 +109,20 @@ class Spec:
 
     def belongs_to(self, collection: str) -> bool:
         return self.trainable if collection == "trainable" else collection in self.collections
+
+
+def collection_meant(name: str, specs: Iterable[Spec]) -> str:
+    """The collection that one of TensorFlow's keys stands for, or else `name`."""
+    if name not in _TENSORFLOW_KEYS:
+        return name
+    if not any(name in spec.collections for spec in specs):
+        return _TENSORFLOW_KEYS[name]
+    warnings.warn(
+        f"Some variables were declared in a collection named {name!r}, so only those are listed. "
+        f"To declare one in TensorFlow's collection of that name, use {_TENSORFLOW_KEYS[name]!r}.",
+        stacklevel=library_depth(),
+    )
+    return name
 
 
 def check_modes(spec: Spec) -> None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._core.specs import rules
-from jaxvars._core.specs.spec import Spec
+from jaxvars._core.specs.spec import Spec, collection_meant
 from jaxvars._core.state.blocks import Block, Buffers
 from jaxvars._core.state.display import Tabulated
 from jaxvars._core.state.layout import Layout
@@ -79,6 +79,7 @@ class State(Tabulated, Mapping[str, jax.Array]):
 
     def collection(self, name: str) -> dict[str, jax.Array]:
         """One collection as a plain dict: trainable, global, local, metric or your own."""
+        name = collection_meant(name, self._layout.specs.values())
         return {s.name: self[s.name] for s in self._layout.specs.values() if s.belongs_to(name)}
 
     def replace(self, values: Mapping[str, Any]) -> "State":

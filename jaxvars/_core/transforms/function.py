@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import jax
 
 from jaxvars._core.frames import context
-from jaxvars._core.frames.current import atomic, current_frame
+from jaxvars._core.frames.current import atomic, current_frame, current_settings
 from jaxvars._core.frames.executable import Executable
 from jaxvars._core.frames.frame import Search
 from jaxvars._core.frames.staging import stage
@@ -107,7 +107,14 @@ def _first_call(
 def _split(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Sequence[Any], Hashable]:
     """The arguments to trace, and all that a trace depends on. This runs on every call."""
     settings = (_config.jax_enable_x64, _config.jax_default_matmul_precision)
-    ambient = (context.current().fingerprint(), *settings)
+    scope = current_settings()
+    ambient = (
+        context.current().fingerprint(),
+        scope.reuse,
+        scope.regularizer,
+        scope.dtype,
+        *settings,
+    )
     if not kwargs:
         types = [x.aval for x in args if isinstance(x, jax.Array)]  # type: ignore[attr-defined]
         if len(types) == len(args):

@@ -48,6 +48,10 @@ class ArrayLike(Handle):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(to_host(self.read_value()), dtype)
 
+    def numpy(self) -> np.ndarray:
+        """A NumPy copy of the value."""
+        return np.array(self)
+
     def tolist(self) -> Any:
         """The value as Python numbers."""
         return to_host(self.read_value()).tolist()

@@ -5,10 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxvars._core.frames import context
-from jaxvars._core.frames.context import Reuse
 from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.frame import Frame
-from jaxvars._core.frames.naming import full_name
+from jaxvars._core.frames.naming import Reuse, full_name
 from jaxvars._core.specs.spec import (
     Spec,
     Synchronization,
@@ -21,7 +20,7 @@ from jaxvars._core.support.convert import as_array, canonical_dtype, convert
 from jaxvars._core.support.errors import did_you_mean
 from jaxvars._core.variables.keys import keys_for
 from jaxvars._core.variables.scopes import initial_value_scope
-from jaxvars._core.variables.variable import Constraint, Variable
+from jaxvars._core.variables.variable import Constraint, Regularizer, Variable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +54,7 @@ def find_or_create(
     collections: Iterable[str] | None,
     constraint: Constraint | None,
     sharded: bool | None = None,
+    regularizer: Regularizer | None = None,
     **unknown: Any,
 ) -> Variable:
     """The handle for a declaration, given the keywords as the outermost creator left them."""
@@ -62,8 +62,9 @@ def find_or_create(
     name = full_name("", name)
     for keyword in unknown:
         raise TypeError(f"No creator took the keyword {keyword!r} given for {name!r}.")
-    if constraint is not None and not callable(constraint):
-        raise TypeError(f"The constraint of {name!r} must be a function, not {constraint!r}.")
+    for role, fn in {"constraint": constraint, "regularizer": regularizer}.items():
+        if fn is not None and not callable(fn):
+            raise TypeError(f"The {role} of {name!r} must be a function, not {fn!r}.")
     mode, how = parse_modes(synchronization, aggregation)
     groups = {collections} if isinstance(collections, str) else collections
     with frame.lock:
@@ -98,7 +99,11 @@ def find_or_create(
         if existing is None:
             frame.names.reserve(name, shared=not request.always_new)
         record = frame.record
-        record.handles[name] = handle = Variable(spec, frame.root.store_ref, constraint)
+        is_first = existing is None or not (frame.eager or name in record.declared_at)
+        if regularizer and is_first:  # As in TensorFlow, reusing a variable adds no penalty.
+            record.regularizers.setdefault(name, regularizer)
+        handle = Variable(spec, frame.root.store_ref, constraint, record.regularizers.get(name))
+        record.handles[name] = handle
         record.declared_at.setdefault(name, request.line)
         if not request.reuse:
             record.without_reuse_at[name] = request.line

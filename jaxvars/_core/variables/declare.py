@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxvars._core.frames import context
-from jaxvars._core.frames.context import Creator, Reuse
-from jaxvars._core.frames.current import current_frame, take_name
-from jaxvars._core.frames.naming import full_name
+from jaxvars._core.frames.context import Creator
+from jaxvars._core.frames.current import current_frame, current_settings, take_name
+from jaxvars._core.frames.naming import Reuse, Settings, full_name
 from jaxvars._core.specs.spec import Synchronization, parse_modes
 from jaxvars._core.support.convert import as_array, canonical_dtype, convert, convert_unmoved
 from jaxvars._core.support.errors import user_line
@@ -32,6 +32,7 @@ def variable(
     aggregation: str = "none",
     collections: Iterable[str] | None = None,
     constraint: Constraint | None = None,
+    regularizer: Any = ...,
     **for_creators: Any,
 ) -> Variable:
     """Declare a variable that starts at `initial_value`.
@@ -48,6 +49,8 @@ def variable(
         aggregation: "none", "sum", "mean" or "only_first_replica".
         collections: By default, "global". Trainables are also in "trainable".
         constraint: A projection that optimizers apply after each update.
+        regularizer: A function from the value to its penalty in `regularization_loss`. Creators
+            see this keyword only if it is given.
         **for_creators: `sharded`, which `creators.shard` sets, or keywords for your own creators.
 
     >>> jv.variable(0.0, name="v").name, jv.variable(0.0, name="v").name
@@ -70,6 +73,8 @@ def variable(
     keywords = _keywords(dtype, trainable, synchronization, aggregation, collections, constraint)
     reuse: Reuse = "auto" if now.sharing else None
     request = Request(user_line(), reuse, always_new, trainable=keywords["trainable"])
+    if regularizer is not ...:
+        keywords["regularizer"] = regularizer
     if name is None:
         frame.record.unnamed_at = request.line
     keywords.update(
@@ -89,12 +94,14 @@ def get_variable(
     aggregation: str = "none",
     collections: Iterable[str] | None = None,
     constraint: Constraint | None = None,
+    regularizer: Any = ...,
     **for_creators: Any,
 ) -> Variable:
     """Declare a variable by its name within the current variable scope.
 
     Declaring a name twice raises, except under `variable_scope(..., reuse=...)` or in a template.
-    The keywords are those of `variable`.
+    The keywords are those of `variable`. The scope may have defaults for `dtype`, `initializer` and
+    `regularizer`.
 
     Args:
         name: The name. It never gets a suffix.
@@ -109,12 +116,17 @@ def get_variable(
     frame, now = current_frame(), context.current()
     name = full_name(now.variable_scope, name)
     frame.check_trace(name)
-    reuse = now.reuse or ("auto" if now.sharing else None)
+    scope = current_settings()
+    reuse = scope.reuse or ("auto" if now.sharing else None)
     existing = frame.find(name)
+    initializer = scope.initializer if initializer is None else initializer
+    if scope.regularizer and (regularizer is ... or regularizer is None):
+        regularizer = scope.regularizer
     if initializer is not None and not callable(initializer):
         value = as_array(initializer, name)
         shape = value.shape if shape is None else shape
-        dtype = value.dtype if dtype is None else dtype
+        if dtype is None and (scope.dtype is None or not jnp.issubdtype(value.dtype, jnp.floating)):
+            dtype = value.dtype
         initializer = functools.partial(_constant, value, name)
     if existing is not None and reuse:
         # Reuse need not repeat what the first declaration said.
@@ -125,7 +137,7 @@ def get_variable(
             aggregation = existing.aggregation
     if shape is None and existing is not None:
         shape = existing.shape
-    dtype = canonical_dtype(jnp.float32 if dtype is None else dtype)
+    dtype = canonical_dtype(next(x for x in (dtype, scope.dtype, jnp.float32) if x is not None))
     shape = None if shape is None else _checked_shape(shape, name)
 
     def initial_value() -> jax.Array:
@@ -144,6 +156,8 @@ def get_variable(
     keywords = _keywords(dtype, trainable, synchronization, aggregation, collections, constraint)
     frame.record.asked_trainable[name] = keywords["trainable"]
     keywords.update(name=name, shape=shape, initial_value=initial_value, **for_creators)
+    if regularizer is not ...:
+        keywords["regularizer"] = regularizer
     request = Request(user_line(), reuse, trainable=keywords["trainable"])
     return _through_creators(now.creators, request, **keywords)
 
@@ -185,7 +199,7 @@ def _through_creators(creators: tuple[Creator, ...], request: Request, /, **keyw
     next_creator = functools.partial(_through_creators, tuple(outer), request)
     # A creator may declare variables of its own. Their names take no prefix, only the outer
     # creators see them, and declaring one again finds it.
-    own: dict[str, Any] = {"name_scope": "", "variable_scope": "", "reuse": None, "opened": {}}
+    own: Any = {"name_scope": "", "variable_scope": "", "settings": Settings(), "opened": {}}
     with context.scope("a creator", creators=tuple(outer), exact_names=True, sharing=True, **own):
         return creator(next_creator, **keywords)
 

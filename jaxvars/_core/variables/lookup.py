@@ -1,22 +1,51 @@
-"""Collections, and the step counters that programs share."""
+"""Collections, penalties, and the step counters that programs share."""
+
+import jax
+import jax.numpy as jnp
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.frame import Search
+from jaxvars._core.frames.naming import matcher
+from jaxvars._core.specs.spec import collection_meant
+from jaxvars._core.support.convert import widened
 from jaxvars._core.support.errors import user_line
 from jaxvars._core.variables.declare import library_variable
 from jaxvars._core.variables.variable import Variable, latest_handle, spec_of
 
 
-def collection(name: str) -> list[Variable]:
+def collection(name: str, scope: str | None = None) -> list[Variable]:
     """The variables so far in a collection: trainable, global, local, metric or your own.
+
+    TensorFlow's keys work too, such as "trainable_variables". `scope` keeps those under it.
 
     >>> _ = jv.variable(1.0, name="w"), jv.variable(0, name="count")
     >>> [v.name for v in jv.collection("trainable")]
     ['w']
     """
-    handles = (handle_for(spec.name) for spec in current_frame().specs(Search.BY_USER))
-    return [handle for handle in handles if spec_of(handle).belongs_to(name)]
+    handles = [handle_for(spec.name) for spec in current_frame().specs(Search.BY_USER)]
+    name = collection_meant(name, map(spec_of, handles))
+    inside = matcher(scope or None)
+    return [x for x in handles if spec_of(x).belongs_to(name) and inside(x.name)]
+
+
+def regularization_loss(scope: str | None = None) -> jax.Array:
+    """The sum of the penalties of the variables so far, or of those under `scope`.
+
+    Each variable counts once, however often it was declared. Add this to the loss after the model
+    has run. A regularizer gets its variable in at least float32, and may return None.
+
+    >>> _ = jv.variable([1.0, 2.0], name="w", regularizer=lambda w: 0.5 * (w**2).sum())
+    >>> float(jv.regularization_loss())
+    2.5
+    """
+    frame, inside, total = current_frame(), matcher(scope or None), jnp.zeros(())
+    regularizers = frame.record.regularizers
+    for name in sorted(spec.name for spec in frame.specs(Search.BY_USER)):
+        if name in regularizers and inside(name):
+            penalty = regularizers[name](widened(handle_for(name).read_value()))
+            total += 0 if penalty is None else jnp.sum(penalty)
+    return total
 
 
 def exists(name: str) -> bool:

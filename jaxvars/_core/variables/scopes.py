@@ -1,15 +1,16 @@
 """Name scopes, variable scopes, templates, creator scopes and `init_scope`."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 from jaxvars._core.frames import context
-from jaxvars._core.frames.context import Creator, Reuse
-from jaxvars._core.frames.current import current_frame, take_name
+from jaxvars._core.frames.context import Creator
+from jaxvars._core.frames.current import current_frame, current_settings, take_name
 from jaxvars._core.frames.frame import Frame
-from jaxvars._core.frames.naming import full_name
+from jaxvars._core.frames.naming import Reuse, Settings, full_name
 from jaxvars._core.frames.staging import outside_replicas
 from jaxvars._core.support.errors import user_line
 
@@ -38,21 +39,73 @@ def name_scope(name: str) -> Iterator[str]:
         yield prefix
 
 
+class VariableScope(str):
+    """A scope that `variable_scope` can enter again from anywhere. As a string, it is its name."""
+
+    _settings: Settings
+
+    @property
+    def name(self) -> str:
+        """The full name, which is empty at the top."""
+        return str(self)
+
+    @property
+    def reuse(self) -> Reuse:
+        """True, "auto" or None."""
+        return self._settings.reuse
+
+    @property
+    def initializer(self) -> Any:
+        """The default of `get_variable` in it, or None."""
+        return self._settings.initializer
+
+    @property
+    def regularizer(self) -> Any:
+        """The default of `get_variable` in it, or None."""
+        return self._settings.regularizer
+
+    @property
+    def dtype(self) -> Any:
+        """The default of `get_variable` in it, or None."""
+        return self._settings.dtype
+
+    def reuse_variables(self) -> None:
+        """From now on, `get_variable` in this scope finds variables and never creates one."""
+        self._settings.reuse = self._settings.reuses_for_good = True
+
+
+def get_variable_scope() -> VariableScope:
+    """The current variable scope. Each store, `init` and `apply` has a top scope of its own."""
+    scope = VariableScope(context.current().variable_scope.removesuffix("/"))
+    scope._settings = current_settings()
+    return scope
+
+
 @contextlib.contextmanager
 def variable_scope(
-    name: str | None, default_name: str | None = None, reuse: Reuse | bool = None
-) -> Iterator[str]:
+    name: str | None,
+    default_name: str | None = None,
+    reuse: Reuse | bool = None,
+    *,
+    initializer: Any = None,
+    regularizer: Callable[[Any], Any] | None = None,
+    dtype: Any = None,
+) -> Iterator[VariableScope]:
     """Prefix the names of variables, and say whether `get_variable` may find existing ones.
 
     Args:
-        name: The scope's name, or None to use `default_name`.
+        name: A name within the current scope, or None to use `default_name`. Or a scope that was
+            yielded before, which is entered as it was, wherever the code is now.
         default_name: In eager code, it gets a suffix each time it is used again.
         reuse: True to find variables and never create one; "auto" to do either. By default, as
             the enclosing scope.
+        initializer: The default of `get_variable` in this scope, and in those inside it.
+        regularizer: Likewise.
+        dtype: Likewise.
 
-    >>> with jv.variable_scope("layer"):
+    >>> with jv.variable_scope("layer") as layer:
     ...     _ = jv.get_variable("w", (2,))
-    >>> with jv.variable_scope("layer", reuse=True):
+    >>> with jv.variable_scope("other"), jv.variable_scope(layer, reuse=True):
     ...     jv.get_variable("w").name
     'layer/w'
     """
@@ -60,21 +113,52 @@ def variable_scope(
         raise ValueError(f"reuse must be None, True or 'auto', not {reuse!r}.")
     outer, frame = context.current(), current_frame()
     opened = frame.names.opened if outer.opened is None else outer.opened
-    changes: dict[str, Any] = {"reuse": reuse or outer.reuse, "opened": {}}
-    label = name
+    is_again = isinstance(name, VariableScope)
+    inherited = _entered_again(name) if isinstance(name, VariableScope) else current_settings()
+    given = {
+        "reuse": reuse or None,
+        "initializer": initializer,
+        "regularizer": regularizer,
+        "dtype": dtype,
+    }
+    settings = dataclasses.replace(inherited, **{k: x for k, x in given.items() if x is not None})
+    changes: dict[str, Any] = {"settings": settings, "opened": {}}
+    label = name = None if name is None else str(name) if is_again else name
     if name is None:
         label = _checked_default(default_name, reuse)
         name = frame.names.default_scope(opened, label)
         if name in opened:
             # Two layers that eager code would number apart must not share variables unasked.
-            changes.update(reuse=None, sharing=False)
-    opened[name] = opened.get(name, 0) + 1
-    prefix = full_name(outer.variable_scope, name) + "/" if name else outer.variable_scope
-    with (
-        name_scope(label) if label else contextlib.nullcontext(),
-        context.scope(f"variable_scope({name!r})", variable_scope=prefix, **changes),
-    ):
-        yield prefix.removesuffix("/")
+            settings.reuse, settings.reuses_for_good, changes["sharing"] = None, False, False
+    within = "" if is_again else outer.variable_scope
+    prefix = full_name(within, name) + "/" if name else within
+    with contextlib.ExitStack() as stack:
+        if prefix != outer.variable_scope or not is_again:
+            opened[name] = opened.get(name, 0) + 1
+        else:  # It is the current scope, so default names go on counting.
+            changes["opened"] = opened
+        if within != outer.variable_scope:
+            stack.enter_context(name_scope(""))
+        if label:
+            stack.enter_context(name_scope(label))
+        stack.enter_context(
+            context.scope(f"variable_scope({name!r})", variable_scope=prefix, **changes)
+        )
+        yield get_variable_scope()
+
+
+def _entered_again(scope: VariableScope) -> Settings:
+    """The settings that a scope has when it is entered again.
+
+    Its name as a plain string takes the reuse of the place where it is entered, and TensorFlow's
+    scope keeps its own. "auto" lets the code that was written for either find and create the same.
+    """
+    settings = scope._settings
+    if settings.reuses_for_good:
+        return settings
+    return dataclasses.replace(
+        settings, reuse="auto" if settings.reuse or current_settings().reuse else None
+    )
 
 
 def _checked_default(default_name: str | None, reuse: Any) -> str:
@@ -103,14 +187,20 @@ def template(name: str, fn: Callable[P, T]) -> Callable[P, T]:
         first, completed = frame.record.templates.get(call, (None, False))
         prefix = first or full_name(context.current().variable_scope, name) + "/"
         changes: dict[str, Any] = {"name_scope": prefix, "variable_scope": prefix, "opened": {}}
+        changes["settings"] = dataclasses.replace(current_settings())
         if first:
-            changes.update(reuse=None, sharing=True)
+            settings = dataclasses.replace(current_settings(), reuse=None, reuses_for_good=False)
+            changes.update(settings=settings, sharing=True)
         if completed:
             changes.update(repeated_template=description)
         # Noted beforehand too, so that a call that fails halfway can be made again.
         frame.record.templates[call] = (prefix, completed)
-        with context.scope(description, exact_names=True, **changes):
-            out = fn(*args, **kwargs)
+        try:
+            with context.scope(description, exact_names=True, **changes):
+                out = fn(*args, **kwargs)
+        except Exception as error:
+            error.add_note(f"This happened in {description}.")
+            raise
         frame.record.templates[call] = (prefix, True)
         return out
 

@@ -25,6 +25,7 @@ from jaxvars._core.support.trees import is_array
 from jaxvars._core.variables.arraylike import ArrayLike, check_in_range
 
 Constraint = Callable[[jax.Array], jax.Array]
+Regularizer = Callable[[jax.Array], Any]
 
 
 class Variable(ArrayLike):
@@ -38,14 +39,19 @@ class Variable(ArrayLike):
     [22.0, 24.0]
     """
 
-    __slots__ = ("__weakref__", "_constraint", "_spec", "_store_ref")
+    __slots__ = ("__weakref__", "_constraint", "_regularizer", "_spec", "_store_ref")
 
     def __init__(
-        self, spec: Spec, store_ref: StoreRef | None = None, constraint: Constraint | None = None
+        self,
+        spec: Spec,
+        store_ref: StoreRef | None = None,
+        constraint: Constraint | None = None,
+        regularizer: Regularizer | None = None,
     ) -> None:
         if not isinstance(spec, Spec):
             raise TypeError("Make a variable with `jv.variable(...)` or `jv.get_variable(...)`.")
         self._spec, self._store_ref, self._constraint = spec, store_ref, constraint
+        self._regularizer = regularizer
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -268,7 +274,10 @@ def resolve(variable: Variable) -> tuple[Frame, Spec]:
     spec = frame.require(variable.name)
     if spec is not variable._spec:
         check_same_variable(spec, variable._spec)
-    frame.record.handles[spec.name] = variable
+    record = frame.record
+    record.handles[spec.name] = variable
+    if variable._regularizer:  # A store's handle brings it into `init` and `apply`.
+        record.regularizers.setdefault(spec.name, variable._regularizer)
     return frame, spec
 
 
