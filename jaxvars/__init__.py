@@ -50,6 +50,7 @@ __all__ = [
     "regularization_loss",
     "remat",
     "scan",
+    "scan_layers",
     "template",
     "transform",
     "value_and_grad",

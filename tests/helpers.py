@@ -26,8 +26,8 @@ def devices(count):
     return jax.devices()[:count]
 
 
-def mirrored(replicas):
-    return jv.MirroredStrategy(devices(replicas))
+def mirrored(replicas, tensor_parallel=1):
+    return jv.MirroredStrategy(devices(replicas * tensor_parallel), tensor_parallel=tensor_parallel)
 
 
 def as_lists(values):

@@ -31,7 +31,7 @@ HANDED = (
     jv.checkpoint.Deferred,
     jv.export.Export,
 )
-HANDED += (jv.train.Progress, jv.checkpoint.Skipped)
+HANDED += (jv.train.Progress, jv.checkpoint.Skipped, jv.debug.Plan)
 PROTOCOLS = ("__call__", "__enter__", "__getitem__", "__iter__", "__len__")
 
 

@@ -7,8 +7,10 @@ from typing import Any, ClassVar, Literal
 import jax
 import jax.numpy as jnp
 
+from jaxvars._core.frames import context
 from jaxvars._core.frames.current import atomic
 from jaxvars._core.frames.naming import full_name
+from jaxvars._core.specs.placement import MODEL_AXIS, model_size
 from jaxvars._core.specs.spec import Aggregation
 from jaxvars._core.variables.declare import library_variable
 from jaxvars._core.variables.lookup import claim, exists, handle_for
@@ -54,12 +56,25 @@ class Bridge:
         return "/".join([self._name, *parts])
 
     def _declare_leaf(
-        self, name: str, like: Any, start: Callable[[], Any], kind: str, role: Role
+        self,
+        name: str,
+        like: Any,
+        start: Callable[[], Any],
+        kind: str,
+        role: Role,
+        axes: Any = None,
     ) -> Any:
-        """The variable of a leaf in the collection `kind`, or what creators put in its place."""
+        """The variable of a leaf in the collection `kind`, or what creators put in its place.
+
+        `axes` has the mesh axes that the library would split each of its axes over.
+        """
         role = role if jnp.issubdtype(like.dtype, jnp.inexact) else "other"
         modes: Any = {"aggregation": Aggregation.MEAN} if role == "statistic" else {}
         modes.update(trainable=role == "weight", collections=("global", kind))
+        split = [x == MODEL_AXIS or (isinstance(x, tuple) and MODEL_AXIS in x) for x in axes or ()]
+        if any(split) and model_size(context.current().mesh) > 1:
+            split += [False] * (len(like.shape) - len(split))
+            modes["partition"] = tuple(MODEL_AXIS if x else None for x in split)
         variable = library_variable(name, like.shape, like.dtype, start, **modes)
         self._renamed[name] = getattr(variable, "name", name)
         return variable

@@ -139,7 +139,7 @@ class LinenModel(FlaxModel):
         self._paths = paths = self._paths or {}
         for path, like in found.items():
             name = self._name_of(path[1:])
-            like = like.value if isinstance(like, _Box) else like
+            like, axes = (like.value, like.mesh_axes()) if isinstance(like, _Box) else (like, None)
             if not isinstance(like, jax.ShapeDtypeStruct):
                 raise not_one_array(name)
             if paths.setdefault(name, path) != path:
@@ -148,7 +148,7 @@ class LinenModel(FlaxModel):
                     f"both be named {name!r}. Rename one in the module."
                 )
             start = functools.partial(lambda path: initial()[path], path)
-            declared[path] = self._declare(name, path[0], like, start)
+            declared[path] = self._declare(name, path[0], like, start, axes)
         return declared
 
     def _state_of_other_methods(
@@ -195,7 +195,12 @@ class LinenModel(FlaxModel):
 
 
 class _Box(linen.Partitioned[Any]):
-    """Keeps a variable's axis names for the module to see. A strategy's mesh lacks those axes."""
+    """Keeps a variable's axis names for the module to see. A strategy's mesh may lack them."""
+
+    def mesh_axes(self) -> tuple[Any, ...]:
+        """Its names, with each logical one replaced as the current `logical_axis_rules` say."""
+        mapped = linen.logical_to_mesh_axes(self.names) if linen.get_logical_axis_rules() else None
+        return tuple(new or old for new, old in zip(mapped or self.names, self.names, strict=True))
 
     def unbox(self, apply_constraint: bool = True) -> Any:
         return self.value

@@ -34,9 +34,11 @@ class FlaxModel(Bridge, abc.ABC):
     @abc.abstractmethod
     def _call(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
-    def _declare(self, name: str, kind: str, like: Any, start: Callable[[], Any]) -> Any:
+    def _declare(self, name: str, kind: str, like: Any, start: Callable[[], Any], axes: Any) -> Any:
         """Declare a variable of the Flax collection `kind`."""
-        return self._declare_leaf(name, like, start, f"flax/{kind}", _ROLES.get(kind, "other"))
+        return self._declare_leaf(
+            name, like, start, f"flax/{kind}", _ROLES.get(kind, "other"), axes
+        )
 
 
 def not_one_array(name: str) -> TypeError:

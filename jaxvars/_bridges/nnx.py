@@ -81,7 +81,8 @@ class NnxModel(FlaxModel):
             value = as_array(raw, name)
             like = jax.ShapeDtypeStruct(value.shape, canonical_dtype(value.dtype))
             start = functools.partial(as_array, value, name)
-            declared[0, *path] = handle = self._declare(name, _kind(variable), like, start)
+            axes = _mesh_axes(variable)
+            declared[0, *path] = handle = self._declare(name, _kind(variable), like, start, axes)
             _set_raw(variable, jnp.asarray(handle))
         return declared
 
@@ -201,3 +202,10 @@ def _kind(variable: nnx.Variable[Any]) -> str:
     if isinstance(variable, nnx.Param):
         return PARAMS
     return BATCH_STATS if isinstance(variable, nnx.BatchStat) else type(variable).__name__
+
+
+def _mesh_axes(variable: nnx.Variable[Any]) -> Any:
+    """The mesh axes that a variable's metadata names, after any logical axis rules."""
+    if not variable.get_metadata().get("out_sharding"):
+        return None
+    return tuple(nnx.get_partition_spec(variable).get_raw_value())

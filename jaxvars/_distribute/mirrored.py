@@ -1,6 +1,7 @@
 """`MirroredStrategy`: synchronous data parallelism."""
 
 import contextlib
+import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -11,7 +12,7 @@ from jax.sharding import Mesh
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import atomic, current_frame
-from jaxvars._core.specs.placement import replica_count, sharding
+from jaxvars._core.specs.placement import MODEL_AXIS, model_size, replica_count, sharding
 from jaxvars._core.state.moving import put
 from jaxvars._core.support.collectives import REPLICA_AXIS
 from jaxvars._core.support.traces import is_untraced
@@ -23,6 +24,9 @@ from jaxvars._distribute.values import PerReplica
 class MirroredStrategy(Strategy):
     """One replica on each of `devices`, by default all devices of all processes.
 
+    With `tensor_parallel`, each run of that many devices makes one replica. They divide its work on
+    the variables that `creators.partition` splits.
+
     >>> strategy = jv.MirroredStrategy(jax.devices()[:2])
     >>> with strategy.scope():
     ...     total = jv.variable(0, name="total", aggregation="sum")
@@ -31,7 +35,7 @@ class MirroredStrategy(Strategy):
     7
     """
 
-    def __init__(self, devices: Sequence[Any] | None = None) -> None:
+    def __init__(self, devices: Sequence[Any] | None = None, *, tensor_parallel: int = 1) -> None:
         chosen = jax.devices() if devices is None else devices
         listed = isinstance(chosen, Sequence | np.ndarray) and len(chosen) > 0
         if not listed or not all(isinstance(device, jax.Device) for device in chosen):
@@ -43,7 +47,7 @@ class MirroredStrategy(Strategy):
             raise ValueError(
                 f"Each replica needs a device of its own, but {devices!r} repeats one."
             )
-        self._mesh = Mesh(np.array(chosen), (self.axis_name,))
+        self._mesh = _mesh_of(chosen, tensor_parallel)
 
     @property
     def num_replicas_in_sync(self) -> int:
@@ -52,7 +56,7 @@ class MirroredStrategy(Strategy):
     @property
     def local_replica_ids(self) -> tuple[int, ...]:
         here = set(self._mesh.local_devices)
-        return tuple(i for i, device in enumerate(self._mesh.devices.flat) if device in here)
+        return tuple(i for i, own in enumerate(self._mesh.devices) if np.ravel(own)[0] in here)
 
     @property
     def axis_name(self) -> str:
@@ -100,5 +104,28 @@ class MirroredStrategy(Strategy):
                 "outside, and pass its result in."
             )
         shape = (self.num_replicas_in_sync, *stack.shape[1:])
-        parts = jax.device_put(list(np.asarray(stack)[:, None]), self._mesh.local_devices)
+        rows = np.asarray(stack).repeat(model_size(self._mesh), axis=0)
+        parts = jax.device_put(list(rows[:, None]), self._mesh.local_devices)
         return PerReplica(jax.make_array_from_single_device_arrays(shape, where, parts))
+
+
+def devices_per_replica(strategy: Strategy) -> int:
+    return model_size(strategy._mesh) if isinstance(strategy, MirroredStrategy) else 1
+
+
+def _mesh_of(devices: Sequence[Any], tensor_parallel: int) -> Mesh:
+    is_count = isinstance(tensor_parallel, numbers.Integral) and tensor_parallel >= 1
+    if not is_count or len(devices) % tensor_parallel:
+        raise ValueError(
+            f"tensor_parallel is the number of devices in each replica, so it must divide the "
+            f"{len(devices)} device(s). It is {tensor_parallel!r}."
+        )
+    if tensor_parallel == 1:
+        return Mesh(np.array(devices), (REPLICA_AXIS,))
+    rows = np.array(devices).reshape(-1, tensor_parallel)
+    if any(len({device.process_index for device in row}) > 1 for row in rows):
+        raise ValueError(
+            f"With tensor_parallel={tensor_parallel}, a replica would have devices of several "
+            "processes. Use a number that divides the devices of each process."
+        )
+    return Mesh(rows, (REPLICA_AXIS, MODEL_AXIS))

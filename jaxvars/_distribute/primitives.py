@@ -27,6 +27,7 @@ ELEMENTWISE = frozenset(
     "stop_gradient sub tanh xor".split()
 )
 SCATTERS = frozenset("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max".split())
+REARRANGING = frozenset("broadcast_in_dim dynamic_slice reshape slice squeeze transpose".split())
 REDUCTIONS = frozenset("reduce_sum reduce_or reduce_and reduce_max reduce_min".split())
 
 #: The primitives that JAX publishes, and those that its functions produce beside them.
@@ -64,7 +65,8 @@ _PARAMETERS_BY_GROUP: list[tuple[frozenset[str] | set[str], str]] = [
                     "update_consts out_sharding"),
     ({"gather"},    "dimension_numbers mode indices_are_sorted unique_indices slice_sizes "
                     "fill_value out_sharding"),
-    ({"broadcast_in_dim"}, "shape broadcast_dimensions sharding"),
+    (REARRANGING,   "shape broadcast_dimensions sharding slice_sizes new_sizes dimensions "
+                    "start_indices limit_indices strides permutation"),
 ]
 # fmt: on
 #: For each primitive that some pass has a rule for: the parameters that the rules allow for.

@@ -14,7 +14,7 @@ from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import INITIAL, Staged, Values, stage
 from jaxvars._core.jaxprs import walk
 from jaxvars._core.jaxprs.program import Program
-from jaxvars._core.specs.placement import replica_axis, replica_count
+from jaxvars._core.specs.placement import model_size, replica_axis, replica_count
 from jaxvars._core.state.blocks import Block, pad
 from jaxvars._core.support.collectives import first_replica
 from jaxvars._core.support.convert import check_fits
@@ -22,7 +22,7 @@ from jaxvars._core.support.trees import is_array, partition
 from jaxvars._core.variables.keys import branch_stream, split_stream
 from jaxvars._distribute.agreement import check_replicas_agree, input_spreads
 from jaxvars._distribute.primitives import names_axis
-from jaxvars._distribute.sharding.evaluate import run_on_shards
+from jaxvars._distribute.sharding.step import keep_layers_whole, run_step
 from jaxvars._distribute.values import PerReplica, is_value, map_values
 
 
@@ -57,6 +57,7 @@ def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
     # Only these go in, so that an enclosing function can tell which of its own arguments are used.
     used = {position: check_fits(operands[position]) for position in staged.main.positions}
     agreement = check_replicas_agree(staged, axis, split, const_differs=lambda const: False)
+    keep_layers_whole(staged)
     staged.create_from(_initial_values(staged, mesh, operands))
 
     values: dict[str, Any] = staged.inputs()
@@ -76,20 +77,9 @@ def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
         if STREAM in values:
             values[STREAM] = branch_stream(values[STREAM], lax.axis_index(axis))
         program = staged.main.with_consts(consts)
-        if blocks:
-            axes = {key: block.placement.shard_axis for key, block in blocks.items()}
-            outputs = run_on_shards(
-                program.jaxpr,
-                program.inputs(values, arrays),
-                input_spreads(staged, program, split, const_differs=lambda const: False),
-                [
-                    *[None] * len(consts),
-                    *map(axes.get, program.keys),
-                    *[None] * len(program.positions),
-                ],
-                [*[None] * count, *map(axes.get, staged.writes)],
-                axis,
-            )
+        if blocks or model_size(mesh) > 1:
+            spreads = input_spreads(staged, program, split, const_differs=lambda const: False)
+            outputs = run_step(staged, program.inputs(values, arrays), spreads, mesh)
         else:
             outputs = program(values, arrays)
         writes = staged.unflatten(outputs)[1]
@@ -136,9 +126,9 @@ def _shard_map(mesh: Mesh, fn: Callable[[Any], Any], inputs: Any) -> Any:
         return jax.tree.map(lambda x: jnp.expand_dims(x, 0), own), shared
 
     specs = map_values(lambda x: split if isinstance(x, PerReplica) else whole, inputs)
-    mapped = jax.shard_map(
-        body, mesh=mesh, in_specs=(specs,), out_specs=(split, whole), check_vma=False
-    )
+    # The model axis, if there is one, is left to XLA.
+    options: Any = {"mesh": mesh, "axis_names": {replica_axis(mesh)}, "check_vma": False}
+    mapped = jax.shard_map(body, in_specs=(specs,), out_specs=(split, whole), **options)
     # Outside `jit`, `shard_map` would compile each operation by itself. Inside, this costs nothing.
     return jax.jit(mapped)(inputs)
 

@@ -75,7 +75,8 @@ class Strategy:
     def colocate_vars_with(self, variable: Variable) -> Iterator[None]:
         """A scope whose variables are sharded if `variable` is, and mirrored if it is not.
 
-        Under `ParameterServers`, they are kept where `variable` is.
+        Those of its shape are partitioned as it is. Under `ParameterServers`, they are kept where
+        it is.
         """
         name, sharded = variable.name, variable.sharded
 

@@ -22,6 +22,7 @@ from jaxvars.checkpoint._opening import open_source
 from jaxvars.checkpoint._processes import Team
 from jaxvars.checkpoint._sharing import retrying
 from jaxvars.checkpoint._source import Source, fitted
+from jaxvars.checkpoint._stacks import restacked
 
 
 def load(path: PathLike) -> dict[str, np.ndarray]:
@@ -81,7 +82,9 @@ def _restore(
     source: Source, like: State | Store, partial: Partial, rename: Rename
 ) -> State | Deferred:
     """One attempt. If it raises `Replaced`, it has changed nothing and reported nothing."""
-    entries = by_new_name(source, rename)
+    specs = layout_of(like).specs if isinstance(like, State) else frame_of(like).known()
+    source = restacked(source, by_new_name(source, rename), specs.values())
+    entries = source.entries
     if isinstance(like, State):
         arrays, _ = _read(source, entries, arrays_of(like), layout_of(like).mesh, partial)
         return State(layout_of(like), tuple(arrays.values()))
@@ -125,7 +128,7 @@ def _read(
     for block, array in old.items():
         entry = matched.get(name := block.specs[0].name)
         whole = entry and entry.offset is None and not entry.spec.placement.per_replica
-        if block.placement.in_shards and whole and not is_changed(matched[name], block.specs[0]):
+        if block.placement.in_parts and whole and not is_changed(matched[name], block.specs[0]):
             where = sharding_of(block, array.ndim, mesh)
             placed[name] = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where)
     values = source.read({**matched, **later}, placed)
@@ -180,6 +183,6 @@ def _filled(block: Block, old: Any, new: Mapping[str, Any], mesh: Mesh | None) -
         )
     if not new:
         return old.copy()  # So that donating the result leaves `like` alone.
-    as_saved = not (block.packed or block.placement.in_shards)
+    as_saved = not (block.packed or block.placement.in_parts)
     array = next(iter(new.values())) if as_saved else block.write(old, new)
     return place_like(array, old) if isinstance(old, jax.Array) else place(array, block, mesh)

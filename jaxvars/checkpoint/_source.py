@@ -69,7 +69,7 @@ class Source(abc.ABC):
 
 def renamed(entry: Entry, name: str) -> Spec:
     """The spec of a value that `Source.read` gave under `name`."""
-    whole = entry.spec.placed(entry.spec.placement.mesh, sharded=False)
+    whole = entry.spec.placed(entry.spec.placement.mesh, sharded=False, partition=None)
     return dataclasses.replace(whole, name=name)
 
 

@@ -1,15 +1,19 @@
-"""Creators that observe, share, freeze, shard and cast."""
+"""Creators that observe, share, freeze, shard, partition and cast."""
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 
+from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Creator
 from jaxvars._core.frames.current import current_frame
-from jaxvars._core.frames.naming import Match
+from jaxvars._core.frames.naming import Match, selects
 from jaxvars._core.specs.spec import is_on_read
+from jaxvars._core.support.errors import library_depth
 from jaxvars._core.variables.declare import get_variable
+from jaxvars._core.variables.lookup import handle_for
 from jaxvars.creators._support import Derived, Selector, frozen, is_frozen_weight, is_weight
 
 
@@ -74,8 +78,48 @@ def shard(match: Match = None) -> Creator:
     matches = Selector(match, "shard")
 
     def creator(next_creator: Creator, **kwargs: Any) -> Any:
-        if matches(kwargs["name"]) and not is_on_read(kwargs) and kwargs["shape"]:
+        name, owner = kwargs["name"], context.current().beside
+        if matches(name) and not is_on_read(kwargs) and kwargs["shape"]:
             kwargs.setdefault("sharded", True)
+            is_slot = owner and "optimizer" in (kwargs["collections"] or ())
+            if owner and is_slot and not (matches.matches(owner) or handle_for(owner).sharded):
+                warnings.warn(
+                    f"`shard({match!r})` matches an optimizer's slots, but a slot is sharded only "
+                    "with its variable. To keep the weights mirrored and shard their slots, pass "
+                    "`shard_slots=True` to the optimizer.",
+                    stacklevel=library_depth(),
+                )
+        return next_creator(**kwargs)
+
+    return creator
+
+
+def partition(rules: Mapping[str, Sequence[str | None]]) -> Creator:
+    """Split each matching variable over the devices of a replica, for tensor parallelism.
+
+    Slots and averages follow their variable. Without a strategy that has `tensor_parallel` above 1,
+    nothing is split. A step computes the same either way.
+
+    Args:
+        rules: From a name, a scope or a pattern to a tuple with an entry for each axis: "model" for
+            the one to split, and None for the others. The first rule that matches applies.
+
+    >>> strategy = jv.MirroredStrategy(jax.devices()[:2], tensor_parallel=2)
+    >>> by_columns = jv.creators.partition({"*/up": (None, "model")})
+    >>> with strategy.scope(), jv.variable_creator_scope(by_columns):
+    ...     up = jv.get_variable("mlp/up", (4, 16))
+    >>> [part.data.shape for part in up.read_value().addressable_shards]
+    [(4, 8), (4, 8)]
+    """
+    if not isinstance(rules, Mapping):
+        raise TypeError(f"rules must be a dict such as {{'*/up': (None, 'model')}}, not {rules!r}.")
+    rules, matches = dict(rules), Selector(list(rules), "partition")
+
+    def creator(next_creator: Creator, **kwargs: Any) -> Any:
+        name = kwargs["name"]
+        follows = context.current().beside or "optimizer" in (kwargs["collections"] or ())
+        if kwargs["shape"] and not (follows or is_on_read(kwargs)) and matches(name):
+            kwargs.setdefault("partition", next(x for k, x in rules.items() if selects(k, name)))
         return next_creator(**kwargs)
 
     return creator

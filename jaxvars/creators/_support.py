@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
-from jaxvars._core.frames.naming import Match, in_scope, matcher
+from jaxvars._core.frames.naming import Match, matcher, selects
 from jaxvars._core.support.errors import did_you_mean, library_depth
 from jaxvars._core.variables.arraylike import ArrayLike
 
@@ -31,7 +31,7 @@ class Selector:
             callbacks[self._warn_of_unused] = None
             self._seen.add(name)
             if selected:
-                self._unused = [x for x in self._unused if not (callable(x) or in_scope(name, x))]
+                self._unused = [x for x in self._unused if not (callable(x) or selects(x, name))]
         return selected
 
     def _warn_of_unused(self) -> None:
@@ -42,7 +42,7 @@ class Selector:
             warnings.warn(
                 f"`{self._creator}` does nothing for {match!r}, which matches no variable that it "
                 f"could act on.{did_you_mean(match, scopes)} A match is a whole name or scope, "
-                "from the top: 'net/encoder', not 'encoder'.",
+                "from the top: 'net/encoder', not 'encoder'. A pattern must fit the whole name.",
                 stacklevel=library_depth(),
             )
 

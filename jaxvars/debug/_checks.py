@@ -76,7 +76,7 @@ def check_mirrored(fn: Callable[P, T], match: Match = None, *, step: Step = None
 
 def _is_mirrored(frame: Frame, spec: Spec) -> bool:
     one_value = spec.synchronization is not Synchronization.ON_READ and spec.name != STREAM
-    return one_value and not spec.placement.in_shards and bool(frame.axis or spec.placement.mesh)
+    return one_value and not spec.placement.in_parts and bool(frame.axis or spec.placement.mesh)
 
 
 def _differs_from_first(value: jax.Array, axis: str) -> jax.Array:

@@ -53,6 +53,8 @@ class Optimizer:
         loss_scale: A number, "dynamic" or a `DynamicLossScale`. A step whose gradients are not
             finite is then skipped.
         clip_norm: If given, gradients are scaled down to at most this global norm before `tx`.
+        shard_slots: Whether each replica keeps and updates only a part of each large slot, though
+            the weights stay mirrored.
 
     >>> w = jv.variable(1.0, name="w")
     >>> optimizer = jv.optim.Optimizer(optax.sgd(0.25, momentum=0.9))
@@ -72,6 +74,7 @@ class Optimizer:
         accumulate: int = 1,
         loss_scale: LossScale | str | None = None,
         clip_norm: float | None = None,
+        shard_slots: bool = False,
     ) -> None:
         if not (hasattr(tx, "init") and hasattr(tx, "update")):
             raise TypeError(
@@ -96,7 +99,7 @@ class Optimizer:
         self._tx = optax.with_extra_args_support(tx)
         self._accumulate = accumulate
         self._loss_scale = checked_loss_scale(loss_scale)
-        self._slots = Slots(name, self._traits.slot_names, self._traits.elementwise)
+        self._slots = Slots(name, self._traits.slot_names, self._traits.elementwise, shard_slots)
 
     @property
     def name(self) -> str:
@@ -132,7 +135,7 @@ class Optimizer:
         Args:
             loss_fn: Returns a scalar loss, or `(loss, aux)` if `has_aux`.
             *args: Its arguments.
-            var_list: Which trainables: handles or names, a scope prefix, or a predicate.
+            var_list: Which trainables: handles or names, a scope, a pattern or a predicate.
             has_aux: Whether `loss_fn` returns a pair.
             global_step: A variable to advance with each applied update.
             weight: Under accumulation, what this replica's micro-batch weighs. By default, the

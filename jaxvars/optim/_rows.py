@@ -55,8 +55,6 @@ def _why_rows_cost_more(spec: Spec, count: int) -> str | None:
         return f"its {count:,} lookups are no fewer than its {spec.shape[0]:,} rows"
     if is_small(spec) or not count:
         return "it is so small that updating all of it is faster"
-    if spec.placement.shard_axis not in (None, 0):
-        return "it is not sharded by rows"
     return None
 
 

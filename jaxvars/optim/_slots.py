@@ -12,6 +12,7 @@ import optax
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.specs.operations import Write
 from jaxvars._core.specs.spec import Aggregation, Synchronization
+from jaxvars._core.state.blocks import is_small
 from jaxvars._core.support.convert import wide, widened
 from jaxvars._core.support.errors import user_line
 from jaxvars._core.variables.declare import library_variable
@@ -54,10 +55,11 @@ class Slots:
     """Declares the variables of the optimizer called `name`.
 
     `aliases` renames Optax's fields. `joined` says that the rule runs on joined arrays.
+    `sharded` is the optimizer's `shard_slots`.
     """
 
-    def __init__(self, name: str, aliases: Mapping[str, str], joined: bool) -> None:
-        self._name, self._aliases, self._joined = name, aliases, joined
+    def __init__(self, name: str, aliases: Mapping[str, str], joined: bool, sharded: bool) -> None:
+        self._name, self._aliases, self._joined, self._sharded = name, aliases, joined, sharded
 
     def scalar(self, field: str, dtype: Any, start: float = 0, **options: Any) -> Variable:
         return _declare(f"{self._name}/{field}", (), dtype, lambda: start, **options)
@@ -86,6 +88,9 @@ class Slots:
             floats = jnp.issubdtype(like.dtype, jnp.inexact)
             aggregation = variable.aggregation if floats else Aggregation.ONLY_FIRST_REPLICA
             modes.update(synchronization=Synchronization.ON_READ, aggregation=aggregation)
+        else:  # A small slot is packed with others, which saves more than sharding it would.
+            is_replicated = resolve(variable)[1].placement.mesh is not None
+            modes["always_sharded"] = self._sharded and is_replicated and not is_small(like)
         joined = self._joined or slot == ACCUMULATOR
         family = (f"{self._name}/{slot}", variable.name) if joined else None
         name = self.name_of(variable.name, slot)

@@ -1,6 +1,7 @@
 """Random training programs: what one is, how it is drawn, and its loss as a function of weights."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import optax
 
 #: The rows of a global batch, which 1 to 4 replicas all divide, and the calls that are made.
 ROWS, CALLS = 12, 4
-FEATURES, WIDTH = 3, 4
+FEATURES, WIDTH, LAYERS = 3, 4, 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,13 +47,17 @@ class Program:
     lazy: bool
     #: Whether `jv.function` updates the store in place.
     donate: bool
+    #: The devices in each replica, and the weights whose last axis is split over them.
+    tensor_parallel: int
+    partitioned: tuple[str, ...]
+    shard_slots: bool
 
     @property
     def is_half(self):
         return self.cast or bool(self.half_stored)
 
 
-NAMES = ("table", "dense/w", "dense/b", "out")
+NAMES = ("table", "dense/w", "dense/b", "out", "layers/w")
 
 
 def draw(seed):
@@ -67,9 +72,10 @@ def draw(seed):
     scale, aggregation = pick(None, None, 64.0, "dynamic"), pick("mean", "mean", "sum")
     by_hand = pick(False, False, False, True)
     losses = ["sum", *["masked"] * (not by_hand)] if aggregation == "sum" else ["mean", "masked"]
+    replicas = pick(0, 1, 2, 2, 3, 4, 4)
     return Program(
         seed=seed,
-        replicas=pick(0, 1, 2, 3, 4, 4),
+        replicas=replicas,
         way=pick("eager", "function", "apply", "jit", "jit", "run_steps"),
         table_rows=pick(5, 30, 1031, 1031),
         sharded=some(NAMES, pick(0, 0.6)),
@@ -91,12 +97,16 @@ def draw(seed):
         by_hand=by_hand,
         lazy=pick(False, True),
         donate=pick(False, True),
+        tensor_parallel=pick(1, 2, 2) if replicas in (1, 2) else 1,
+        partitioned=some(NAMES, pick(0, 0.7, 0.7)),
+        shard_slots=pick(False, True),
     )
 
 
 def initial_weights(program):
     numbers = np.random.default_rng(program.seed)
     shapes = [(program.table_rows, WIDTH), (FEATURES, WIDTH), (WIDTH,), (WIDTH,)]
+    shapes.append((LAYERS, WIDTH, WIDTH))
     return {
         name: numbers.normal(0, 0.3, shape).astype(
             jnp.dtype(program.half_dtype if name in program.half_stored else "float32")
@@ -119,10 +129,15 @@ def batches(program):
     return ids, x, y, mask
 
 
-def row_losses(weights, ids, x, y):
-    """The same for handles and for arrays."""
+def layer(hidden, weight):
+    return (hidden + jnp.tanh(hidden @ weight)).astype(hidden.dtype)
+
+
+def row_losses(weights, ids, x, y, scanned=None):
+    """The same for handles and for arrays, but that `scanned` may apply the layers."""
     kernel = weights["dense/w"]
     hidden = jnp.tanh(weights["table"][ids].sum(1) + x.astype(kernel.dtype) @ kernel)
+    hidden = scanned(hidden) if scanned else functools.reduce(layer, weights["layers/w"], hidden)
     return (((hidden + weights["dense/b"]) @ weights["out"]).astype(jnp.float32) - y) ** 2
 
 

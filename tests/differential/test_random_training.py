@@ -15,6 +15,7 @@ from tests.differential.programs import (
     batches,
     draw,
     initial_weights,
+    layer,
     optax_rule,
     rate,
     row_losses,
@@ -33,6 +34,7 @@ def make_optimizer(program):
         "gradient_aggregation": program.aggregation,
         "accumulate": program.accumulate,
         "clip_norm": program.clip,
+        "shard_slots": program.shard_slots,
         "loss_scale": jv.optim.DynamicLossScale(32.0, 2, 1) if scale == "dynamic" else scale,
     }
     if program.rule.startswith("optax"):
@@ -47,12 +49,21 @@ def make_step(program):
     """One replica's step."""
     optimizer, average = make_optimizer(program), jv.creators.MovingAverage(plain.DECAY)
     weights = initial_weights(program)
+    rules = {name: (*[None] * (weights[name].ndim - 1), "model") for name in program.partitioned}
+    rules = {name: axes[name == "layers/w" :] for name, axes in rules.items()}
+    stack = weights.pop("layers/w")
+
+    def one_layer(hidden, start):
+        return layer(hidden, jv.get_variable("w", initializer=start)), None
+
+    def scanned(hidden):
+        return jv.scan_layers("layers", one_layer, hidden, stack)[0]
 
     def loss(ids, x, y, mask):
         level = jv.get_variable("level", initializer=0.0, trainable=False, aggregation="mean")
         level.assign(0.9 * level + 0.1 * y.mean())
         handles = {name: jv.get_variable(name, initializer=x) for name, x in weights.items()}
-        losses = row_losses(handles, ids, x, y)
+        losses = row_losses(handles, ids, x, y, scanned)
         if program.loss == "masked":
             return jv.global_mean(losses, mask)
         return losses.sum() if program.loss == "sum" else losses.mean()
@@ -83,6 +94,7 @@ def make_step(program):
         program.average and average,
         not program.cast_inside and cast,
         program.sharded and jv.creators.shard(program.sharded),
+        rules and jv.creators.partition(rules),
     ]
     for creator in filter(callable, innermost_first):
         step = jv.with_creator(step, creator)
@@ -91,7 +103,9 @@ def make_step(program):
 
 def run(program, store):
     """The initial values, and the state after all calls."""
-    strategy = mirrored(program.replicas) if program.replicas else jv.get_strategy()
+    strategy = jv.get_strategy()
+    if program.replicas:
+        strategy = mirrored(program.replicas, program.tensor_parallel)
     step, stacks = make_step(program), batches(program)
     calls = list(zip(*stacks, strict=True))
 

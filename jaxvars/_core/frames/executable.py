@@ -112,18 +112,18 @@ def stored_initial_values(staged: Staged, args: Sequence[Any] = ()) -> dict[str,
     """The first stored value of each variable that a function staged in a root frame creates."""
     specs, saved = staged.frame.created, staged.frame.root.saved
     values = {name: saved[name](spec) for name, spec in specs.items() if name in saved}
-    sharded = [name for name in specs if name not in values and specs[name].placement.in_shards]
-    whole = [name for name in specs if name not in values and not specs[name].placement.in_shards]
+    sharded = [name for name in specs if name not in values and specs[name].placement.in_parts]
+    whole = [name for name in specs if name not in values and not specs[name].placement.in_parts]
     for name, value in staged.initial_values(*args, names=whole).items():
         values[name] = specs[name].placement.all_copies(uncommitted(value))
     programs = one_by_one(staged.initializer(sharded)) if sharded else ()
     for name, program in zip(sharded, programs, strict=True):
         inputs = program.inputs(staged.inputs(program.keys), args)
-        values[name] = _in_shards(program, inputs, Block([specs[name]]))
+        values[name] = _in_parts(program, inputs, Block([specs[name]]))
     return values
 
 
-def _in_shards(program: Program, inputs: Sequence[Any], block: Block) -> jax.Array:
+def _in_parts(program: Program, inputs: Sequence[Any], block: Block) -> jax.Array:
     """A sharded variable's initial value, of which each device computes only its own part."""
     (spec,), mesh = block.specs, block.placement.mesh
     # An input as large as the variable, such as a value from NumPy, must not go to a device whole.
@@ -141,5 +141,5 @@ def _in_shards(program: Program, inputs: Sequence[Any], block: Block) -> jax.Arr
 
     # Without the variables' names, so that all variables of one shape share a compilation.
     nameless = Program(program.jaxpr, [], [], list(range(len(inputs))))
-    compiled = compile_once(compute, nameless, (large, spec.shape, mesh))
+    compiled = compile_once(compute, nameless, (large, spec.shape, block.placement))
     return compiled(list(map(prepare, inputs, large)))

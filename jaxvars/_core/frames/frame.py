@@ -103,6 +103,18 @@ class Frame(abc.ABC):
     def step_or_initial(self, in_step: jax.Array, initially: jax.Array) -> jax.Array:
         """`in_step`, except that an initial value computed from the result uses `initially`."""
 
+    @abc.abstractmethod
+    def saved_initial(self, spec: Spec) -> jax.Array | None:
+        """Replica 0's copy of the value that is saved for a new variable, if one is and it fits."""
+
+    @abc.abstractmethod
+    def redeclare(self, spec: Spec) -> None:
+        """Take note of a declaration of a variable that exists."""
+
+    def vary_by_layer(self, name: str, key: jax.Array) -> jax.Array:
+        """The key for an initial value of `name`, which differs if each layer has its own."""
+        return key
+
     def write(self, name: str, write: Write) -> None:
         """Apply a write that `rules.route` has returned."""
         self.put(name, write.apply(self.get(name)), user_line())
@@ -208,7 +220,7 @@ class RootFrame(Frame):
         """Check or adopt a handle from the store `store_ref`, which the frame `user` is using."""
 
     def redeclare(self, spec: Spec) -> None:
-        """Take note of a declaration of a variable that exists."""
+        pass
 
     def create(self, spec: Spec, value: jax.Array) -> None:
         load = self.saved.get(spec.name)
@@ -216,7 +228,6 @@ class RootFrame(Frame):
         self.add([spec], {spec.name: stored})
 
     def saved_initial(self, spec: Spec) -> jax.Array | None:
-        """Replica 0's copy of the value that is saved for a new variable, if one is and it fits."""
         if spec.name not in self.saved:
             return None
         with jax.ensure_compile_time_eval():

@@ -1,6 +1,7 @@
 """Names: which are valid, how they are selected, and how eager code numbers repeated ones."""
 
 import dataclasses
+import fnmatch
 import re
 from collections.abc import Callable, Container, Iterable
 from typing import Any, Literal
@@ -8,7 +9,8 @@ from typing import Any, Literal
 #: The variable that holds the stream of `next_key`. No user's name starts with an underscore.
 STREAM = "_rng"
 
-#: Selects variables by name: a scope prefix, a list of them, a predicate, or None for all.
+#: Selects variables by name: a scope, a pattern with `*`, a list of those, a predicate, or
+#: None for all.
 Match = str | Iterable[str] | Callable[[str], bool] | None
 
 Reuse = Literal[True, "auto"] | None
@@ -33,6 +35,11 @@ def in_scope(name: str, scope: str) -> bool:
     return f"{name}/".startswith(scope.removesuffix("/") + "/")
 
 
+def selects(selector: str, name: str) -> bool:
+    """Whether `name` is under a scope, or fits a pattern, whose `*` stands for any characters."""
+    return fnmatch.fnmatchcase(name, selector) if "*" in selector else in_scope(name, selector)
+
+
 def matcher(match: Match) -> Callable[[str], bool]:
     """A predicate on names."""
     if match is None:
@@ -40,7 +47,7 @@ def matcher(match: Match) -> Callable[[str], bool]:
     if callable(match):
         return match
     scopes = [match] if isinstance(match, str) else list(match)
-    return lambda name: any(in_scope(name, scope) for scope in scopes)
+    return lambda name: any(selects(scope, name) for scope in scopes)
 
 
 @dataclasses.dataclass

@@ -108,6 +108,15 @@ class StagingFrame(Frame):
     def step_or_initial(self, in_step: jax.Array, initially: jax.Array) -> jax.Array:
         return step_or_initial_p.bind(in_step, initially)
 
+    def saved_initial(self, spec: Spec) -> jax.Array | None:
+        return self.parent.saved_initial(spec)
+
+    def redeclare(self, spec: Spec) -> None:
+        self.parent.redeclare(spec)
+
+    def vary_by_layer(self, name: str, key: jax.Array) -> jax.Array:
+        return self.parent.vary_by_layer(name, key)
+
     def release(self) -> list[jax.Array]:
         """End the trace, and return the values written, then the initial values set.
 
@@ -212,6 +221,7 @@ def stage(
     keep_handles: bool = False,
     axis_env: Sequence[tuple[Any, int]] | None = None,
     reachable: bool | None = None,
+    kind: Callable[..., StagingFrame] = StagingFrame,
     **options: str | bool | Mesh,
 ) -> Staged:
     """Trace `fn(*args)` once, without changing `parent`.
@@ -223,6 +233,7 @@ def stage(
         keep_handles: Whether a handle in the result stays one, or gives its value.
         axis_env: The name and size of each mapped axis that `fn` will run under.
         reachable: `parent.is_current()`, for a caller that has entered a JAX trace since.
+        kind: Makes the frame.
         **options: `axis`, `mesh`, `read_only` and `single_use`, if not the parent's.
     """
     reachable = parent.is_current() if reachable is None else reachable
@@ -233,7 +244,7 @@ def stage(
 
     def traced(*args: Any) -> list[Any]:
         nonlocal frame, skeleton
-        frame = StagingFrame(parent, reachable, options)
+        frame = kind(parent, reachable, options)
         with context.scope("a jaxvars transformation", frame=frame, opened={}):
             outputs, skeleton = partition(fn(*args), is_data, is_handle if keep_handles else None)
         return [*outputs, *frame.release()]

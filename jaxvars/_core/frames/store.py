@@ -115,7 +115,8 @@ class StoreFrame(RootFrame):
         staged = stage(self, fn, keep_handles=True, single_use=True)
         # Compile if a variable is sharded: run eagerly, removing its padding would gather it.
         used = (*staged.main.keys, *staged.writes)
-        sharded = any(staged.spec(key).placement.sharded for key in used)
+        placements = (staged.spec(key).placement for key in used)
+        sharded = any(placement.sharded or placement.in_parts for placement in placements)
         return self.first_call(staged, (), jit=sharded or needs_compiling(staged.main.jaxpr))[0]
 
     def first_call(

@@ -1,6 +1,7 @@
 """Where a variable lies: on which devices, and whether as copies or in shards."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,13 +10,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 Shape = tuple[int, ...]
 
+#: The name of a mesh's second axis, if it has one. Its devices together make one replica.
+MODEL_AXIS = "model"
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Placement:
     """A variable is *single* (it has no mesh), *mirrored*, *per-replica* or *sharded*.
 
     Its *stored* value has the declared shape, after a leading axis of copies if it is per-replica.
-    Only that kind changes what a step computes.
+    Only that kind changes what a step computes. A mirrored or sharded variable may also be
+    *partitioned* over the devices of each replica.
     """
 
     #: The devices of the strategy that the variable belongs to.
@@ -26,6 +31,11 @@ class Placement:
     sharded: bool = False
     #: The axis along which it is cut into one shard for each replica, or None if it is whole.
     shard_axis: int | None = None
+    #: The axis that was asked to be partitioned. It is only if the mesh has a model axis.
+    partition: int | None = None
+    #: For each leading axis that counts layers: the scope of its `scan_layers`, or "" if the user
+    #: scans over it in another way. Such an axis is never the shard axis.
+    stacks: tuple[str, ...] = ()
 
     @property
     def replicas(self) -> int:
@@ -34,6 +44,16 @@ class Placement:
     @property
     def in_shards(self) -> bool:
         return self.shard_axis is not None
+
+    @property
+    def model_axis(self) -> int | None:
+        """The axis that is split over the devices of each replica."""
+        return self.partition if model_size(self.mesh) > 1 else None
+
+    @property
+    def in_parts(self) -> bool:
+        """Whether no device has all of it, so that it must never be built on one."""
+        return self.in_shards or self.model_axis is not None
 
     def stored_shape(self, shape: Shape) -> Shape:
         return (self.replicas, *shape) if self.per_replica else shape
@@ -57,14 +77,16 @@ class Placement:
         A single variable is kept whole on the `default` mesh, or has no sharding if that is None.
         """
         mesh, axis = self.mesh or default, 0 if self.per_replica else self.shard_axis
-        return None if mesh is None else sharding(mesh, None if axis is None else leading + axis)
+        axes = (None if x is None else leading + x for x in (axis, self.model_axis))
+        return None if mesh is None else sharding(mesh, *axes)
 
     def __str__(self) -> str:
         if self.mesh is None:
             return "single"
         if self.per_replica:
             return f"per replica x{self.replicas}"
-        return f"{'sharded /' if self.in_shards else 'mirrored x'}{self.replicas}"
+        parts = "" if self.model_axis is None else f", partitioned /{model_size(self.mesh)}"
+        return f"{'sharded /' if self.in_shards else 'mirrored x'}{self.replicas}{parts}"
 
 
 def replica_axis(mesh: Mesh) -> Any:
@@ -76,18 +98,26 @@ def replica_count(mesh: Mesh | None) -> int:
     return 1 if mesh is None else mesh.axis_sizes[0]
 
 
-def sharding(mesh: Mesh, axis: int | None = None) -> NamedSharding:
-    """Splits an array's `axis` over the replicas. With None, each replica gets the whole."""
+def model_size(mesh: Mesh | None) -> int:
+    """The number of devices in each replica."""
+    return 1 if mesh is None or mesh.axis_names[1:] != (MODEL_AXIS,) else mesh.axis_sizes[1]
+
+
+def sharding(mesh: Mesh, axis: int | None = None, model_axis: int | None = None) -> NamedSharding:
+    """Splits an array's `axis` over the replicas, and its `model_axis` over each one's devices."""
     # `jit` reports any split over one device as no split, and a differing spec would recompile.
-    if axis is None or mesh.size == 1:
-        return NamedSharding(mesh, PartitionSpec())
-    return NamedSharding(mesh, PartitionSpec(*[None] * axis, replica_axis(mesh)))
+    names = {axis if replica_count(mesh) > 1 else None: replica_axis(mesh), model_axis: MODEL_AXIS}
+    last = max((place for place in names if place is not None), default=-1)
+    return NamedSharding(mesh, PartitionSpec(*map(names.get, range(last + 1))))
 
 
-def best_shard_axis(shape: Shape, replicas: int) -> int:
-    """The first axis, whose rows lookups and scatters address, unless padding would add a fifth.
+def best_shard_axis(shape: Shape, replicas: int, free: Sequence[int]) -> int | None:
+    """The first of the `free` axes, unless padding it would add a fifth.
 
-    In that case it is the axis that needs the least padding.
+    In that case it is the one that needs the least padding. The first is preferred because lookups
+    and scatters address rows.
     """
-    shares = [-(-length // replicas) / length for length in shape]
-    return 0 if shares[0] * replicas <= 1.2 else shares.index(min(shares))
+    shares = {axis: -(-shape[axis] // replicas) / shape[axis] for axis in free}
+    if not free or shares[free[0]] * replicas <= 1.2:
+        return next(iter(free), None)
+    return min(free, key=shares.__getitem__)

@@ -8,9 +8,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 
-from jaxvars._core.specs.placement import Placement, best_shard_axis, replica_count
+from jaxvars._core.specs.placement import (
+    MODEL_AXIS,
+    Placement,
+    best_shard_axis,
+    model_size,
+    replica_count,
+)
 from jaxvars._core.support.convert import is_key
 from jaxvars._core.support.errors import library_depth
 
@@ -87,7 +93,7 @@ class Spec:
     slot: tuple[str, str] | None = None
     #: Whether it was declared trainable, and a creator made it not so.
     frozen: bool = False
-    #: The variable on whose parameter server it is kept.
+    #: The variable that it stays with, as a slot does with its weight.
     beside: str | None = dataclasses.field(default=None, compare=False)
 
     @property
@@ -98,17 +104,63 @@ class Spec:
     def stored_shape(self) -> tuple[int, ...]:
         return self.placement.stored_shape(self.shape)
 
-    def placed(self, mesh: Mesh | None, *, sharded: bool | None = None) -> "Spec":
-        """This variable on the devices of `mesh`. By default it is sharded if it was before."""
-        sharded = self.placement.sharded if sharded is None else sharded
+    def placed(self, mesh: Mesh | None, **wishes: Any) -> "Spec":
+        """This variable on the devices of `mesh`.
+
+        `wishes` may change its placement's `sharded`, `partition` and `stacks`.
+        """
+        wanted = dataclasses.replace(self.placement, mesh=mesh, **wishes)
         per_replica = mesh is not None and self.synchronization is Synchronization.ON_READ
         replicas, axis = replica_count(mesh), None
-        if sharded and replicas > 1 and self.size > 1 and not is_key(self.dtype):
-            axis = best_shard_axis(self.shape, replicas)
-        return dataclasses.replace(self, placement=Placement(mesh, per_replica, sharded, axis))
+        if wanted.sharded and replicas > 1 and self.size > 1 and not is_key(self.dtype):
+            free = [x for x in range(len(wanted.stacks), len(self.shape)) if x != wanted.model_axis]
+            axis = best_shard_axis(self.shape, replicas, free)
+        if wanted.model_axis is not None and self.shape[wanted.model_axis] % model_size(mesh):
+            raise ValueError(
+                f"Cannot partition {self.name!r} of shape {self.shape}: its axis "
+                f"{wanted.model_axis} does not divide among tensor_parallel={model_size(mesh)} "
+                "devices. Pad that axis to a multiple, partition another, or leave it whole."
+            )
+        placement = dataclasses.replace(wanted, per_replica=per_replica, shard_axis=axis)
+        return dataclasses.replace(self, placement=placement)
+
+    def stacked(self, scope: str, layers: int) -> "Spec":
+        """The variable that holds this one for each layer of the `scan_layers` of `scope`."""
+        return self._with_stacks((layers, *self.shape), (scope, *self.placement.stacks))
+
+    def one_layer(self) -> "Spec":
+        """The inverse of `stacked`."""
+        return self._with_stacks(self.shape[1:], self.placement.stacks[1:])
+
+    def _with_stacks(self, shape: tuple[int, ...], stacks: tuple[str, ...]) -> "Spec":
+        axis = self.placement.partition
+        axis = None if axis is None else axis + len(shape) - len(self.shape)
+        spec = dataclasses.replace(self, shape=shape)
+        return spec.placed(self.placement.mesh, stacks=stacks, partition=axis)
 
     def belongs_to(self, collection: str) -> bool:
         return self.trainable if collection == "trainable" else collection in self.collections
+
+
+def partitioned_axis(name: str, shape: tuple[int, ...], partition: Any) -> int | None:
+    """The axis that a declaration's `partition` splits, if any."""
+    if partition is None:
+        return None
+    is_listed = isinstance(partition, tuple | list | PartitionSpec)
+    entries = list(partition) if is_listed else [False]
+    if entries.count(MODEL_AXIS) > 1 or any(x not in (None, MODEL_AXIS) for x in entries):
+        raise ValueError(
+            f"The partition of {name!r} must be a tuple with None for each axis, and 'model' for "
+            f"the one to split, such as (None, 'model'). It is {partition!r}."
+        )
+    if MODEL_AXIS not in entries:
+        return None
+    if len(entries) != len(shape):
+        raise ValueError(
+            f"The partition {tuple(entries)} does not fit {name!r} of shape {shape}. Give it one "
+            "entry for each axis, or narrow the rule that matches this variable."
+        )
+    return entries.index(MODEL_AXIS)
 
 
 def collection_meant(name: str, specs: Iterable[Spec]) -> str:

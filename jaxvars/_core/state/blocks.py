@@ -91,7 +91,7 @@ class Block:
         A sharded variable's value may be padded already. It never goes to one device whole, so the
         result may be on the host.
         """
-        if self.placement.in_shards:
+        if self.placement.in_parts:
             return self._padded(values[0])
         if not self.packed:
             return jnp.array(values[0], copy=True)
@@ -106,8 +106,7 @@ class Block:
 
     def _padded(self, value: Any) -> Any:
         axis = self.placement.shard_axis
-        assert axis is not None
-        if value.shape[-len(self.shape) :] == self.shape:
+        if axis is None or value.shape[-len(self.shape) :] == self.shape:
             return value.copy()
         value = value if is_traced(value) else to_host(value)
         return pad(value, axis - len(self.shape), self.shape[axis])
@@ -174,7 +173,7 @@ def plan_blocks(specs: Iterable[Spec]) -> list[Block]:
         specs, key=lambda spec: (spec.slot[1] if spec.slot else spec.name, spec.name)
     ):
         family = (spec.dtype, spec.placement, spec.trainable, spec.slot and spec.slot[0])
-        packs = is_small(spec) and not spec.placement.sharded
+        packs = is_small(spec) and not spec.placement.sharded and spec.placement.partition is None
         groups.setdefault(family if packs else spec.name, []).append(spec)
     return [Block(group) for group in groups.values()]
 

@@ -62,9 +62,9 @@ def extract(block: Block, array: jax.Array, name: str, target: Spec) -> Any:
 
     Shards that already lie as `target` needs them stay on their devices.
     """
-    if block.placement.in_shards and block.placement == target.placement:
+    if block.placement.in_parts and block.placement == target.placement:
         return array
-    if block.placement.in_shards and not is_traced(array):
+    if block.placement.in_parts and not is_traced(array):
         return block.unpad(to_host(array))
     return uncommitted(block.read(array, name))
 
@@ -89,7 +89,7 @@ def plain_value(spec: Spec, stored: np.ndarray) -> np.ndarray:
 def stored_value(spec: Spec, value: Any, leading: tuple[int, ...] = ()) -> Any:
     """A value from outside, checked and converted to the form in which `spec` is stored."""
     array = convert_unmoved(value, spec.dtype, spec.name, cast=True)
-    array = portable(array, spec.placement.mesh) if spec.placement.in_shards else uncommitted(array)
+    array = portable(array, spec.placement.mesh) if spec.placement.in_parts else uncommitted(array)
     if spec.aggregation is Aggregation.NONE and array.shape == (*leading, *spec.stored_shape):
         return array
     if array.shape != (*leading, *spec.shape):

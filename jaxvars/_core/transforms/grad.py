@@ -11,7 +11,7 @@ from jax.extend.core import Literal
 from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.marks import Mark, marked
-from jaxvars._core.frames.naming import in_scope
+from jaxvars._core.frames.naming import selects
 from jaxvars._core.frames.staging import Staged, StagingFrame, Values, stage
 from jaxvars._core.jaxprs.wide_sums import sums_in_half, with_wide_sums
 from jaxvars._core.support.collectives import varying
@@ -33,7 +33,7 @@ def value_and_grad(
 
     Args:
         fn: Returns a scalar loss, or `(loss, aux)` if `has_aux`.
-        var_list: Which trainables: handles or names, a scope prefix, or a predicate on handles.
+        var_list: Which trainables: handles or names, a scope, a pattern or a predicate.
         has_aux: Whether `fn` returns a pair.
 
     >>> w = jv.variable(3.0, name="w")
@@ -224,21 +224,23 @@ def _matcher(staged: Staged, var_list: VarList) -> Callable[[Variable], bool]:
     if var_list is None:
         return lambda variable: True
     if isinstance(var_list, str):
-        return lambda variable: in_scope(variable.name, var_list)
+        return lambda variable: selects(var_list, variable.name)
     if callable(var_list):
         return var_list
-    names = set()
+    names, patterns = set(), []
     entries: Any = [var_list] if is_handle(var_list) else var_list
     for entry in entries:
         if isinstance(entry, Variable):
             admit(entry, staged.frame)
         elif not (isinstance(entry, str) or is_handle(entry)):
             raise TypeError(f"var_list holds handles or names, not {type(entry).__name__} values.")
+        elif isinstance(entry, str) and "*" in entry:
+            patterns.append(entry)
         elif isinstance(entry, str) and staged.frame.find(entry) is None:
             hint = did_you_mean(entry, (spec.name for spec in staged.frame.specs()))
             raise ValueError(f"var_list names {entry!r}, but there is no such variable.{hint}")
         names.add(entry if isinstance(entry, str) else entry.name)
-    return lambda variable: variable.name in names
+    return lambda v: v.name in names or any(selects(pattern, v.name) for pattern in patterns)
 
 
 def _check_nothing_captured(

@@ -1,7 +1,7 @@
 """`scan` and `while_loop`, for code that uses variables."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.frame import Frame, Search
-from jaxvars._core.frames.staging import Staged, Values, stage
+from jaxvars._core.frames.staging import Staged, StagingFrame, Values, stage
 from jaxvars._core.state.blocks import Block, Buffers, plan_blocks
 from jaxvars._core.support.collectives import varying
 from jaxvars._core.support.convert import check_batch_fits
@@ -37,8 +37,8 @@ def scan(
     def run() -> tuple[Carry, Any]:
         rows = jax.tree.map(jnp.asarray, check_batch_fits(xs))
         first = jax.tree.map(functools.partial(first_row, index=-1 if reverse else 0), rows)
-        staged, start = _stage_loop(f, lambda out: out[0], init, first)
-        loop = _LoopState(staged)
+        staged, start = stage_loop(f, lambda out: out[0], init, first)
+        loop = LoopState(staged)
 
         def body(carry: Any, x: Any) -> Any:
             (new, y), writes = staged(loop.unpack(carry[1]), carry[0], x)
@@ -62,13 +62,13 @@ def while_loop(
     """
 
     def run() -> Carry:
-        body, start = _stage_loop(body_fun, lambda out: out, init_val)
+        body, start = stage_loop(body_fun, lambda out: out, init_val)
         why = "in the condition of `while_loop`, whose writes would be lost. Write it in the body"
         test = stage(current_frame(), cond_fun, (start,), read_only=why)
         if test.writes:
             raise ValueError(f"Cannot call `next_key()` {why}.")
         test.create(start)
-        loop = _LoopState(body, test.main.keys)
+        loop = LoopState(body, test.main.keys)
 
         def step(carry: Any) -> Any:
             new, writes = body(loop.unpack(carry[1]), carry[0])
@@ -84,14 +84,22 @@ def while_loop(
     return atomic(run)
 
 
-def _stage_loop(
-    body: Callable[..., Any], carry_of: Callable[[Any], Any], init: Any, *rest: Any
+def stage_loop(
+    body: Callable[..., Any],
+    carry_of: Callable[[Any], Any],
+    init: Any,
+    *rest: Any,
+    create: Callable[..., None] = Staged.create,
+    kind: Callable[..., StagingFrame] = StagingFrame,
 ) -> tuple[Staged, Any]:
-    """Stage a loop's body and create its variables. Also returns the carry to start from."""
+    """Stage a loop's body in a frame of this `kind`, and `create` its variables.
+
+    Also returns the carry to start from.
+    """
     frame = current_frame()
     start = like_reads(jax.tree.map(jnp.asarray, check_batch_fits(init)))
-    staged = stage(frame, body, (start, *rest))
-    staged.create(start, *rest)
+    staged = stage(frame, body, (start, *rest), kind=kind)
+    create(staged, start, *rest)
     # A body that looked for variables before it made them, as a metric's reset before its first
     # update does, must find them on later iterations.
     stale = bool(staged.frame.created) and staged.frame.searched is Search.BY_USER
@@ -101,8 +109,8 @@ def _stage_loop(
     if structure == jax.tree.structure(out):  # If not, `jax.lax` will explain.
         start = jax.tree.map(_promoted, start, out)
     if stale or any(a is not b for a, b in zip(given, jax.tree.leaves(start), strict=True)):
-        staged = stage(frame, body, (start, *rest))
-        staged.create(start, *rest)
+        staged = stage(frame, body, (start, *rest), kind=kind)
+        create(staged, start, *rest)
     return staged, start
 
 
@@ -112,30 +120,36 @@ def _promoted(start: jax.Array, out: Any) -> jax.Array:
     return start if dtype == start.dtype else start.astype(dtype)
 
 
-class _LoopState:
+class LoopState:
     """The variables in a loop. Only those that it writes are carried, packed as in a state."""
 
-    def __init__(self, staged: Staged, also_read: Iterable[str] = ()) -> None:
+    def __init__(
+        self, staged: Staged, also_read: Iterable[str] = (), left_out: Container[str] = ()
+    ) -> None:
         frame: Frame = staged.frame.parent
         self._staged = staged
-        self._values = staged.inputs([*staged.main.keys, *staged.writes, *also_read])
+        self._carried = [name for name in staged.writes if name not in left_out]
+        read = [key for key in (*staged.main.keys, *also_read) if key not in left_out]
+        self._values = staged.inputs([*read, *self._carried])
         # In a replica, a shared array would tie the variables that differ to those that must not.
-        specs = [] if frame.axis else [staged.spec(name) for name in staged.writes]
+        specs = [] if frame.axis else [staged.spec(name) for name in self._carried]
         self._blocks: list[Block] = [block for block in plan_blocks(specs) if block.packed]
         self._places = {name: block for block in self._blocks for name in block.index}
-        self.start = self.pack({name: self._values[name] for name in staged.writes})
+        self.start = self.pack(self._values)
 
     def pack(self, writes: Values) -> tuple[Sequence[jax.Array], Values]:
         arrays = [block.join([writes[name] for name in block.index]) for block in self._blocks]
-        return arrays, {name: value for name, value in writes.items() if name not in self._places}
+        return arrays, {name: writes[name] for name in self._carried if name not in self._places}
 
     def unpack(self, packed: tuple[Sequence[jax.Array], Values]) -> Values:
         arrays, loose = packed
         buffers = Buffers(self._places, dict(zip(self._blocks, arrays, strict=True)))
         return {**self._values, **loose, **{name: buffers.get(name) for name in self._places}}
 
-    def commit(self, packed: tuple[Sequence[jax.Array], Values]) -> None:
-        values = self.unpack(packed)
+    def commit(
+        self, packed: tuple[Sequence[jax.Array], Values], left_out: Values | None = None
+    ) -> None:
+        values = self.unpack(packed) | (left_out or {})
         self._staged.commit({name: values[name] for name in self._staged.writes})
 
 

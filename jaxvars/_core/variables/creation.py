@@ -8,6 +8,7 @@ from jaxvars._core.frames import context
 from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.naming import Reuse, full_name
+from jaxvars._core.specs.placement import Placement
 from jaxvars._core.specs.spec import (
     Spec,
     Synchronization,
@@ -15,8 +16,9 @@ from jaxvars._core.specs.spec import (
     check_same_replicas,
     check_same_variable,
     parse_modes,
+    partitioned_axis,
 )
-from jaxvars._core.support.convert import as_array, canonical_dtype, convert
+from jaxvars._core.support.convert import as_array, canonical_dtype, convert, is_key
 from jaxvars._core.support.errors import did_you_mean
 from jaxvars._core.variables.keys import keys_for
 from jaxvars._core.variables.scopes import initial_value_scope
@@ -33,8 +35,7 @@ class Request:
     always_new: bool = False
     #: As in `Spec`.
     slot: tuple[str, str] | None = None
-    #: For a variable that accompanies another: that one's name, and whether it is sharded.
-    beside: str | None = None
+    #: For a variable that accompanies another: whether it is sharded.
     sharded: bool | None = None
     #: Whether the declaration was trainable before any creator saw it.
     trainable: bool = False
@@ -54,6 +55,7 @@ def find_or_create(
     collections: Iterable[str] | None,
     constraint: Constraint | None,
     sharded: bool | None = None,
+    partition: Any = None,
     regularizer: Regularizer | None = None,
     **unknown: Any,
 ) -> Variable:
@@ -72,7 +74,6 @@ def find_or_create(
         _check_request(frame, request, name, exists=existing is not None)
         if shape is None:
             raise ValueError(f"{name!r} does not exist yet, so its declaration needs a shape.")
-        choices = (request.sharded, sharded, existing is not None and existing.placement.sharded)
         spec = Spec(
             name,
             tuple(shape),
@@ -83,12 +84,14 @@ def find_or_create(
             ("global",) if groups is None else tuple(sorted(set(groups) - {"trainable"})),
             slot=request.slot,
             frozen=request.trainable and not trainable,
-            beside=request.beside or context.current().beside,
-        ).placed(context.current().mesh, sharded=bool(next(x for x in choices if x is not None)))
+            beside=context.current().beside,
+        )
+        sharded = sharded if request.sharded is None else request.sharded
+        spec = _placed(frame, spec, existing, sharded, partition)
         check_modes(spec)
         if spec.beside:
             frame.record.beside[name] = spec.beside
-        if existing is None and frame.eager and spec.placement.in_shards:
+        if existing is None and frame.eager and spec.placement.in_parts:
             # Staged, so that each device computes only its own part of the initial value.
             atomic(lambda: _create(current_frame(), request, spec, initial_value))
             frame.created_names.append(name)
@@ -108,6 +111,25 @@ def find_or_create(
         if not request.reuse:
             record.without_reuse_at[name] = request.line
     return handle
+
+
+def _placed(
+    frame: Frame, spec: Spec, existing: Spec | None, sharded: bool | None, partition: Any
+) -> Spec:
+    """What a declaration does not say is as for the variable that it stays with, or as it was."""
+    owner = frame.known().get(spec.beside or "")
+    like = next(
+        (x.placement for x in (owner, existing) if x and x.shape == spec.shape), Placement()
+    )
+    axis = (
+        like.partition if partition is None else partitioned_axis(spec.name, spec.shape, partition)
+    )
+    if spec.synchronization is Synchronization.ON_READ or is_key(spec.dtype):
+        axis = None
+    if sharded is None:
+        sharded = existing is not None and existing.placement.sharded
+    mesh = context.current().mesh
+    return spec.placed(mesh, sharded=bool(sharded), partition=axis, stacks=like.stacks)
 
 
 def _check_request(frame: Frame, request: Request, name: str, *, exists: bool) -> None:
@@ -143,7 +165,7 @@ def _create(frame: Frame, request: Request, spec: Spec, initial_value: Any) -> N
             f"{template}. Every call must share the first call's trainables: declare it there too, "
             "and give it a name."
         )
-    value = frame.root.saved_initial(spec)
+    value = frame.saved_initial(spec)
     if value is None:
         with initial_value_scope(keys_for(frame, name)):
             first = as_array(initial_value() if callable(initial_value) else initial_value, name)
@@ -160,7 +182,7 @@ def _create(frame: Frame, request: Request, spec: Spec, initial_value: Any) -> N
 def _find(frame: Frame, request: Request, spec: Spec, existing: Spec) -> Spec:
     check_same_variable(existing, spec)
     if spec.name not in frame.record.declared_at:
-        frame.root.redeclare(spec)
+        frame.redeclare(spec)
     existing = frame.require(spec.name)
     # A mirrored variable of no strategy can be shared with one, but not be redefined as its own.
     if spec.placement.mesh is not None and not (request.reuse and existing.placement.mesh is None):

@@ -51,7 +51,8 @@ def variable(
         constraint: A projection that optimizers apply after each update.
         regularizer: A function from the value to its penalty in `regularization_loss`. Creators
             see this keyword only if it is given.
-        **for_creators: `sharded`, which `creators.shard` sets, or keywords for your own creators.
+        **for_creators: `sharded` and `partition`, which `creators.shard` and `creators.partition`
+            set, or keywords for your own creators.
 
     >>> jv.variable(0.0, name="v").name, jv.variable(0.0, name="v").name
     ('v', 'v_1')
@@ -170,11 +171,12 @@ def library_variable(
     *,
     slot: tuple[str, str] | None = None,
     beside: Variable | None = None,
+    always_sharded: bool = False,
     **modes: Any,
 ) -> Variable:
     """Declare a variable of jaxvars' own: by absolute name, shared, and zero by default.
 
-    It is sharded if the variable that it is `beside` is.
+    It is placed as the variable that it is `beside` is, but for `always_sharded`.
     """
     now = context.current()
     current_frame().check_trace(name)
@@ -183,12 +185,12 @@ def library_variable(
     keywords.update(name=name, shape=shape, **modes)
     keywords["initial_value"] = initial_value or (lambda: jnp.zeros(shape, dtype))
     request = Request(user_line(), "auto", slot=slot)
-    if beside is not None:
-        owner = resolve(beside)[1].placement
-        request = dataclasses.replace(request, beside=beside.name, sharded=owner.sharded)
-    if not request.sharded:
+    if beside is None:
         return _through_creators(now.creators, request, **keywords)
-    with context.scope("a slot's placement", mesh=now.mesh or owner.mesh):
+    owner = resolve(beside)[1].placement
+    request = dataclasses.replace(request, sharded=owner.sharded or always_sharded)
+    mesh = now.mesh or (owner.mesh if request.sharded or owner.in_parts else None)
+    with context.scope("a slot's placement", beside=beside.name, mesh=mesh):
         return _through_creators(now.creators, request, **keywords)
 
 

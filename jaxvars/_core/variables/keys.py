@@ -27,7 +27,7 @@ def key_for(frame: Frame, name: str) -> jax.Array:
     """A key that depends only on the seed and `name`."""
     # 64 bits: with 32, two of 10,000 variables would start out equal in one model of a hundred.
     words = np.frombuffer(hashlib.blake2b(name.encode(), digest_size=8).digest(), "<u4")
-    return _fold_in_words(frame.root.seed(), words)
+    return frame.vary_by_layer(name, _fold_in_words(frame.root.seed(), words))
 
 
 def keys_for(frame: Frame, name: str) -> Iterator[jax.Array]:

@@ -201,7 +201,7 @@ class Variable(ArrayLike):
 
     def _needs_staging(self) -> bool:
         """Whether eager code must be staged to reach some rows without gathering the others."""
-        return self._spec.placement.in_shards and current_frame(self._store_ref).eager
+        return self._spec.placement.in_parts and current_frame(self._store_ref).eager
 
     def _read(self, *, aggregated: bool) -> jax.Array:
         frame, spec = resolve(self)

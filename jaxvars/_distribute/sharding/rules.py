@@ -1,12 +1,11 @@
-"""Values of which each replica holds a part, and the operations that can work on parts."""
+"""The operations that can work on the parts of values."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,83 +13,15 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxvars._core.jaxprs.walk import bind
-from jaxvars._core.state.blocks import pad
+from jaxvars._core.jaxprs.walk import aval, bind
 from jaxvars._core.support.convert import is_traced, wide
-from jaxvars._distribute.primitives import ELEMENTWISE, SCATTERS
+from jaxvars._distribute.primitives import ELEMENTWISE, REARRANGING, SCATTERS
+from jaxvars._distribute.sharding.value import Sparse, Value
 from jaxvars._distribute.uniformity import Spread
 
 _MODE = lax.GatherScatterMode
 #: The ways to treat an index out of range that the rules below reproduce.
 _MODES = (_MODE.CLIP, _MODE.FILL_OR_DROP, _MODE.PROMISE_IN_BOUNDS)
-
-
-class Sparse(NamedTuple):
-    """A scalar in every element, plus some rows. The gradient of a lookup has this form."""
-
-    fill: jax.Array
-    #: Each is a `scatter-add` equation, with its indices and its updates.
-    terms: tuple[tuple[core.JaxprEqn, jax.Array, jax.Array], ...]
-    #: Parts of further summands that are equal on all replicas, such as that of a weight penalty.
-    shared: tuple[jax.Array, ...] = ()
-
-
-@dataclasses.dataclass(eq=False)
-class Value:
-    """One value of a replica's program, in whichever forms are at hand."""
-
-    aval: Any
-    #: The name of the replica axis.
-    replicas: str
-    spread: Spread = Spread.EQUAL
-    array: Any = None
-    #: This replica's part along `axis`, padded so that all parts have one shape.
-    part: Any = None
-    axis: int | None = None
-    sparse: Sparse | None = None
-    #: If a sharded variable is computed from it element by element: that variable's shard axis.
-    #: A sum over replicas can then be a reduce-scatter, which gives each only the part it needs.
-    needed_axis: int | None = None
-
-    @property
-    def differs(self) -> bool:
-        """Whether it may differ between replicas, so that none can supply a part of another's."""
-        return self.spread is Spread.DIFFERENT
-
-    def whole(self) -> Any:
-        if self.array is None:
-            assert self.axis is not None
-            gathered = lax.all_gather(self.part, self.replicas, axis=self.axis, tiled=True)
-            self.array = lax.slice_in_dim(gathered, 0, self.aval.shape[self.axis], axis=self.axis)
-        return self.array
-
-    def along(self, axis: int) -> Any:
-        if axis == self.axis:
-            return self.part
-        size = self.part_size(axis)
-        return lax.dynamic_slice_in_dim(self.padded(axis), self.offset(axis), size, axis)
-
-    def padded(self, axis: int) -> jax.Array:
-        return pad(self.whole(), axis, self.part_size(axis) * lax.axis_size(self.replicas))
-
-    def part_size(self, axis: int) -> int:
-        return -(-self.aval.shape[axis] // lax.axis_size(self.replicas))
-
-    def part_shape(self, axis: int) -> tuple[int, ...]:
-        shape = self.aval.shape
-        return (*shape[:axis], self.part_size(axis), *shape[axis + 1 :])
-
-    def offset(self, axis: int) -> jax.Array:
-        return lax.axis_index(self.replicas) * self.part_size(axis)
-
-    def is_real(self, axis: int, shape: tuple[int, ...], position: int) -> jax.Array:
-        """False for the padding of the part along `axis`, in an array that has it at `position`."""
-        places = self.offset(axis) + lax.broadcasted_iota(int, shape, position)
-        return places < self.aval.shape[axis]
-
-    def spans(self, axis: int, other: Value) -> bool:
-        """Whether this operand has the `axis` of the result `other`, and is not broadcast."""
-        return self.aval.ndim > axis and self.aval.shape[axis] == other.aval.shape[axis]
 
 
 #: Computes an equation's one output from parts, or returns False if it needs whole inputs.
@@ -103,26 +34,65 @@ def _elementwise(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> boo
         return False
     parts = [x.along(axis) if x.spans(axis, out) else _masked(x.whole(), out, axis) for x in inputs]
     out.part, out.axis = bind(eqn, *parts), axis
+    known = (x.model_axis for x in (*inputs, out) if x.aval.shape == out.aval.shape)
+    out.model_axis = next((x for x in known if x is not None), None)
     return True
 
 
 def _masked(operand: Any, out: Value, axis: int) -> Any:
     """An operand that is broadcast along `axis`, whose gradient leaves out the padding's NaNs."""
-    padded = out.aval.shape[axis] % lax.axis_size(out.replicas)
-    if not (padded and is_traced(operand) and jnp.issubdtype(operand.dtype, jnp.inexact)):
+    if not (
+        out.is_padded(axis) and is_traced(operand) and jnp.issubdtype(operand.dtype, jnp.inexact)
+    ):
         return operand
     operand = jnp.broadcast_to(operand, out.part_shape(axis))
     return lax.select(out.is_real(axis, operand.shape, axis), operand, lax.stop_gradient(operand))
 
 
-def _broadcast(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
-    x = inputs[0]
-    if x.axis is None:
+def _rearranged(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
+    """An operation that moves elements, and leaves the shard axis whole."""
+    x, *starts = inputs
+    if x.axis is None or out.differs or (axis := _axis_after(eqn, x.axis)) is None:
         return False
-    axes = eqn.params["broadcast_dimensions"]
-    out.axis = axes[x.axis]
-    out.part = lax.broadcast_in_dim(x.part, out.part_shape(axes[x.axis]), axes)
+    name, params, size = eqn.primitive.name, eqn.params, x.part_size(x.axis)
+
+    def with_size(key: str) -> dict[str, tuple[int, ...]]:
+        return {key: (*params[key][:axis], size, *params[key][axis + 1 :])}
+
+    changes: dict[str, Any] = {}
+    if name == "reshape":
+        if x.aval.shape[x.axis] != out.aval.shape[axis] and (
+            x.is_padded(x.axis) or out.is_padded(axis)
+        ):
+            return False
+        changes["new_sizes"] = out.part_shape(axis)
+    elif name == "broadcast_in_dim":
+        changes["shape"] = out.part_shape(axis)
+    elif name in ("slice", "dynamic_slice"):
+        changes = with_size("limit_indices" if name == "slice" else "slice_sizes")
+    out.part, out.axis = bind(eqn, x.part, *(start.whole() for start in starts), **changes), axis
+    if x.model_axis is not None and (moved := _axis_after(eqn, x.model_axis)) is not None:
+        same_size = out.aval.shape[moved] % x.aval.shape[x.model_axis] == 0
+        out.model_axis = moved if same_size else None
     return True
+
+
+def _axis_after(eqn: core.JaxprEqn, axis: int) -> int | None:
+    """The axis of the result whose equal parts are made of the operand's equal parts on `axis`."""
+    name, params = eqn.primitive.name, eqn.params
+    old, new = aval(eqn.invars[0]).shape, aval(eqn.outvars[0]).shape
+    if name == "reshape":
+        # It may be split into several axes, or be joined with later ones.
+        before = math.prod(old[:axis])
+        found = (i for i, size in enumerate(new) if math.prod(new[:i]) == before and size > 1)
+        return None if params["dimensions"] or 0 in old else next(found, None)
+    if name == "transpose":
+        return params["permutation"].index(axis)
+    if name == "squeeze":
+        gone = params["dimensions"]
+        return None if axis in gone else axis - sum(other < axis for other in gone)
+    moved = params["broadcast_dimensions"][axis] if name == "broadcast_in_dim" else axis
+    return moved if new[moved] == old[axis] else None
 
 
 def _reduce(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
@@ -165,12 +135,14 @@ def _lookup(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
     """Each replica answers all replicas' requests for its rows, and no other row moves."""
     (table, indices), numbers = inputs, eqn.params["dimension_numbers"]
     by_row = numbers.start_index_map == numbers.collapsed_slice_dims == (0,)
-    if table.axis != 0 or not by_row or numbers.operand_batching_dims:
+    if table.axis is None or not by_row or numbers.operand_batching_dims:
         return False
     if eqn.params["mode"] not in _MODES:
         return False
     if not (_few(indices, table) and jnp.issubdtype(table.aval.dtype, jnp.number)):
         return False
+    if table.axis != 0:
+        return _lookup_of_columns(eqn, table, indices, out)
     fills = eqn.params["mode"] == _MODE.FILL_OR_DROP
     options = {"mode": _MODE.FILL_OR_DROP, "fill_value": 0, **_NO_PROMISES}
 
@@ -192,10 +164,33 @@ def _lookup(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
     return True
 
 
+def _lookup_of_columns(eqn: core.JaxprEqn, table: Value, indices: Value, out: Value) -> bool:
+    """Each replica has a part of every row, and sends that of the rows which are asked for."""
+    assert table.axis is not None
+    if tuple(eqn.params["slice_sizes"][1:]) != table.aval.shape[1:]:
+        return False
+    axis = eqn.params["dimension_numbers"].offset_dims[table.axis - 1]
+    answer = functools.partial(bind, eqn, table.part, slice_sizes=(1, *table.part.shape[1:]))
+    if indices.spread is Spread.EQUAL:
+        out.part, out.axis = answer(indices.whole()), axis
+        return True
+    answers = jax.vmap(answer)(lax.all_gather(indices.whole(), table.replicas))
+    rows = lax.all_to_all(answers, table.replicas, 0, axis + 1, tiled=True)[0]
+    out.array = lax.slice_in_dim(rows, 0, out.aval.shape[axis], axis=axis)
+    return True
+
+
 def _scatter(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
     table, indices, updates = inputs
-    if table.axis != 0 or out.differs or not _scatters_rows(eqn):
+    if table.axis is None or out.differs or not _scatters_rows(eqn):
         return False
+    out.model_axis = table.model_axis
+    if table.axis != 0:
+        axis = eqn.params["dimension_numbers"].update_window_dims[table.axis - 1]
+        if updates.aval.shape[axis] != table.aval.shape[table.axis]:
+            return False
+        out.part, out.axis = bind(eqn, table.part, indices.whole(), updates.along(axis)), table.axis
+        return True
     rows = _own_rows(indices.whole(), table, clip=eqn.params["mode"] == _MODE.CLIP)
     options = {"mode": _MODE.FILL_OR_DROP, **_NO_PROMISES}
     out.part, out.axis = bind(eqn, table.part, rows, updates.whole(), **options), 0
@@ -209,7 +204,7 @@ def _sum(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
         return False
     out.axis = axis
     if axis != 0 or x.sparse is None:
-        out.part = lax.psum_scatter(x.padded(axis), x.replicas, scatter_dimension=axis, tiled=True)
+        out.part = x.reduce_scattered(axis).astype(x.aval.dtype)
         return True
     dtype = wide(x.aval.dtype) if jnp.issubdtype(x.aval.dtype, jnp.floating) else x.aval.dtype
     total = jnp.broadcast_to(lax.psum(x.sparse.fill, x.replicas), x.part_shape(0)).astype(dtype)
@@ -232,7 +227,7 @@ RULES: dict[str, OnShards] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(_NEUTRAL, _reduce),
     **dict.fromkeys(SCATTERS, _scatter),
-    "broadcast_in_dim": _broadcast,
+    **dict.fromkeys(REARRANGING, _rearranged),
     "gather": _lookup,
     "psum": _sum,
 }
@@ -243,6 +238,29 @@ def is_sum(eqn: core.JaxprEqn, out: Value) -> bool:
     if eqn.primitive.name != "psum" or eqn.params["axis_index_groups"]:
         return False
     return tuple(eqn.params["axes"]) == (out.replicas,)
+
+
+def summands(eqn: core.JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
+    """The operands on whose sums over replicas `eqn` can run, to give the sum of its result."""
+    name, dtype = eqn.primitive.name, aval(eqn.outvars[0]).dtype
+    if not all(jnp.issubdtype(x.aval.dtype, jnp.floating) for x in inputs):
+        return ()
+    if not (
+        inputs and dtype == wide(inputs[0].aval.dtype)
+    ):  # Rounding does not pass through a sum.
+        return ()
+    if name in ("add", "add_any"):
+        return inputs if inputs[0].aval.shape == inputs[1].aval.shape else ()
+    by_scalars = not any(x.aval.ndim or x.differs for x in inputs[1:])
+    return inputs[:1] if name in _SCALING and by_scalars else ()
+
+
+def total_form(eqn: core.JaxprEqn, inputs: Sequence[Value], axis: int) -> Any:
+    """The `total` of the result of `eqn`, if that of one of its operands is at hand."""
+    summed = summands(eqn, inputs)
+    if not any(x.total is not None and x.total_axis == axis for x in summed):
+        return None
+    return bind(eqn, *(x.reduce_scattered(axis) if x in summed else x.whole() for x in inputs))
 
 
 def sparse_form(eqn: core.JaxprEqn, inputs: Sequence[Value]) -> Sparse | None:
@@ -259,8 +277,7 @@ def sparse_form(eqn: core.JaxprEqn, inputs: Sequence[Value]) -> Sparse | None:
     if name == "scatter-add" and _scatters_rows(eqn) and _few(inputs[1], inputs[0]):
         return form._replace(terms=(*form.terms, (eqn, inputs[1].whole(), inputs[2].whole())))
     avals: list[Any] = [inputs[0].aval, *(var.aval for var in eqn.outvars)]
-    linear = name in ("convert_element_type", "copy", "div", "mul", "neg")
-    if not (linear and all(jnp.issubdtype(x.dtype, jnp.floating) for x in avals)):
+    if not (name in _SCALING and all(jnp.issubdtype(x.dtype, jnp.floating) for x in avals)):
         return None
     if any(x.aval.ndim or (x.differs and form.shared) for x in inputs[1:]):
         return None
@@ -272,6 +289,8 @@ def sparse_form(eqn: core.JaxprEqn, inputs: Sequence[Value]) -> Sparse | None:
     return Sparse(scaled(form.fill), terms, tuple(map(scaled, form.shared)))
 
 
+#: These are linear in their first operand.
+_SCALING = ("convert_element_type", "copy", "div", "mul", "neg")
 _NO_PROMISES = {"indices_are_sorted": False, "unique_indices": False}
 
 

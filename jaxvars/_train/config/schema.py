@@ -25,6 +25,8 @@ RECIPES = {
     "gmm": "k covariance regularization tolerance",
     "wals": "rank regularization unobserved_weight row_weights column_weights tolerance",
 }
+_FOR_GRADIENTS = "optimizer precision average shard tensor_parallel partition ps".split()
+_FOR_REPLICAS = "replicas processes cluster shard shard_slots tensor_parallel partition".split()
 _REFERENCE = r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*"
 
 
@@ -103,6 +105,7 @@ class OptimizerConfig(_Section):
     weight_decay: _Weight = 0.0
     clip_norm: _Positive | None = None
     accumulate: _Size = 1
+    shard_slots: bool = False
     loss_scale: Literal["dynamic"] | _Positive | None = None
     options: dict[str, Any] = {}
 
@@ -154,6 +157,8 @@ class Config(_Section):
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
     average: _Fraction | None = None
     shard: bool | _Texts = False
+    tensor_parallel: Annotated[int, Field(ge=1, le=1024)] = 1
+    partition: dict[str, list[Literal["model"] | None]] = {}
     hooks: list[_Reference] = []
     python_path: _Texts = []
     data: DataConfig = DataConfig()
@@ -186,6 +191,8 @@ def _conflicts(config: Config) -> Iterator[str]:
             f"replicas={config.replicas} is the total over processes={config.processes}, so it "
             "must be a multiple of it."
         )
+    if config.tensor_parallel > 1 and not (config.partition or ":" in config.model.name):
+        yield "tensor_parallel needs `partition`, which says which variables to split."
     if config.eval.patience and not config.eval.every:
         yield "eval.patience counts periodic evaluations, so it needs eval.every."
     if config.model.name in ("gmm", "wals") and config.batch_size != "all":
@@ -198,7 +205,7 @@ def _conflicts(config: Config) -> Iterator[str]:
         elif section == "model":
             unused = field not in ("name", *own.split())
         else:
-            unused = section in "optimizer precision average shard ps".split() or field == "freeze"
+            unused = section in _FOR_GRADIENTS or field == "freeze"
         if unused:
             yield f"{key} does nothing for model.name={config.model.name}. Remove it."
     for name in ("data", "model", "optimizer"):
@@ -218,7 +225,7 @@ def _server_conflicts(config: Config) -> Iterator[str]:
     for key in differences(Config(), config):
         if key.startswith("ps.") and not ps.workers:
             yield f"{key} does nothing without parameter servers. Set ps.workers too."
-        elif ps.workers and key.split(".")[0] in ("replicas", "processes", "shard", "cluster"):
+        elif ps.workers and key.removeprefix("optimizer.").split(".")[0] in _FOR_REPLICAS:
             yield f"{key} is for mirrored training, and cannot be used with ps.workers. Remove one."
         elif key.startswith("ps.tls") and not ps.scheduler:
             yield f"{key} is for joining ps.scheduler. Local processes make their own credentials."

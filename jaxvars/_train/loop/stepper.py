@@ -12,6 +12,7 @@ import numpy as np
 import jaxvars._api as jv
 from jaxvars._core.jaxprs.walk import all_equations
 from jaxvars._core.state.state import layout_of
+from jaxvars._distribute.mirrored import devices_per_replica
 from jaxvars._distribute.strategy import Strategy, distribute_stack
 from jaxvars._train.loop.dataset import Dataset, batch_bytes, has_one_batch, stack_batches
 from jaxvars._train.support import memory
@@ -32,6 +33,7 @@ class Stepper:
         self._step, self._data, self._strategy = step, data, strategy
         self._length = max(1, min(_STEPS, _BYTES // max(1, batch_bytes(data))))
         self._own_replicas = len(strategy.local_replica_ids)
+        self._own_devices = self._own_replicas * devices_per_replica(strategy)
         own_bytes = batch_bytes(data) * self._own_replicas // strategy.num_replicas_in_sync
         memory.require(own_bytes, f"A batch of {data.batch_size} rows", "Lower batch_size.")
         self._one = jax.jit(jv.transform(self._one_step).apply, donate_argnums=0)
@@ -50,7 +52,7 @@ class Stepper:
             draws = sum(eqn.primitive.name == "random_bits" for eqn in equations)
             if draws <= _FEW_DRAWS and jax.process_count() == 1:
                 what = "Making the variables"
-                memory.check_program(traced, self._own_replicas, what, _MEMORY_ADVICE)
+                memory.check_program(traced, self._own_devices, what, _MEMORY_ADVICE)
                 return jax.block_until_ready(traced.lower().compile()(*arguments))
         return self._transformed.init_from(values, *arguments)
 
@@ -73,7 +75,7 @@ class Stepper:
             self._uses_loop = _is_fast_in_a_loop(traced.jaxpr.jaxpr)
             program = traced if self._uses_loop else self._one.trace(state, block, first)
             what = f"Besides the variables, a step on {self._data.batch_size} rows"
-            memory.check_program(program, self._own_replicas, what, _MEMORY_ADVICE)
+            memory.check_program(program, self._own_devices, what, _MEMORY_ADVICE)
         # Wait before copying the result: if an allocation failed, waiting raises but copying hangs.
         if not self._uses_loop:
             loss, state = self._one(state, block, first)

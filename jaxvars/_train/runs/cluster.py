@@ -28,8 +28,8 @@ RESUME = "To resume, run the same command with --out set to the run's folder."
 
 
 def devices_for(config: Config) -> list[Any]:
-    """A device for each replica, equally many from each process. Accelerators are preferred."""
-    share = config.replicas // config.processes
+    """The replicas' devices, equally many from each process. Accelerators are preferred."""
+    share = _devices_per_process(config)
     cpus = share if share <= MAX_CPU_REPLICAS else 1  # If more, they must be accelerators.
     memory.check_cpu_devices(cpus)
     with contextlib.suppress(RuntimeError):  # Too late if this process has already used JAX.
@@ -43,7 +43,7 @@ def devices_for(config: Config) -> list[Any]:
         ) from None
     if devices[0].platform == "cpu" and share > MAX_CPU_REPLICAS:
         raise ConfigError(
-            f"replicas={config.replicas} puts {share} CPU devices in a process, but the limit is "
+            f"{_asked(config)} puts {share} CPU devices in a process, but the limit is "
             f"{MAX_CPU_REPLICAS}, as XLA has no more threads for them. Lower it: more replicas "
             "than cores are no faster."
         )
@@ -57,17 +57,26 @@ def devices_for(config: Config) -> list[Any]:
         by_process[device.process_index].append(device)
     if min(map(len, by_process.values())) < share:
         raise ConfigError(
-            f"replicas={config.replicas}, but there are only {len(devices)} {devices[0].platform} "
+            f"{_asked(config)}, but there are only {len(devices)} {devices[0].platform} "
             "device(s). Lower it. To run on CPU devices, set JAX_PLATFORMS=cpu, and in Python call "
             f"`jax.config.update('jax_num_cpu_devices', {share})` before JAX first computes."
         )
     return [device for process in sorted(by_process) for device in by_process[process][:share]]
 
 
+def _devices_per_process(config: Config) -> int:
+    return config.replicas // config.processes * config.tensor_parallel
+
+
+def _asked(config: Config) -> str:
+    each = f" with tensor_parallel={config.tensor_parallel}" if config.tensor_parallel > 1 else ""
+    return f"replicas={config.replicas}{each}"
+
+
 def join(config: Config) -> None:
     """Connect to the other processes, if there are any. JAX must not have computed yet."""
     address, process = config.cluster.coordinator, config.cluster.process_id
-    share = config.replicas // config.processes
+    share = _devices_per_process(config)
     devices: list[int] | None
     if ROLE in os.environ:
         address, number = os.environ.pop(ROLE).split()

@@ -58,8 +58,10 @@ def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = (
     with user_code.importing_from(config.python_path):
         started = time.monotonic()
         devices = devices_for(config)
-        strategy: Strategy = jv.MirroredStrategy(devices)
-        replicas = f"{len(devices)} {devices[0].platform} replica(s)"
+        strategy: Strategy = jv.MirroredStrategy(devices, tensor_parallel=config.tensor_parallel)
+        replicas = f"{config.replicas} {devices[0].platform} replica(s)"
+        if config.tensor_parallel > 1:
+            replicas += f" of {config.tensor_parallel} devices"
         if config.ps.workers:
             strategy, replicas = servers.strategy_for(config.ps), servers.describe(config.ps)
         data = _prepare(config, out)
@@ -67,7 +69,8 @@ def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = (
         config_hooks = [user_code.checked("hooks", hook, "progress") for hook in config.hooks]
         evaluation = _evaluation(config, task, data.holdout or data.train, strategy)
         batches = _batches(config, data.train)
-        needs_init = config.init.checkpoint or config.init.freeze or isinstance(config.shard, list)
+        selects = config.init.freeze or config.partition or isinstance(config.shard, list)
+        needs_init = config.init.checkpoint or selects
         with run_folder.opened(out, name, config, data.preprocessing) as (folder, notice):
             say(notice)
             say(f"{_describe(data)} with {replicas}, in {folder}")

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxvars._api as jv
-from jaxvars._core.frames.naming import in_scope
+from jaxvars._core.frames.naming import selects
 from jaxvars._core.specs.spec import is_bookkeeping
 from jaxvars._core.state.state import layout_of
 from jaxvars._core.support.errors import did_you_mean
@@ -17,15 +17,17 @@ from jaxvars.checkpoint._migrations import warn_of_dropped
 from jaxvars.checkpoint._opening import open_source
 from jaxvars.checkpoint._sharing import retrying
 from jaxvars.checkpoint._source import Source
+from jaxvars.checkpoint._stacks import restacked
 
 
 def starting_values(config: Config, state: jv.State) -> dict[str, Any]:
     """The saved values of the model's variables in `state`. Slots and counters start anew."""
     specs = {name: x for name, x in layout_of(state).specs.items() if not is_bookkeeping(x)}
     shard = config.shard if isinstance(config.shard, list) else []
-    for key, scopes in {"init.freeze": config.init.freeze, "shard": shard}.items():
+    selectors = {"init.freeze": config.init.freeze, "shard": shard, "partition": config.partition}
+    for key, scopes in selectors.items():
         for scope in scopes:
-            if not any(in_scope(name, scope) for name in specs):
+            if not any(selects(scope, name) for name in specs):
                 known = sorted({name.rpartition("/")[0] or name for name in specs})
                 raise ConfigError(
                     f"{key} names {scope!r}, but no variable is under it."
@@ -42,9 +44,9 @@ def starting_values(config: Config, state: jv.State) -> dict[str, Any]:
         except ValueError as error:
             raise ConfigError(f"init.rename: {error}") from None
         saved = {name: x for name, x in entries.items() if not is_bookkeeping(x.spec)}
-        matching = match(saved, specs.values())
-        loaded = source.load(entry.spec.name for entry in matching.found.values())
-        return source, matching, {name: loaded[x.spec.name] for name, x in matching.found.items()}
+        source = restacked(source, saved, specs.values())
+        matching = match(source.entries, specs.values())
+        return source, matching, source.load(matching.found)
 
     # The run that it comes from may still be saving.
     source, (_, skipped, dropped), values = retrying(read)

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import psutil
 
+from jaxvars._core.specs.placement import model_size
 from jaxvars._core.specs.spec import Spec
 
 #: The address space that XLA's threads reserve for each CPU device. Little of it is ever used.
@@ -100,7 +101,9 @@ def check_variables(specs: Collection[Spec]) -> None:
         return
 
     def size(spec: Spec) -> int:
-        copies = 1 if spec.placement.in_shards else spec.placement.replicas
+        placement = spec.placement
+        copies = 1 if placement.in_shards else placement.replicas
+        copies *= model_size(placement.mesh) if placement.model_axis is None else 1
         return spec.size * spec.dtype.itemsize * copies
 
     weights = [spec for spec in specs if spec.trainable] or specs

@@ -16,6 +16,7 @@ def make_optimizer(settings: Config) -> optim.Optimizer:
     options: dict[str, Any] = {
         "accumulate": config.accumulate,
         "clip_norm": config.clip_norm,
+        "shard_slots": config.shard_slots,
         "loss_scale": config.loss_scale or ("dynamic" if settings.precision == "float16" else None),
     }
     if config.name == "adam":

@@ -136,6 +136,7 @@ class Supervised(Task):
         config = self._config
         outermost_first = [
             config.shard and creators.shard(None if config.shard is True else config.shard),
+            config.partition and creators.partition(config.partition),
             config.init.freeze and creators.freeze(config.init.freeze),
             self._average,
             config.precision != "float32" and creators.cast(config.precision),

@@ -1,0 +1,81 @@
+"""The frame of `scan_layers`' body, which sees one layer of each stacked variable."""
+
+import collections
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.naming import STREAM, in_scope
+from jaxvars._core.frames.staging import StagingFrame, outside_replicas
+from jaxvars._core.specs.spec import Spec
+
+
+class LayerFrame(StagingFrame):
+    #: The layer's number, which is traced. The body sets it first of all.
+    index: Any = None
+
+    def __init__(self, scope: str, length: int, parent: Frame, *args: Any) -> None:
+        super().__init__(parent, *args)
+        self.scope, self.length = scope, length
+        self._known = collections.ChainMap(self.created, _OneLayer(self))  # type: ignore[arg-type]
+
+    def is_stacked(self, name: str) -> bool:
+        """Whether each layer has its own of a variable that exists."""
+        if name in self.created:
+            return self._would_stack(self.created[name])
+        return self.parent.known()[name].placement.stacks[:1] == (self.scope,)
+
+    def outside(self, spec: Spec) -> Spec:
+        """The spec that a variable which is declared here has in the parent frame."""
+        return spec.stacked(self.scope, self.length) if self._would_stack(spec) else spec
+
+    def saved_initial(self, spec: Spec) -> jax.Array | None:
+        saved = self.parent.saved_initial(self.outside(spec))
+        if saved is None or not self._would_stack(spec):
+            return saved
+        with outside_replicas(self):
+            return jnp.asarray(saved)[self.index]
+
+    def redeclare(self, spec: Spec) -> None:
+        if spec.name not in self.created:
+            self.parent.redeclare(self.outside(spec) if self.is_stacked(spec.name) else spec)
+
+    def vary_by_layer(self, name: str, key: jax.Array) -> jax.Array:
+        key, owner = self.parent.vary_by_layer(name, key), name.partition(":")[0]
+        if not (in_scope(owner, self.scope) or name.startswith(f"{STREAM}:")):
+            return key
+        with outside_replicas(self):
+            return jax.random.fold_in(key, self.index)
+
+    def release(self) -> list[jax.Array]:
+        self.index = None
+        return super().release()
+
+    def _would_stack(self, spec: Spec) -> bool:
+        """Those under the scope are stacked, and what a creator keeps for each of those."""
+        if spec.name.startswith(f"{self.scope}/"):
+            return True
+        if spec.beside in self._known:
+            return self.is_stacked(spec.beside)
+        return spec.belongs_to("optimizer") and f"/{self.scope}/" in spec.name
+
+
+class _OneLayer(Mapping[str, Spec]):
+    """The parent frame's variables, as a layer sees them."""
+
+    def __init__(self, frame: LayerFrame) -> None:
+        self._frame = frame
+
+    def __getitem__(self, name: str) -> Spec:
+        frame = self._frame
+        spec = frame.parent.known()[name]
+        return spec.one_layer() if spec.placement.stacks[:1] == (frame.scope,) else spec
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._frame.parent.known())
+
+    def __len__(self) -> int:
+        return len(self._frame.parent.known())

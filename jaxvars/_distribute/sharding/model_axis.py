@@ -1,0 +1,108 @@
+"""Keeping a replica's program safe while XLA partitions it over the model axis.
+
+`run` maps only the replica axis by hand. XLA divides each replica's work among its devices, which
+goes wrong for a few kinds of operation. This pass replaces those.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+from jax.sharding import PartitionSpec
+
+from jaxvars._core.jaxprs import walk
+from jaxvars._core.specs.placement import MODEL_AXIS
+from jaxvars._core.support.collectives import first_replica
+from jaxvars._core.support.convert import is_half, widened
+from jaxvars._distribute.primitives import SILENT, names_axis
+from jaxvars._distribute.uniformity import Spread, follow, spreads
+
+_REDUCING = ("psum", "psum_invariant", "pmax", "pmin", "reduce_scatter")
+
+
+def run_guarded(
+    fn: Callable[..., Any], inputs: Sequence[Any], given: Sequence[Spread], axis: str
+) -> Any:
+    """`fn(*inputs)`, whose arrays have the `given` spreads along the replica `axis`."""
+    closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*inputs)
+    uneven = set(map(id, _uneven(closed.jaxpr, given, axis)))
+
+    def substitute(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
+        name = eqn.primitive.name
+        # XLA may put a permute of all devices into a branch that only some replicas take.
+        if id(eqn) in uneven:
+            return _on_each_device(functools.partial(walk.bind, eqn))
+        if "callback" in name or name == "debug_print":  # JAX cannot partition these.
+            return _on_each_device(functools.partial(_on_first_device, eqn))
+        if lax.axis_size(axis) == 1 and names_axis(eqn, axis) and name not in SILENT:
+            return functools.partial(_among_one, eqn, axis)  # XLA refuses to compile these.
+        if name in _REDUCING and is_half(walk.aval(eqn.invars[0]).dtype):  # XLA aborts, on CPU.
+            return functools.partial(_in_float32, eqn)
+        return None
+
+    jaxpr = walk.rewrite(closed.jaxpr, substitute)
+    outputs = jax.core.eval_jaxpr(jaxpr, closed.consts, *inputs)
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
+def _uneven(jaxpr: core.Jaxpr, inputs: Sequence[Spread], axis: str) -> Iterator[core.JaxprEqn]:
+    """The outermost equations whose bodies some replicas may run more often than others."""
+    known = dict(zip(jaxpr.invars, inputs, strict=True))
+    for eqn in jaxpr.eqns:
+        given = [
+            Spread.EQUAL if isinstance(x, core.Literal) else known.get(x, Spread.EQUAL)
+            for x in eqn.invars
+        ]
+        results = follow(eqn, given, axis)
+        known.update(zip(eqn.outvars, results, strict=True))
+        choice, bodies = Spread.EQUAL, []
+        match walk.opened(eqn):
+            case walk.Cond(bodies):
+                choice = given[0]
+            case walk.Loop(body, carry, test):
+                for place, result in zip(carry, results, strict=False):
+                    given[place] = max(given[place], result)
+                bodies = [body]
+                choice = spreads(test.jaxpr, test.inputs(given), axis)[0] if test else choice
+            case walk.Call(body, expanded=False) if eqn.primitive.name != "shard_map":
+                bodies = [body]
+            case _ if eqn.primitive.name != "shard_map":
+                inner = (e for body in walk.bodies(eqn) for e in walk.all_equations(body))
+                branches = any(e.primitive.name in ("cond", "while") for e in inner)
+                choice = max(given, default=choice) if branches else choice
+        if choice is Spread.DIFFERENT:
+            yield eqn
+        else:
+            for body in bodies:
+                yield from _uneven(body.jaxpr, body.inputs(given), axis)
+
+
+def _on_each_device(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, which each device of a replica runs by itself, on whole arrays."""
+    whole: Any = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec(), "check_vma": False}
+    return jax.shard_map(fn, axis_names={MODEL_AXIS}, **whole)
+
+
+def _on_first_device(eqn: core.JaxprEqn, *operands: Any) -> list[jax.Array]:
+    """A callback, which is to run once for each replica."""
+    results = lax.cond(
+        lax.axis_index(MODEL_AXIS) == 0,
+        lambda: walk.bind(eqn, *operands),
+        lambda: [jnp.zeros(x.shape, x.dtype) for x in map(walk.aval, eqn.outvars)],
+    )
+    return [first_replica(x, MODEL_AXIS) for x in results]
+
+
+def _among_one(eqn: core.JaxprEqn, axis: str, *operands: jax.Array) -> Any:
+    """A collective of a single replica, as the plain operation that `vmap` makes of it."""
+    mapped = jax.vmap(functools.partial(walk.bind, eqn), axis_name=axis)
+    return jax.tree.map(lambda x: x[0], mapped(*(x[None] for x in operands)))
+
+
+def _in_float32(eqn: core.JaxprEqn, *operands: jax.Array) -> Any:
+    results = walk.bind(eqn, *map(widened, operands))
+    return jax.tree.map(lambda x: x.astype(operands[0].dtype), results)

@@ -1,0 +1,119 @@
+"""Estimating a step's memory and traffic, without running it."""
+
+import dataclasses
+import html
+import math
+from typing import Any
+
+import jax
+
+from jaxvars._core.specs.placement import model_size
+from jaxvars._core.specs.spec import Spec
+from jaxvars._core.state.blocks import Block
+from jaxvars._core.state.display import aligned
+from jaxvars._core.state.moving import sharding_of
+from jaxvars._core.state.state import State, arrays_of, layout_of
+from jaxvars._core.support.trees import is_array, partition
+from jaxvars._core.transforms.transform import Transformed
+from jaxvars.debug._traffic import Traffic, traffic_in
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan:
+    """The compiler's estimate of a step that donates its state. Sizes are bytes on one device.
+
+    Attributes:
+        devices: The number of devices.
+        weights: The trainable variables, and those that a creator froze.
+        slots: The optimizers' variables.
+        others: The other variables, and the step's arguments and results.
+        temporaries: What the step needs besides, at its peak.
+        traffic: For each kind of collective and mesh axis: `kind`, `axis`, `calls` and `bytes`.
+    """
+
+    devices: int
+    weights: int
+    slots: int
+    others: int
+    temporaries: int
+    traffic: tuple[Traffic, ...]
+
+    @property
+    def total(self) -> int:
+        """The memory that each device needs."""
+        return self.weights + self.slots + self.others + self.temporaries
+
+    def __repr__(self) -> str:
+        return "\n\n".join("\n".join(aligned(table)) for table in self._tables())
+
+    def _repr_html_(self) -> str:
+        def row(cells: tuple[str, ...], tag: str) -> str:
+            return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+        rows = (
+            row(head, "th") + "".join(row(x, "td") for x in rest) for head, *rest in self._tables()
+        )
+        return "".join(f"<table>{table}</table>" for table in rows)
+
+    def _tables(self) -> list[list[tuple[str, ...]]]:
+        kinds = ("weights", "slots", "others", "temporaries", "total")
+        memory: list[tuple[str, ...]] = [(f"memory on each of {self.devices} device(s)", "MiB")]
+        memory += [(kind, _mebibytes(getattr(self, kind))) for kind in kinds]
+        moved: list[tuple[str, ...]] = [("collective", "axis", "calls", "MiB per step")]
+        moved += [(x.kind, x.axis, f"{x.calls:,}", _mebibytes(x.bytes)) for x in self.traffic]
+        return [memory, moved] if self.traffic else [memory]
+
+
+def plan(transformed: Transformed[Any], /, *args: Any, **kwargs: Any) -> Plan:
+    """Compile `transformed.apply` for these arguments, and report its memory and its collectives.
+
+    No variable is made, so the model may be larger than this machine. An argument may be a
+    `jax.ShapeDtypeStruct`.
+
+    >>> optimizer = jv.optim.Adam()
+    >>> step = lambda x: optimizer.minimize(lambda: (x @ jv.get_variable("w", (512, 512))).sum())
+    >>> found = jv.debug.plan(jv.transform(step), jax.ShapeDtypeStruct((8, 512), "float32"))
+    >>> found.weights // 2**20, found.slots // 2**20
+    (1, 2)
+    """
+    if not isinstance(transformed, Transformed):
+        raise TypeError(f"`plan` takes what `jv.transform(step)` returns, not {transformed!r}.")
+    arrays, rest = partition(
+        (args, kwargs), lambda x: is_array(x) or isinstance(x, jax.ShapeDtypeStruct)
+    )
+
+    def call(fn: Any, first: Any, arrays: list[Any]) -> Any:
+        args, kwargs = rest.fill(arrays)
+        return fn(first, *args, **kwargs)
+
+    like = jax.eval_shape(lambda arrays: call(transformed.init, jax.random.key(0), arrays), arrays)
+    layout, sizes = layout_of(like), dict.fromkeys(("weights", "slots", "others"), 0)
+
+    def abstract(block: Block, array: Any) -> jax.ShapeDtypeStruct:
+        where = sharding_of(block, array.ndim, layout.mesh)
+        own = math.prod(where.shard_shape(array.shape) if where else array.shape)
+        for spec in block.specs:
+            share = spec.size / max(1, block.starts[-1])
+            sizes[_role(spec)] += round(own * share) * array.dtype.itemsize
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where)
+
+    state = State(layout, [abstract(*pair) for pair in arrays_of(like).items()])
+    step = jax.jit(
+        lambda *inputs: call(transformed.apply, *inputs), donate_argnums=0, keep_unused=True
+    )
+    compiled: Any = step.lower(state, arrays).compile()
+    memory, devices = compiled.memory_analysis(), layout.mesh.size if layout.mesh else 1
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    sizes["others"] = held - sizes["weights"] - sizes["slots"]
+    traffic = traffic_in(compiled.as_text(), model_size(layout.mesh), devices)
+    return Plan(devices, **sizes, temporaries=memory.temp_size_in_bytes, traffic=traffic)
+
+
+def _role(spec: Spec) -> str:
+    if spec.trainable or spec.frozen:
+        return "weights"
+    return "slots" if spec.belongs_to("optimizer") else "others"
+
+
+def _mebibytes(count: int) -> str:
+    return f"{count / 2**20:,.1f}"
