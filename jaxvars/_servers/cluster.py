@@ -6,7 +6,7 @@ import threading
 import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
 import numpy as np
@@ -90,24 +90,19 @@ class ParameterServers:
         self._example, self._load = Future[Any](), Future[tuple[Any, ...]]()
         self._turn, self._is_open = threading.RLock(), True
         with contextlib.ExitStack() as stack, self._explaining_losses():
-            self._engine = engine = _engine(client, workers + servers, stack)
+            self._engine = _engine(client, workers + servers, stack)
             actors: list[Actor] = []
             self._crew = Crew(self._ledger, actors, timeout, self._take_step)
-            stack.callback(self._crew.close, engine.close)
+            stack.callback(self._crew.close, self._engine.close)
             stack.callback(self._load.cancel)
-            actors += [engine.spawn(Server, f"server {i}") for i in range(servers)]
+            actors += [self._engine.spawn(Server, f"server {i}") for i in range(servers)]
             seats = [self._seat_worker() for _ in range(workers)]
-            self._crew.wait(self._example.done)
-            self._trace = trace = trace_step(step, state, self._example.result(), workers)
-            numbering.check_counts_steps(trace, counts, self._start)
-            self._homes, work, commits = plan(trace, servers, engine.platforms())
-            self._servers, self._own = (
-                Servers(actors, self._homes),
-                {x: values[x] for x in trace.own},
-            )
-            self._servers.load(values, commits)
-            self._load.set_result((work, self._servers, self._example.result()))
-            self._crew.wait(lambda: all(seat.is_ready for seat in seats))
+            # Only a worker may call `data`, so the trace waits for the first one's arguments.
+            self._crew.wait_for(seats[:1], lambda _: self._example.done())
+            self._trace = trace_step(step, state, self._example.result(), workers)
+            numbering.check_counts_steps(self._trace, counts, self._start)
+            self._distribute(values, actors)
+            self._crew.wait_for(seats, lambda seat: seat.is_ready)
             self._stack = stack.pop_all()
 
     @property
@@ -134,8 +129,7 @@ class ParameterServers:
         those that were not.
         """
         _check_counts(0, steps=steps)
-        with self._turn, self._explaining_losses():
-            return self._crew.run(steps)
+        return run_until(self, steps, lambda: False)
 
     def state(self) -> State:
         """The values after all committed steps. This first waits for the steps under way.
@@ -149,10 +143,10 @@ class ParameterServers:
             if missing:
                 warnings.warn(
                     f"This state lacks the steps {missing}, which failed, but has later ones. "
-                    "`run` takes them next.",
+                    f"`run` takes them next. To resume from it without them, pass start={end}.",
                     stacklevel=library_depth(),
                 )
-            values = self._servers.pull(self._ledger.log(), dict.fromkeys(self._homes.servers))
+            values = self._pull_all()
             values |= {**self._collect_own(), STREAM: self._stream_at(end)}
         specs = self._layout.specs
         return State(self._layout, self._layout.pack(lambda x: typed(values[x], specs[x].dtype)))
@@ -166,7 +160,7 @@ class ParameterServers:
                 finally:
                     self._turn.release()
             seat = self._seat_worker()
-            self._crew.wait(lambda: seat.is_ready)
+            self._crew.wait_for([seat], lambda seat: seat.is_ready)
         return self._crew.seats.index(seat)
 
     def close(self) -> None:
@@ -179,6 +173,21 @@ class ParameterServers:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _distribute(self, values: dict[str, np.ndarray], servers: list[Actor]) -> None:
+        """Give the servers their variables and programs, and let the workers load theirs."""
+        self._homes, work, commits = plan(self._trace, len(servers), self._engine.platforms())
+        self._servers = Servers(servers, self._homes)
+        self._servers.load(values, commits)
+        self._own = {name: values[name] for name in self._trace.own}
+        self._load.set_result((work, self._servers, self._example.result()))
+
+    def _pull_all(self) -> dict[str, np.ndarray]:
+        # On another thread, since Ctrl-C must not stop a server of this process halfway.
+        pool, wanted = ThreadPoolExecutor(1), dict.fromkeys(self._homes.servers)
+        values = pool.submit(self._servers.pull, self._ledger.log(), wanted).result()
+        pool.shutdown()
+        return values
 
     def _seat_worker(self) -> Seat:
         index = len(self._crew.seats)
@@ -231,6 +240,12 @@ class ParameterServers:
                 f"The process of {error.args[0]} has died or cannot be reached, so training "
                 "cannot go on. Start again from the last checkpoint."
             ) from error
+
+
+def run_until(cluster: ParameterServers, steps: int, stops: Callable[[], bool]) -> list[Any]:
+    """`cluster.run(steps)`, which ends early, with the steps under way, once `stops()` is true."""
+    with cluster._turn, cluster._explaining_losses():
+        return cluster._crew.run(steps, stops)
 
 
 def _engine(client: Any, processes: int, stack: contextlib.ExitStack) -> Engine:

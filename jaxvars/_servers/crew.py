@@ -23,11 +23,16 @@ class Seat:
     actor: Actor
     thread: threading.Thread | None = None
     is_ready: bool = False
-    is_lost: bool = False
+    #: Why it is lost, if it is.
+    error: BaseException | None = None
     has_committed: bool = False
     #: What it is working on, and since when. The attempt may have been abandoned meanwhile.
     attempt: Attempt | None = None
     since: float = 0.0
+
+    @property
+    def is_lost(self) -> bool:
+        return self.error is not None
 
     @property
     def is_idle(self) -> bool:
@@ -58,7 +63,8 @@ class Crew:
         # The caller and the workers wait apart, so that a commit need not wake the caller.
         self._for_caller, self._for_workers = (threading.Condition(self._lock) for _ in range(2))
         self._to_begin, self._results = 0, dict[int, Any]()
-        self._errors: list[BaseException] = []
+        #: The first error of the latest `run`. Any step that fails is left to be taken again.
+        self._error: BaseException | None = None
         self._notices: list[str] = []
         self._durations = collections.deque([0.0], maxlen=9)
         self._timeouts = collections.Counter[int]()
@@ -74,24 +80,46 @@ class Crew:
         seat.thread.start()
         return seat
 
-    def run(self, steps: int) -> list[Any]:
-        """Take the lowest `steps` steps that are not committed, and return their results."""
+    def run(self, steps: int, stops: Callable[[], bool]) -> list[Any]:
+        """Take the lowest `steps` steps that are not committed, and return their results.
+
+        Once `stops()` is true and a step has been committed, no more are begun.
+        """
+
+        def is_done() -> bool:
+            if self._error:
+                raise self._error
+            if self._results and stops():
+                self._to_begin = 0
+            return not (self._to_begin or self._ledger.open)
+
         self.drain()
         try:
             with self._lock:
-                self._to_begin, self._results = steps, {}
+                self._to_begin, self._results, self._error = steps, {}, None
                 self._for_workers.notify_all()
-            self.drain()
+            self.wait(is_done)
         finally:
             with self._lock:
                 self._to_begin = 0
         return [self._results[step] for step in sorted(self._results)]
 
+    def wait_for(self, seats: Sequence[Seat], is_done: Callable[[Seat], bool]) -> None:
+        """Wait until each of some new workers has got so far, or raise what stopped one."""
+
+        def all_done() -> bool:
+            for seat in seats:
+                if seat.error and not is_done(seat):
+                    raise seat.error
+            return all(map(is_done, seats))
+
+        self.wait(all_done)
+
     def drain(self) -> None:
         self.wait(lambda: not (self._to_begin or self._ledger.open))
 
     def wait(self, is_done: Callable[[], bool]) -> None:
-        """Wait, and meanwhile look out for errors, lost servers and hung workers."""
+        """Wait, and meanwhile look out for lost servers and hung workers."""
         with self._lock:
             while True:
                 while self._notices:
@@ -99,9 +127,6 @@ class Crew:
                 for server in self._servers:
                     if not server.is_alive():
                         raise Lost(server.name)
-                if self._errors:
-                    error, self._errors = self._errors[0], []
-                    raise error
                 if is_done():
                     return
                 if self._closed or all(seat.is_lost for seat in self.seats):
@@ -170,17 +195,13 @@ class Crew:
         with self._lock:
             if self._ledger.abandon(attempt):
                 error.add_note(f"This happened in step {attempt.step}, on {seat.actor.name}.")
-                self._errors.append(error)
-                self._to_begin = 0
+                self._error, self._to_begin = self._error or error, 0
                 self._for_caller.notify_all()
 
     def _lose(self, seat: Seat, error: BaseException) -> None:
         with self._lock:
-            seat.is_lost = True
-            if seat.is_ready:
-                self._retry(seat, f"{seat.actor.name} is lost")
-            else:
-                self._errors.append(error)
+            seat.error = error
+            self._retry(seat, f"{seat.actor.name} is lost")
             self._for_caller.notify_all()
 
     def _abandon_overdue(self) -> None:

@@ -81,15 +81,19 @@ def cut_step(trace: Trace) -> Cut:
 
 
 def _is_for_server(eqn: core.JaxprEqn, of: _Sources, fed: int, trainable: int) -> bool:
+    """Whether a server evaluates `eqn`, which is made `of` these and goes into the writes `fed`."""
     if _is_push(eqn):
         return False
-    if of.variables & fed:  # On a pulled value, this would undo the writes made since.
+    if of.variables & fed:  # `count + 1`. On a pulled count, it would undo the writes made since.
         return True
-    if of.variables:
-        return bool(of.direct & ~trainable if of.batch else of.direct)
-    # A server squares a gradient itself, or the worker would push both. A norm is pushed.
-    is_constant = not (of.batch or of.pushed)
-    return is_constant or (len(of.arrays) == 1 and None not in of.arrays)
+    if of.variables and of.batch:  # `(x - mean) / count` is the server's, `x + bias` the model's.
+        return bool(of.direct & ~trainable)
+    if of.variables:  # `rate(iterations)`, or the new weight that a moving average follows.
+        return True
+    if not (of.batch or of.pushed):  # A constant.
+        return True
+    # `gradient ** 2`, or the worker would push both. The norm of all gradients is the worker's.
+    return len(of.arrays) == 1 and None not in of.arrays
 
 
 def _sources(trace: Trace, bits: dict[str, int]) -> dict[core.Var, _Sources]:

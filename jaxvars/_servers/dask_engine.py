@@ -110,7 +110,7 @@ class Dask:
         client = self._client
         if self._owned and not self._free():
             client.cluster.scale(count := len(client.nthreads()) + 1)
-            client.wait_for_workers(count)
+            client.wait_for_workers(count, timeout=300)
         if not (free := self._free()):
             raise ValueError(
                 f"There is no Dask worker left for {name}: each server and each worker needs a "

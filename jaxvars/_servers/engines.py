@@ -34,22 +34,29 @@ class Engine(Protocol):
 class InProcess:
     """Calls each actor directly, on the thread of its caller. It opens no socket."""
 
+    def __init__(self) -> None:
+        self._actors: list[_Direct] = []
+
     def platforms(self) -> Sequence[str]:
         return [export.default_export_platform()]
 
     def spawn(self, kind: Callable[[], Any], name: str) -> Actor:
-        return _Direct(kind(), name)
+        self._actors.append(actor := _Direct(kind(), name))
+        return actor
 
     def close(self) -> None:
-        pass
+        for actor in self._actors:
+            actor.target = None  # This frees a server's variables.
 
 
 class _Direct:
     def __init__(self, target: Any, name: str) -> None:
-        self._target, self.name = target, name
+        self.target, self.name = target, name
 
     def start(self, method: str, *args: Any) -> Callable[[], Any]:
-        result = getattr(self._target, method)(*args)
+        if (target := self.target) is None:
+            raise Lost(self.name)
+        result = getattr(target, method)(*args)
         return lambda: result
 
     def is_alive(self) -> bool:

@@ -23,8 +23,9 @@ def check_counts_steps(trace: Trace, counts: Mapping[str, int], start: int) -> N
     if counts and not any(n == start and _adds_one(trace, name) for name, n in counts.items()):
         raise ValueError(
             f"Cannot tell which step comes next. The state has been trained ({counts}), but none "
-            "of these counters grows by 1 in every step, as under accumulation or loss scaling. "
-            "Pass `start=`: the `next_step` of the cluster that gave the state, or else 0."
+            "of these counters grows by 1 in every step, as under accumulation, loss scaling or "
+            "elastic averaging. Pass `start=`: the `next_step` of the cluster that gave the state, "
+            "or else 0."
         )
 
 

@@ -102,7 +102,7 @@ def plan(trace: Trace, servers: int, on: Sequence[str]) -> tuple[Homes, Work, li
     own = [name for name in trace.writes if name in trace.own]
     outputs = [*trace.jaxpr.outvars, *(trace.writes[name] for name in own), *parts.messages]
     program = trace.program(outputs, trace.inputs)
-    tables = _Tables(trace, program)
+    tables = _PulledRows(trace, program)
     whole = [key for key in program.keys if trace.is_shared(key) and key not in tables.names]
     pulls = [name for name in whole if name in parts.needs]
     homes = place(trace, parts, servers, whole)
@@ -162,7 +162,7 @@ def _rarely_needed(
     return frozenset(rare), [test for tests in rare.values() for test in tests]
 
 
-class _Tables:
+class _PulledRows:
     """The shared variables of which a worker needs only the rows that it looks up."""
 
     def __init__(self, trace: Trace, program: Program) -> None:
@@ -181,7 +181,8 @@ class _Tables:
             self._counts[lookup.table] += math.prod(lookup.shape)
         for name, count in self._counts.items():
             spec = trace.specs[name]
-            if name in uses.whole or spec.shape in hidden or not 0 < count < spec.shape[0]:
+            is_whole = name in uses.whole or name in uses.returned or spec.shape in hidden
+            if is_whole or not 0 < count < spec.shape[0]:
                 self.names.remove(name)
             if name in uses.whole and uses.whole[name].primitive.name.startswith("scat"):
                 warnings.warn(

@@ -140,8 +140,8 @@ def _check_can_run(trace: Trace) -> None:
         if any(True for _ in marks_inside(eqn, Mark.PUSH)) and (name := next(written, "")):
             raise ValueError(
                 f"{name!r} is shared, and is written in the `{eqn.primitive}` at {line_of(eqn)}, "
-                "which also computes a gradient. A worker cannot push from inside it. Write the "
-                "variable after it, take one update in each step, or make the variable on_read."
+                "which also computes or applies a gradient. A worker cannot push from inside it. "
+                "Write the variable after it, take one update in each step, or make it on_read."
             )
 
 

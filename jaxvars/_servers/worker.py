@@ -73,8 +73,8 @@ class Worker:
         if (form := _form(args)) != self._form:
             was, now = (jax.tree.unflatten(*x) for x in (self._form, form))
             raise ValueError(
-                f"The arguments of step {step} have the shapes {now}, but the step was traced for "
-                f"{was}. Pad the batches to one size, and pass a mask."
+                f"The arguments of step {step} are {now}, but the step was traced for "
+                f"{was}. Give every step the same types. Pad a short batch, and pass a mask."
             )
         leaves = {argument_key(i): x for i, x in enumerate(jax.tree.leaves(untyped(args)))}
         return {key: check_fits(x) for key, x in leaves.items() if key in self._work.compute.inputs}
@@ -89,6 +89,6 @@ class Worker:
         return tuple(args)
 
 
-def _form(args: Any) -> tuple[Any, list[tuple[int, ...]]]:
+def _form(args: Any) -> tuple[Any, list[str]]:
     leaves, treedef = jax.tree.flatten(args)
-    return treedef, [getattr(leaf, "shape", ()) for leaf in leaves]
+    return treedef, [f"{jax.dtypes.result_type(x)}{list(np.shape(x))}" for x in leaves]

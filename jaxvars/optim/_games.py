@@ -182,4 +182,7 @@ def _slow_copy(variable: jv.Variable) -> jv.Variable:
     with jv.get_strategy().colocate_vars_with(variable):
         start = variable.initialized_value
         slot = (variable.name, variable.shape, variable.dtype, lambda *_: start())
-        return jv.get_variable(*slot, trainable=False, collections=("global", "optimizer"))
+        options: Any = {"trainable": False, "collections": ("global", "optimizer")}
+        if jv.get_variable_scope().regularizer:  # That is for the model's variables.
+            options["regularizer"] = lambda _: None
+        return jv.get_variable(*slot, **options)

@@ -149,7 +149,7 @@ class Optimizer:
 
         def as_rows(variable: Variable, use: Use) -> bool:
             plan = self._plan(variable, use.rows, looked_up=True)
-            why = use.whole and f"the loss also uses it whole, in {use.whole}"
+            why = use.whole and f"the loss needs it whole, for the {use.whole}"
             why_dense[variable.name] = why or plan.why_dense
             return not why and plan.gains_from_rows
 

@@ -3,6 +3,7 @@
 import signal
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +74,11 @@ def test_bad_arguments_are_explained(options, message):
 
 @pytest.mark.parametrize(
     ("bad", "message"),
-    [(np.arange(2), "step 3 have the shapes"), (np.int64(2**40), "does not fit")],
+    [
+        (np.arange(2), r"step 3 are .'int32\[2"),
+        (0.5, "step 3 are .'float32"),
+        (np.int64(2**40), "does not fit"),
+    ],
 )
 def test_arguments_that_differ_from_the_traced_ones_are_refused(bad, message):
     with launch(tally, lambda _: lambda step: (bad if step == 3 else step,), workers=1) as cluster:
@@ -167,3 +172,34 @@ def test_the_ledger_commits_each_step_once_within_the_bound_in_any_order(bound, 
         ledger.abandon(attempt)
     end, missing = ledger.progress()
     assert sorted([*missing, *(attempt.step for attempt in committed)]) == list(range(5, end))
+
+
+def test_the_state_can_be_had_after_several_steps_have_failed_at_once():
+    both = threading.Barrier(3)
+
+    def arguments(step):
+        if step >= 4:
+            both.wait(60)
+            raise IndexError(f"no batch {step}")
+        return (step,)
+
+    with launch(tally, lambda worker: arguments, workers=3) as cluster:
+        with pytest.raises(IndexError, match="no batch"):
+            cluster.run(100)
+        assert cluster.state()["left"].sum() == cluster.next_step == 4
+
+
+def test_a_worker_that_fails_to_join_does_not_stop_a_run():
+    refused = threading.Event()
+
+    def data(worker):
+        if worker == 2:
+            raise OSError("no such shard")
+        return lambda step: (step if step < 5 or refused.wait(60) else None,)
+
+    with launch(tally, data) as cluster, ThreadPoolExecutor(1) as pool:
+        running = pool.submit(cluster.run, 50)
+        with pytest.raises(OSError, match="no such shard"):
+            cluster.add_worker()
+        refused.set()
+        assert running.result(60) == list(range(50))

@@ -182,3 +182,13 @@ def test_work_that_falls_to_a_server_or_a_whole_table_that_moves_gets_a_warning(
         launch(in_a_loop).close()
     with pytest.warns(UserWarning, match="reads 'table' after writing it"):
         jv.ParameterServers(read_after, jv.transform(read_after).init(KEY, 0), numbers).close()
+
+
+def test_a_table_that_is_looked_up_and_also_returned_is_pulled_whole():
+    def step(n):
+        table = jv.variable(table_of(1000), name="table")
+        return table[n], table.read_value()
+
+    with launch(step, numbers) as cluster:
+        row, whole = cluster.run(2)[1]
+    assert (row.tolist(), whole.tolist()) == (table_of(1000)[1].tolist(), table_of(1000).tolist())

@@ -249,7 +249,12 @@ def stage(
             outputs, skeleton = partition(fn(*args), is_data, is_handle if keep_handles else None)
         return [*outputs, *frame.release()]
 
-    trace = jax.make_jaxpr(traced, axis_env=axis_env)(*args)
+    top_settings = dataclasses.replace(parent.root.top_settings)
+    try:
+        trace = jax.make_jaxpr(traced, axis_env=axis_env)(*args)
+    except BaseException:
+        parent.root.top_settings = top_settings  # `reuse_variables` may have changed them.
+        raise
     writes = list(frame.written)
     main = cut(
         trace, range(skeleton.count + len(writes)), initial=False, lift_floats=frame.single_use

@@ -43,12 +43,14 @@ class Uses(NamedTuple):
     lookups: list[Lookup]
     #: For each input that is also used in another way, the first equation that does so.
     whole: dict[str, core.JaxprEqn]
+    #: The inputs that are outputs too.
+    returned: set[str]
 
 
 def find_uses(jaxpr: core.Jaxpr, names: Sequence[str | None]) -> Uses:
     """The uses of the inputs that have a name in `names`."""
-    uses = Uses([], {})
-    _follow(jaxpr, names, uses, (), None)
+    uses = Uses([], {}, set())
+    uses.returned.update(filter(None, _follow(jaxpr, names, uses, (), None)))
     return uses
 
 

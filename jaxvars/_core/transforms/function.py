@@ -108,13 +108,7 @@ def _split(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Sequence[Any]
     """The arguments to trace, and all that a trace depends on. This runs on every call."""
     settings = (_config.jax_enable_x64, _config.jax_default_matmul_precision)
     scope = current_settings()
-    ambient = (
-        context.current().fingerprint(),
-        scope.reuse,
-        scope.regularizer,
-        scope.dtype,
-        *settings,
-    )
+    ambient = (context.current().fingerprint(), scope.reuse, scope.dtype, *settings)
     if not kwargs:
         types = [x.aval for x in args if isinstance(x, jax.Array)]  # type: ignore[attr-defined]
         if len(types) == len(args):

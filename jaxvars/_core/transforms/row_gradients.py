@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend import source_info_util
 
 from jaxvars._core.frames.staging import Staged, Values
-from jaxvars._core.jaxprs import lookups
+from jaxvars._core.jaxprs import lookups, walk
 from jaxvars._core.support.collectives import varying
 from jaxvars._core.support.convert import widened
 
@@ -47,6 +47,10 @@ def uses_of(staged: Staged, names: Collection[str]) -> dict[str, Use]:
     def describe(eqn: Any) -> str:
         return f"`{eqn.primitive.name}` at {source_info_util.summarize(eqn.source_info)}"
 
+    for name, eqn in found.whole.items():  # It may be looked up where that is not followed.
+        inner = (e for body in walk.bodies(eqn) for e in walk.all_equations(body))
+        if any(e.primitive.name in ("gather", "dynamic_slice") for e in inner):
+            counts.setdefault(name, 0)
     whole = {name: describe(found.whole[name]) for name in counts if name in found.whole}
     return {name: Use(count, whole.get(name)) for name, count in counts.items()}
 

@@ -102,7 +102,9 @@ def find_or_create(
         if existing is None:
             frame.names.reserve(name, shared=not request.always_new)
         record = frame.record
-        is_first = existing is None or not (frame.eager or name in record.declared_at)
+        is_first = existing is None or not (
+            name in record.declared_at or _is_stored(frame, request, name)
+        )
         if regularizer and is_first:  # As in TensorFlow, reusing a variable adds no penalty.
             record.regularizers.setdefault(name, regularizer)
         handle = Variable(spec, frame.root.store_ref, constraint, record.regularizers.get(name))
@@ -111,6 +113,11 @@ def find_or_create(
         if not request.reuse:
             record.without_reuse_at[name] = request.line
     return handle
+
+
+def _is_stored(frame: Frame, request: Request, name: str) -> bool:
+    """Whether a declaration reuses a variable that an earlier one gave to a store."""
+    return frame.root.eager and bool(request.reuse) and name in frame.root.record.asked_trainable
 
 
 def _placed(

@@ -120,7 +120,6 @@ def get_variable(
     scope = current_settings()
     reuse = scope.reuse or ("auto" if now.sharing else None)
     existing = frame.find(name)
-    initializer = scope.initializer if initializer is None else initializer
     if scope.regularizer and (regularizer is ... or regularizer is None):
         regularizer = scope.regularizer
     if initializer is not None and not callable(initializer):
@@ -129,6 +128,9 @@ def get_variable(
         if dtype is None and (scope.dtype is None or not jnp.issubdtype(value.dtype, jnp.floating)):
             dtype = value.dtype
         initializer = functools.partial(_constant, value, name)
+    initializer = scope.initializer if initializer is None else initializer
+    if initializer is not None and not callable(initializer):  # It sets neither shape nor dtype.
+        initializer = functools.partial(_constant, as_array(initializer, name), name)
     if existing is not None and reuse:
         # Reuse need not repeat what the first declaration said.
         dtype = existing.dtype if dtype is None else dtype

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sized
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 
 import jaxvars._api as jv
 from jaxvars._distribute.strategy import Strategy
-from jaxvars._servers.cluster import ParameterServers
+from jaxvars._servers.cluster import ParameterServers, run_until
 from jaxvars._train.loop.dataset import Dataset, host_batch
 from jaxvars._train.loop.stepper import Step, Stepper
 
@@ -35,13 +36,18 @@ class AsyncStepper(Stepper):
         self._launch, self._running = strategy.launch, contextlib.ExitStack()
         self._given: jv.State | None = None
 
-    def run(self, state: jv.State, start: int, steps: int) -> tuple[jv.State, list[float]]:
+    def pace(self, steps: int, seconds: float) -> int:
+        return sys.maxsize  # Each call ends by waiting for the slowest worker.
+
+    def run(
+        self, state: jv.State, start: int, steps: int, signals: Sized = ()
+    ) -> tuple[jv.State, list[float]]:
         if state is not self._given:  # It is the first, or a hook has replaced it.
             self._running.close()
             data = functools.partial(_batches, self._data)
             cluster = self._launch(self._loss, state, data, start=start)
             self._cluster = self._running.enter_context(cluster)
-        losses = list(map(float, self._cluster.run(steps)))
+        losses = list(map(float, run_until(self._cluster, steps, lambda: bool(signals))))
         self._given = self._cluster.state()
         finite = list(itertools.takewhile(math.isfinite, losses))
         return self._given, losses[: len(finite) + 1]

@@ -31,9 +31,6 @@ CHECKPOINTS, BEST = "checkpoints", "best"
 #: The fields of `Progress` that a checkpoint's metadata holds.
 _SAVED_FIELDS = ("step", "metrics", "best_step", "best_metrics", "stopped")
 
-#: One compiled call takes as many steps as fit in about this time. A signal waits for it to end.
-_DISPATCH_SECONDS = 1.0
-
 
 def fit(
     step: Step,
@@ -178,9 +175,8 @@ class _Loop:
                     now.stopped |= not agreed
                     break
                 started = time.monotonic()
-                now.state, losses = self.stepper.run(now.state, now.step, agreed)
-                seconds = max(time.monotonic() - started, 1e-3)
-                pace = math.ceil(len(losses) * _DISPATCH_SECONDS / seconds)
+                now.state, losses = self.stepper.run(now.state, now.step, agreed, received)
+                pace = self.stepper.pace(len(losses), time.monotonic() - started)
                 self.add_losses(losses)
                 self.do_what_is_due()
             # Save before the final record and evaluation, which a longer run would not make here.

@@ -1,7 +1,8 @@
 """Taking many training steps in one dispatch."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -19,6 +20,8 @@ from jaxvars._train.support import memory
 
 #: Batches go to the devices in blocks. A block holds at most this many steps and bytes.
 _STEPS, _BYTES = 100, 2**24
+#: One compiled call takes as many steps as fit in about this time. A signal waits for it to end.
+_DISPATCH_SECONDS = 1.0
 #: With at most this many random draws, `init` compiles faster as one program than op by op.
 _FEW_DRAWS = 8
 _MEMORY_ADVICE = "Use a smaller model or batch_size, or fewer replicas."
@@ -63,10 +66,17 @@ class Stepper:
         values = distribute_stack(strategy, np.full(own, value, np.int32))
         return int(strategy.reduce("min", values))
 
-    def run(self, state: jv.State, start: int, steps: int) -> tuple[jv.State, list[float]]:
+    def pace(self, steps: int, seconds: float) -> int:
+        """The most steps to ask of `run`, given how long its last ones took."""
+        return math.ceil(steps * _DISPATCH_SECONDS / max(seconds, 1e-3))
+
+    def run(
+        self, state: jv.State, start: int, steps: int, signals: Sized = ()
+    ) -> tuple[jv.State, list[float]]:
         """The state after up to `steps` steps from step `start`, and each one's loss.
 
-        It stops early at the end of a block, and after a loss that is not finite.
+        It stops early at the end of a block, and after a loss that is not finite. It may stop
+        early once `signals` has gained an entry.
         """
         number, first = divmod(start, self._length)
         block, end = self._block(number), min(first + steps, self._length)

@@ -60,10 +60,10 @@ class TensorFlowSource(Source):
             return value if factor is None else np.asarray(value * factor, value.dtype)
 
         own = self._contents.names[key]
-        if self._left.pop(own, None) and not self._add(
-            name, self._bundle.tensors[key], read, *collections
-        ):
-            self._left[own] = key
+        if own in self._left:
+            del self._left[own]
+            if not self._add(name, self._bundle.tensors[key], read, *collections):
+                self._left[own] = key
 
     def _add_optimizer(self, name: str, saved: SavedOptimizer) -> None:
         kinds, factor = {slot for _, slot in saved.slots.values()}, None

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 import jaxvars as jv
+from jaxvars._servers.crew import Crew
 from jaxvars._train.cli import main
 from tests.train.commands import read, started, train
 
@@ -91,3 +92,11 @@ def test_the_command_joins_a_scheduler_with_its_tls_files(tmp_path, capsys):
         assert train(tmp_path / "more", *SMALL, *keys, "ps.servers=2") == 2
     assert "no Dask worker left for worker 0" in capsys.readouterr().err
     assert read(tmp_path / "run")[0]["step"] == 20
+
+
+def test_the_workers_pause_only_for_the_loops_own_periods(tmp_path, monkeypatch):
+    asked, run = [], Crew.run
+    monkeypatch.setattr(Crew, "run", lambda crew, n, stops: asked.append(n) or run(crew, n, stops))
+    monkeypatch.setattr("jaxvars._train.loop.stepper._DISPATCH_SECONDS", 1e-9)
+    assert train(tmp_path, *SMALL, "steps=20", "ps.workers=2") == 0
+    assert asked == [1, 9, 10]
