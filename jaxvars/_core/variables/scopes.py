@@ -133,10 +133,12 @@ def variable_scope(
     within = "" if is_again else outer.variable_scope
     prefix = full_name(within, name) + "/" if name else within
     with contextlib.ExitStack() as stack:
-        if prefix != outer.variable_scope or not is_again:
-            opened[name] = opened.get(name, 0) + 1
-        else:  # It is the current scope, so default names go on counting.
-            changes["opened"] = opened
+        if is_again and prefix == outer.variable_scope:
+            # Default names count on from here each time, so that towers number their layers alike.
+            changes["opened"] = dict(opened)
+        elif prefix.startswith(outer.variable_scope):
+            inner = prefix.removeprefix(outer.variable_scope)[:-1]
+            opened[inner] = opened.get(inner, 0) + 1
         if within != outer.variable_scope:
             stack.enter_context(name_scope(""))
         if label:
