@@ -49,7 +49,8 @@ class _Sources(NamedTuple):
 
 def cut_step(trace: Trace) -> Cut:
     bits = {name: 1 << i for i, name in enumerate(filter(trace.is_shared, trace.writes))}
-    trainable = _union(bit for name, bit in bits.items() if trace.specs[name].trainable)
+    marks = (eqn for eqn in trace.jaxpr.eqns if is_mark(eqn, Mark.PUSH))
+    weights = _union(bits.get(eqn.params["name"], 0) for eqn in marks)  # Those with a gradient.
     sources = _sources(trace, bits)
     # For each value, the variables whose writes a server computes from it.
     feeds: dict[core.Var, int] = {}
@@ -62,7 +63,7 @@ def cut_step(trace: Trace) -> Cut:
     made_on_servers, repeated = set(trace.consts), None
     for eqn in reversed(trace.jaxpr.eqns):
         fed = _union(feeds.get(var, 0) for var in eqn.outvars)
-        if fed and _is_for_server(eqn, of := sources[eqn.outvars[0]], fed, trainable):
+        if fed and _is_for_server(eqn, of := sources[eqn.outvars[0]], fed, weights):
             if of.batch and _is_heavy(eqn):
                 repeated = (_names(of.variables & fed, bits)[0], eqn)
             made_on_servers.update(eqn.outvars)
@@ -80,14 +81,14 @@ def cut_step(trace: Trace) -> Cut:
     return Cut(messages, needs)
 
 
-def _is_for_server(eqn: core.JaxprEqn, of: _Sources, fed: int, trainable: int) -> bool:
+def _is_for_server(eqn: core.JaxprEqn, of: _Sources, fed: int, weights: int) -> bool:
     """Whether a server evaluates `eqn`, which is made `of` these and goes into the writes `fed`."""
     if _is_push(eqn):
         return False
     if of.variables & fed:  # `count + 1`. On a pulled count, it would undo the writes made since.
         return True
     if of.variables and of.batch:  # `(x - mean) / count` is the server's, `x + bias` the model's.
-        return bool(of.direct & ~trainable)
+        return bool(of.direct & ~weights)
     if of.variables:  # `rate(iterations)`, or the new weight that a moving average follows.
         return True
     if not (of.batch or of.pushed):  # A constant.

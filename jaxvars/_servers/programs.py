@@ -16,7 +16,7 @@ from jax.extend import core
 from jaxvars._core.frames.marks import Mark
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.jaxprs import lookups, walk
-from jaxvars._core.jaxprs.program import Program, cut
+from jaxvars._core.jaxprs.program import Program
 from jaxvars._core.state.blocks import is_small
 from jaxvars._core.support.convert import convert, is_key
 from jaxvars._core.support.errors import library_depth
@@ -214,36 +214,39 @@ class _PulledRows:
             return None
         names, types = sorted(self.names), _types(program)
 
-        def find(*arrays: Any) -> list[jax.Array]:
-            inputs = program.inputs(_with_stream(dict(zip(types, arrays, strict=True))), ())
+        def find(given: dict[str, Any]) -> dict[str, jax.Array]:
+            values = {key: jnp.zeros(x.shape, x.dtype) for key, x in types.items()} | given
+            inputs = program.inputs(_with_stream(values), ())
             found = lookups.ids_of(program.jaxpr, inputs, self._input_names(program))
-            pairs = list(zip(self._lookups, found, strict=True))
-            ids = [[x.ravel() for lookup, x in pairs if lookup.table == name] for name in names]
-            last = [self._trace.specs[name].shape[0] - 1 for name in names]
-            return [jnp.clip(jnp.concat(x), 0, end) for x, end in zip(ids, last, strict=True)]
+            ids: dict[str, list[jax.Array]] = {name: [] for name in names}
+            for lookup, own in zip(self._lookups, found, strict=True):
+                length = self._trace.specs[lookup.table].shape[0]
+                ids[lookup.table].append(jnp.clip(own.ravel(), 0, length - 1))
+            return {name: jnp.concat(parts) for name, parts in ids.items()}
 
-        traced, keys = jax.make_jaxpr(find)(*types.values()), list(types)
-        for place_of, name in enumerate(names):
-            needed = (
-                keys[position] for position in cut(traced, [place_of], initial=True).positions
-            )
-            for other in filter(self._trace.is_shared, needed):
+        needed: set[str] = set()
+        for name in names:
+            needed.update(own := _inputs_used(lambda x, name=name: find(x)[name], types))
+            for other in filter(self._trace.is_shared, own):
                 raise ValueError(
                     f"The ids of the rows of {name!r} depend on the variable {other!r}, but a "
                     "worker must know them before it pulls. Compute them from the batch alone."
                 )
-        part = cut(traced, range(len(names)), initial=True)
-
-        def ids(values: dict[str, Any]) -> dict[str, jax.Array]:
-            return dict(zip(names, part({}, [values.get(key) for key in keys]), strict=True))
-
-        return Portable.of(ids, {keys[i]: types[keys[i]] for i in part.positions}, on)
+        return Portable.of(find, {key: types[key] for key in needed}, on)
 
     def _input_names(self, program: Program) -> list[str | None]:
         return [
             *[None] * len(program.consts),
             *(x if x in self.names else None for x in program.keys),
         ]
+
+
+def _inputs_used(fn: Callable[..., Any], types: Mapping[str, Any]) -> list[str]:
+    """The keys that the result of `fn(values)` depends on. An export looks into loops for this."""
+    shapes = {
+        key: jax.ShapeDtypeStruct(types[key].shape, types[key].dtype) for key in sorted(types)
+    }
+    return [list(shapes)[i] for i in export.export(jax.jit(fn))(shapes).module_kept_var_idx]
 
 
 def _with_stream(values: dict[str, Any]) -> dict[str, Any]:

@@ -61,8 +61,8 @@ class Source(abc.ABC):
     def warn_of_not_numbers(self) -> None:
         if self.not_numbers:
             warnings.warn(
-                f"{self.path} holds strings or other values that are not numbers, which are left "
-                f"out: {self.not_numbers}.",
+                f"{self.path} holds strings or other values that are not whole arrays, which are "
+                f"left out: {self.not_numbers}.",
                 stacklevel=library_depth(),
             )
 

@@ -35,7 +35,11 @@ class Recipe:
     def _variable(
         self, name: str, shape: Any, dtype: Any, start: Any = 0, **more: Any
     ) -> jv.Variable:
-        declare = lambda: jv.get_variable(name, shape, dtype, start, trainable=False, **more)  # noqa: E731
+        def declare() -> jv.Variable:
+            if jv.get_variable_scope().regularizer:  # That is for a model's weights.
+                more["regularizer"] = lambda _: None
+            return jv.get_variable(name, shape, dtype, start, trainable=False, **more)
+
         return self._in_scope(declare)
 
     def _read(self, name: str, state: jv.State | None) -> jax.Array:

@@ -198,7 +198,7 @@ def test_the_global_step_counts_for_adam_only_if_its_powers_agree(betas, updates
     assert updates_of_adam(powers, updates) == updates
     if max(powers) > 1e-30:
         assert updates_of_adam(powers, 2 * updates + 7) in (None, updates)
-    assert updates_of_adam(powers, None) in (None, updates)
+    assert {updates_of_adam(powers, step) for step in (None, 0)} <= {None, updates}
 
 
 def test_restoring_is_as_strict_as_for_our_own_and_narrows_only_what_fits():

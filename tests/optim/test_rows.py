@@ -331,3 +331,18 @@ def test_the_row_path_works_under_the_callers_own_axis(check_vma):
     state = jax.jit(apply)(t.init(KEY, IDS[0, :4]), IDS[0])[1]
     expected = plain(optax.adagrad(0.5, eps=0.0), waves, IDS[:1])
     np.testing.assert_allclose(state["table"], expected, atol=1e-5)
+
+
+def test_a_lazy_rule_stays_lazy_when_the_whole_table_is_only_reported():
+    table, optimizer = jv.variable(np.zeros((5000, 1)), name="t"), jv.optim.SGD(1.0, 0.9, lazy=True)
+    for row in (0, 1):
+        optimizer.minimize(lambda row=row: (table[row][0], (table**2).sum()), has_aux=True)
+    assert table[:3, 0].tolist() == [-1, -1, 0]
+
+
+def test_a_traced_scalar_past_the_end_trains_a_sharded_tables_last_row(strategy):
+    with strategy.scope():
+        table = jv.variable(np.zeros((5000, 1)), name="t", sharded=True)
+    ids = strategy.distribute_values([1, 2, 3, 9000])
+    strategy.run(jv.optim.SGD(1.0).minimize, (lambda i: table[i][0], ids))
+    assert np.asarray(table)[-1, 0] == -0.25

@@ -114,9 +114,9 @@ def test_no_kind_of_write_is_lost_when_every_step_is_stale(monkeypatch):
     seen, last = jv.metrics.Buffer(40), jv.metrics.Mean()
 
     def step(n):
-        count, mean = jv.variable(0.0, name="count", trainable=False), jv.variable(0.0, name="mean")
+        count, mean = jv.variable(0.0, name="count"), jv.variable(0.0, name="mean")
         count.assign_add(jnp.float32(n >= 0))
-        mean.assign(mean + (n - mean) / count)
+        mean.assign(mean * (1 - 1 / count) + n / count)
         best = jv.variable(np.zeros(2, np.int32), name="best")
         best.assign(jnp.maximum(best, jnp.stack([n, 20 - n])))
         jv.variable(np.ones(4), name="product").scatter_mul(n % 4, 2.0)

@@ -192,3 +192,20 @@ def test_a_table_that_is_looked_up_and_also_returned_is_pulled_whole():
     with launch(step, numbers) as cluster:
         row, whole = cluster.run(2)[1]
     assert (row.tolist(), whole.tolist()) == (table_of(1000)[1].tolist(), table_of(1000).tolist())
+
+
+def test_lookups_in_a_loop_move_only_their_rows(moved):
+    start, optimizer = table_of(1000), jv.optim.SGD(0.5)
+
+    def recurrent(table, ids, scan=jax.lax.scan):
+        return scan(lambda h, i: (jnp.tanh(h + table[i]), None), jnp.zeros(8), ids)[0].sum()
+
+    def step(ids, _):
+        optimizer.minimize(lambda: recurrent(jv.variable(start, name="table"), ids, jv.scan))
+
+    with launch(step, lambda _: lookups(1000), workers=1) as cluster:
+        cluster.run(1)
+        assert sum(moved) < 500
+        table = cluster.state()["table"]
+    expected = start - 0.5 * jax.grad(recurrent)(jnp.array(start), lookups(1000)(0)[0])
+    np.testing.assert_allclose(table, expected, rtol=1e-5, atol=1e-6)

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend import source_info_util
+from jax.extend import core, source_info_util
 
 from jaxvars._core.frames.staging import Staged, Values
 from jaxvars._core.jaxprs import lookups, walk
+from jaxvars._core.jaxprs.program import cut
 from jaxvars._core.support.collectives import varying
 from jaxvars._core.support.convert import widened
 
@@ -38,8 +39,13 @@ def input_names(staged: Staged, names: Collection[str]) -> list[str | None]:
 
 
 def uses_of(staged: Staged, names: Collection[str]) -> dict[str, Use]:
-    """The use of each of `names` that is looked up at all."""
-    found = lookups.find_uses(staged.main.jaxpr, input_names(staged, set(names)))
+    """The use of each of `names` that a function looks up, whose first output is a loss."""
+    jaxpr, inputs = staged.main.jaxpr, input_names(staged, set(names))
+    found = lookups.find_uses(jaxpr, inputs)
+    if found.whole:  # One that does not reach the loss, as in a metric, adds nothing to a gradient.
+        loss = cut(core.ClosedJaxpr(jaxpr, ()), [0], initial=True)
+        inputs = [*[None] * len(loss.consts), *(inputs[position] for position in loss.positions)]
+        found = found._replace(whole=lookups.find_uses(loss.jaxpr, inputs).whole)
     counts = collections.Counter[str]()
     for lookup in found.lookups:
         counts[lookup.table] += math.prod(lookup.shape)

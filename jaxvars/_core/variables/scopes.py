@@ -95,7 +95,7 @@ def variable_scope(
 
     Args:
         name: A name within the current scope, or None to use `default_name`. Or a scope that was
-            yielded before, which is entered as it was, wherever the code is now.
+            yielded before, which keeps its full name and its defaults wherever it is entered.
         default_name: In eager code, it gets a suffix each time it is used again.
         reuse: True to find variables and never create one; "auto" to do either. By default, as
             the enclosing scope.
@@ -113,54 +113,56 @@ def variable_scope(
         raise ValueError(f"reuse must be None, True or 'auto', not {reuse!r}.")
     outer, frame = context.current(), current_frame()
     opened = frame.names.opened if outer.opened is None else outer.opened
-    is_again = isinstance(name, VariableScope)
-    inherited = _entered_again(name) if isinstance(name, VariableScope) else current_settings()
-    given = {
-        "reuse": reuse or None,
-        "initializer": initializer,
-        "regularizer": regularizer,
-        "dtype": dtype,
-    }
-    settings = dataclasses.replace(inherited, **{k: x for k, x in given.items() if x is not None})
-    changes: dict[str, Any] = {"settings": settings, "opened": {}}
-    label = name = None if name is None else str(name) if is_again else name
-    if name is None:
+    if isinstance(name, VariableScope):
+        label, changes = str(name), _entered_again(name, opened)
+    elif name is None:
         label = _checked_default(default_name, reuse)
-        name = frame.names.default_scope(opened, label)
-        if name in opened:
-            # Two layers that eager code would number apart must not share variables unasked.
-            settings.reuse, settings.reuses_for_good, changes["sharing"] = None, False, False
-    within = "" if is_again else outer.variable_scope
-    prefix = full_name(within, name) + "/" if name else within
-    with contextlib.ExitStack() as stack:
-        if is_again and prefix == outer.variable_scope:
-            # Default names count on from here each time, so that towers number their layers alike.
-            changes["opened"] = dict(opened)
-        elif prefix.startswith(outer.variable_scope):
-            inner = prefix.removeprefix(outer.variable_scope)[:-1]
-            opened[inner] = opened.get(inner, 0) + 1
-        if within != outer.variable_scope:
-            stack.enter_context(name_scope(""))
-        if label:
-            stack.enter_context(name_scope(label))
-        stack.enter_context(
-            context.scope(f"variable_scope({name!r})", variable_scope=prefix, **changes)
-        )
+        taken = frame.names.default_scope(opened, label)
+        # Two layers that eager code would number apart must not share variables unasked.
+        changes = _nested(taken, opened, may_share=taken not in opened)
+    else:
+        label, changes = name, _nested(name, opened)
+    given = {"initializer": initializer, "regularizer": regularizer, "dtype": dtype}
+    given["reuse"] = reuse or None
+    given = {field: value for field, value in given.items() if value is not None}
+    changes["settings"] = dataclasses.replace(changes["settings"], **given)
+    is_absolute = isinstance(name, VariableScope) and outer.variable_scope
+    with (
+        name_scope("") if is_absolute else contextlib.nullcontext(),
+        name_scope(label) if label else contextlib.nullcontext(),
+        context.scope(f"variable_scope({label!r})", **changes),
+    ):
         yield get_variable_scope()
 
 
-def _entered_again(scope: VariableScope) -> Settings:
-    """The settings that a scope has when it is entered again.
+def _nested(name: str, opened: dict[str, int], *, may_share: bool = True) -> dict[str, Any]:
+    """The changes to the context for the scope `name` inside the current one."""
+    within, settings = context.current().variable_scope, current_settings()
+    prefix = full_name(within, name) + "/" if name else within
+    opened[name] = opened.get(name, 0) + 1
+    changes = {"variable_scope": prefix, "opened": {}, "settings": settings}
+    if not may_share:
+        settings = dataclasses.replace(settings, reuse=None, reuses_for_good=False)
+        changes.update(settings=settings, sharing=False)
+    return changes
 
-    Its name as a plain string takes the reuse of the place where it is entered, and TensorFlow's
-    scope keeps its own. "auto" lets the code that was written for either find and create the same.
-    """
-    settings = scope._settings
-    if settings.reuses_for_good:
-        return settings
-    return dataclasses.replace(
-        settings, reuse="auto" if settings.reuse or current_settings().reuse else None
-    )
+
+def _entered_again(scope: VariableScope, opened: dict[str, int]) -> dict[str, Any]:
+    """The changes to the context for a scope that was yielded before."""
+    within, prefix = context.current().variable_scope, f"{scope}/" if scope else ""
+    settings, here = scope._settings, current_settings()
+    if not (settings.reuses_for_good or settings is here):
+        # Its name as a plain string takes the reuse of the place where it is entered, and
+        # TensorFlow's scope keeps its own. With "auto", code that was written for either works.
+        settings = dataclasses.replace(
+            settings, reuse="auto" if settings.reuse or here.reuse else None
+        )
+    if prefix != within and prefix.startswith(within):
+        inner = prefix.removeprefix(within)[:-1]
+        opened[inner] = opened.get(inner, 0) + 1
+    # In the current scope, default names count on from here each time, so that towers agree.
+    counts = dict(opened) if prefix == within else {}
+    return {"variable_scope": prefix, "opened": counts, "settings": settings}
 
 
 def _checked_default(default_name: str | None, reuse: Any) -> str:

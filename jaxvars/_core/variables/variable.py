@@ -161,7 +161,8 @@ class Variable(ArrayLike):
             # array it is a lookup, which fetches only that row.
             rows = index if isinstance(index, jax.Array) else check_fits(np.asarray(index))
             check_in_range(self.name, self.shape, rows)
-            return self.read_value()[rows[None]][0]
+            mode = "clip" if rows.ndim == 0 else None  # As a slice would, in the gradient too.
+            return self.read_value().at[rows[None]].get(mode=mode)[0]
 
         return atomic(lookup) if self._needs_staging() else lookup()
 

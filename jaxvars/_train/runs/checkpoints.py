@@ -35,6 +35,6 @@ def _describe(path: Path) -> str:
     source.verify()
     entries = (entry for _, entry in sorted(source.entries.items()))
     rows = [(entry.spec, entry.leading) for entry in entries if not entry.spec.belongs_to(IMPLIED)]
-    skipped = [f"Not numbers, so skipped: {name}" for name in source.not_numbers]
+    skipped = [f"Not an array, so skipped: {name}" for name in source.not_numbers]
     heading = f"{path}: {source.description}, intact"
     return "\n".join([heading, text_table(rows), *skipped, *source.hints.values()])

@@ -25,7 +25,7 @@ _CHUNK_BYTES, _MOST_AXES = 2**24, 32
 
 class Tensor(NamedTuple):
     shape: tuple[int, ...]
-    #: None for strings, and for other values that are not numbers.
+    #: None for strings, and for other values that cannot be read as arrays.
     dtype: Any
     #: Where each part goes, and its `Entry`. Only a partitioned tensor has several.
     parts: list[tuple[tuple[slice, ...], Any]]
@@ -83,8 +83,11 @@ class Bundle:
             raise wrong
         parts = [self._part(key, shape, x) for x in entry.slices] or [(_whole(shape), entry)]
         dtype = jnp.dtype(_TYPES[entry.dtype - 1])
-        if not _tiles(shape, [place for place, _ in parts]):
+        if not _are_disjoint(shape, [place for place, _ in parts]):
             raise wrong
+        if sum(_size(place) for place, _ in parts) < math.prod(shape):
+            # A slot that is made inside its partitioned variable's scope gets a name for each part.
+            return Tensor(shape, None, parts)
         if any(part.size != _size(place) * dtype.itemsize for place, part in parts):
             raise wrong
         return Tensor(shape, dtype, parts)
@@ -147,8 +150,8 @@ def _size(place: tuple[slice, ...]) -> int:
     return math.prod(axis.stop - axis.start for axis in place)
 
 
-def _tiles(shape: tuple[int, ...], places: list[tuple[slice, ...]]) -> bool:
-    """Whether the places cover each element of an array exactly once."""
+def _are_disjoint(shape: tuple[int, ...], places: list[tuple[slice, ...]]) -> bool:
+    """Whether the places lie inside an array, and none overlaps another."""
     axes = ((x, size) for place in places for x, size in zip(place, shape, strict=True))
     if not all(0 <= x.start <= x.stop <= size for x, size in axes):
         return False
@@ -158,7 +161,7 @@ def _tiles(shape: tuple[int, ...], places: list[tuple[slice, ...]]) -> bool:
         (np.maximum(starts[:i], starts[i]) < np.minimum(stops[:i], stops[i])).all(1).any()
         for i in range(1, len(places))
     )
-    return sum(map(_size, places)) == math.prod(shape) and not any(overlaps)
+    return not any(overlaps)
 
 
 def _part_key(key: bytes, extents: list[tuple[int, int]]) -> bytes:

@@ -6,6 +6,8 @@ import numpy as np
 
 #: Below this, repeated multiplication in float32 has lost the power.
 _UNDERFLOW = 1e-36
+#: A global step that would fit only a lower second beta is taken not to fit.
+_LEAST_BETA2 = 0.9
 
 
 def updates_of_adam(powers: tuple[float, float], global_step: int | None) -> int | None:
@@ -21,9 +23,12 @@ def updates_of_adam(powers: tuple[float, float], global_step: int | None) -> int
     if global_step is None or global_step < 0:
         return None
     steps = global_step + 1
+    if not _UNDERFLOW < powers[1] < 1:
+        return global_step if _LEAST_BETA2**steps <= _UNDERFLOW else None
     # People choose betas of a few digits.
-    fits = (_is_power(power, round(power ** (1 / steps), 5), steps) for power in known)
-    return global_step if all(fits) else None
+    betas = [round(power ** (1 / steps), 4) for power in known]
+    fits = all(_is_power(power, beta, steps) for power, beta in zip(known, betas, strict=True))
+    return global_step if fits and betas[-1] >= _LEAST_BETA2 else None
 
 
 def _exponent(power: float, beta: float) -> float:

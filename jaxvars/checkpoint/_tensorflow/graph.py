@@ -84,7 +84,8 @@ def _of_saver(keys: list[str]) -> list[SavedOptimizer]:
             is_mg = suffix == "RMSProp_1" and f"{stem}/RMSProp_2" in known
             slots[key] = (owner, "mg" if is_mg else _SUFFIXES[suffix])
     powers = [key for key in keys if re.search(r"(^|/)beta[12]_power(_\d+)?$", key)]
-    scalars = {key.rpartition("/")[2] if len(powers) == 2 else key: key for key in powers}
+    # More than one pair is that of several Adams, which need not have made equally many updates.
+    scalars = {key.rpartition("/")[2] if len(powers) == 2 else f"{key}:": key for key in powers}
     return [SavedOptimizer("optimizer", slots, scalars)] if slots else []
 
 
@@ -126,12 +127,23 @@ class _Graph:
         }
 
     def optimizers(self) -> list[SavedOptimizer]:
-        found = [
-            SavedOptimizer(path or "optimizer", self._slots_of(number), self.variables_of(number))
-            for number, path in self.paths.items()
-        ]
-        # One without slots may only wrap another, as a `LossScaleOptimizer` does.
-        return [x for x in found if x.slots] or [x for x in found if x.count]
+        found = {}
+        for number, path in self.paths.items():
+            own = SavedOptimizer(
+                path or "optimizer", self._slots_of(number), self.variables_of(number)
+            )
+            if own.slots or own.count:
+                found[number] = own
+        for number, own in list(found.items()):
+            children = self._children(number)
+            if "loss_scale" in children:
+                own.scalars |= self.variables_of(children["loss_scale"])
+            # Keras 3's `LossScaleOptimizer` wraps another, and its own count stays at 0.
+            if (inner := found.get(children.get("inner_optimizer", -1))) and not own.slots:
+                inner.path = found.pop(number).path
+                wrapped = {f"{k}:" if k in inner.scalars else k: x for k, x in own.scalars.items()}
+                inner.scalars |= wrapped
+        return list(found.values())
 
     def _children(self, number: int) -> dict[str, int]:
         return {text(child.local_name): child.node_id for child in self._nodes[number].children}

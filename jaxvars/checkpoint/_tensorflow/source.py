@@ -16,7 +16,12 @@ from jaxvars.checkpoint._tensorflow.counting import updates_of_adam
 from jaxvars.checkpoint._tensorflow.graph import SavedOptimizer, contents_of, owner_in
 
 _AVERAGE = "/ExponentialMovingAverage"
-_PRODUCTS = ("_u_product", "_m_cache", "momentum_cache")
+#: An optimizer's scalars that are state, and our names for them.
+_SCALARS = {
+    **dict.fromkeys(["_u_product", "_m_cache", "momentum_cache"], "momentum_product"),
+    **dict.fromkeys(["current_loss_scale", "dynamic_scale"], "loss_scale"),
+    **dict.fromkeys(["good_steps", "step_counter"], "good_steps"),
+}
 
 
 class TensorFlowSource(Source):
@@ -73,11 +78,12 @@ class TensorFlowSource(Source):
             rate = self._number(
                 saved.scalars.get("learning_rate") or saved.scalars.get("_learning_rate")
             )
+            rate = None if self._number(saved.scalars.get("decay")) else rate
             factor, slots = (-1 / rate, slots) if rate else (None, {})
             if not rate:
                 self.hints[name] = (
-                    "Keras's momentum is scaled by the learning rate, which the checkpoint lacks, "
-                    "as under a schedule. So the momentum cannot be recovered."
+                    "Keras's momentum is scaled by the last learning rate, which under a schedule "
+                    "the checkpoint lacks. So the momentum cannot be recovered."
                 )
         for key, (owner, slot) in slots.items():
             stem = f"{name}/{self._contents.names[owner]}"
@@ -91,15 +97,19 @@ class TensorFlowSource(Source):
         for attribute, key in saved.scalars.items():
             if key == saved.count:
                 self._move(key, f"{name}/iterations", "optimizer")
-            elif attribute in _PRODUCTS:
-                self._move(key, f"{name}/momentum_product", "optimizer")
+            elif field := _SCALARS.get(attribute):
+                self._move(key, f"{name}/{field}", "optimizer")
+                if field == "good_steps":  # Keras lowers its scale at the first bad step.
+                    zero = np.array(0, np.int32)
+                    self._add(f"{name}/bad_steps", zero, zero.copy, "optimizer", OPTIONAL, IMPLIED)
             else:  # A hyperparameter, which is an argument of the rule and no variable.
                 self._move(key, self._contents.names[key], "optimizer", OPTIONAL)
         if not saved.count:
             self._recover_count(name, saved)
 
     def _recover_count(self, name: str, saved: SavedOptimizer) -> None:
-        count = step = self._global_step() if len(self._contents.optimizers) == 1 else None
+        step = self._global_step() if len(self._contents.optimizers) == 1 else None
+        count = step or None  # At 0, it may never have been given to the optimizer.
         if "v" in {slot for _, slot in saved.slots.values()}:
             first, second = (self._number(saved.scalars.get(f"beta{i}_power")) for i in (1, 2))
             known = first is not None and second is not None
