@@ -4,6 +4,7 @@ A contender takes a job, its initial weights, a batch and devices. It returns a 
 one step and returns the loss. Batches are on their devices beforehand, so only the step is timed.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -77,11 +78,11 @@ def hand_packed(job: Job, weights: Weights, batch: Any, devices: Sequence[Any]) 
     return _plain_jax(packed_loss, (flat, large), batch, devices)
 
 
-def _jaxvars(job: Job, weights: Weights, batch: Any, devices: Sequence[Any]) -> tuple[Any, Any]:
-    strategy, optimizer = (
-        jv.MirroredStrategy(devices),
-        jv.optim.Adam(LEARNING_RATE, epsilon=EPSILON),
-    )
+def _jaxvars(
+    job: Job, weights: Weights, batch: Any, devices: Sequence[Any], **options: Any
+) -> tuple[Any, Any]:
+    strategy = jv.MirroredStrategy(devices)
+    optimizer = jv.optim.Adam(LEARNING_RATE, epsilon=EPSILON, **options)
 
     def loss_fn(x: Any, y: Any) -> Any:
         variables = {name: jv.variable(value, name=name) for name, value in weights.items()}
@@ -94,8 +95,10 @@ def _jaxvars(job: Job, weights: Weights, batch: Any, devices: Sequence[Any]) -> 
     return train, Replicas(devices).put(batch, "data")
 
 
-def jaxvars_apply(job: Job, weights: Weights, batch: Any, devices: Sequence[Any]) -> Step:
-    fn, batch = _jaxvars(job, weights, batch, devices)
+def jaxvars_apply(
+    job: Job, weights: Weights, batch: Any, devices: Sequence[Any], **options: Any
+) -> Step:
+    fn, batch = _jaxvars(job, weights, batch, devices, **options)
     train = jv.transform(fn)
     state = train.init(jax.random.key(0), *batch)
     return threaded(jax.jit(train.apply, donate_argnums=0), state, *batch)
@@ -243,6 +246,7 @@ CONTENDERS = {
     "baseline": Contender(baseline, "jax"),
     "jaxvars": Contender(jaxvars_apply, "jaxvars"),
     "jv.function": Contender(jaxvars_function, "jaxvars"),
+    "shard_slots": Contender(functools.partial(jaxvars_apply, shard_slots=True), "jaxvars"),
     "hand-packed": Contender(hand_packed, "jax"),
     "no-shard_map": Contender(unmapped, "jax"),
     "nnx.jit": Contender(nnx_jit, "flax", only_mlp=True),
