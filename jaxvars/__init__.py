@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxvars import checkpoint, creators, debug, export, metrics, optim, recipes
 from jaxvars._api import *
 from jaxvars._bridges import from_flax
+from jaxvars._bridges.pytree import from_pytree, to_pytree
 from jaxvars._servers.cluster import ParameterServers
 from jaxvars._version import __version__ as __version__
 from jaxvars.optim._sparse import IndexedSlices
@@ -32,6 +33,7 @@ __all__ = [
     "eval_step",
     "export",
     "from_flax",
+    "from_pytree",
     "function",
     "get_replica_context",
     "get_strategy",
@@ -52,6 +54,7 @@ __all__ = [
     "scan",
     "scan_layers",
     "template",
+    "to_pytree",
     "transform",
     "value_and_grad",
     "variable",

@@ -1,10 +1,10 @@
 """Saving and restoring variables by name. Orbax, which stores them, is imported on first use."""
 
 from jaxvars.checkpoint._deferred import Deferred, on_create
-from jaxvars.checkpoint._format import metadata
 from jaxvars.checkpoint._integrity import CorruptCheckpoint
 from jaxvars.checkpoint._manager import Manager
 from jaxvars.checkpoint._matching import Skipped
+from jaxvars.checkpoint._opening import metadata
 from jaxvars.checkpoint._restore import load, restore
 from jaxvars.checkpoint._save import save
 

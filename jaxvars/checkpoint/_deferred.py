@@ -20,7 +20,9 @@ from jaxvars.checkpoint._matching import (
     explained,
     is_expected,
     misfit,
+    model_entries,
     report,
+    starts_new,
 )
 from jaxvars.checkpoint._migrations import OPTIONAL, is_dropped, start_for, warn_of_dropped
 from jaxvars.checkpoint._opening import open_source
@@ -62,8 +64,10 @@ class Deferred:
         entries: Mapping[str, Entry],
         values: Mapping[str, Any],
         partial: Partial,
+        weights_only: bool = False,
     ) -> None:
         self._source, self._entries, self._partial = source, entries, partial
+        self._weights_only = weights_only
         #: The store that was restored, and the names that it had then.
         self._store: tuple[StoreFrame, set[str]] | None = None
         self._saved = {
@@ -95,6 +99,11 @@ class Deferred:
         warn_of_dropped(self._source.path, self.pending)
 
     def _lacks(self, name: str, collections: Iterable[str] | None) -> bool:
+        kinds = (collections,) if isinstance(collections, str) else tuple(collections or ())
+        if self._weights_only and starts_new(
+            Spec(name, (), None, collections=kinds), self._entries
+        ):
+            return False
         has = name in self._saved or start_for(name, collections, self._entries)
         return not has and is_expected(name, self._entries)
 
@@ -121,7 +130,9 @@ class Deferred:
         return next_creator(**kwargs)
 
 
-def on_create(path: PathLike, *, partial: Partial = False, rename: Rename = None) -> Deferred:
+def on_create(
+    path: PathLike, *, partial: Partial = False, rename: Rename = None, weights_only: bool = False
+) -> Deferred:
     """A creator that gives each new variable its saved value. The keywords are `restore`'s.
 
     A variable that the checkpoint lacks, or that its saved value does not fit, raises when it is
@@ -138,8 +149,9 @@ def on_create(path: PathLike, *, partial: Partial = False, rename: Rename = None
     def read() -> Deferred:
         source = open_source(path)
         entries = by_new_name(source, rename)
+        entries = model_entries(entries) if weights_only else entries
         source.warn_of_not_numbers()
-        return Deferred(source, entries, source.read(entries), partial)
+        return Deferred(source, entries, source.read(entries), partial, weights_only)
 
     return retrying(read)
 

@@ -180,8 +180,3 @@ def read_manifest(path: PathLike) -> Manifest:
     entries = {name: Entry.from_json(name, x) for name, x in content["variables"].items()}
     fields = (content[key] for key in ("arrays", "files", "metadata", "counter", "version"))
     return Manifest(Path(path).absolute(), entries, *fields)
-
-
-def metadata(path: PathLike) -> dict[str, Any]:
-    """The `metadata` that a checkpoint was saved with."""
-    return read_content(path)["metadata"]

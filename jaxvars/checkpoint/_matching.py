@@ -6,10 +6,11 @@ import warnings
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import NamedTuple
 
-from jaxvars._core.frames.naming import STREAM, in_scope
-from jaxvars._core.specs.spec import Spec
+from jaxvars._core.frames.naming import STREAM
+from jaxvars._core.specs.spec import Spec, is_bookkeeping
 from jaxvars._core.state.moving import is_movable
 from jaxvars._core.support.errors import library_depth
+from jaxvars._core.support.matching import in_scope, is_adapter, matcher
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._migrations import (
     FOREIGN,
@@ -21,7 +22,8 @@ from jaxvars.checkpoint._migrations import (
 )
 from jaxvars.checkpoint._source import Source
 
-Rename = Mapping[str, str] | Callable[[str], str] | None
+#: A new name of None leaves the saved value out.
+Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +96,16 @@ def match(
     return Matching({name: x for name, x in named.items() if name not in misfits}, skipped, dropped)
 
 
+def model_entries(entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    """The saved weights and statistics of a model, without what only served its training."""
+    return {name: entry for name, entry in entries.items() if not is_bookkeeping(entry.spec)}
+
+
+def starts_new(spec: Spec, entries: Mapping[str, Entry]) -> bool:
+    """Whether a variable keeps its initial value when only a model's weights are restored."""
+    return is_bookkeeping(spec) or (is_adapter(spec.name) and not any(map(is_adapter, entries)))
+
+
 def is_expected(name: str, entries: Mapping[str, Entry]) -> bool:
     """Whether a checkpoint should have this variable. No other library has our random stream."""
     return name != STREAM or not any(x.spec.belongs_to(FOREIGN) for x in entries.values())
@@ -161,7 +173,9 @@ def by_new_name(source: Source, rename: Rename) -> dict[str, Entry]:
         rename = _by_scope(source, rename)
     entries: dict[str, Entry] = {}
     for old, entry in source.entries.items():
-        first = entries.setdefault(new := rename(old), entry)
+        if (new := rename(old)) is None:
+            continue
+        first = entries.setdefault(new, entry)
         if first is not entry:
             raise ValueError(
                 f"`rename` gives both {first.spec.name!r} and {old!r} the name {new!r}."
@@ -169,9 +183,14 @@ def by_new_name(source: Source, rename: Rename) -> dict[str, Entry]:
     return entries
 
 
-def _by_scope(source: Source, names: Mapping[str, str]) -> Callable[[str], str]:
+def _by_scope(source: Source, names: Mapping[str, str | None]) -> Callable[[str], str | None]:
     """Renames variables and scopes. Slots and moving averages follow their variable."""
-    scopes = {old.removesuffix("/"): new.removesuffix("/") for old, new in names.items()}
+    scopes = {
+        old.removesuffix("/"): new.removesuffix("/")
+        for old, new in names.items()
+        if new is not None
+    }
+    is_left_out = matcher([old for old, new in names.items() if new is None])
     for old in scopes:
         if not any(in_scope(name, old) for name in source.entries):
             raise ValueError(f"`rename` names {old!r}, but {source.path} has nothing under it.")
@@ -180,7 +199,9 @@ def _by_scope(source: Source, names: Mapping[str, str]) -> Callable[[str], str]:
         old = max((scope for scope in scopes if in_scope(name, scope)), key=len, default=None)
         return name if old is None else scopes[old] + name.removeprefix(old)
 
-    def rename(name: str) -> str:
+    def rename(name: str) -> str | None:
+        if is_left_out(name):
+            return None
         parts = name.split("/")
         if {"optimizer", "moving_average"}.intersection(source.entries[name].spec.collections):
             spans = itertools.combinations(range(1, len(parts) + 1), 2)

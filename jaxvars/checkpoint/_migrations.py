@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._core.specs.spec import WEIGHED_BY_ROWS, Spec
-from jaxvars._core.support.convert import is_half
 from jaxvars._core.support.errors import library_depth
 from jaxvars.checkpoint._format import Entry
 
@@ -27,16 +26,16 @@ IMPLIED = "foreign/implied"
 def dtype_for(entry: Entry, target: Spec) -> Any:
     """The dtype of a saved value once upgraded.
 
-    Optax's slots had the dtype of their weight, and NNX variables the one that their hooks gave.
-    TensorFlow counts in int64, which JAX by default lacks.
+    Any value may widen. TensorFlow counts in int64, which JAX by default lacks. In version 1, NNX
+    variables had the dtype that their hooks gave.
     """
     saved = entry.spec
-    if _is_wide_integer(entry, target) or _is_plain_total(entry, target):
+    is_adapted = _is_wide_integer(entry, target) or _is_plain_total(entry, target)
+    if is_adapted or _widens(saved.dtype, target.dtype):
         return target.dtype
     floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in (saved, target))
     is_hooked = any(kind.startswith("flax/") for kind in saved.collections)
-    widens = saved.belongs_to("optimizer") and is_half(saved.dtype) and target.dtype == jnp.float32
-    return target.dtype if entry.version == 1 and floats and (is_hooked or widens) else saved.dtype
+    return target.dtype if entry.version == 1 and floats and is_hooked else saved.dtype
 
 
 def shape_for(entry: Entry, target: Spec) -> tuple[int, ...]:
@@ -61,6 +60,17 @@ def upgraded(stored: Any, entry: Entry, target: Spec) -> Any:
             "it was saved, or read it with `jv.checkpoint.load`."
         )
     return stored.astype(target.dtype) if is_changed(entry, target) else stored
+
+
+def _widens(saved: Any, target: Any) -> bool:
+    """Whether `target` is of the same kind, and holds every value of `saved`."""
+    if all(jnp.issubdtype(dtype, jnp.integer) for dtype in (saved, target)):
+        old, new = jnp.iinfo(saved), jnp.iinfo(target)
+        return new.min <= old.min and old.max <= new.max
+    if all(jnp.issubdtype(dtype, jnp.floating) for dtype in (saved, target)):
+        was, now = jnp.finfo(saved), jnp.finfo(target)
+        return now.nmant >= was.nmant and now.maxexp >= was.maxexp and now.minexp <= was.minexp
+    return False
 
 
 def _is_wide_integer(entry: Entry, target: Spec) -> bool:

@@ -8,18 +8,26 @@ import jax
 import numpy as np
 
 from jaxvars._core.support.convert import is_key
-from jaxvars.checkpoint import _orbax
-from jaxvars.checkpoint._format import Entry, Manifest, PathLike, read_manifest
+from jaxvars.checkpoint import _orbax, _safetensors
+from jaxvars.checkpoint._format import Entry, Manifest, PathLike, read_content, read_manifest
 from jaxvars.checkpoint._source import Source
 from jaxvars.checkpoint._tensorflow.locating import find_prefix
 
 
 def open_source(path: PathLike) -> Source:
+    if file := _safetensors.find_file(Path(path)):
+        return _safetensors.SafetensorsSource(file)
     if (prefix := find_prefix(Path(path))) is None:
         return _Checkpoint(read_manifest(path))
     from jaxvars.checkpoint._tensorflow.source import TensorFlowSource  # It imports protobuf.
 
     return TensorFlowSource(prefix)
+
+
+def metadata(path: PathLike) -> dict[str, Any]:
+    """The `metadata` that a checkpoint was saved with."""
+    file = _safetensors.find_file(Path(path))
+    return _safetensors.read_metadata(file) if file else read_content(path)["metadata"]
 
 
 class _Checkpoint(Source):

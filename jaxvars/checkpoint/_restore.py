@@ -16,7 +16,15 @@ from jaxvars._core.state.state import State, arrays_of, layout_of
 from jaxvars._core.support.convert import is_traced
 from jaxvars.checkpoint._deferred import Deferred
 from jaxvars.checkpoint._format import Entry, PathLike
-from jaxvars.checkpoint._matching import Partial, Rename, by_new_name, match, report
+from jaxvars.checkpoint._matching import (
+    Partial,
+    Rename,
+    by_new_name,
+    match,
+    model_entries,
+    report,
+    starts_new,
+)
 from jaxvars.checkpoint._migrations import IMPLIED, is_changed, warn_of_dropped
 from jaxvars.checkpoint._opening import open_source
 from jaxvars.checkpoint._processes import Team
@@ -28,7 +36,7 @@ from jaxvars.checkpoint._stacks import restacked
 def load(path: PathLike) -> dict[str, np.ndarray]:
     """Every saved variable by name, as `State.to_dict` gives it. It needs no model or strategy.
 
-    Like `restore` and `on_create`, it also reads TensorFlow's checkpoints.
+    Like `restore` and `on_create`, it also reads safetensors and TensorFlow's checkpoints.
     """
 
     def read() -> dict[str, np.ndarray]:
@@ -41,28 +49,47 @@ def load(path: PathLike) -> dict[str, np.ndarray]:
 
 @overload
 def restore(
-    path: PathLike, like: State, *, partial: Partial = False, rename: Rename = None
+    path: PathLike,
+    like: State,
+    *,
+    partial: Partial = False,
+    rename: Rename = None,
+    weights_only: bool = False,
 ) -> State: ...
 @overload
 def restore(
-    path: PathLike, like: Store, *, partial: Partial = False, rename: Rename = None
+    path: PathLike,
+    like: Store,
+    *,
+    partial: Partial = False,
+    rename: Rename = None,
+    weights_only: bool = False,
 ) -> Deferred: ...
 def restore(
-    path: PathLike, like: State | Store, *, partial: Partial = False, rename: Rename = None
+    path: PathLike,
+    like: State | Store,
+    *,
+    partial: Partial = False,
+    rename: Rename = None,
+    weights_only: bool = False,
 ) -> State | Deferred:
     """A state with the saved values, and the declarations and devices of `like`.
 
     If any variable is missing, extra or misshapen, this lists them all and changes nothing.
 
     Args:
-        path: The checkpoint's folder. Or TensorFlow's prefix, manager's folder or SavedModel.
+        path: The checkpoint's folder. Or safetensors: a file, an index or their folder. Or
+            TensorFlow's prefix, manager's folder or SavedModel.
         like: A state, which may come from `jax.eval_shape`. Or a store, which is restored in
             place: saved variables that it lacks wait in it until they are declared, and the result
             says which those are.
         partial: True to skip what does not match, with a warning. Or a function, which is given
             the `Skipped` in place of that warning.
         rename: From saved name to new name: a function, or a dict of names and scopes, whose
-            slots and moving averages follow them.
+            slots and moving averages follow them. A new name of None leaves a value out.
+        weights_only: True to restore the model's weights and statistics alone, as strictly. Slots,
+            counters and metrics keep their values, and so do LoRA's factors if none is saved.
+            Moving averages start at the restored weights.
 
     >>> path = getfixture("tmp_path") / "saved"
     >>> t = jv.transform(lambda start: jv.variable(start, name="count"))
@@ -75,26 +102,31 @@ def restore(
             f"`restore` fills a State or a Store, not a {type(like).__name__}. For plain arrays, "
             "use `jv.checkpoint.load(path)`."
         )
-    return retrying(lambda: _restore(open_source(path), like, partial, rename))
+    return retrying(lambda: _restore(open_source(path), like, partial, rename, weights_only))
 
 
 def _restore(
-    source: Source, like: State | Store, partial: Partial, rename: Rename
+    source: Source, like: State | Store, partial: Partial, rename: Rename, weights_only: bool
 ) -> State | Deferred:
     """One attempt. If it raises `Replaced`, it has changed nothing and reported nothing."""
     specs = layout_of(like).specs if isinstance(like, State) else frame_of(like).known()
-    source = restacked(source, by_new_name(source, rename), specs.values())
-    entries = source.entries
+    entries = by_new_name(source, rename)
+    source = restacked(source, model_entries(entries) if weights_only else entries, specs.values())
+    entries, kept = dict(source.entries), set()
+    if weights_only:
+        averages = (x for x in specs.values() if x.belongs_to("moving_average"))
+        entries |= {x.name: entries[x.beside] for x in averages if x.beside in entries}
+        kept = {name for name, spec in specs.items() if starts_new(spec, source.entries)}
     if isinstance(like, State):
-        arrays, _ = _read(source, entries, arrays_of(like), layout_of(like).mesh, partial)
+        arrays, _ = _read(source, entries, arrays_of(like), layout_of(like).mesh, partial, kept)
         return State(layout_of(like), tuple(arrays.values()))
     frame = frame_of(like)
     with frame.lock:
         later = {name: entry for name, entry in entries.items() if name not in frame.known()}
         # Values that wait from an earlier restore count as variables of the store.
         waiting = frame.saved.keys() - entries.keys()
-        arrays, values = _read(source, entries, frame.arrays, None, partial, later, waiting)
-        deferred = Deferred(source, entries, values, partial)
+        arrays, values = _read(source, entries, frame.arrays, None, partial, kept, later, waiting)
+        deferred = Deferred(source, entries, values, partial, weights_only)
         frame.arrays.update(arrays)
         frame.returned_values.clear()
         deferred._wait_in(frame)
@@ -107,10 +139,14 @@ def _read(
     old: Mapping[Block, Any],
     mesh: Mesh | None,
     partial: Partial,
+    kept: Collection[str],
     later: Mapping[str, Entry] | None = None,
     also_missing: Collection[str] = (),
 ) -> tuple[dict[Block, jax.Array], dict[str, Any]]:
-    """The arrays to take the place of `old`, and the stored values of the entries for `later`."""
+    """The arrays to take the place of `old`, and the stored values of the entries for `later`.
+
+    The variables in `kept` need no entry.
+    """
     import chex  # Only now, as it is slow to import.
 
     if any(map(is_traced, old.values())):
@@ -120,7 +156,8 @@ def _read(
     leading = {name: axes[block] for block in old for name in block.index}
     targets = (spec for block in old for spec in block.specs)
     matched, skipped, dropped = match(entries, targets, leading=leading, later=later)
-    skipped = dataclasses.replace(skipped, missing=tuple(sorted([*skipped.missing, *also_missing])))
+    missing = sorted(name for name in (*skipped.missing, *also_missing) if name not in kept)
+    skipped = dataclasses.replace(skipped, missing=tuple(missing))
     if not partial:
         report(skipped, partial, source)  # Refuse before the slow part.
 

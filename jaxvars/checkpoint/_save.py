@@ -14,11 +14,12 @@ import numpy as np
 
 from jaxvars._core.frames.store import Store, frame_of
 from jaxvars._core.state.blocks import Block
-from jaxvars._core.state.state import State, arrays_of
+from jaxvars._core.state.moving import plain_value
+from jaxvars._core.state.state import State, arrays_of, layout_of
 from jaxvars._core.support.convert import is_key, is_traced
 from jaxvars._core.support.files import NotSynced, sync_folder
-from jaxvars._core.support.hosts import is_local
-from jaxvars.checkpoint import _orbax
+from jaxvars._core.support.hosts import is_local, to_host
+from jaxvars.checkpoint import _orbax, _safetensors
 from jaxvars.checkpoint._deferred import waiting_in
 from jaxvars.checkpoint._format import (
     ARRAYS,
@@ -37,7 +38,7 @@ from jaxvars.checkpoint._sharing import LOCK, holding, holding_briefly
 
 def save(
     path: PathLike,
-    state: State | Store,
+    state: State | Store | Mapping[str, Any],
     *,
     metadata: Mapping[str, Any] | None = None,
     timeout: float = 60.0,
@@ -45,8 +46,10 @@ def save(
     """Save every variable in the folder `path`. A checkpoint there stays whole until replaced.
 
     Args:
-        path: The folder. Every process must pass the same one, on a file system that all share.
+        path: The folder, or a `.safetensors` file. Every process must pass the same one, on a file
+            system that all share.
         state: A state or a store. A store's includes restored values that are yet to be declared.
+            For safetensors, it may also be a dict of arrays.
         metadata: JSON data of your own, which `jv.checkpoint.metadata` gives back.
         timeout: How many seconds to wait for each other process to make this call too, and for
             another job's save to the same folder to end.
@@ -57,8 +60,33 @@ def save(
     >>> jv.checkpoint.load(path)["n"].tolist()
     [1, 2]
     """
-    snapshot, path = Snapshot.of(state, metadata), writable_path(path)
-    snapshot.write(path, Team(f"save {path}", timeout))
+    path = writable_path(path)
+    team = Team(f"save {path}", timeout)
+    if path.suffix == _safetensors.SUFFIX and not path.is_dir():
+        _save_safetensors(path, state, _as_json(metadata), team)
+    else:
+        Snapshot.of(state, metadata).write(path, team)
+
+
+def _save_safetensors(path: Path, state: Any, metadata: dict[str, Any], team: Team) -> None:
+    waiting = waiting_in(state) if isinstance(state, Store) else []
+    state = state.state if isinstance(state, Store) else state
+    if not isinstance(state, Mapping):
+        raise TypeError(f"Expected a State, a Store or a dict, not a {type(state).__name__}.")
+    specs = {x.spec.name: x.spec for x in waiting}
+    values = {x.spec.name: plain_value(x.spec, to_host(x.value)) for x in waiting}
+    if isinstance(state, State):
+        specs, values = specs | layout_of(state).specs, values | state.to_dict()
+    else:
+        values = {name: to_host(value) for name, value in state.items()}
+    team.first(lambda: _safetensors.save(path, values, specs, metadata))
+
+
+def _as_json(metadata: Any) -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(dict(metadata or {})))
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"metadata must be a dict of plain JSON data: {error}.") from None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +98,7 @@ class Snapshot:
     metadata: dict[str, Any]
 
     @classmethod
-    def of(cls, state: State | Store, metadata: Any, *, copy: bool = False) -> "Snapshot":
+    def of(cls, state: Any, metadata: Any, *, copy: bool = False) -> "Snapshot":
         """The variables now. With `copy`, it outlives a step that `state` is donated to."""
         entries, arrays = {}, dict[str, Any]()
         blocks, versions = _contents(state)
@@ -87,10 +115,7 @@ class Snapshot:
                 if jax.process_count() > 1 and is_local(array):
                     array = np.asarray(array)  # Orbax then saves the first process's.
                 arrays[key] = array.copy() if copy else array
-        try:
-            return cls(entries, arrays, json.loads(json.dumps(dict(metadata or {}))))
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"metadata must be a dict of plain JSON data: {error}.") from None
+        return cls(entries, arrays, _as_json(metadata))
 
     def write(self, path: Path, team: Team, counter: int | None = None) -> None:
         """Write new arrays beside any old ones, switch the manifest over, and drop the old."""

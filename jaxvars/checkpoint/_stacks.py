@@ -80,7 +80,7 @@ class _Restacked(Source):
         for name, (own, row) in made.items():
             axis, keys = int(own[0].spec.placement.per_replica), [f":{x.spec.name}" for x in own]
             if row is None:
-                values[name] = np.stack([values.pop(key) for key in keys], axis)
+                values[name] = np.stack([values[key] for key in keys], axis)
             else:
                 values[name] = np.asarray(np.take(values[keys[0]], row, axis))
         return {name: values[name] for name in entries}

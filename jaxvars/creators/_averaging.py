@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Creator
 from jaxvars._core.frames.current import atomic, current_frame
-from jaxvars._core.frames.naming import Match, full_name
+from jaxvars._core.frames.naming import full_name
 from jaxvars._core.support.convert import wide
+from jaxvars._core.support.matching import Match
 from jaxvars._core.variables.declare import library_variable
 from jaxvars._core.variables.lookup import claim, collection, handle_for
 from jaxvars._core.variables.variable import Variable, spec_of

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Creator
 from jaxvars._core.frames.current import current_frame
-from jaxvars._core.frames.naming import Match, selects
-from jaxvars._core.specs.spec import is_on_read
+from jaxvars._core.specs.spec import is_on_read, is_statistic
 from jaxvars._core.support.errors import library_depth
+from jaxvars._core.support.matching import Match, is_adapter, selects
 from jaxvars._core.variables.declare import get_variable
 from jaxvars._core.variables.lookup import handle_for
-from jaxvars.creators._support import Derived, Selector, frozen, is_frozen_weight, is_weight
+from jaxvars._core.variables.variable import Variable, spec_of
+from jaxvars.creators._support import Derived, Held, Selector, frozen, is_frozen_weight, is_weight
 
 
 def observe(callback: Callable[[Any], Any]) -> Creator:
@@ -54,12 +55,21 @@ def share(names: Mapping[str, str] | Callable[[str], str] | None = None) -> Crea
     return creator
 
 
-def freeze(match: Match = None) -> Creator:
-    """Declare the matching variables as not trainable. It works on an existing state too."""
+def freeze(match: Match = None, *, statistics: bool = False) -> Creator:
+    """Declare the matching variables as not trainable. It works on an existing state too.
+
+    With `statistics`, the matching floats that a model keeps for itself, such as batch norm's
+    averages, are held too: writes to them do nothing.
+    """
     matches = Selector(match, "freeze")
 
     def creator(next_creator: Creator, **kwargs: Any) -> Any:
-        return next_creator(**(frozen(kwargs) if matches(kwargs["name"]) else kwargs))
+        if not matches(kwargs["name"]):
+            return next_creator(**kwargs)
+        made = next_creator(**frozen(kwargs))
+        if not (statistics and isinstance(made, Variable)) or is_frozen_weight(kwargs):
+            return made
+        return Held(made) if is_statistic(spec_of(made)) else made
 
     return creator
 
@@ -119,7 +129,10 @@ def partition(rules: Mapping[str, Sequence[str | None]]) -> Creator:
         name = kwargs["name"]
         follows = context.current().beside or "optimizer" in (kwargs["collections"] or ())
         if kwargs["shape"] and not (follows or is_on_read(kwargs)) and matches(name):
-            kwargs.setdefault("partition", next(x for k, x in rules.items() if selects(k, name)))
+            # LoRA's factors lie under their weight's name, but have other shapes.
+            own = (k for k in rules if selects(k, name) and ("lora_" in k or not is_adapter(name)))
+            if (key := next(own, None)) is not None:
+                kwargs.setdefault("partition", rules[key])
         return next_creator(**kwargs)
 
     return creator

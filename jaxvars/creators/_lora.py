@@ -2,17 +2,21 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxvars._core.frames.context import Creator
-from jaxvars._core.frames.naming import Match
+from jaxvars._core.frames.current import current_frame
+from jaxvars._core.frames.staging import StagingFrame
+from jaxvars._core.jaxprs.low_rank import LowRank, low_rank_p
 from jaxvars._core.specs.spec import is_bookkeeping
 from jaxvars._core.state.state import State, spec_in
+from jaxvars._core.support.convert import wide
 from jaxvars._core.support.errors import library_depth
+from jaxvars._core.support.matching import Match, is_adapter, selects
 from jaxvars._core.variables.declare import get_variable
 from jaxvars.creators._support import Derived, Selector, frozen, is_weight
 
@@ -20,14 +24,20 @@ from jaxvars.creators._support import Derived, Selector, frozen, is_weight
 class LoRA:
     """A creator that freezes each matching weight `w`, and trains `w + alpha / rank * a @ b`.
 
-    It adapts trainables with two or more axes; all but the last count as inputs. The factors are
-    `<name>/lora_a` and `<name>/lora_b`, and `b` starts at zero.
+    It adapts trainables with two or more axes. The factors are `<name>/lora_a` and `<name>/lora_b`,
+    and `b` starts at zero. A matrix product or a lookup uses them as they are, and never forms the
+    sum. The weight keeps its dtype.
 
     Args:
         rank: The factors' inner dimension.
         alpha: The scale of the update, by default `rank`.
         match: Which weights to adapt.
         freeze_rest: Whether to freeze the trainables that are not adapted, such as biases.
+        axes: A letter for each axis of a weight: "i" for an input, "o" for an output, and "s" for
+            one along which separate matrices are stacked, as in "sio". Or a dict from matches to
+            such strings. By default, the last axis is the output and all others are inputs. A
+            weight with no input or no output is not adapted.
+        dtype: That of the factors. By default, the weight's, but at least float32.
 
     >>> lora = jv.creators.LoRA(rank=1)
     >>> model = jv.with_creator(lambda: jv.get_variable("w", (4, 4)).sum(), lora)
@@ -37,24 +47,41 @@ class LoRA:
     """
 
     def __init__(
-        self, rank: int, alpha: float | None = None, match: Match = None, freeze_rest: bool = True
+        self,
+        rank: int,
+        alpha: float | None = None,
+        match: Match = None,
+        freeze_rest: bool = True,
+        *,
+        axes: str | Mapping[str, str] | None = None,
+        dtype: Any = None,
     ) -> None:
         if not isinstance(rank, int) or rank < 1:
             raise ValueError(f"rank must be a positive integer, not {rank!r}.")
         self._rank, self._scale = rank, 1.0 if alpha is None else alpha / rank
         self._selects, self._freeze_rest = Selector(match, "LoRA"), freeze_rest
+        self._axes, self._dtype = {"*": axes} if isinstance(axes, str) else dict(axes or {}), dtype
 
     def __call__(self, next_creator: Creator, **kwargs: Any) -> Any:
         """As a creator, adapt a matching weight."""
-        name, shape, dtype = kwargs["name"], kwargs["shape"], kwargs["dtype"]
-        if not (is_weight(kwargs) and len(shape or ()) > 1 and self._selects(name)):
+        name, shape = kwargs["name"], kwargs["shape"]
+        is_matrix = is_weight(kwargs) and len(shape or ()) > 1 and self._selects(name)
+        if not (is_matrix and {"i", "o"} <= set(letters := self._letters(name, len(shape)))):
             return next_creator(**(frozen(kwargs) if self._freeze_rest else kwargs))
         base = next_creator(**frozen(kwargs))
         name = base.name  # An outer creator may have tied it to another weight.
-        lecun = jax.nn.initializers.lecun_normal()
-        a = get_variable(f"{name}/lora_a", (math.prod(shape[:-1]), self._rank), dtype, lecun)
-        b = get_variable(f"{name}/lora_b", (self._rank, shape[-1]), dtype, 0.0)
-        return Derived(base, base.dtype, lambda: self._adapted(base, a, b))
+        stack, inputs, outputs = (_sizes(shape, letters, letter) for letter in "sio")
+        lecun = jax.nn.initializers.lecun_normal(batch_axis=tuple(range(len(stack))))
+        dtype = self._dtype or wide(kwargs["dtype"])
+        a = get_variable(f"{name}/lora_a", (*stack, math.prod(inputs), self._rank), dtype, lecun)
+        b = get_variable(f"{name}/lora_b", (*stack, self._rank, math.prod(outputs)), dtype, 0.0)
+
+        def adapted() -> jax.Array:
+            parts = self._parts(letters, base, a, b)
+            is_staged = isinstance(current_frame(), StagingFrame)
+            return low_rank_p.bind(parts.base, parts.a, parts.b) if is_staged else parts.whole()
+
+        return Derived(base, base.dtype, adapted)
 
     def merge(self, state: Mapping[str, Any]) -> dict[str, jax.Array]:
         """The variables with each update added in, for `init_from` of the model without LoRA.
@@ -63,11 +90,15 @@ class LoRA:
         neither a weight nor a statistic of the model: metrics, counters and the random stream.
         """
         names = [name for name in state if not _is_bookkeeping(state, name)]
-        merged = {name: state[name] for name in names if not name.endswith(("/lora_a", "/lora_b"))}
+        merged = {name: state[name] for name in names if not is_adapter(name)}
         for name, base in merged.items():
             if f"{name}/lora_a" in state:
-                self._check_own(name, jnp.shape(state[f"{name}/lora_a"])[-1])
-                merged[name] = self._adapted(base, state[f"{name}/lora_a"], state[f"{name}/lora_b"])
+                a, b = state[f"{name}/lora_a"], state[f"{name}/lora_b"]
+                self._check_own(name, jnp.shape(a)[-1])
+                # `scan_layers` has added axes that the declaration did not have.
+                layers = jnp.ndim(a) - 2 - (self._given_letters(name) or "").count("s")
+                letters = "s" * layers + self._letters(name, jnp.ndim(base) - layers)
+                merged[name] = self._parts(letters, base, a, b).whole()
         return merged
 
     def _check_own(self, name: str, rank: int) -> None:
@@ -84,8 +115,43 @@ class LoRA:
                 "so its scale may not be theirs. Merge with the `rank` and `alpha` of the training."
             )
 
-    def _adapted(self, base: Any, a: Any, b: Any) -> jax.Array:
-        return base + self._scale * jnp.matmul(a, b).reshape(base.shape)
+    def _given_letters(self, name: str) -> str | None:
+        return next((x for match, x in self._axes.items() if selects(match, name)), None)
+
+    def _letters(self, name: str, count: int) -> str:
+        letters = self._given_letters(name) or "i" * (count - 1) + "o"
+        if len(letters) != count or not set(letters) <= set("sio"):
+            raise ValueError(
+                f"LoRA's axes {letters!r} do not fit {name!r}, which has {count} axes. Give one of "
+                "'i', 'o' and 's' for each, and use a dict if the weights differ."
+            )
+        return letters
+
+    def _parts(self, letters: str, base: Any, a: Any, b: Any) -> LowRank:
+        base = jnp.asarray(base)
+
+        def spread(factor: jax.Array, kind: str) -> jax.Array:
+            """From `[*stack, flat, rank]` to the weight's axes, and then the rank."""
+            order = [i for own in ("s", kind) for i, x in enumerate(letters) if x == own]
+            if factor.shape[:-1] != (
+                *_sizes(base.shape, letters, "s"),
+                math.prod(_sizes(base.shape, letters, kind)),
+            ):
+                raise ValueError(
+                    f"A LoRA factor of shape {factor.shape} does not fit its weight of shape "
+                    f"{base.shape} with the axes {letters!r}. Use the `axes` of the training."
+                )
+            order += [i for i in range(base.ndim) if i not in order]
+            sizes = [base.shape[i] if letters[i] in ("s", kind) else 1 for i in order]
+            return jnp.moveaxis(factor.reshape(*sizes, -1), range(base.ndim), order)
+
+        return LowRank(
+            base, spread(jnp.asarray(a), "i"), spread(self._scale * jnp.asarray(b).mT, "o")
+        )
+
+
+def _sizes(shape: Sequence[int], letters: str, letter: str) -> list[int]:
+    return [size for size, own in zip(shape, letters, strict=True) if own == letter]
 
 
 def _is_bookkeeping(state: Mapping[str, Any], name: str) -> bool:

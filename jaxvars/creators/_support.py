@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
-from jaxvars._core.frames.naming import Match, matcher, selects
 from jaxvars._core.support.errors import did_you_mean, library_depth
+from jaxvars._core.support.matching import Match, matcher, selects
 from jaxvars._core.variables.arraylike import ArrayLike
 
 
@@ -92,6 +92,19 @@ class Derived(ArrayLike):
         return f"<Derived from {self.name!r}: {self.dtype}{list(self.shape)}>"
 
 
-jax.tree_util.register_pytree_node(
-    Derived, lambda derived: ((derived.read_value(),), None), lambda _, leaves: leaves[0]
-)
+class Held(Derived):
+    """Acts as a variable, but ignores writes."""
+
+    def __init__(self, source: Any) -> None:
+        super().__init__(source, source.dtype, source.read_value)
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith(("assign", "scatter_")):
+            return lambda *_: self
+        return super().__getattr__(attribute)
+
+
+for _kind in (Derived, Held):
+    jax.tree_util.register_pytree_node(
+        _kind, lambda derived: ((derived.read_value(),), None), lambda _, leaves: leaves[0]
+    )

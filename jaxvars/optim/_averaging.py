@@ -179,7 +179,8 @@ class ElasticAveraging(_Copies):
             return (out[0] if has_aux else out) + self._pull() / 2 * distance, out
 
         step = functools.partial(self._optimizer.minimize, pulled, *args, has_aux=True, **options)
-        return self._step(step)[1]
+        out = self._step(step)
+        return (out[0][1], out[1]) if options.get("return_norm") else out[1]
 
     def _rate(self) -> float:
         replicas = jv.get_strategy().num_replicas_in_sync

@@ -1,7 +1,8 @@
 """Named rules, which give TensorFlow's numbers for TensorFlow's hyperparameters.
 
 Each takes a learning rate, as a number or a function of the step, and the keywords of `Optimizer`.
-With `lazy=True`, it changes only the rows of a table that the loss looks up, and their slots.
+With `lazy=True`, it changes only the rows of a table that the loss looks up, and their slots. With
+`weight_decay`, each weight that `decay_match` selects also shrinks by that share of the rate.
 """
 
 import dataclasses
@@ -11,6 +12,7 @@ from typing import Any
 
 import optax
 
+from jaxvars._core.support.matching import Match
 from jaxvars.optim._optimizer import Optimizer
 from jaxvars.optim._transformations import (
     Scheduled,
@@ -28,7 +30,15 @@ class _Named(Optimizer):
     """Descends along what `steps` make of the gradient. `then` follows the learning rate."""
 
     def __init__(
-        self, rate: Scheduled, /, *steps: Any, then: Any = None, lazy: bool, **options: Any
+        self,
+        rate: Scheduled,
+        /,
+        *steps: Any,
+        then: Any = None,
+        lazy: bool,
+        weight_decay: Scheduled | None = None,
+        decay_match: Match = None,
+        **options: Any,
     ) -> None:
         if not isinstance(lazy, bool):
             raise TypeError(f"lazy must be True or False, not {lazy!r}.")
@@ -39,8 +49,14 @@ class _Named(Optimizer):
             raise TypeError(
                 f"learning_rate must be a number or a function of the step, not {rate!r}."
             )
-        last = then or optax.identity()
-        super().__init__(optax.chain(*steps, scale_by_rate(rate), last, optax.scale(-1)), **options)
+        if weight_decay is None and decay_match is not None:
+            raise ValueError("decay_match selects the weights to decay, so it needs weight_decay.")
+        steps = (*steps, scale_by_rate(rate), then or optax.identity())
+        if weight_decay is not None:
+            steps = (*steps, add_decay(weight_decay, rate))
+            changes: Any = {"decay_match": decay_match, "ignores_zeros": False}
+            self._traits = dataclasses.replace(self._traits, **changes)
+        super().__init__(optax.chain(*steps, optax.scale(-1)), **options)
         self._rate = rate
 
     @property
@@ -158,7 +174,7 @@ class AdamW(_Named):
     """Adam, after which each weight also shrinks by `learning_rate * weight_decay` of itself.
 
     A learning-rate schedule, such as `cosine_decay_restarts`, therefore anneals both together.
-    `weight_decay` may be a function of the step too.
+    `weight_decay` may be a function of the step too. `decay_match` selects the weights that shrink.
     """
 
     _traits = Traits(elementwise=True)
@@ -177,4 +193,4 @@ class AdamW(_Named):
     ) -> None:
         _check_decays(beta1=beta1, beta2=beta2)
         scale = scale_by_adam(beta1, beta2, epsilon, amsgrad)
-        super().__init__(learning_rate, scale, add_decay(weight_decay), lazy=lazy, **options)
+        super().__init__(learning_rate, scale, weight_decay=weight_decay, lazy=lazy, **options)

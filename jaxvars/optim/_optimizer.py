@@ -129,6 +129,7 @@ class Optimizer:
         has_aux: bool = False,
         global_step: Variable | None = None,
         weight: Any = None,
+        return_norm: bool = False,
     ) -> Any:
         """Take a step on the trainables that `loss_fn(*args)` reads, and return what it returned.
 
@@ -140,6 +141,8 @@ class Optimizer:
             global_step: A variable to advance with each applied update.
             weight: Under accumulation, what this replica's micro-batch weighs. By default, the
                 weight of the loss's `global_mean`, or else the rows of the arrays in `args`.
+            return_norm: Whether to return a pair of the usual result and the gradients' global
+                norm: unscaled, aggregated, accumulated so far, and not yet clipped.
         """
 
         why_dense: dict[str, str | None] = {}
@@ -167,9 +170,9 @@ class Optimizer:
             # JAX's gradient for a complex weight is the conjugate of the way up.
             conjugates = jax.tree.map(jnp.conj, result.gradients)
             gradients = {result.handles[name]: gradient for name, gradient in conjugates.items()}
-            self._apply(gradients, total, global_step, result.overwritten, of=result)
+            norm = self._apply(gradients, total, global_step, result.overwritten, of=result)
             current_frame().record.why_dense.update(why_dense)
-            return result.out
+            return (result.out, norm()) if return_norm else result.out
 
         return atomic(run)
 
@@ -180,14 +183,15 @@ class Optimizer:
         global_step: Variable | None = None,
         weight: Any = None,
         constrain: bool = True,
+        return_norm: bool = False,
         **extra_args: Any,
-    ) -> None:
+    ) -> jax.Array | None:
         """Take a step on `{name: gradient}`, where a gradient is an array or an `IndexedSlices`.
 
         A variable whose gradient is None is left as it is. Inside `run`, the gradients are the
         replica's own. Under loss scaling, they are those of `scale_loss(loss)`. `extra_args` go to
         the Optax transformation. With `constrain=False`, the variables' constraints are left for
-        you to apply.
+        you to apply. With `return_norm`, this returns the norm that `minimize` would.
         """
         if not isinstance(gradients, Mapping) or not gradients:
             raise ValueError(f"Expected a dict from variable name to gradient, not {gradients!r}.")
@@ -200,14 +204,15 @@ class Optimizer:
         if isinstance(frame, StagingFrame) and frame.differentiated and self._sums_over_replicas():
             check_gradients(*frame.differentiated)
 
-        def run() -> None:
+        def run() -> jax.Array | None:
             claim(self._name, self)
             total = self._total_weight(weight)
-            self._apply(
+            norm = self._apply(
                 gradients, total, global_step, overwritten, extra=extra_args, constrain=constrain
             )
+            return norm() if return_norm else None
 
-        atomic(run)
+        return atomic(run)
 
     def local(self) -> Self:
         """This optimizer with `gradient_aggregation="none"`, for per-replica weights."""
@@ -254,8 +259,11 @@ class Optimizer:
         of: Differentiated | None = None,
         extra: dict[str, Any] | None = None,
         constrain: bool = True,
-    ) -> None:
-        """Take a step on gradients, which are `of` a loss if `minimize` computed them."""
+    ) -> Callable[[], jax.Array]:
+        """Take a step on gradients, which are `of` a loss if `minimize` computed them.
+
+        Returns a function that gives their norm.
+        """
         why_dense: dict[str, str | None] = {}
 
         def plan(variable: Variable, count: int, looked_up: bool) -> Plan:
@@ -296,6 +304,7 @@ class Optimizer:
             write(counter, read(counter) + (1 if step.applies is None else step.applies))
         if context.current().workers:
             self._slots.keep_scalars_with_local(variables)
+        return functools.partial(optax.tree.norm, step.gradients)
 
     def _plan(
         self, variable: Variable, count: int, *, looked_up: bool, constrain: bool = True

@@ -22,7 +22,9 @@ def _at(value: Scheduled, step: jax.Array) -> Any:
 
 
 def _stateless(fn: Callable[[Any, Any, jax.Array], Any]) -> optax.GradientTransformationExtraArgs:
-    def update(updates: Any, state: Any, params: Any, *, step: jax.Array) -> tuple[Any, Any]:
+    def update(
+        updates: Any, state: Any, params: Any, *, step: jax.Array, **__: Any
+    ) -> tuple[Any, Any]:
         return jax.tree.map(lambda u, p: fn(u, p, step), updates, params), state
 
     return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
@@ -32,8 +34,19 @@ def scale_by_rate(learning_rate: Scheduled) -> optax.GradientTransformationExtra
     return _stateless(lambda update, _, step: _at(learning_rate, step) * update)
 
 
-def add_decay(weight_decay: Scheduled) -> optax.GradientTransformationExtraArgs:
-    return _stateless(lambda update, weight, step: update + _at(weight_decay, step) * weight)
+def add_decay(
+    weight_decay: Scheduled, rate: Scheduled = 1.0
+) -> optax.GradientTransformationExtraArgs:
+    """Adds a share of each weight. The keyword `decayed` says of which elements, if not of all."""
+
+    def update(
+        updates: Any, state: Any, params: Any, *, step: jax.Array, decayed: Any = None
+    ) -> Any:
+        share = _at(rate, step) * _at(weight_decay, step)
+        shares = {key: share if decayed is None else share * decayed[key] for key in params}
+        return {key: update + shares[key] * params[key] for key, update in updates.items()}, state
+
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
 
 
 class AdamState(NamedTuple):
@@ -51,7 +64,9 @@ def scale_by_adam(
         zeros = optax.tree.zeros_like(params)
         return AdamState(zeros, zeros, zeros if amsgrad else None)
 
-    def update(gradients: Any, state: AdamState, _: Any, *, step: jax.Array) -> tuple[Any, Any]:
+    def update(
+        gradients: Any, state: AdamState, _: Any, *, step: jax.Array, **__: Any
+    ) -> tuple[Any, Any]:
         m = optax.tree.update_moment(gradients, state.m, beta1, 1)
         v = optax.tree.update_moment_per_elem_norm(gradients, state.v, beta2, 2)
         vhat = jax.tree.map(jnp.maximum, state.vhat, v) if amsgrad else None
@@ -83,7 +98,9 @@ def scale_by_nadam(
         zeros = optax.tree.zeros_like(params)
         return NadamState(zeros, zeros, jnp.ones((), jnp.float32))
 
-    def update(gradients: Any, state: NadamState, _: Any, *, step: jax.Array) -> tuple[Any, Any]:
+    def update(
+        gradients: Any, state: NadamState, _: Any, *, step: jax.Array, **__: Any
+    ) -> tuple[Any, Any]:
         m = optax.tree.update_moment(gradients, state.m, beta1, 1)
         v = optax.tree.update_moment_per_elem_norm(gradients, state.v, beta2, 2)
         t = step + 1.0

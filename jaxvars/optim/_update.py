@@ -1,16 +1,20 @@
 """Running an Optax transformation on variables, and writing what it gives."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxvars._core.jaxprs.lookups import take_rows
 from jaxvars._core.state.fusing import Arrays, Fuser
 from jaxvars._core.support.convert import widened
+from jaxvars._core.support.errors import library_depth
+from jaxvars._core.support.matching import Match, matcher
 from jaxvars._core.variables.variable import Variable
 from jaxvars.optim._accumulation import Step
 from jaxvars.optim._slots import Place, Slots, read, write, write_rows
@@ -30,6 +34,8 @@ class Traits:
     lazy_lookups: bool = False
     #: Whether an element whose gradient is zero stays as it is, and so do its slots.
     ignores_zeros: bool = False
+    #: The variables that its weight decay applies to. It takes the keyword `decayed` for that.
+    decay_match: Match = None
     #: Slot names for the fields of its state.
     slot_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
@@ -61,7 +67,8 @@ def update(
     state = {place: current(variable, place[0]) for place, variable in declared.items()}
     if traits.elementwise:
         joined = fuser.join(weights), _by_slot(fuser.join, state)
-        new_weights, new_state = _run(tx, slots, step.gradients, *joined, {"step": iterations})
+        keywords = {"step": iterations, "decayed": _decayed(traits.decay_match, fuser)}
+        new_weights, new_state = _run(tx, slots, step.gradients, *joined, keywords)
         new_weights, new_state = fuser.split(new_weights), _by_slot(fuser.split, new_state)
     else:
         gradients = fuser.split(step.gradients, rejoined=False)
@@ -94,6 +101,23 @@ def update(
     for place, variable in declared.items():
         new = touched_rows(place[0] if traits.lazy_slots else None, new_state[place], state[place])
         keep(variable, place[0], new, state[place])
+
+
+def _decayed(match: Match, fuser: Fuser) -> dict[str, Any] | None:
+    """For each of the fuser's arrays, which elements belong to variables that `match` selects."""
+    if match is None:
+        return None
+    matches, masks = matcher(match), {}
+    for key, block in fuser.blocks.items():
+        flags, sizes = list(map(matches, block.index)), [spec.size for spec in block.specs]
+        masks[key] = np.repeat(flags, sizes) if block.packed else flags[0]
+    if not any(map(np.any, masks.values())):
+        warnings.warn(
+            f"decay_match={match!r} selects none of the variables that are updated, so no weight "
+            "decays. A pattern must fit the whole name, as '*/kernel' does.",
+            stacklevel=library_depth(),
+        )
+    return masks
 
 
 def _run(

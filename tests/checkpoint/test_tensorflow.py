@@ -209,7 +209,7 @@ def test_restoring_is_as_strict_as_for_our_own_and_narrows_only_what_fits():
     path, skipped = DATA / "dtypes", []
     with pytest.raises(ValueError, match=r"(?s)missing from.*'new'.*only in.*'int8'"):
         jv.checkpoint.restore(path, like(new="int32"))
-    state = like(short="int16", int8="int32")
+    state = like(short="int16", int8="float32")
     state = jv.checkpoint.restore(path, state, partial=skipped.append, rename={"int16": "short"})
     assert state["short"].tolist() == [-32768, 1, 32767]
     assert list(skipped[0].misshapen) == ["int8"]

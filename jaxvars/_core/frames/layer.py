@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxvars._core.frames.frame import Frame
-from jaxvars._core.frames.naming import STREAM, in_scope
+from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import StagingFrame, outside_replicas
 from jaxvars._core.specs.spec import Spec
+from jaxvars._core.support.matching import in_scope
 
 
 class LayerFrame(StagingFrame):

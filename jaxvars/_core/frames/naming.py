@@ -1,17 +1,12 @@
-"""Names: which are valid, how they are selected, and how eager code numbers repeated ones."""
+"""Names: which are valid, and how eager code numbers repeated ones."""
 
 import dataclasses
-import fnmatch
 import re
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container
 from typing import Any, Literal
 
 #: The variable that holds the stream of `next_key`. No user's name starts with an underscore.
 STREAM = "_rng"
-
-#: Selects variables by name: a scope, a pattern with `*`, a list of those, a predicate, or
-#: None for all.
-Match = str | Iterable[str] | Callable[[str], bool] | None
 
 Reuse = Literal[True, "auto"] | None
 
@@ -28,26 +23,6 @@ def full_name(prefix: str, name: str) -> str:
             "with a letter, a digit or a dot."
         )
     return prefix + name
-
-
-def in_scope(name: str, scope: str) -> bool:
-    """Whether `name` is `scope` or lies under it: "net/w" is in "net", and "network" is not."""
-    return f"{name}/".startswith(scope.removesuffix("/") + "/")
-
-
-def selects(selector: str, name: str) -> bool:
-    """Whether `name` is under a scope, or fits a pattern, whose `*` stands for any characters."""
-    return fnmatch.fnmatchcase(name, selector) if "*" in selector else in_scope(name, selector)
-
-
-def matcher(match: Match) -> Callable[[str], bool]:
-    """A predicate on names."""
-    if match is None:
-        return lambda name: True
-    if callable(match):
-        return match
-    scopes = [match] if isinstance(match, str) else list(match)
-    return lambda name: any(selects(scope, name) for scope in scopes)
 
 
 @dataclasses.dataclass

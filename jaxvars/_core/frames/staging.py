@@ -17,6 +17,7 @@ from jax.sharding import AbstractMesh, Mesh
 from jaxvars._core.frames import context
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.marks import Mark, marked
+from jaxvars._core.jaxprs.low_rank import factored
 from jaxvars._core.jaxprs.program import Program, cut, input_p, step_or_initial_p
 from jaxvars._core.specs.spec import Spec, is_statistic
 from jaxvars._core.support.collectives import varying
@@ -255,7 +256,7 @@ def stage(
     except BaseException:
         parent.root.top_settings = top_settings  # `reuse_variables` may have changed them.
         raise
-    writes = list(frame.written)
+    trace, writes = factored(trace, axis_env), list(frame.written)
     main = cut(
         trace, range(skeleton.count + len(writes)), initial=False, lift_floats=frame.single_use
     )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core, source_info_util
+from jax.extend import core
 from jax.extend.core import primitives
 
 from jaxvars._core.jaxprs import walk
@@ -176,18 +176,7 @@ class _Run:
         self.found: list[tuple[jax.Array, jax.Array]] = []
 
     def evaluate(self, body: walk.Body, inputs: Sequence[Any]) -> list[Any]:
-        jaxpr = body.jaxpr
-        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*body.consts, *inputs], strict=True))
-
-        def find(atoms: Sequence[Any]) -> list[Any]:
-            return [x.val if isinstance(x, core.Literal) else known[x] for x in atoms]
-
-        for eqn in jaxpr.eqns:
-            source = eqn.source_info
-            stack = source_info_util.current_name_stack() + source.name_stack
-            with source_info_util.user_context(source.traceback, name_stack=stack), eqn.ctx.manager:
-                known.update(zip(eqn.outvars, self._apply(eqn, find(eqn.invars)), strict=True))
-        return find(jaxpr.outvars)
+        return walk.evaluate(body, inputs, self._apply)
 
     def _apply(self, eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         is_table = [isinstance(x, _Table) for x in operands]

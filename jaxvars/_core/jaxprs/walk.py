@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend import core
+from jax.extend import core, source_info_util
 from jax.extend.core import primitives
 
 CONTROL_FLOW = frozenset([primitives.cond_p, primitives.scan_p, primitives.while_p])
@@ -144,6 +144,24 @@ def bind(eqn: core.JaxprEqn, *operands: Any, **changes: Any) -> Any:
     """Apply the primitive of `eqn` to `operands`, with `changes` made to its parameters."""
     primitive = eqn.primitive
     return primitive.bind(*operands, **primitive.get_bind_params({**eqn.params, **changes}))
+
+
+def evaluate(
+    body: Body, inputs: Sequence[Any], apply: Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
+) -> list[Any]:
+    """The outputs of `body`, in which `apply(eqn, operands)` gives each equation's results."""
+    jaxpr = body.jaxpr
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*body.consts, *inputs], strict=True))
+
+    def find(atoms: Sequence[Any]) -> list[Any]:
+        return [x.val if isinstance(x, core.Literal) else known[x] for x in atoms]
+
+    for eqn in jaxpr.eqns:
+        source = eqn.source_info
+        stack = source_info_util.current_name_stack() + source.name_stack
+        with source_info_util.user_context(source.traceback, name_stack=stack), eqn.ctx.manager:
+            known.update(zip(eqn.outvars, apply(eqn, find(eqn.invars)), strict=True))
+    return find(jaxpr.outvars)
 
 
 def rewrite(

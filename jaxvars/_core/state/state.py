@@ -12,10 +12,11 @@ from jaxvars._core.specs.spec import Spec, collection_meant
 from jaxvars._core.state.blocks import Block, Buffers
 from jaxvars._core.state.display import Tabulated
 from jaxvars._core.state.layout import Layout
-from jaxvars._core.state.moving import plain_value, replace_array, stored_value
+from jaxvars._core.state.moving import extract, plain_value, replace_array, stored_value
 from jaxvars._core.support.convert import is_key
 from jaxvars._core.support.errors import did_you_mean
 from jaxvars._core.support.hosts import to_host
+from jaxvars._core.support.matching import Match, matcher
 
 
 @jax.tree_util.register_pytree_node_class
@@ -81,6 +82,19 @@ class State(Tabulated, Mapping[str, jax.Array]):
         """One collection as a plain dict: trainable, global, local, metric or your own."""
         name = collection_meant(name, self._layout.specs.values())
         return {s.name: self[s.name] for s in self._layout.specs.values() if s.belongs_to(name)}
+
+    def select(self, match: Match) -> "State":
+        """A state of copies of the variables that `match` selects, to save them by themselves."""
+        matches, layout = matcher(match), self._layout
+        if not (specs := [spec for spec in layout.specs.values() if matches(spec.name)]):
+            raise ValueError(f"{match!r} selects no variable.{did_you_mean(match, self)}")
+        chosen = Layout(specs, layout.mesh)
+
+        def stored(name: str) -> jax.Array:
+            block = layout.places[name]
+            return extract(block, self._by_block()[block], name, layout.specs[name])
+
+        return State(chosen, chosen.pack(stored))
 
     def replace(self, values: Mapping[str, Any]) -> "State":
         """A new state with copies of `values`, each as if assigned in cross-replica context."""

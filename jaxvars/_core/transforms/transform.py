@@ -1,5 +1,6 @@
 """`init` and `apply`: a function with variables, as pure functions of a `State`."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -10,7 +11,7 @@ from jax.sharding import Mesh
 from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Context
 from jaxvars._core.frames.pure import ApplyFrame, InitFrame
-from jaxvars._core.state.state import State, with_writes
+from jaxvars._core.state.state import State, layout_of, with_writes
 from jaxvars._core.support.convert import is_key, is_traced
 from jaxvars._core.support.trees import is_array, partition, values_of
 from jaxvars._core.variables.variable import Variable
@@ -59,10 +60,25 @@ class Transformed(Generic[T]):
             )
         frame = ApplyFrame(state)
         with context.scope("apply", Context(frame=frame, opened={})):
-            out = self._fn(*args, **kwargs)
+            call = functools.partial(self._fn, *args, **kwargs)
+            # Only staged code keeps LoRA's factors apart. Under `jit`, that changes nothing else.
+            is_staged = layout_of(state).has_adapters and is_traced(jnp.zeros(()))
+            out = _staged(frame, call) if is_staged else call()
             if any(isinstance(x, Variable) for x in partition(out, is_array)[1].leaves):
                 out = values_of(out)
         return out, with_writes(state, frame.buffers)
+
+
+def _staged(frame: ApplyFrame, call: Callable[[], Any]) -> Any:
+    skeleton: Any = None
+
+    def traced_leaves() -> list[Any]:
+        nonlocal skeleton
+        leaves, skeleton = partition(call(), is_traced)
+        return leaves
+
+    leaves = frame.execute(traced_leaves)
+    return skeleton.fill(leaves)
 
 
 def _mesh_in(arguments: Iterable[Any]) -> Mesh | None:

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.frame import Search
-from jaxvars._core.frames.naming import matcher
 from jaxvars._core.specs.spec import collection_meant
 from jaxvars._core.support.convert import widened
 from jaxvars._core.support.errors import user_line
+from jaxvars._core.support.matching import matcher
 from jaxvars._core.variables.declare import library_variable
 from jaxvars._core.variables.variable import Variable, latest_handle, spec_of
 

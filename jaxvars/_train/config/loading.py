@@ -1,6 +1,9 @@
 """Reading a config from a YAML file or a preset, and applying overrides."""
 
 import codecs
+import contextlib
+import functools
+import operator
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -10,7 +13,7 @@ from typing import Any
 import yaml
 
 from jaxvars._core.support.errors import did_you_mean
-from jaxvars._train.config.schema import Config, validate
+from jaxvars._train.config.schema import Config, is_reference, validate
 from jaxvars._train.support.errors import ConfigError
 
 MAX_BYTES = 2**20
@@ -100,14 +103,25 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Override
     for key, value in pairs:
         _set(values, key, value, replace=True)
     _resolve_paths(values, None)
-    config = validate(values)
+    config = validate(_with_copies(values, values))
     names = (config.data.name, config.model.name, config.optimizer.name, config.model.step or "")
-    if config.hooks or any(":" in name for name in names):
+    starts = (config.init.checkpoint, str(config.init.rename))
+    if config.hooks or any(":" in name for name in names) or any(map(is_reference, starts)):
         # Record where the user's modules are, so that the run can be evaluated from any folder.
         folders = [*config.python_path, *([] if config.python_path else filter(None, [home, "."]))]
         paths = list(dict.fromkeys(os.path.abspath(folder) for folder in folders))
         config = config.model_copy(update={"python_path": paths})
     return config
+
+
+def _with_copies(value: Any, values: dict[Any, Any]) -> Any:
+    """`value`, in which the text `${section.key}` stands for that key's value, if it has one."""
+    if isinstance(value, dict):
+        return {key: _with_copies(inner, values) for key, inner in value.items()}
+    if isinstance(value, str) and (named := re.fullmatch(r"\$\{([\w.]+)\}", value)):
+        with contextlib.suppress(KeyError, TypeError):
+            return functools.reduce(operator.getitem, named[1].split("."), values)
+    return value
 
 
 def _pair(override: str) -> tuple[str, Any]:
@@ -126,6 +140,9 @@ def _resolve_paths(values: dict[Any, Any], home: Path | None) -> None:
         if isinstance(inside, dict) and isinstance(text := inside.get(key), str) and text:
             path = os.path.expanduser(text)
             beside = home is not None and os.path.exists(home / path)
+            is_function = key == "checkpoint" and is_reference(text)
+            if text.startswith("${") or (is_function and not (beside or os.path.exists(path))):
+                continue
             inside[key] = os.path.abspath(home / path if home and beside else path)
 
 

@@ -25,7 +25,7 @@ RECIPES = {
     "gmm": "k covariance regularization tolerance",
     "wals": "rank regularization unobserved_weight row_weights column_weights tolerance",
 }
-_FOR_GRADIENTS = "optimizer precision average shard tensor_parallel partition ps".split()
+_FOR_GRADIENTS = "optimizer precision average shard tensor_parallel partition ps lora".split()
 _FOR_REPLICAS = "replicas processes cluster shard shard_slots tensor_parallel partition".split()
 _REFERENCE = r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*"
 
@@ -61,7 +61,9 @@ class DataConfig(_Section):
     row: _Text | None = None
     column: _Text | None = None
     holdout: _Fraction = 0.2
-    task: Literal["auto", "classification", "regression"] = "auto"
+    task: Literal["auto", "classification", "regression", "sequence"] = "auto"
+    stream: bool = False
+    classes: Annotated[int, Field(ge=2, le=2**24)] | None = None
     scale: bool = True
     ignore: _Texts = []
     categorical: _Texts = []
@@ -72,6 +74,11 @@ class DataConfig(_Section):
     encoding: str | None = None
     max_gb: _Positive = 16.0
     options: dict[str, Any] = {}
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether features and labels reach the model as they are."""
+        return self.stream or self.task == "sequence"
 
 
 class ModelConfig(_Section):
@@ -103,6 +110,7 @@ class OptimizerConfig(_Section):
     warmup: Annotated[int, Field(ge=0, lt=2**31)] = 0
     momentum: _Fraction = 0.9
     weight_decay: _Weight = 0.0
+    decay_match: _Texts | None = None
     clip_norm: _Positive | None = None
     accumulate: _Size = 1
     shard_slots: bool = False
@@ -113,8 +121,18 @@ class OptimizerConfig(_Section):
 class InitConfig(_Section):
     checkpoint: _Text | None = None
     partial: bool = False
-    rename: dict[str, str] = {}
+    rename: dict[str, str | None] | _Reference = {}
     freeze: _Texts = []
+    freeze_statistics: bool = False
+    options: dict[str, Any] = {}
+
+
+class LoRAConfig(_Section):
+    rank: Annotated[int, Field(ge=0, le=2**16)] = 0
+    alpha: _Positive | None = None
+    match: _Texts | None = None
+    freeze_rest: bool = True
+    axes: str | dict[str, str] | None = None
 
 
 class EvalConfig(_Section):
@@ -122,6 +140,7 @@ class EvalConfig(_Section):
     metric: str = "loss"
     patience: PositiveInt | None = None
     keep_best: bool = True
+    at_start: bool = False
     batch_size: _Size = 512
 
 
@@ -165,6 +184,7 @@ class Config(_Section):
     model: ModelConfig = ModelConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     init: InitConfig = InitConfig()
+    lora: LoRAConfig = LoRAConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     cluster: ClusterConfig = ClusterConfig()
@@ -218,6 +238,34 @@ def _conflicts(config: Config) -> Iterator[str]:
     if (cluster.process_id or 0) >= config.processes:
         yield f"cluster.process_id counts from 0, so it must be below processes={config.processes}."
     yield from _server_conflicts(config)
+    yield from _fine_tuning_conflicts(config)
+
+
+def is_reference(text: str | None) -> bool:
+    """Whether a value has the form `module:function`."""
+    return bool(text and re.fullmatch(_REFERENCE, text))
+
+
+def _fine_tuning_conflicts(config: Config) -> Iterator[str]:
+    data = config.data
+    if config.lora != LoRAConfig() and not config.lora.rank:
+        yield "The lora keys do nothing without a rank. Set lora.rank too."
+    if config.init.options and not is_reference(config.init.checkpoint):
+        yield "init.options are keywords for an init.checkpoint that is a module:function."
+    if config.optimizer.decay_match and (
+        ":" in config.optimizer.name or not config.optimizer.weight_decay
+    ):
+        yield "optimizer.decay_match needs optimizer.weight_decay, and optimizer.name adam or sgd."
+    if data.is_raw and config.model.name in RECIPES:
+        yield f"model.name={config.model.name} takes neither a stream nor sequence labels."
+    if data.task == "sequence" and ":" not in config.model.name and not config.model.step:
+        yield "data.task=sequence needs a model of your own. Set model.name to a module:function."
+    if data.stream and (":" not in data.name or config.ps.workers or config.batch_size == "all"):
+        yield "data.stream needs data.name=module:function, a numeric batch_size and no ps.workers."
+    if data.stream and data.task != "regression" and not data.classes:
+        yield "A stream's labels cannot be counted. Set data.classes, or data.task=regression."
+    if data.classes and not data.is_raw:
+        yield "data.classes is for data.stream and data.task=sequence. Remove it."
 
 
 def _server_conflicts(config: Config) -> Iterator[str]:

@@ -9,12 +9,13 @@ import numpy as np
 import pydantic
 
 from jaxvars._train.config.schema import RECIPES, Config, DataConfig
-from jaxvars._train.data import narrowing, sources
+from jaxvars._train.data import narrowing, raw, sources
 from jaxvars._train.data.cells import Cells
 from jaxvars._train.data.entries import EntryFeatures, as_entries, named_columns
 from jaxvars._train.data.features import ArrayFeatures, TableFeatures, check_finite
 from jaxvars._train.data.files import Parts, Rows, with_integers_rounded
 from jaxvars._train.data.labels import Classes, Quantity, read_labels
+from jaxvars._train.data.raw import Numbered, RawFeatures
 from jaxvars._train.data.table import Table
 from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
@@ -36,8 +37,8 @@ class Preprocessing(pydantic.BaseModel):
     """The content of a run's `preprocessing.json`."""
 
     version: Annotated[int, pydantic.Field(ge=1, le=VERSION)]
-    features: Annotated[TableFeatures | ArrayFeatures | EntryFeatures, _BY_KIND]
-    target: Annotated[Classes | Quantity, _BY_KIND] | None
+    features: Annotated[TableFeatures | ArrayFeatures | EntryFeatures | RawFeatures, _BY_KIND]
+    target: Annotated[Classes | Quantity | Numbered, _BY_KIND] | None
     #: The values of `precision` that cannot hold the unscaled features.
     too_narrow: list[str] = []
     #: The CRC-32 of the encoded training rows, to notice when a run is resumed on other data.
@@ -49,10 +50,13 @@ class Preprocessing(pydantic.BaseModel):
         return [column.name for column in getattr(self.features, "columns", ())]
 
     def input_dtype(self, precision: str) -> str:
+        if getattr(self.features, "dtype", None) == "int32":
+            return "int32"
         return "float32" if precision in self.too_narrow else precision
 
     def encode(self, rows: Rows, config: DataConfig) -> Batch:
         """Features, with labels if the model has any."""
+        assert not isinstance(self.target, Numbered)
         if self.target is None:
             return Batch(self.features.encode(rows, config), None)
         if isinstance(self.features, EntryFeatures):
@@ -71,6 +75,8 @@ class Prepared(NamedTuple):
 
 def prepare_for(config: Config, version: int = VERSION) -> Prepared:
     """The rows of a run, read and encoded as that `version` of the format has them."""
+    if config.data.is_raw:
+        return _prepare_raw(config)
     if config.model.name == "wals":
         # If unobserved entries have no weight, centre the values, so that the baseline is the mean.
         return _prepare_entries(config.data, version, centres=not config.model.unobserved_weight)
@@ -121,6 +127,28 @@ def _read(config: DataConfig, version: int, *columns: str | None) -> Parts:
     if version > 1:
         return parts
     return Parts(with_integers_rounded(main), None if test is None else with_integers_rounded(test))
+
+
+def _prepare_raw(config: Config) -> Prepared:
+    """Of a stream, this has only the first batch, to show the model its form."""
+    data = config.data
+    if data.stream:
+        first = next(iter(raw.open_stream(config, "train") or ()), None)
+        parts = [raw.pair_of(data.name, first, data)]
+    else:
+        parts = raw.read_sequences(data)
+    features = RawFeatures.like(parts[0][0])
+    main, *test = (Batch(features.encode(Batch(*part), data), part[1]) for part in parts)
+    target: Any = Quantity(mean=0, scale=1)
+    if data.task != "regression":
+        classes = data.classes or max(2, *(int(y.max(initial=0)) + 1 for _, y in parts))
+        target = Numbered(outputs=classes, per_position=data.task == "sequence")
+    learnt = Preprocessing(version=VERSION, features=features, target=target)
+    if data.stream:
+        return Prepared(main, None, learnt)
+    split = (_ALL, None) if test else _split(len(main.features), None, data)
+    prepared = _as_prepared(main, split, None, learnt, data)
+    return prepared._replace(holdout=test[0]) if test else prepared
 
 
 def _prepare_entries(config: DataConfig, version: int, *, centres: bool) -> Prepared:

@@ -25,6 +25,8 @@ def as_csv(columns: Mapping[str, np.ndarray]) -> str:
 
 
 def _cell(value: object) -> str:
+    if isinstance(value, np.ndarray):  # A sequence.
+        return " ".join(map(_cell, value))
     if isinstance(value, np.float64):  # Such as a time in milliseconds, which has 13 digits.
         return f"{value:.15g}"
     if not isinstance(value, str):

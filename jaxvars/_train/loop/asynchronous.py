@@ -8,9 +8,6 @@ import sys
 from collections.abc import Callable, Sized
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
 import jaxvars._api as jv
 from jaxvars._distribute.strategy import Strategy
 from jaxvars._servers.cluster import ParameterServers, run_until
@@ -33,6 +30,7 @@ class Asynchronous(Strategy):
 class AsyncStepper(Stepper):
     def __init__(self, step: Step, data: Dataset, strategy: Asynchronous) -> None:
         super().__init__(step, data, strategy)
+        self._data = data
         self._launch, self._running = strategy.launch, contextlib.ExitStack()
         self._given: jv.State | None = None
 
@@ -41,23 +39,20 @@ class AsyncStepper(Stepper):
 
     def run(
         self, state: jv.State, start: int, steps: int, signals: Sized = ()
-    ) -> tuple[jv.State, list[float]]:
+    ) -> tuple[jv.State, list[dict[str, float]]]:
         if state is not self._given:  # It is the first, or a hook has replaced it.
             self._running.close()
             data = functools.partial(_batches, self._data)
-            cluster = self._launch(self._loss, state, data, start=start)
+            cluster = self._launch(self._values, state, data, start=start)
             self._cluster = self._running.enter_context(cluster)
-        losses = list(map(float, run_until(self._cluster, steps, lambda: bool(signals))))
+        values = self._named(run_until(self._cluster, steps, lambda: bool(signals)))
         self._given = self._cluster.state()
-        finite = list(itertools.takewhile(math.isfinite, losses))
-        return self._given, losses[: len(finite) + 1]
+        finite = list(itertools.takewhile(lambda own: math.isfinite(own["loss"]), values))
+        return self._given, values[: len(finite) + 1]
 
     def close(self) -> None:
         self._running.close()
         super().close()
-
-    def _loss(self, rows: Any, mask: jax.Array) -> jax.Array:
-        return jnp.float32(self._step(rows, mask))
 
 
 def _batches(data: Dataset, worker: int) -> Callable[[int], Any]:

@@ -1,7 +1,7 @@
 """`Evaluator` computes metrics over a data set, and `Evaluation` says when `fit` does so."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 import jaxvars._api as jv
 from jaxvars._distribute.strategy import Strategy, get_strategy
 from jaxvars._train.loop.dataset import Dataset
+from jaxvars._train.loop.feeds import each_once
 from jaxvars._train.support import memory
 
 
@@ -19,7 +20,8 @@ class Evaluator:
     Args:
         measure: `measure(rows, mask)` updates the metrics from one replica's rows. The mask is
             false for rows that only pad the batch.
-        data: The rows to evaluate on.
+        data: The rows to evaluate on, or an iterable of global batches that can be read again for
+            each evaluation.
         metrics: The metrics that `measure` updates. Each must have a scalar result.
         strategy: The strategy that runs `measure`. By default, the current one.
     """
@@ -27,15 +29,18 @@ class Evaluator:
     def __init__(
         self,
         measure: Callable[[Any, jax.Array], Any],
-        data: Dataset,
+        data: Dataset | Iterable[Any],
         metrics: Sequence[Any],
         strategy: Strategy | None = None,
     ) -> None:
         self._data, self._metrics = data, metrics
         self._strategy = chosen = strategy or get_strategy()
 
+        def measure_block(block: Any, mask: jax.Array) -> None:
+            measure(jax.tree.map(lambda x: x[0], block), mask)
+
         def evaluate(batch: tuple[Any, Any]) -> None:
-            chosen.run(measure, batch)
+            chosen.run(measure if isinstance(data, Dataset) else measure_block, batch)
 
         self._transformed = jv.transform(evaluate)
         self._apply = jax.jit(self._transformed.apply, donate_argnums=0)
@@ -43,7 +48,9 @@ class Evaluator:
 
     def __call__(self, state: jv.State) -> dict[str, float]:
         """Return each metric's value for `state`, which is not changed."""
-        for number, batch in enumerate(self._data.once(self._strategy)):
+        data, strategy = self._data, self._strategy
+        batches = data.once(strategy) if isinstance(data, Dataset) else each_once(data, strategy)
+        for number, batch in enumerate(batches):
             if not number:
                 trained, state = state, self._transformed.init_from(state, jax.random.key(0), batch)
                 for metric in self._metrics:  # Reset any that training also updates.
@@ -53,7 +60,7 @@ class Evaluator:
                 memory.check_program(
                     self._apply.trace(state, batch),
                     len(self._strategy.local_replica_ids),
-                    f"Evaluating {self._data.batch_size} rows at once",
+                    f"Evaluating {getattr(data, 'batch_size', 'a batch of')} rows at once",
                     "Lower eval.batch_size, or the batch size of the evaluator's Dataset.",
                 )
                 self._is_known_to_fit = True
@@ -72,6 +79,7 @@ class Evaluation:
         mode: `"min"` if a lower value of that metric is better, or `"max"` if a higher one is.
         patience: Stop after this many periodic evaluations in a row that are not the best so far.
         keep_best: Whether to save the state of the best periodic evaluation in `<out>/best`.
+        at_start: Whether to evaluate before the first step too, as a record of step 0.
     """
 
     evaluate: Callable[[jv.State], Mapping[str, float]]
@@ -81,6 +89,7 @@ class Evaluation:
     mode: str = "min"
     patience: int | None = None
     keep_best: bool = True
+    at_start: bool = False
 
     def __post_init__(self) -> None:
         check_positive(every=self.every, patience=self.patience)

@@ -6,7 +6,7 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ _SAVED_FIELDS = ("step", "metrics", "best_step", "best_metrics", "stopped")
 
 def fit(
     step: Step,
-    data: Dataset,
+    data: Dataset | Iterable[Any],
     steps: int,
     *,
     strategy: Strategy | None = None,
@@ -54,8 +54,10 @@ def fit(
 
     Args:
         step: `step(rows, mask)` takes one step on one replica's rows, and returns the scalar loss.
-            The mask is false for rows that only pad the batch.
-        data: The training rows.
+            It may return a dict of scalars with a "loss". The mask is false for rows that only pad
+            the batch.
+        data: The training rows, or any iterable of global batches. That is started again when it
+            ends, unless it is an iterator, with which training ends.
         steps: The step to stop at. Steps taken before resuming count towards it.
         strategy: The strategy that runs `step`. By default, the current one.
         seed: The seed of the initial values and of `next_key()`.
@@ -111,6 +113,8 @@ class _Loop:
         self.manager = folder and checkpoint.Manager(folder / CHECKPOINTS, self.max_to_keep)
         #: The sum and the number of the losses since the last record. It is saved as `window`.
         self.unlogged = (0.0, 0)
+        #: The sums of the step's other values over the same steps.
+        self.sums: dict[str, float] = {}
         self.saved_step: int | None = None
         self.evaluated_step: int | None = None
         self.resumed = False
@@ -125,6 +129,8 @@ class _Loop:
             if "window" not in saved:
                 raise ConfigError(f"{self.manager.restored} is not a run's. Choose another folder.")
             self.saved_step, self.unlogged = saved["step"], tuple(saved["window"])
+            self.sums = saved.get("sums", {})
+            self.stepper.feed.resume(saved.get("position"))
         elif callable(init):
             state = self.stepper.init(init(state), key)
         self.journal.open(saved)
@@ -163,6 +169,8 @@ class _Loop:
 
     def run(self, steps: int) -> Progress:
         now, pace = self.now, 1
+        if self.evaluation and self.evaluation.at_start and not self.resumed:
+            self.record_start(self.evaluation)
         with signals.deferred() as received:
             while now.step < steps:
                 # Each process proposes how many steps to take, or 0 to stop, or minus the number of
@@ -175,9 +183,14 @@ class _Loop:
                     now.stopped |= not agreed
                     break
                 started = time.monotonic()
-                now.state, losses = self.stepper.run(now.state, now.step, agreed, received)
-                pace = self.stepper.pace(len(losses), time.monotonic() - started)
-                self.add_losses(losses)
+                now.state, values = self.stepper.run(now.state, now.step, agreed, received)
+                if not values:
+                    warnings.warn(
+                        f"The data ended after {now.step} of {steps} steps.", stacklevel=1
+                    )
+                    break
+                pace = self.stepper.pace(len(values), time.monotonic() - started)
+                self.add_values(values)
                 self.do_what_is_due()
             # Save before the final record and evaluation, which a longer run would not make here.
             self.save()
@@ -196,7 +209,8 @@ class _Loop:
     def is_due(self, period: int | None) -> bool:
         return bool(period and self.now.step % period == 0)
 
-    def add_losses(self, losses: list[float]) -> None:
+    def add_values(self, values: list[dict[str, float]]) -> None:
+        losses = [own.pop("loss") for own in values]
         self.now.step += len(losses)
         if not math.isfinite(losses[-1]):
             raise Diverged(
@@ -207,6 +221,8 @@ class _Loop:
         for loss in losses:  # One by one, so that rounding is the same however steps are grouped.
             total += loss
         self.unlogged = (total, count + len(losses))
+        for name, value in (pair for own in values for pair in own.items()):
+            self.sums[name] = self.sums.get(name, 0.0) + value
 
     def do_what_is_due(self) -> None:
         evaluates = self.is_due(self.evaluation.every if self.evaluation else None)
@@ -225,12 +241,21 @@ class _Loop:
         if not count:
             return
         record, self.unlogged = {"step": now.step, "loss": total / count}, (0.0, 0)
+        record.update({name: own / count for name, own in self.sums.items()})
+        self.sums = {}
         if evaluate and self.evaluation and self.evaluation.every:
             record.update({f"eval/{name}": value for name, value in now.metrics.items()})
+        self.add_record(record)
+
+    def record_start(self, plan: Evaluation) -> None:
+        metrics = plan.evaluate(self.now.state)
+        self.add_record({"step": 0, **{f"eval/{name}": float(x) for name, x in metrics.items()}})
+
+    def add_record(self, record: dict[str, Any]) -> None:
         with self.journal.adding(record):
             for hook in self.hooks:
                 if getattr(hook, "every", None) is None:
-                    hook(now)
+                    hook(self.now)
 
     def evaluate(self, *, last: bool) -> None:
         now, plan = self.now, self.evaluation
@@ -261,5 +286,7 @@ class _Loop:
         if self.manager and self.saved_step != now.step:
             saved = {field: getattr(now, field) for field in _SAVED_FIELDS}
             saved.update(window=self.unlogged, **self.journal.sync())
+            more = {"sums": self.sums, "position": self.stepper.feed.position()}
+            saved.update({key: value for key, value in more.items() if value})
             self.manager.save(now.state, now.step, metadata=saved)
             self.saved_step = now.step

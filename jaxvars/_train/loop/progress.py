@@ -14,8 +14,8 @@ class Progress:
     Attributes:
         step: The number of steps taken.
         state: The current state. The next step donates it, so a hook must copy what it keeps.
-        history: The records so far. Each is a dict of `step`, the mean `loss` since the record
-            before, `eval/<name>` for each metric of an evaluation, and whatever hooks added to it.
+        history: The records so far. Each is a dict of `step`, the means of the step's values since
+            the record before, `eval/<name>` for each metric of an evaluation, and what hooks added.
         metrics: The metrics of the latest evaluation.
         best_step: The step of the best periodic evaluation so far, or None if there is none.
         best_metrics: The metrics of that evaluation.

@@ -1,9 +1,7 @@
 """Taking many training steps in one dispatch."""
 
-import functools
 import math
-from collections.abc import Callable, Sized
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
 
 import jax
@@ -15,11 +13,12 @@ from jaxvars._core.jaxprs.walk import all_equations
 from jaxvars._core.state.state import layout_of
 from jaxvars._distribute.mirrored import devices_per_replica
 from jaxvars._distribute.strategy import Strategy, distribute_stack
-from jaxvars._train.loop.dataset import Dataset, batch_bytes, has_one_batch, stack_batches
+from jaxvars._train.loop.dataset import Dataset
+from jaxvars._train.loop.feeds import feed_for
 from jaxvars._train.support import memory
 
-#: Batches go to the devices in blocks. A block holds at most this many steps and bytes.
-_STEPS, _BYTES = 100, 2**24
+#: The most values that a step may return. A loop's carry is sized before its body is traced.
+_MOST_VALUES = 256
 #: One compiled call takes as many steps as fit in about this time. A signal waits for it to end.
 _DISPATCH_SECONDS = 1.0
 #: With at most this many random draws, `init` compiles faster as one program than op by op.
@@ -32,22 +31,19 @@ Step = Callable[[Any, jax.Array], Any]
 class Stepper:
     """Runs any range of steps with one compiled program, so results never depend on the ranges."""
 
-    def __init__(self, step: Step, data: Dataset, strategy: Strategy) -> None:
-        self._step, self._data, self._strategy = step, data, strategy
-        self._length = max(1, min(_STEPS, _BYTES // max(1, batch_bytes(data))))
+    def __init__(self, step: Step, data: Dataset | Iterable[Any], strategy: Strategy) -> None:
+        self._step, self._strategy, self.feed = step, strategy, feed_for(data, strategy)
         self._own_replicas = len(strategy.local_replica_ids)
         self._own_devices = self._own_replicas * devices_per_replica(strategy)
-        own_bytes = batch_bytes(data) * self._own_replicas // strategy.num_replicas_in_sync
-        memory.require(own_bytes, f"A batch of {data.batch_size} rows", "Lower batch_size.")
+        #: The names of the values that the step returns, the loss first. Tracing it sets them.
+        self._names = ["loss"]
         self._one = jax.jit(jv.transform(self._one_step).apply, donate_argnums=0)
         self._transformed = jv.transform(self._many_steps)
         self._many = jax.jit(self._transformed.apply, donate_argnums=0)
         self._uses_loop: bool | None = None
-        self._loader = ThreadPoolExecutor(1)
-        self._blocks: dict[int, Future[Any]] = {}
 
     def init(self, values: Any, key: jax.Array) -> jv.State:
-        arguments = (key, self._block(0), 0, 0)
+        arguments = (key, self.feed.example(), 0, 0)
         if not values:
             traced = jax.jit(self._transformed.init).trace(*arguments)
             memory.check_variables(layout_of(traced.out_info).specs.values())
@@ -72,57 +68,68 @@ class Stepper:
 
     def run(
         self, state: jv.State, start: int, steps: int, signals: Sized = ()
-    ) -> tuple[jv.State, list[float]]:
-        """The state after up to `steps` steps from step `start`, and each one's loss.
+    ) -> tuple[jv.State, list[dict[str, float]]]:
+        """The state after up to `steps` steps from step `start`, and the values of each.
 
         It stops early at the end of a block, and after a loss that is not finite. It may stop
-        early once `signals` has gained an entry.
+        early once `signals` has gained an entry. If the data has ended, it takes no step.
         """
-        number, first = divmod(start, self._length)
-        block, end = self._block(number), min(first + steps, self._length)
+        number, first = divmod(start, self.feed.length)
+        block, end = self.feed.block(number), min(first + steps, self.feed.length)
+        if block is None:
+            return state, []
         if self._uses_loop is None:
-            traced = self._many.trace(state, block, first, end)
-            self._uses_loop = _is_fast_in_a_loop(traced.jaxpr.jaxpr)
-            program = traced if self._uses_loop else self._one.trace(state, block, first)
-            what = f"Besides the variables, a step on {self._data.batch_size} rows"
-            memory.check_program(program, self._own_devices, what, _MEMORY_ADVICE)
+            self._choose_program(state, block, first, end)
         # Wait before copying the result: if an allocation failed, waiting raises but copying hangs.
         if not self._uses_loop:
-            loss, state = self._one(state, block, first)
-            return state, [float(loss.block_until_ready())]
+            values, state = self._one(state, block, first)
+            return state, self._named([np.asarray(values.block_until_ready())])
         out, state = self._many(state, block, first, end)
-        end, losses = jax.device_get(jax.block_until_ready(out))
-        return state, losses[first:end].tolist()
+        end, values = jax.device_get(jax.block_until_ready(out))
+        return state, self._named(values[first:end])
 
     def close(self) -> None:
-        self._loader.shutdown(cancel_futures=True)
+        self.feed.close()
 
-    def _block(self, number: int) -> Any:
-        """The block of batches with this number. A thread meanwhile prepares the next one."""
-        stack, length = functools.partial(stack_batches, self._data), self._length
-        wanted = (0,) if has_one_batch(self._data) else (number, number + 1)
-        self._blocks = {
-            n: self._blocks.get(n) or self._loader.submit(stack, self._strategy, n * length, length)
-            for n in wanted
-        }
-        return self._blocks[wanted[0]].result()
+    def _choose_program(self, state: jv.State, block: Any, first: int, end: int) -> None:
+        traced = self._many.trace(state, block, first, end) if self.feed.length > 1 else None
+        self._uses_loop = traced is not None and _is_fast_in_a_loop(traced.jaxpr.jaxpr)
+        program = traced if self._uses_loop else self._one.trace(state, block, first)
+        what = f"Besides the variables, a step on {self.feed.batch_size} rows"
+        memory.check_program(program, self._own_devices, what, _MEMORY_ADVICE)
+
+    def _named(self, rows: Iterable[np.ndarray]) -> list[dict[str, float]]:
+        count = len(self._names)
+        return [dict(zip(self._names, row[:count].tolist(), strict=True)) for row in rows]
+
+    def _values(self, rows: Any, mask: jax.Array) -> jax.Array:
+        """One replica's step, with what it returns as a vector."""
+        out = self._step(rows, mask)
+        values = out if isinstance(out, Mapping) else {"loss": out}
+        are_scalars = all(getattr(x, "shape", None) == () for x in values.values())
+        are_names = all(isinstance(name, str) and name != "step" for name in values)
+        if not ("loss" in values and are_scalars and are_names and len(values) <= _MOST_VALUES):
+            raise TypeError(
+                "A training step must return its loss, a scalar, or a dict of up to "
+                f"{_MOST_VALUES} scalars with a 'loss' and no 'step', not {out!r:.200}."
+            )
+        self._names = ["loss", *(name for name in values if name != "loss")]
+        return jnp.stack([jnp.float32(values[name]) for name in self._names])
 
     def _one_step(self, block: Any, index: Any) -> jax.Array:
         def step(stack: Any, mask: jax.Array) -> jax.Array:
-            loss = self._step(jax.tree.map(lambda x: x[index], stack), mask)
-            if getattr(loss, "shape", None) != ():
-                raise TypeError(f"A training step must return its loss, a scalar, not {loss!r}.")
-            return jnp.float32(loss)
+            return self._values(jax.tree.map(lambda x: x[index], stack), mask)
 
         return self._strategy.reduce("mean", self._strategy.run(step, block))
 
     def _many_steps(self, block: Any, first: Any, end: Any) -> Any:
         def body(carry: Any) -> Any:
-            index, losses, _ = carry
-            loss = self._one_step(block, index)
-            return index + 1, losses.at[index].set(loss), jnp.isfinite(loss)
+            index, table, _ = carry
+            values = self._one_step(block, index)
+            return index + 1, table.at[index, : len(values)].set(values), jnp.isfinite(values[0])
 
-        start = (jnp.int32(first), jnp.zeros(self._length, jnp.float32), jnp.bool_(True))
+        table = jnp.zeros((self.feed.length, _MOST_VALUES), jnp.float32)
+        start = (jnp.int32(first), table, jnp.bool_(True))
         return jv.while_loop(lambda carry: (carry[0] < end) & carry[2], body, start)[:2]
 
 

@@ -9,6 +9,7 @@ from jaxvars.checkpoint import Manager
 from jaxvars.checkpoint._format import MANIFEST
 from jaxvars.checkpoint._migrations import IMPLIED
 from jaxvars.checkpoint._opening import open_source
+from jaxvars.checkpoint._safetensors import find_file
 from jaxvars.checkpoint._sharing import retrying
 from jaxvars.checkpoint._tensorflow.locating import find_prefix
 
@@ -19,7 +20,12 @@ def find_checkpoint(path: Path, *, prefer_best: bool = False) -> Path:
     for candidate in (path, *([path / BEST] if prefer_best else [])):
         if (candidate / MANIFEST).exists():
             return candidate
-    latest = Manager(path).latest or Manager(path / CHECKPOINTS).latest or find_prefix(path)
+    latest = (
+        Manager(path).latest
+        or Manager(path / CHECKPOINTS).latest
+        or find_file(path)
+        or find_prefix(path)
+    )
     if latest is None:
         raise ConfigError(f"{path} is not a checkpoint, and holds none that can be read.")
     return latest

@@ -31,8 +31,8 @@ _FOLDERS = {
 #: The keys and sections that may change when a run is resumed.
 _MAY_CHANGE = frozenset(
     "steps replicas processes cluster ps log_every checkpoint shard hooks python_path data.path "
-    "data.test_path data.max_gb eval.batch_size eval.patience tensor_parallel partition "
-    "optimizer.shard_slots".split()
+    "data.test_path data.max_gb eval.batch_size eval.patience eval.at_start "
+    "tensor_parallel partition optimizer.shard_slots".split()
 )
 _MAY_DIFFER_BY_HOST = tuple(
     "cluster. python_path data.path data.test_path data.max_gb init.checkpoint".split()

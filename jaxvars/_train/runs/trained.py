@@ -17,7 +17,7 @@ from jaxvars._export import ASSETS, MANIFEST
 from jaxvars._export.swapping import locate
 from jaxvars._train.config import user_code
 from jaxvars._train.config.loading import Overrides
-from jaxvars._train.data import files, sources
+from jaxvars._train.data import files, raw, sources
 from jaxvars._train.data.labels import STANDARDISED, Classes, Quantity
 from jaxvars._train.data.preparing import Batch, prepare_for
 from jaxvars._train.loop.dataset import Dataset
@@ -44,9 +44,9 @@ def evaluate(run: PathLike, data: Any = None, overrides: Overrides = ()) -> dict
     saved = _SavedRun(Path(run), overrides)
     config = saved.config
     with saved.model() as (task, state):
-        encode = saved.preprocessing.encode
-        rows = saved.held_out() if data is None else encode(saved.read(data), config.data)
-        notices.if_inputs_are_rounded(config, saved.preprocessing, rows.features)
+        rows = saved.held_out() if data is None else saved.labelled(data)
+        if isinstance(rows, Batch):
+            notices.if_inputs_are_rounded(config, saved.preprocessing, rows.features)
         return training.evaluator(config, task, rows, jv.get_strategy())(state)
 
 
@@ -110,7 +110,8 @@ class _SavedRun:
         self.config = run_files.read_config(folder, overrides)
         self.preprocessing = run_files.read_preprocessing(folder)
         features = self.preprocessing.features
-        self.example = np.zeros((1, *features.shape), "i4" if features.kind == "entries" else "f4")
+        dtype = getattr(features, "dtype", "int32" if features.kind == "entries" else "float32")
+        self.example = np.zeros((1, *features.shape), dtype)
 
     @contextlib.contextmanager
     def model(self) -> Iterator[tuple[Task, jv.State]]:
@@ -119,6 +120,11 @@ class _SavedRun:
         def check(skipped: checkpoint.Skipped) -> None:
             # Saved slots and counters go unused, and jaxvars' own `_` variables may be absent.
             missing = tuple(name for name in skipped.missing if not name.startswith("_"))
+            if self.config.model.step and len(missing) == sum(x[0] != "_" for x in like) > 0:
+                raise ConfigError(
+                    f"The run in {self._folder} has no model to use: its model.step never called "
+                    "the one that it was given. Read its variables with `jv.checkpoint.load`."
+                )
             if problems := checkpoint.Skipped(missing, (), skipped.misshapen):
                 raise ConfigError(
                     f"The model is not the one that {self._folder} saved:\n{problems}"
@@ -147,18 +153,32 @@ class _SavedRun:
 
     def read(self, data: Any) -> files.Rows:
         config, names = self.config.data, self.preprocessing.names
-        if isinstance(data, str | os.PathLike):
+        if config.is_raw and isinstance(data, str | os.PathLike):
+            parts = files.Parts(files.arrays_of(os.fspath(data), raw.read_arrays(data, "x")[0]))
+        elif isinstance(data, str | os.PathLike):
             parts = files.read(Path(data), config, [*names, *filter(None, [config.label])])
         else:
             parts = sources.from_python("the data", data, config.label or next(iter(names), None))
         rows = parts.main if parts.test is None else parts.test
         return files.with_integers_rounded(rows) if self.preprocessing.version == 1 else rows
 
-    def held_out(self) -> Batch:
+    def labelled(self, data: Any) -> Batch:
+        config = self.config.data
+        if not config.is_raw:
+            return self.preprocessing.encode(self.read(data), config)
+        is_file = isinstance(data, str | os.PathLike)
+        pair: Any = Batch(
+            *(raw.read_file(data, config) if is_file else raw.pair_of("the data", data, config))
+        )
+        return Batch(self.preprocessing.features.encode(pair, config), pair.labels)
+
+    def held_out(self) -> Any:
         data = prepare_for(self.config, self.preprocessing.version)
         if data.preprocessing != self.preprocessing:
             raise ConfigError(
                 "The run's data has changed since it was trained, so its held-out rows are no "
                 "longer known. Pass the file to evaluate on."
             )
-        return data.holdout or data.train
+        if (rows := training.rows_to_evaluate(self.config, data)) is None:
+            raise ConfigError("The run's stream holds no batches out. Pass a file to evaluate on.")
+        return rows

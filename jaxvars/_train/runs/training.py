@@ -5,7 +5,7 @@ import functools
 import importlib
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from jaxvars._core.support.errors import did_you_mean
 from jaxvars._distribute.strategy import Strategy
 from jaxvars._train.config import loading, user_code
 from jaxvars._train.config.schema import Config
-from jaxvars._train.data.labels import Classes
+from jaxvars._train.data.labels import Quantity
 from jaxvars._train.data.preparing import VERSION, Batch, Prepared, Preprocessing, prepare_for
 from jaxvars._train.loop.dataset import Dataset
 from jaxvars._train.loop.evaluation import Evaluation, Evaluator
@@ -23,6 +23,7 @@ from jaxvars._train.loop.fitting import fit
 from jaxvars._train.loop.progress import Hook, Progress
 from jaxvars._train.runs import notices, run_files, run_folder, servers
 from jaxvars._train.runs.cluster import devices_for
+from jaxvars._train.runs.streams import stream_for
 from jaxvars._train.runs.warm_start import starting_values
 from jaxvars._train.support.console import progress, say
 from jaxvars._train.support.errors import ConfigError
@@ -67,14 +68,20 @@ def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = (
         data = _prepare(config, out)
         task = make_task(config, data.preprocessing)
         config_hooks = [user_code.checked("hooks", hook, "progress") for hook in config.hooks]
-        evaluation = _evaluation(config, task, data.holdout or data.train, strategy)
-        batches = _batches(config, data.train)
-        selects = config.init.freeze or config.partition or isinstance(config.shard, list)
+        held_out = rows_to_evaluate(config, data)
+        evaluation = None if held_out is None else _evaluation(config, task, held_out, strategy)
+        batches = _batches(config, data)
+        selects = (
+            config.init.freeze
+            or config.partition
+            or config.lora.match
+            or isinstance(config.shard, list)
+        )
         needs_init = config.init.checkpoint or selects
         with run_folder.opened(out, name, config, data.preprocessing) as (folder, notice):
             say(notice)
-            say(f"{_describe(data)} with {replicas}, in {folder}")
-            notices.before_training(config, data, batches.batch_size)
+            say(f"{_describe(config, data)} with {replicas}, in {folder}")
+            notices.before_training(config, data, getattr(batches, "batch_size", config.batch_size))
             with _preloading(), progress(config.steps) as show:
                 done = fit(
                     task.step,
@@ -95,6 +102,9 @@ def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = (
     verb = "Stopped early after" if done.step < config.steps else "Finished"
     kind = "held-out" if data.holdout else "training"
     rows = f"{len((data.holdout or data.train).features)} {kind} rows"
+    rows = "the held-out stream" if config.data.stream else rows
+    if before := result.get("metrics_at_start"):
+        say(f"Before training, on {rows}: {_format_metrics(before)}")
     best = f", at the best step, {result['best_step']}" if "best_step" in result else ""
     scores = f" On {rows}{best}: {_format_metrics(result['metrics'])}" if result["metrics"] else ""
     say(f"{verb} {done.step} steps in {time.monotonic() - started:.1f} s.{scores}")
@@ -120,10 +130,21 @@ def make_task(config: Config, preprocessing: Preprocessing) -> Task:
     return Supervised(config, preprocessing)
 
 
-def evaluator(config: Config, task: Task, rows: Batch, strategy: Strategy) -> Evaluator:
-    task.will_measure(rows)
-    data = Dataset(rows, min(len(rows.features), config.eval.batch_size))
-    return Evaluator(task.measure, data, task.metrics, strategy)
+def rows_to_evaluate(config: Config, data: Prepared) -> Batch | Iterable[Batch] | None:
+    if not config.data.stream:
+        return data.holdout or data.train
+    stream = stream_for(config, data.preprocessing, "holdout")
+    if stream is None and (config.eval.every or config.eval.at_start):
+        raise ConfigError(f"The eval keys need batches, but {config.data.name} holds none out.")
+    return stream
+
+
+def evaluator(config: Config, task: Task, rows: Any, strategy: Strategy) -> Evaluator:
+    """`rows` is a `Batch`, or a stream of them."""
+    if isinstance(rows, Batch):
+        task.will_measure(rows)
+        rows = Dataset(rows, min(len(rows.features), config.eval.batch_size))
+    return Evaluator(task.measure, rows, task.metrics, strategy)
 
 
 def _format_metrics(metrics: Mapping[str, float]) -> str:
@@ -144,7 +165,10 @@ def _preloading() -> Iterator[None]:
         yield
 
 
-def _batches(config: Config, rows: Batch) -> Dataset:
+def _batches(config: Config, data: Prepared) -> Any:
+    if config.data.stream:
+        return stream_for(config, data.preprocessing, "train")
+    rows = data.train
     size = len(rows.features) if config.batch_size == "all" else config.batch_size
     if config.model.name in ("kmeans", "gmm") and config.model.k > min(size, len(rows.features)):
         raise ConfigError(f"model.k={config.model.k} is more than the rows in a batch. Lower it.")
@@ -153,7 +177,7 @@ def _batches(config: Config, rows: Batch) -> Dataset:
     return Dataset(rows, size, seed=config.seed, shuffle=config.batch_size != "all")
 
 
-def _evaluation(config: Config, task: Task, rows: Batch, strategy: Strategy) -> Evaluation:
+def _evaluation(config: Config, task: Task, rows: Any, strategy: Strategy) -> Evaluation:
     plan, names = config.eval, [metric.name for metric in task.metrics]
     if plan.metric not in names:
         raise ConfigError(
@@ -171,15 +195,25 @@ def _evaluation(config: Config, task: Task, rows: Batch, strategy: Strategy) -> 
     return Evaluation(evaluate, mode=mode, **plan.model_dump(exclude={"batch_size"}))
 
 
-def _describe(data: Prepared) -> str:
-    target, rows = data.preprocessing.target, len(data.train.features)
-    goal = f"{len(target.names)} classes" if isinstance(target, Classes) else "a regression"
-    return f"Training {f'for {goal} ' if target else ''}on {rows} rows"
+def _describe(config: Config, data: Prepared) -> str:
+    target = data.preprocessing.target
+    rows = "a stream" if config.data.stream else f"{len(data.train.features)} rows"
+    if target is None or config.model.step:  # A step of the user's own may have any goal.
+        return f"Training on {rows}"
+    goal = "a regression" if isinstance(target, Quantity) else f"{target.outputs} classes"
+    return f"Training for {goal} on {rows}"
 
 
 def _result(config: Config, done: Progress) -> dict[str, Any]:
     """The content of `result.json`. Its metrics are those of the model that the run leaves."""
     result = {"step": done.step, "replicas": config.replicas, "metrics": done.metrics}
+    if done.history and done.history[0]["step"] == 0:
+        first = {
+            name.removeprefix("eval/"): x
+            for name, x in done.history[0].items()
+            if name.startswith("eval/")
+        }
+        result["metrics_at_start"] = first
     if config.eval.keep_best and done.best_step is not None:
         result.update(metrics=done.best_metrics, best_step=done.best_step)
     return result

@@ -4,15 +4,16 @@ from pathlib import Path
 from typing import Any
 
 import jaxvars._api as jv
-from jaxvars._core.frames.naming import selects
 from jaxvars._core.specs.spec import is_bookkeeping
 from jaxvars._core.state.state import layout_of
 from jaxvars._core.support.errors import did_you_mean
-from jaxvars._train.config.schema import Config
+from jaxvars._core.support.matching import selects
+from jaxvars._train.config import user_code
+from jaxvars._train.config.schema import Config, is_reference
 from jaxvars._train.runs.checkpoints import find_checkpoint
 from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
-from jaxvars.checkpoint._matching import Matching, by_new_name, match
+from jaxvars.checkpoint._matching import Matching, by_new_name, match, model_entries, starts_new
 from jaxvars.checkpoint._migrations import warn_of_dropped
 from jaxvars.checkpoint._opening import open_source
 from jaxvars.checkpoint._sharing import retrying
@@ -25,6 +26,7 @@ def starting_values(config: Config, state: jv.State) -> dict[str, Any]:
     specs = {name: x for name, x in layout_of(state).specs.items() if not is_bookkeeping(x)}
     shard = config.shard if isinstance(config.shard, list) else []
     selectors = {"init.freeze": config.init.freeze, "shard": shard, "partition": config.partition}
+    selectors["lora.match"] = config.lora.match or []
     for key, scopes in selectors.items():
         for scope in scopes:
             if not any(selects(scope, name) for name in specs):
@@ -35,17 +37,22 @@ def starting_values(config: Config, state: jv.State) -> dict[str, Any]:
                 )
     if config.init.checkpoint is None:
         return {}
-    given = Path(config.init.checkpoint)
+    given, rename = config.init.checkpoint, config.init.rename
+    if is_reference(given):
+        given = user_code.call("init.checkpoint", given, **config.init.options)
+    renamer = (
+        user_code.checked("init.rename", rename, "name") if isinstance(rename, str) else rename
+    )
 
     def read() -> tuple[Source, Matching, dict[str, Any]]:
-        source = open_source(find_checkpoint(given, prefer_best=True))
+        source = open_source(find_checkpoint(Path(given), prefer_best=True))
         try:
-            entries = by_new_name(source, config.init.rename or None)
+            entries = by_new_name(source, renamer or None)
         except ValueError as error:
             raise ConfigError(f"init.rename: {error}") from None
-        saved = {name: x for name, x in entries.items() if not is_bookkeeping(x.spec)}
-        source = restacked(source, saved, specs.values())
-        matching = match(source.entries, specs.values())
+        source = restacked(source, model_entries(entries), specs.values())
+        wanted = (spec for spec in specs.values() if not starts_new(spec, source.entries))
+        matching = match(source.entries, wanted)
         return source, matching, source.load(matching.found)
 
     # The run that it comes from may still be saving.

@@ -5,6 +5,7 @@ from typing import Any
 import optax
 
 from jaxvars import optim
+from jaxvars._core.support.matching import matcher
 from jaxvars._train.config import user_code
 from jaxvars._train.config.schema import Config, OptimizerConfig
 from jaxvars._train.support.errors import ConfigError
@@ -20,9 +21,12 @@ def make_optimizer(settings: Config) -> optim.Optimizer:
         "loss_scale": config.loss_scale or ("dynamic" if settings.precision == "float16" else None),
     }
     if config.name == "adam":
-        return optim.AdamW(rate, beta1=config.momentum, weight_decay=config.weight_decay, **options)
+        options.update(weight_decay=config.weight_decay, decay_match=config.decay_match)
+        return optim.AdamW(rate, beta1=config.momentum, **options)
     if config.name == "sgd":
-        decay = optax.add_decayed_weights(config.weight_decay)
+        matches = matcher(config.decay_match)
+        mask = config.decay_match and (lambda weights: {name: matches(name) for name in weights})
+        decay = optax.add_decayed_weights(config.weight_decay, mask or None)
         steps = (optax.trace(config.momentum), decay, optax.scale_by_learning_rate(rate))
         return optim.Optimizer(optax.chain(*steps), **options)
     decays = {"weight_decay": config.weight_decay} if config.weight_decay else {}

@@ -16,6 +16,7 @@ from jaxvars._train.config import user_code
 from jaxvars._train.config.schema import Config
 from jaxvars._train.data.labels import Classes
 from jaxvars._train.data.preparing import Batch, Preprocessing
+from jaxvars._train.data.raw import Numbered
 from jaxvars._train.support.errors import ConfigError
 from jaxvars._train.tasks.models import make_model
 from jaxvars._train.tasks.optimizers import make_optimizer
@@ -37,6 +38,13 @@ class _RSquared(metrics.Metric):
         return 1 - errors / variation if variation > 1e-6 * squares else 0.0
 
 
+class _Perplexity(metrics.Mean):
+    """The exponential of the mean loss."""
+
+    def compute(self, total: Any, count: Any) -> Any:
+        return np.exp(super().compute(total, count))
+
+
 class Supervised(Task):
     def __init__(self, config: Config, preprocessing: Preprocessing) -> None:
         assert preprocessing.target is not None
@@ -50,20 +58,27 @@ class Supervised(Task):
             "model.step", config.model.step, "model", "optimizer", "x", "y", "mask"
         )
         loss = metrics.Mean(name="loss")
-        if isinstance(target, Classes):
-            self.metrics = [metrics.Accuracy(), loss]
+        self._is_sequence = isinstance(target, Numbered) and target.per_position
+        self._lora = config.lora.rank and creators.LoRA(**config.lora.model_dump())
+        if isinstance(target, Classes | Numbered):
+            perplexity = [_Perplexity(name="perplexity")] if self._is_sequence else []
+            self.metrics = [metrics.Accuracy(), *perplexity, loss]
         else:
             errors = [MeanInUnits("rmse", target.scale, power=2), MeanInUnits("mae", target.scale)]
             self.metrics = [*errors, _RSquared(name="r2"), loss]
 
-    def step(self, batch: Batch, mask: jax.Array) -> jax.Array:
-        x, y = self._inputs(batch.features), batch.labels
+    def step(self, batch: Batch, mask: jax.Array) -> Any:
+        x, (y, mask) = self._inputs(batch.features), self._labels(batch, mask)
         with self._creators():
             updates = self._updates() if self._average else None
             if self._own_step:
                 loss = self._own_step(self._call, self._optimizer, x, y, mask)
-                if getattr(loss, "shape", None) != ():
-                    raise ConfigError(f"model.step must return its loss, a scalar, not {loss!r}.")
+                scalar = loss.get("loss") if isinstance(loss, dict) else loss
+                if getattr(scalar, "shape", None) != ():
+                    raise ConfigError(
+                        "model.step must return its loss, a scalar, or a dict of scalars with a "
+                        f"'loss', not {loss!r}."
+                    )
             else:
                 loss = self._optimizer.minimize(
                     lambda: jv.global_mean(self._losses(self._call(x), y), mask)
@@ -91,9 +106,11 @@ class Supervised(Task):
         self._label_mean = float(np.asarray(rows.labels).mean(dtype=np.float64))
 
     def measure(self, batch: Batch, mask: jax.Array) -> None:
-        outputs, y = self._outputs(jnp.asarray(batch.features)), jnp.asarray(batch.labels)
-        if isinstance(self._target, Classes):
+        outputs, (y, mask) = self._outputs(jnp.asarray(batch.features)), self._labels(batch, mask)
+        if isinstance(self._target, Classes | Numbered):
             self.metrics[0].update(y, outputs.argmax(-1), mask)
+            if self._is_sequence:
+                self.metrics[1].update(self._losses(outputs, y), mask)
         else:
             rmse, mae, r2, _ = self.metrics
             errors = outputs[:, 0] - y
@@ -112,6 +129,13 @@ class Supervised(Task):
     def can_evaluate(self) -> bool:
         return self._called
 
+    def _labels(self, batch: Batch, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The labels, and a mask of their shape that leaves out padding and negative numbers."""
+        y = jnp.asarray(batch.labels)
+        if not isinstance(self._target, Numbered):
+            return y, mask
+        return jnp.maximum(y, 0), (y >= 0) & mask.reshape(-1, *[1] * (y.ndim - 1))
+
     def _inputs(self, features: Any) -> jax.Array:
         return self._features.on_device(features).astype(self._input_dtype)
 
@@ -119,6 +143,13 @@ class Supervised(Task):
         self._called, wanted = True, (x.shape[0], self._target.outputs)
         outputs = self._model(x, train)
         shape = getattr(outputs, "shape", None)
+        if self._is_sequence:
+            if shape is None or len(shape) != 3 or shape[::2] != wanted:
+                raise ConfigError(
+                    f"The model must return an array of shape [rows, time, {wanted[1]}], but for "
+                    f"inputs of shape {list(x.shape)} it returned {outputs!r:.80}."
+                )
+            return outputs.astype(jnp.float32)
         if shape != wanted and (*(shape or ()), 1) != wanted:
             raise ConfigError(
                 f"The model must return an array of shape [rows, {wanted[1]}], but for {wanted[0]} "
@@ -127,7 +158,11 @@ class Supervised(Task):
         return outputs.reshape(wanted).astype(jnp.float32)
 
     def _losses(self, outputs: jax.Array, y: Any) -> jax.Array:
-        if isinstance(self._target, Classes):
+        if self._is_sequence and outputs.shape[:2] != y.shape:
+            raise ConfigError(
+                f"The model gives {outputs.shape[1]} positions for {y.shape[1]} labels."
+            )
+        if isinstance(self._target, Classes | Numbered):
             return optax.softmax_cross_entropy_with_integer_labels(outputs, y)
         return (outputs[:, 0] - y) ** 2
 
@@ -137,9 +172,11 @@ class Supervised(Task):
         outermost_first = [
             config.shard and creators.shard(None if config.shard is True else config.shard),
             config.partition and creators.partition(config.partition),
-            config.init.freeze and creators.freeze(config.init.freeze),
+            config.init.freeze
+            and creators.freeze(config.init.freeze, statistics=config.init.freeze_statistics),
             self._average,
             config.precision != "float32" and creators.cast(config.precision),
+            self._lora,
         ]
         with contextlib.ExitStack() as scopes:
             for creator in filter(callable, outermost_first):

@@ -34,8 +34,8 @@ class Task(abc.ABC):
     hooks: Sequence[Hook] = ()
 
     @abc.abstractmethod
-    def step(self, batch: Batch, mask: jax.Array) -> jax.Array:
-        """Train on a batch, and return the loss."""
+    def step(self, batch: Batch, mask: jax.Array) -> Any:
+        """Train on a batch, and return the loss, or a dict of scalars with a "loss"."""
 
     def will_measure(self, rows: Batch) -> None:  # noqa: B027
         """Called with all the rows to evaluate on, before `measure` is given their batches."""

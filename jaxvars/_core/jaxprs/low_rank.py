@@ -1,0 +1,253 @@
+"""Keeping `base + a @ b` in its factors, up to the matrix product or the lookup that uses it.
+
+LoRA marks the sum with `low_rank_p`. `factored` then evaluates the trace, and carries the three
+parts through casts, rearrangements and scaling, and into `jit`, `remat` and `scan`. Any other
+operation gets the sum.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+from jax.extend.core import primitives
+
+from jaxvars._core.jaxprs import walk
+
+#: Stands for `LowRank(*operands).whole()`. It lasts only until its trace is `factored`.
+low_rank_p = core.Primitive("jaxvars_low_rank")
+low_rank_p.def_abstract_eval(lambda base, a, b: base)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LowRank:
+    """`base + (a * b).sum(-1)`. A factor has size 1 on each axis of `base` that it lacks."""
+
+    base: jax.Array
+    a: jax.Array
+    b: jax.Array
+
+    def whole(self) -> jax.Array:
+        axes = list(range(self.base.ndim))
+        delta = jnp.einsum(*self.terms(axes, len(axes)), axes)
+        return (self.base.astype(jnp.promote_types(self.base.dtype, delta.dtype)) + delta).astype(
+            self.base.dtype
+        )
+
+    def terms(self, labels: Sequence[int], rank: int) -> list[Any]:
+        """The factors and their axes for `einsum`, given labels for the base's and for the rank."""
+        terms = []
+        for factor in (self.a, self.b):
+            own = [i for i, size in enumerate(self.base.shape) if factor.shape[i] == size]
+            shape = (*(factor.shape[i] for i in own), factor.shape[-1])
+            terms += [factor.reshape(shape), [*(labels[i] for i in own), rank]]
+        return terms
+
+    def with_factors(self, base: jax.Array, change: Callable[[jax.Array], Any]) -> "LowRank | None":
+        a, b = change(self.a), change(self.b)
+        return None if a is None or b is None else LowRank(base, a, b)
+
+
+def factored(trace: core.ClosedJaxpr, axis_env: Any) -> core.ClosedJaxpr:
+    """`trace` without `low_rank_p`."""
+    if not any(eqn.primitive is low_rank_p for eqn in trace.eqns):
+        return trace
+    body = walk.Body(trace.jaxpr, trace.consts, ())
+    run = jax.make_jaxpr(lambda *xs: list(map(_whole, _evaluate(body, xs))), axis_env=axis_env)
+    return run(*trace.in_avals)
+
+
+def _evaluate(body: walk.Body, inputs: Sequence[Any]) -> list[Any]:
+    return walk.evaluate(body, inputs, _apply)
+
+
+def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    if eqn.primitive is low_rank_p:
+        return [LowRank(*map(_whole, operands))]
+    if any(isinstance(x, LowRank) for x in operands):
+        rule = _RULES.get(eqn.primitive.name)
+        if rule and (results := rule(eqn, *operands)) is not None:
+            return results if eqn.primitive.multiple_results else [results]
+    results = walk.bind(eqn, *map(_whole, operands))
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def _whole(value: Any) -> Any:
+    return value.whole() if isinstance(value, LowRank) else value
+
+
+def _product(eqn: core.JaxprEqn, left: Any, right: Any) -> jax.Array:
+    is_left = not isinstance(right, LowRank)
+    weight, x = (left, right) if is_left else (right, _whole(left))
+    base = walk.bind(eqn, *((weight.base, x) if is_left else (x, weight.base)))
+    summed, batched = eqn.params["dimension_numbers"]
+    ranks = [walk.aval(atom).ndim for atom in eqn.invars]
+    labels = [list(range(ranks[0])), list(range(ranks[0], sum(ranks)))]
+    for i, j in (*zip(*summed, strict=True), *zip(*batched, strict=True)):
+        labels[1][j] = labels[0][i]
+    free = [
+        label
+        for side, own in enumerate(labels)
+        for axis, label in enumerate(own)
+        if axis not in (*summed[side], *batched[side])
+    ]
+    of_weight, of_x = labels if is_left else labels[::-1]
+    a, of_a, b, of_b = weight.terms(of_weight, sum(ranks))
+    # The input meets first the factor that it has more in common with.
+    sizes = dict(zip(of_x, x.shape, strict=True))
+    shared = [math.prod(sizes.get(label, 1) for label in own) for own in (of_a, of_b)]
+    terms = (a, of_a, b, of_b) if shared[0] >= shared[1] else (b, of_b, a, of_a)
+    options: Any = {"optimize": [(0, 1), (0, 1)], "precision": eqn.params["precision"]}
+    delta = jnp.einsum(x, of_x, *terms, [*(labels[0][i] for i in batched[0]), *free], **options)
+    return base + delta.astype(base.dtype)
+
+
+def _lookup(eqn: core.JaxprEqn, table: Any, ids: Any) -> jax.Array | None:
+    numbers, params = eqn.params["dimension_numbers"], eqn.params
+    if not isinstance(table, LowRank) or numbers.operand_batching_dims:
+        return None
+    (length, *row), start = table.base.shape, walk.aval(eqn.invars[1]).ndim - 1
+    by_row = numbers.start_index_map == numbers.collapsed_slice_dims == (0,)
+    in_order = tuple(numbers.offset_dims) == tuple(range(start, start + len(row)))
+    if not (by_row and in_order and list(params["slice_sizes"][1:]) == row):
+        return None
+
+    def rows(factor: jax.Array) -> jax.Array:
+        if len(factor) != length:
+            return factor.reshape(*[1] * start, *factor.shape[1:])
+        own = numbers._replace(offset_dims=tuple(range(start, start + factor.ndim - 1)))
+        return lax.gather(
+            factor, ids, own, (1, *factor.shape[1:]), mode=params["mode"], fill_value=0
+        )
+
+    return LowRank(walk.bind(eqn, table.base, ids), rows(table.a), rows(table.b)).whole()
+
+
+def _cast(eqn: core.JaxprEqn, x: LowRank) -> LowRank | None:
+    base = walk.bind(eqn, x.base)
+    return dataclasses.replace(x, base=base) if jnp.issubdtype(base.dtype, jnp.floating) else None
+
+
+def _scaled(eqn: core.JaxprEqn, *operands: Any) -> LowRank | None:
+    x, *others = operands
+    if eqn.primitive is primitives.mul_p and not isinstance(x, LowRank):
+        others, x = [x], others[0]
+    if not isinstance(x, LowRank) or any(isinstance(y, LowRank) or jnp.ndim(y) for y in others):
+        return None
+    b = eqn.primitive.bind(x.b, *(jnp.asarray(y, x.b.dtype) for y in others), **eqn.params)
+    return LowRank(walk.bind(eqn, x.base, *others), x.a, b)
+
+
+def _transpose(eqn: core.JaxprEqn, x: LowRank) -> LowRank | None:
+    order = (*eqn.params["permutation"], x.base.ndim)
+    return x.with_factors(walk.bind(eqn, x.base), lambda factor: factor.transpose(order))
+
+
+def _reshape(eqn: core.JaxprEqn, x: LowRank) -> LowRank | None:
+    """Also `squeeze`, and a `broadcast_in_dim` that only adds axes of size 1."""
+    base = walk.bind(eqn, x.base)
+    is_reordered = eqn.primitive is primitives.reshape_p and eqn.params["dimensions"]
+    if is_reordered or base.size != x.base.size or not base.size:
+        return None
+
+    def reshaped(factor: jax.Array) -> jax.Array | None:
+        # An axis is a range of strides. A new one must lie wholly within the factor's, or outside.
+        ranges = zip(_strides(x.base.shape), factor.shape, strict=False)
+        own = [span for span, size in ranges if size > 1]
+        shape = []
+        for low, high in _strides(base.shape):
+            covered = math.prod(min(high, b) / max(low, a) for a, b in own if a < high and low < b)
+            if covered != 1 and not math.isclose(covered, high / low):
+                return None
+            shape.append(round(covered))
+        fits = math.prod(shape) == factor.size // factor.shape[-1]
+        return factor.reshape(*shape, factor.shape[-1]) if fits else None
+
+    return x.with_factors(base, reshaped)
+
+
+def _strides(shape: Sequence[int]) -> list[tuple[int, int]]:
+    return [(math.prod(shape[axis + 1 :]), math.prod(shape[axis:])) for axis in range(len(shape))]
+
+
+def _slice(eqn: core.JaxprEqn, x: LowRank) -> LowRank | None:
+    params = eqn.params
+    strides = params["strides"] or [1] * x.base.ndim
+    return _part(x, list(map(slice, params["start_indices"], params["limit_indices"], strides)))
+
+
+def _split(eqn: core.JaxprEqn, x: LowRank) -> list[LowRank | None]:
+    axis, sizes = eqn.params["axis"], eqn.params["sizes"]
+    bounds = (slice(sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes)))
+    return [_part(x, [*[slice(None)] * axis, own]) for own in bounds]
+
+
+def _part(x: LowRank, place: list[slice]) -> LowRank | None:
+    def part(factor: jax.Array) -> jax.Array:
+        sizes = zip(place, factor.shape, x.base.shape, strict=False)
+        return factor[tuple(own if size == whole else slice(None) for own, size, whole in sizes)]
+
+    return x.with_factors(x.base[tuple(place)], part)
+
+
+def _dynamic_slice(eqn: core.JaxprEqn, x: Any, *starts: Any) -> LowRank | None:
+    def part(
+        factor: jax.Array,
+    ) -> jax.Array:  # On an axis that it lacks, the start is clamped to 0.
+        sizes = (*map(min, eqn.params["slice_sizes"], factor.shape), factor.shape[-1])
+        return lax.dynamic_slice(
+            factor, (*starts, jnp.zeros_like(starts[0])), sizes, allow_negative_indices=False
+        )
+
+    return x.with_factors(walk.bind(eqn, x.base, *starts), part)
+
+
+def _call(eqn: core.JaxprEqn, *operands: Any) -> Any:
+    if not isinstance(call := walk.opened(eqn), walk.Call):
+        return None
+    if eqn.primitive is primitives.jit_p:
+        return _evaluate(call.body, operands)
+    flags = eqn.params["prevent_cse"]
+    options: Any = {"prevent_cse": flags if isinstance(flags, bool) else any(flags)}
+    run = jax.checkpoint(
+        lambda *xs: _evaluate(call.body, xs), policy=eqn.params["policy"], **options
+    )
+    return run(*operands)
+
+
+def _scan(eqn: core.JaxprEqn, *operands: Any) -> Any:
+    loop, length = walk.opened(eqn), eqn.params["length"]
+    assert isinstance(loop, walk.Loop)
+    start, stop, count = loop.carry.start, loop.carry.stop, len(loop.carry)
+
+    def step(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+        outputs = list(map(_whole, _evaluate(loop.body, [*operands[:start], *carry, *rows])))
+        return outputs[:count], outputs[count:]
+
+    rows = jax.tree.map(
+        lambda x: jnp.broadcast_to(x, (length, *x.shape[1:])), list(operands[stop:])
+    )
+    options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
+    carry, stacked = lax.scan(step, list(map(_whole, operands[start:stop])), rows, **options)
+    return [*carry, *stacked]
+
+
+#: Each returns an equation's result, or None if that needs the sum.
+_RULES: dict[str, Callable[..., Any]] = {
+    "dot_general": _product,
+    "gather": _lookup,
+    "transpose": _transpose,
+    "slice": _slice,
+    "split": _split,
+    "dynamic_slice": _dynamic_slice,
+    "scan": _scan,
+    **dict.fromkeys(["convert_element_type", "copy"], _cast),
+    **dict.fromkeys(["mul", "div", "neg"], _scaled),
+    **dict.fromkeys(["reshape", "squeeze", "broadcast_in_dim"], _reshape),
+    **dict.fromkeys([primitives.jit_p.name, primitives.remat_p.name], _call),
+}

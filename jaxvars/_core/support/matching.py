@@ -1,0 +1,33 @@
+"""Selecting variables by name."""
+
+import fnmatch
+from collections.abc import Callable, Iterable
+
+#: Selects variables by name: a scope, a pattern with `*`, a list of those, a predicate, or
+#: None for all.
+Match = str | Iterable[str] | Callable[[str], bool] | None
+
+
+def in_scope(name: str, scope: str) -> bool:
+    """Whether `name` is `scope` or lies under it: "net/w" is in "net", and "network" is not."""
+    return f"{name}/".startswith(scope.removesuffix("/") + "/")
+
+
+def is_adapter(name: str) -> bool:
+    """Whether a variable is one of LoRA's factors."""
+    return name.endswith(("/lora_a", "/lora_b"))
+
+
+def selects(selector: str, name: str) -> bool:
+    """Whether `name` is under a scope, or fits a pattern, whose `*` stands for any characters."""
+    return fnmatch.fnmatchcase(name, selector) if "*" in selector else in_scope(name, selector)
+
+
+def matcher(match: Match) -> Callable[[str], bool]:
+    """A predicate on names."""
+    if match is None:
+        return lambda name: True
+    if callable(match):
+        return match
+    scopes = [match] if isinstance(match, str) else list(match)
+    return lambda name: any(selects(scope, name) for scope in scopes)
