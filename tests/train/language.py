@@ -94,3 +94,35 @@ def own_step(model, optimizer, x, y, mask):
     """It never calls the model."""
     loss = optimizer.minimize(lambda: jv.global_mean((jv.variable(0.0, name="c") - y) ** 2, mask))
     return {"loss": loss, "kept": jv.global_mean(mask * 1.0)}
+
+
+def lookalike_step(model, optimizer, x, y, mask):
+    """Its variables have the names and the shapes of the built-in model's."""
+
+    def loss():
+        kernel = jv.get_variable("model/Dense_0/kernel", (64, 10))
+        return jv.global_mean((x @ kernel + jv.get_variable("model/Dense_0/bias", (10,))).sum(1))
+
+    return optimizer.minimize(loss)
+
+
+def numbers(split, batch_size):
+    x, noise = np.random.default_rng(0).normal(size=(2, 3, batch_size)).astype(np.float32)
+    return list(zip(x[..., None] + 5000, x + noise / 2 + 5000, strict=True))
+
+
+def first_column(outputs):
+    return lambda x: x[:, 0] * jv.variable(1.0, name="scale")
+
+
+def classes(split, batch_size):
+    return [(x, y[:, 0]) for x, y, _ in generator(split, batch_size)]
+
+
+def empty(split, batch_size):
+    if split == "train":
+        yield from generator(split, batch_size)
+
+
+def nothing(folder):
+    return None

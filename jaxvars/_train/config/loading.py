@@ -1,9 +1,7 @@
 """Reading a config from a YAML file or a preset, and applying overrides."""
 
 import codecs
-import contextlib
-import functools
-import operator
+import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -13,7 +11,7 @@ from typing import Any
 import yaml
 
 from jaxvars._core.support.errors import did_you_mean
-from jaxvars._train.config.schema import Config, is_reference, validate
+from jaxvars._train.config.schema import Config, is_reference, keys_of, validate
 from jaxvars._train.support.errors import ConfigError
 
 MAX_BYTES = 2**20
@@ -25,6 +23,9 @@ Overrides = Mapping[str, Any] | Sequence[str]
 _PATHS = "data.path data.test_path init.checkpoint ps.tls_ca ps.tls_cert ps.tls_key".split()
 #: On the command line these are plain text, so that a column may be named `yes` or `a: b`.
 _VERBATIM = (*_PATHS, "data.label", "data.row", "data.column", "data.delimiter", "data.decimal")
+#: The keys of these are variables' names, in which a dot is a character like any other.
+_BY_NAME = ("init.rename.", "lora.axes.", "partition.")
+_ABSENT = object()
 
 
 class _Loader(yaml.SafeLoader):
@@ -103,7 +104,9 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Override
     for key, value in pairs:
         _set(values, key, value, replace=True)
     _resolve_paths(values, None)
-    config = validate(_with_copies(values, values))
+    values = _with_copies(values)
+    _resolve_paths(values, home)
+    config = validate(values)
     names = (config.data.name, config.model.name, config.optimizer.name, config.model.step or "")
     starts = (config.init.checkpoint, str(config.init.rename))
     if config.hooks or any(":" in name for name in names) or any(map(is_reference, starts)):
@@ -114,14 +117,40 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Override
     return config
 
 
-def _with_copies(value: Any, values: dict[Any, Any]) -> Any:
-    """`value`, in which the text `${section.key}` stands for that key's value, if it has one."""
-    if isinstance(value, dict):
-        return {key: _with_copies(inner, values) for key, inner in value.items()}
-    if isinstance(value, str) and (named := re.fullmatch(r"\$\{([\w.]+)\}", value)):
-        with contextlib.suppress(KeyError, TypeError):
-            return functools.reduce(operator.getitem, named[1].split("."), values)
-    return value
+def _with_copies(values: dict[Any, Any]) -> dict[Any, Any]:
+    """`values`, in which the text `${section.key}` stands for that key's value or its default."""
+    defaults, count = Config().model_dump(), itertools.count()
+
+    def resolved(value: Any, within: tuple[str, ...]) -> Any:
+        # Like aliases, a few copies of copies can stand for billions of values.
+        if within and next(count) > MAX_VALUES:
+            raise ConfigError(f"The config's copies hold more than {MAX_VALUES} values.")
+        if isinstance(value, dict):
+            return {key: resolved(inner, within) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [resolved(inner, within) for inner in value]
+        if (key := _copied_key(value)) is None:
+            return value
+        if key in within or len(within) > MAX_DEPTH:
+            raise ConfigError(f"{value} is a copy of itself, or of too many other copies.")
+        for tree in (values, defaults):
+            if (found := _get(tree, key)) is not _ABSENT:
+                return resolved(found, (*within, key))
+        raise ConfigError(f"{value} copies a key that is not set.{did_you_mean(key, keys_of())}")
+
+    return resolved(values, ())
+
+
+def _copied_key(value: Any) -> str | None:
+    """The key in `${key}`. Other such text, like `${HOME}`, is no copy."""
+    named = isinstance(value, str) and re.fullmatch(r"\$\{((\w+)[\w.]*)\}", value)
+    return named[1] if named and named[2] in Config.model_fields else None
+
+
+def _get(tree: Any, key: str) -> Any:
+    for part in key.split("."):
+        tree = tree.get(part, _ABSENT) if isinstance(tree, dict) else _ABSENT
+    return tree
 
 
 def _pair(override: str) -> tuple[str, Any]:
@@ -141,7 +170,7 @@ def _resolve_paths(values: dict[Any, Any], home: Path | None) -> None:
             path = os.path.expanduser(text)
             beside = home is not None and os.path.exists(home / path)
             is_function = key == "checkpoint" and is_reference(text)
-            if text.startswith("${") or (is_function and not (beside or os.path.exists(path))):
+            if _copied_key(text) or (is_function and not (beside or os.path.exists(path))):
                 continue
             inside[key] = os.path.abspath(home / path if home and beside else path)
 
@@ -189,7 +218,9 @@ def _set(values: dict[Any, Any], key: str, value: Any, *, replace: bool) -> None
         for inner, item in value.items():
             _set(values, f"{key}.{inner}", item, replace=replace)
         return
-    *sections, last = key.split(".")
+    *sections, last = key.split(
+        ".", next((x.count(".") for x in _BY_NAME if key.startswith(x)), -1)
+    )
     for section in sections:
         values = values.setdefault(section, {})
         if not isinstance(values, dict):

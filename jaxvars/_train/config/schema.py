@@ -27,6 +27,7 @@ RECIPES = {
 }
 _FOR_GRADIENTS = "optimizer precision average shard tensor_parallel partition ps lora".split()
 _FOR_REPLICAS = "replicas processes cluster shard shard_slots tensor_parallel partition".split()
+_FOR_TABLES = "label row column ignore categorical missing drop_unlabelled".split()
 _REFERENCE = r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*"
 
 
@@ -225,7 +226,7 @@ def _conflicts(config: Config) -> Iterator[str]:
         elif section == "model":
             unused = field not in ("name", *own.split())
         else:
-            unused = section in _FOR_GRADIENTS or field == "freeze"
+            unused = section in _FOR_GRADIENTS or field in ("freeze", "at_start")
         if unused:
             yield f"{key} does nothing for model.name={config.model.name}. Remove it."
     for name in ("data", "model", "optimizer"):
@@ -250,6 +251,11 @@ def _fine_tuning_conflicts(config: Config) -> Iterator[str]:
     data = config.data
     if config.lora != LoRAConfig() and not config.lora.rank:
         yield "The lora keys do nothing without a rank. Set lora.rank too."
+    if config.init.freeze_statistics and not config.init.freeze:
+        yield "init.freeze_statistics holds the statistics under init.freeze. Set that too."
+    for key in differences(DataConfig(), data) if data.is_raw else ():
+        if key in _FOR_TABLES or (data.stream and key in ("test_path", "holdout")):
+            yield f"data.{key} does nothing for {'a stream' if data.stream else 'sequences'}."
     if config.init.options and not is_reference(config.init.checkpoint):
         yield "init.options are keywords for an init.checkpoint that is a module:function."
     if config.optimizer.decay_match and (

@@ -39,6 +39,7 @@ class Parts(NamedTuple):
 
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_NUMPY = (b"PK\3\4", b"\x93NUMPY")
 _FEATURES = ("x", "features", "data", "images", "inputs")
 _LABELS = ("y", "labels", "label", "target", "targets")
 
@@ -68,8 +69,8 @@ def _file(path: Path, config: DataConfig, expected: Collection[str]) -> Parts:
         return Parts(_idx_pair(path, data, config, config.label))
     if data.startswith(b"PAR1"):
         return Parts(parquet.read(source, data, Limit(source, config)))
-    if data.startswith((b"PK\3\4", b"\x93NUMPY")):
-        return _numpy(source, data, config)
+    if data.startswith(_NUMPY):
+        return from_named(source, _arrays(source, data, config), config.label)
     if data.startswith((b"\xd0\xcf\x11\xe0", b"\x80\4", b"\x80\5", b"%PDF", b"\x89PNG")):
         raise _unsupported(source)
     from jaxvars._train.data import delimited
@@ -135,7 +136,14 @@ def _idx_folder(folder: Path, config: DataConfig) -> Parts:
     return Parts(main, part("t10k", "test"))
 
 
-def _numpy(source: str, data: bytes, config: DataConfig) -> Parts:
+def read_arrays(path: Path, config: DataConfig) -> dict[str, np.ndarray]:
+    """The arrays in an .npz file by name, or that in an .npy file as `x`."""
+    if not (data := _bytes(path, config)).startswith(_NUMPY):
+        raise ConfigError(f"{path} is not an .npz file, which streams and sequences need.")
+    return _arrays(str(path), data, config)
+
+
+def _arrays(source: str, data: bytes, config: DataConfig) -> dict[str, np.ndarray]:
     limit = Limit(source, config)
     try:
         loaded = np.load(io.BytesIO(data), allow_pickle=False)
@@ -153,7 +161,7 @@ def _numpy(source: str, data: bytes, config: DataConfig) -> Parts:
         raise _unsupported(source)
     # A flat array is labels, or a table's column.
     limit.check(CELL_BYTES * sum(array.size for array in named.values() if array.ndim == 1))
-    return from_named(source, named, config.label)
+    return named
 
 
 def from_named(source: str, named: Mapping[str, Any], label: str | None) -> Parts:

@@ -13,7 +13,7 @@ from jaxvars._train.data import narrowing, raw, sources
 from jaxvars._train.data.cells import Cells
 from jaxvars._train.data.entries import EntryFeatures, as_entries, named_columns
 from jaxvars._train.data.features import ArrayFeatures, TableFeatures, check_finite
-from jaxvars._train.data.files import Parts, Rows, with_integers_rounded
+from jaxvars._train.data.files import Arrays, Parts, Rows, with_integers_rounded
 from jaxvars._train.data.labels import Classes, Quantity, read_labels
 from jaxvars._train.data.raw import Numbered, RawFeatures
 from jaxvars._train.data.table import Table
@@ -64,6 +64,11 @@ class Preprocessing(pydantic.BaseModel):
             config = config.model_copy(update={"label": self.features.label})
         labels = read_labels(rows, config)
         return Batch(self.features.encode(labels.rows, config), self.target.encode(labels))
+
+    def encode_raw(self, source: str, batch: Any, config: DataConfig) -> Batch:
+        """The checked form of `(x, y)` or `(x, y, mask)`, for streams and sequences."""
+        x, y = raw.pair_of(source, batch, config, getattr(self.target, "outputs", None))
+        return Batch(self.features.encode(Arrays(source, x, None), config), y)
 
 
 class Prepared(NamedTuple):
@@ -133,7 +138,9 @@ def _prepare_raw(config: Config) -> Prepared:
     """Of a stream, this has only the first batch, to show the model its form."""
     data = config.data
     if data.stream:
-        first = next(iter(raw.open_stream(config, "train") or ()), None)
+        source = raw.open_stream(config, "train")
+        if source is None or (first := next(iter(source), None)) is None:
+            raise ConfigError(f"{data.name} gives no batch to train on.")
         parts = [raw.pair_of(data.name, first, data)]
     else:
         parts = raw.read_sequences(data)
@@ -148,7 +155,11 @@ def _prepare_raw(config: Config) -> Prepared:
         return Prepared(main, None, learnt)
     split = (_ALL, None) if test else _split(len(main.features), None, data)
     prepared = _as_prepared(main, split, None, learnt, data)
-    return prepared._replace(holdout=test[0]) if test else prepared
+    prepared = prepared._replace(holdout=test[0]) if test else prepared
+    for name, rows in (("training", prepared.train), ("held-out", prepared.holdout)):
+        if rows is not None:
+            raw.check_has_label(f"the {name} rows", rows.labels)
+    return prepared
 
 
 def _prepare_entries(config: DataConfig, version: int, *, centres: bool) -> Prepared:

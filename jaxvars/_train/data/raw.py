@@ -1,7 +1,7 @@
 """Data that reaches the model as it is: sequences of token ids, and streams of batches."""
 
-import zipfile
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import pydantic
 
-from jaxvars._core.support.convert import check_fits
 from jaxvars._train.config import user_code
 from jaxvars._train.config.schema import Config, DataConfig
+from jaxvars._train.data import files
 from jaxvars._train.support.errors import ConfigError
+
+Pair = tuple[np.ndarray, np.ndarray]
 
 
 class RawFeatures(pydantic.BaseModel):
@@ -27,12 +29,13 @@ class RawFeatures(pydantic.BaseModel):
 
     def encode(self, rows: Any, config: DataConfig) -> np.ndarray:
         x = np.asarray(getattr(rows, "features", None))
-        if x.ndim != len(self.shape) + 1 or not np.can_cast(x.dtype, self.dtype, "same_kind"):
+        fits = x.ndim == len(self.shape) + 1 and list(x.shape[2:]) == self.shape[1:]  # Any length.
+        if not (fits and np.can_cast(x.dtype, self.dtype, "same_kind")):
             raise ConfigError(
                 f"The model takes an array of {self.dtype} rows like {self.shape}, but was given "
                 f"{x.dtype}{list(x.shape)}."
             )
-        return check_fits(x).astype(self.dtype)
+        return _narrowed(x, self.dtype)
 
     def on_device(self, x: jax.Array) -> jax.Array:
         return jnp.asarray(x, self.dtype)
@@ -49,49 +52,85 @@ class Numbered(pydantic.BaseModel):
         return {"prediction": outputs.argmax(-1), "probability": jax.nn.softmax(outputs).max(-1)}
 
 
-def pair_of(source: str, batch: Any, config: DataConfig) -> tuple[np.ndarray, np.ndarray]:
+def _narrowed(x: np.ndarray, dtype: str) -> np.ndarray:
+    narrow = x.astype(dtype)
+    if dtype == "int32" and (narrow != x).any():
+        raise ConfigError(f"The data has {x[narrow != x][0]}, which does not fit in 32 bits.")
+    return narrow
+
+
+def pair_of(source: str, batch: Any, config: DataConfig, classes: int | None = None) -> Pair:
     """The features and the labels of `(x, y)` or `(x, y, mask)`. A masked label becomes -1."""
-    is_pair = isinstance(batch, tuple | list) and len(batch) in (2, 3)
-    x, y, *masks = map(np.asarray, batch) if is_pair else (np.array(None),) * 2
+    parts = batch
+    if isinstance(batch, Mapping):
+        parts = [batch.get("x"), batch.get("y"), *([batch["mask"]] if "mask" in batch else [])]
+    is_pair = isinstance(parts, tuple | list) and len(parts) in (2, 3)
+    x, y, *masks = map(np.asarray, parts) if is_pair else (np.array(None),) * 2
     is_number, axes = config.task == "regression", 1 + (config.task == "sequence")
-    kinds_fit = x.dtype.kind in "biuf" and y.dtype.kind in ("iuf" if is_number else "iu")
+    kinds_fit = x.dtype.kind in "biuf" and y.dtype.kind in ("iuf" if is_number else "biu")
     shapes_fit = y.ndim == axes and x.shape[:1] == y.shape[:1]
     if not (kinds_fit and shapes_fit) or any(is_number or m.shape != y.shape for m in masks):
         raise ConfigError(
             f"{source} must give `(x, y)`, where y has {'numbers' if is_number else 'integers'} of "
-            f"shape {['rows', 'time'][:axes]}, not {jax.tree.map(np.shape, batch)!s:.80}. "
-            "Classes may be followed by a mask of that shape. For [rows, time], set "
-            "data.task=sequence."
+            f"shape [{', '.join(['rows', 'time'][:axes])}], not "
+            f"{jax.tree.map(np.shape, batch)!s:.80}. Classes may be followed by a mask of that "
+            "shape. For [rows, time], set data.task=sequence."
         )
     if is_number:
         return x, y.astype(np.float32)
-    y = np.where(masks[0], y.astype(np.int64), -1) if masks else y
-    if config.classes and y.size and y.max() >= config.classes:
-        raise ConfigError(f"{source} has the label {y.max()}, but data.classes={config.classes}.")
-    return x, check_fits(y).astype(np.int32)
+    y, classes = _narrowed(y, "int32"), classes or config.classes
+    for mask in masks:
+        if not np.isin(mask, (0, 1)).all():
+            raise ConfigError(f"The mask of {source} must hold booleans, or only 0 and 1.")
+        y = np.where(mask, y, -1)
+    if classes and y.max(initial=0) >= classes:
+        raise ConfigError(
+            f"{source} has the label {y.max()}, but the model has {classes} classes, from 0. "
+            "Check data.classes."
+        )
+    return x, y
 
 
-def read_sequences(config: DataConfig) -> list[tuple[np.ndarray, np.ndarray]]:
+def check_has_label(source: str, labels: Any) -> None:
+    """Refuse rows whose metrics would be means over nothing."""
+    if not (labels.size if labels.dtype.kind == "f" else (labels >= 0).any()):
+        raise ConfigError(f"There is no label in {source} that is not masked.")
+
+
+def read_sequences(config: DataConfig) -> list[Pair]:
     """The training pair, and the held-out one if it is given apart."""
-    if ":" not in config.name:
-        return [read_file(x, config) for x in (config.path, *filter(None, [config.test_path]))]
-    given = user_code.call("data.name", config.name, **config.options)
-    is_split = isinstance(given, tuple) and all(isinstance(part, tuple) for part in given)
-    return [pair_of(config.name, part, config) for part in (given if is_split else [given])]
+    given: Any
+    if ":" in config.name:
+        source, given = config.name, user_code.call("data.name", config.name, **config.options)
+        is_split = isinstance(given, tuple) and all(isinstance(x, tuple | Mapping) for x in given)
+        parts = list(given) if is_split and len(given) == 2 else [given]
+    elif config.name == "file" and config.path:
+        source, parts = config.path, read_file(config.path, config)
+    else:
+        raise ConfigError("Set data.path to an .npz file, or data.name to a module:function.")
+    pairs = [pair_of(source, part, config) for part in parts]
+    if config.test_path:
+        pairs[1:] = [pair_of(config.test_path, read_file(config.test_path, config)[-1], config)]
+    return pairs
 
 
-def read_file(path: Any, config: DataConfig) -> tuple[np.ndarray, np.ndarray]:
-    return pair_of(str(path), read_arrays(path, "x", "y", optional=["mask"]), config)
+def read_file(path: Any, config: DataConfig) -> list[dict[str, np.ndarray]]:
+    """An .npz file's `x`, `y` and `mask`, and then its `x_test` and so on, if it has them."""
+    named = files.read_arrays(Path(path), config)
+    main = {name.removesuffix("_train"): x for name, x in named.items()}
+    test = {name.removesuffix("_test"): x for name, x in named.items() if name.endswith("_test")}
+    if "x" not in main:
+        raise ConfigError(f"{path} must hold an array named x, but has {', '.join(named)}.")
+    return [main, test] if "x" in test else [main]
 
 
-def read_arrays(path: Any, *names: str, optional: Iterable[str] = ()) -> list[np.ndarray]:
-    if not (path and Path(path).suffix == ".npz" and Path(path).is_file()):
-        raise ConfigError(f"Sequences come from a module:function or an .npz file, not {path}.")
-    try:
-        with np.load(path, allow_pickle=False) as file:
-            return [file[name] for name in (*names, *(x for x in optional if x in file))]
-    except (KeyError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise ConfigError(f"{path} must hold the arrays {', '.join(names)}: {error}") from None
+def features_in(data: Any, config: DataConfig) -> files.Arrays:
+    """The features in a file, a batch or an array."""
+    if isinstance(data, str | os.PathLike):
+        data = read_file(data, config)[-1]
+    if isinstance(data, tuple | Mapping):
+        data = data[0] if isinstance(data, tuple) else data.get("x")
+    return files.arrays_of("the data", data)._replace(features=np.asarray(data))
 
 
 def open_stream(config: Config, split: str) -> Iterable[Any] | None:
@@ -100,7 +139,7 @@ def open_stream(config: Config, split: str) -> Iterable[Any] | None:
     source = user_code.call("data.name", data.name, split, size, **data.options)
     if source is None and split == "holdout":
         return None
-    if not isinstance(source, Iterable) or isinstance(source, tuple | np.ndarray):
+    if not isinstance(source, Iterable) or isinstance(source, tuple | Mapping | np.ndarray):
         raise ConfigError(
             f"With data.stream, {data.name}(split, batch_size) must return an iterable of "
             f"batches, such as a generator, not a {type(source).__name__}."

@@ -1,7 +1,7 @@
 """`Evaluator` computes metrics over a data set, and `Evaluation` says when `fit` does so."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 import jaxvars._api as jv
 from jaxvars._distribute.strategy import Strategy, get_strategy
 from jaxvars._train.loop.dataset import Dataset
-from jaxvars._train.loop.feeds import each_once
+from jaxvars._train.loop.feeds import check_is_stream, each_once
 from jaxvars._train.support import memory
 
 
@@ -20,8 +20,8 @@ class Evaluator:
     Args:
         measure: `measure(rows, mask)` updates the metrics from one replica's rows. The mask is
             false for rows that only pad the batch.
-        data: The rows to evaluate on, or an iterable of global batches that can be read again for
-            each evaluation.
+        data: The rows to evaluate on, or an iterable of global batches. Each evaluation reads it
+            anew, so a generator serves for only one.
         metrics: The metrics that `measure` updates. Each must have a scalar result.
         strategy: The strategy that runs `measure`. By default, the current one.
     """
@@ -33,6 +33,8 @@ class Evaluator:
         metrics: Sequence[Any],
         strategy: Strategy | None = None,
     ) -> None:
+        if not isinstance(data, Dataset):
+            check_is_stream(data)
         self._data, self._metrics = data, metrics
         self._strategy = chosen = strategy or get_strategy()
 
@@ -61,7 +63,7 @@ class Evaluator:
                     self._apply.trace(state, batch),
                     len(self._strategy.local_replica_ids),
                     f"Evaluating {getattr(data, 'batch_size', 'a batch of')} rows at once",
-                    "Lower eval.batch_size, or the batch size of the evaluator's Dataset.",
+                    "Lower eval.batch_size, or the batch size of the evaluator's data.",
                 )
                 self._is_known_to_fit = True
             _, state = jax.block_until_ready(self._apply(state, batch))
@@ -97,6 +99,12 @@ class Evaluation:
             raise ValueError(f"mode is 'min' or 'max', not {self.mode!r}.")
         if self.patience and not self.every:
             raise ValueError("`patience` counts periodic evaluations, so it needs `every`.")
+        data = self.evaluate._data if isinstance(self.evaluate, Evaluator) else None
+        if isinstance(data, Iterator) and (self.every or self.at_start):
+            raise ValueError(
+                "The Evaluator's data is an iterator, which is used up by the first evaluation. "
+                "Give it a list, or an object whose `__iter__` starts anew."
+            )
 
 
 def check_positive(**counts: int | None) -> None:

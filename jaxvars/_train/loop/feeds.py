@@ -1,15 +1,12 @@
 """Bringing batches to the devices ahead of the steps that take them."""
 
-import base64
 import collections
 import contextlib
-import copy
 import functools
-import json
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -17,6 +14,7 @@ import numpy as np
 from jaxvars._core.support.convert import check_batch_fits
 from jaxvars._distribute.batches import count_rows
 from jaxvars._distribute.strategy import Strategy, distribute_stack
+from jaxvars._train.loop import positions
 from jaxvars._train.loop.dataset import Dataset, batch_bytes, has_one_batch, stack_batches
 from jaxvars._train.support import memory
 
@@ -82,93 +80,97 @@ class _Rows:
         self._loader.shutdown(cancel_futures=True)
 
 
-class Stream:
-    """Any iterable of global batches. With `repeats`, it is started again whenever it ends.
+class _Loaded(NamedTuple):
+    """A block, with the source's position and the most rows in a batch once it was read."""
 
-    Its position is that of Grain's `get_state`, or of PyTorch's `state_dict`.
-    """
+    block: Any
+    position: Any
+    batch_size: int
+
+
+class Stream:
+    """Any iterable of global batches. With `repeats`, it is started again whenever it ends."""
 
     length = 1
 
     def __init__(self, source: Iterable[Any], strategy: Strategy, *, repeats: bool = True) -> None:
-        if not isinstance(source, Iterable) or hasattr(source, "shape") or isinstance(source, dict):
-            raise TypeError(
-                f"The data must be a `jv.train.Dataset` or an iterable of batches, not a "
-                f"{type(source).__name__}. Wrap arrays of rows in a Dataset."
-            )
-        self._source, self._strategy, self._batches = source, strategy, iter(source)
-        self._repeats = repeats and self._batches is not source
-        self.batch_size, self._position = 0, self._tell()
+        check_is_stream(source)
+        self._source, self._strategy = source, strategy
+        self._pass = positions.Pass(source, self._distributed)
+        self._repeats = repeats and not isinstance(source, Iterator)
+        self.batch_size = 0
+        self._taken = _Loaded(None, self._pass.get_state(), 0)
         self._loader = ThreadPoolExecutor(1)
-        self._ahead = collections.deque[Future[Any]]()
+        self._ahead = collections.deque[Future[_Loaded]]()
 
     def example(self) -> Any:
-        if (block := self._next().result()[0]) is None:
-            raise ValueError("The data has no batch. If it is a generator, it may be used up.")
+        if (block := self._next().block) is None:
+            raise ValueError(
+                "The data has no batch. A generator is used up after one pass: to be read again, "
+                "the data must be a list, or an object whose `__iter__` starts anew."
+            )
         return block
 
     def block(self, number: int = 0) -> Any:
-        block, position = self._next().result()
-        if block is not None:
-            self._position = position
+        if (loaded := self._next()).block is not None:
+            self._taken = loaded._replace(block=None)
             self._ahead.popleft()
-        return block
+        return loaded.block
 
     def position(self) -> Any:
-        if isinstance(self._position, bytes):
-            return {"bytes": base64.b64encode(self._position).decode()}
+        _, position, batch_size = self._taken
+        if position is None:
+            return None
         try:
-            is_kept = json.loads(json.dumps(self._position)) == self._position
-        except (TypeError, ValueError):
-            is_kept = False
-        return {"json": self._position} if is_kept and self._position is not None else None
+            return {"source": positions.encoded(position), "batch_size": batch_size}
+        except TypeError as error:
+            warnings.warn(
+                f"The data's position cannot be saved, since {error}. It may hold numbers, text, "
+                "bytes, NumPy arrays, lists, tuples and dicts.",
+                stacklevel=1,
+            )
+            return None
 
     def resume(self, position: Any) -> None:
-        if position is None or self._position is None:
+        if position is None or self._next().position is None:
             warnings.warn(
-                "The data cannot save its position, so it starts again from its first batch. To "
-                "resume exactly, give its iterator `get_state` and `set_state`, with JSON data.",
+                "The data did not save its position, so it is read from its first batch again. To "
+                "resume exactly, give it `state_dict` and `load_state_dict`, or give its iterator "
+                "`get_state` and `set_state`.",
                 stacklevel=1,
             )
             return
         while self._ahead:
             self._ahead.popleft().result()
-        self._position = (
-            base64.b64decode(position["bytes"]) if "bytes" in position else position["json"]
-        )
-        if hasattr(self._batches, "set_state"):
-            self._batches.set_state(self._position)
-        else:
-            self._source.load_state_dict(self._position)  # type: ignore[attr-defined]
-            self._batches = iter(self._source)
+        self.batch_size = position["batch_size"]
+        self._taken = _Loaded(None, positions.decoded(position["source"]), self.batch_size)
+        self._pass.set_state(positions.decoded(position["source"]))
 
     def close(self) -> None:
         self._loader.shutdown(cancel_futures=True)
 
-    def _next(self) -> Future[Any]:
+    def _next(self) -> _Loaded:
         while len(self._ahead) < _AHEAD:
             self._ahead.append(self._loader.submit(self._load))
-        return self._ahead[0]
+        return self._ahead[0].result()
 
-    def _load(self) -> tuple[Any, Any]:
-        batch = next(self._batches, None)
-        if batch is None and self._repeats:
-            self._batches = iter(self._source)
-            batch = next(self._batches, None)
-        return (None, None) if batch is None else (self._distributed(batch), self._tell())
-
-    def _tell(self) -> Any:
-        tell = getattr(self._batches, "get_state", None) or getattr(
-            self._source, "state_dict", None
-        )
-        return tell and copy.deepcopy(tell())
+    def _load(self) -> _Loaded:
+        block = next(self._pass, None)
+        if block is None and self._repeats:
+            self._pass = positions.Pass(self._source, self._distributed)
+            block = next(self._pass, None)
+        position = None if block is None else self._pass.get_state()
+        return _Loaded(block, position, self.batch_size)
 
     def _distributed(self, batch: Any) -> Any:
         """A short batch is padded to the longest so far, so that the step is not compiled anew."""
         strategy, replicas = self._strategy, self._strategy.num_replicas_in_sync
         # Copied, since a source may fill the same arrays again.
-        batch = check_batch_fits(jax.tree.map(np.array, batch))
-        self.batch_size = max(self.batch_size, count_rows(batch), 1)
+        batch = jax.tree.map(lambda x: np.asarray(x).copy(), batch)
+        for array in jax.tree.leaves(batch):
+            if array.dtype.kind in "OSUM":
+                raise TypeError(f"A batch holds numbers, not {array.dtype}. Encode them first.")
+        self.batch_size = max(self.batch_size, count_rows(check_batch_fits(batch)), 1)
         rows, mask = strategy.pad_batch(batch, -(-self.batch_size // replicas) * replicas)
 
         def split(x: np.ndarray, *steps: int) -> Any:
@@ -176,6 +178,17 @@ class Stream:
             return distribute_stack(strategy, stack[list(strategy.local_replica_ids)])
 
         return jax.tree.map(lambda x: split(x, 1), rows), split(mask)
+
+
+def check_is_stream(source: Any) -> None:
+    """Refuse what can be iterated but is no stream, such as the pair `(x, y)` of all rows."""
+    parts = source if isinstance(source, tuple) else [source]
+    is_rows = isinstance(source, str | Mapping) or any(hasattr(x, "__array__") for x in parts)
+    if is_rows or not isinstance(source, Iterable):
+        raise TypeError(
+            "The data must be a `jv.train.Dataset` or an iterable of batches, not a "
+            f"{type(source).__name__}. Wrap arrays of rows in a Dataset."
+        )
 
 
 def each_once(source: Iterable[Any], strategy: Strategy) -> Iterator[tuple[Any, Any]]:

@@ -118,6 +118,8 @@ class _Loop:
         self.saved_step: int | None = None
         self.evaluated_step: int | None = None
         self.resumed = False
+        #: Where the data stood at the checkpoint that the run resumes from.
+        self.position: Any = None
 
     def begin(self, init: Any, key: jax.Array) -> None:
         resumes = self.manager and any(self.manager.directory.glob(f"*/{MANIFEST}"))
@@ -130,7 +132,7 @@ class _Loop:
                 raise ConfigError(f"{self.manager.restored} is not a run's. Choose another folder.")
             self.saved_step, self.unlogged = saved["step"], tuple(saved["window"])
             self.sums = saved.get("sums", {})
-            self.stepper.feed.resume(saved.get("position"))
+            self.position = saved.get("position")
         elif callable(init):
             state = self.stepper.init(init(state), key)
         self.journal.open(saved)
@@ -169,7 +171,9 @@ class _Loop:
 
     def run(self, steps: int) -> Progress:
         now, pace = self.now, 1
-        if self.evaluation and self.evaluation.at_start and not self.resumed:
+        if 0 < now.step < steps and not now.stopped:
+            self.stepper.feed.resume(self.position)
+        if self.evaluation and self.evaluation.at_start and not (now.step or now.history):
             self.record_start(self.evaluation)
         with signals.deferred() as received:
             while now.step < steps:

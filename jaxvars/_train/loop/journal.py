@@ -43,7 +43,7 @@ class Journal:
         if jax.process_index() == 0:
             if not is_lost:  # An empty file would look cut short to the other processes.
                 write_whole(path, b"".join(lines))
-            logged = self.records[-1]["step"] if self.records else 0
+            logged = self.records[-1]["step"] if self.records else -1
             self._events = SummaryWriter(self._folder / EVENTS, purge_step=logged + 1)
 
     @contextlib.contextmanager

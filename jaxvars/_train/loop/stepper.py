@@ -106,7 +106,10 @@ class Stepper:
         """One replica's step, with what it returns as a vector."""
         out = self._step(rows, mask)
         values = out if isinstance(out, Mapping) else {"loss": out}
-        are_scalars = all(getattr(x, "shape", None) == () for x in values.values())
+        are_scalars = all(
+            getattr(x, "shape", None) == () or (name != "loss" and isinstance(x, int | float))
+            for name, x in values.items()
+        )
         are_names = all(isinstance(name, str) and name != "step" for name in values)
         if not ("loss" in values and are_scalars and are_names and len(values) <= _MOST_VALUES):
             raise TypeError(
@@ -114,7 +117,7 @@ class Stepper:
                 f"{_MOST_VALUES} scalars with a 'loss' and no 'step', not {out!r:.200}."
             )
         self._names = ["loss", *(name for name in values if name != "loss")]
-        return jnp.stack([jnp.float32(values[name]) for name in self._names])
+        return jnp.stack([jnp.asarray(values[name], jnp.float32) for name in self._names])
 
     def _one_step(self, block: Any, index: Any) -> jax.Array:
         def step(stack: Any, mask: jax.Array) -> jax.Array:

@@ -68,6 +68,11 @@ def predict(run: PathLike, data: Any, overrides: Overrides = ()) -> dict[str, np
     batches = Dataset(features, min(len(features), saved.config.eval.batch_size)).once()
     # Wait before copying to the host: if an allocation failed, waiting raises but copying hangs.
     if exported is not None:
+        if saved.config.data.is_raw and features.shape[1:] != saved.example.shape[1:]:
+            raise ConfigError(
+                f"An export takes only rows of length {saved.example.shape[1]}, as in training, "
+                f"not {features.shape[1]}. Pad them, or predict with the run."
+            )
         parts = [jax.block_until_ready(exported["predict"](x)) for x, _ in batches]
     else:
         with saved.model() as (task, state):
@@ -116,15 +121,16 @@ class _SavedRun:
     @contextlib.contextmanager
     def model(self) -> Iterator[tuple[Task, jv.State]]:
         """Yield the task and its trained state. Inside, the user's modules can be imported."""
+        no_model = ConfigError(
+            f"The run in {self._folder} has no model to use: its model.step never called the one "
+            "that it was given. Read its variables with `jv.checkpoint.load`."
+        )
 
         def check(skipped: checkpoint.Skipped) -> None:
             # Saved slots and counters go unused, and jaxvars' own `_` variables may be absent.
             missing = tuple(name for name in skipped.missing if not name.startswith("_"))
             if self.config.model.step and len(missing) == sum(x[0] != "_" for x in like) > 0:
-                raise ConfigError(
-                    f"The run in {self._folder} has no model to use: its model.step never called "
-                    "the one that it was given. Read its variables with `jv.checkpoint.load`."
-                )
+                raise no_model
             if problems := checkpoint.Skipped(missing, (), skipped.misshapen):
                 raise ConfigError(
                     f"The model is not the one that {self._folder} saved:\n{problems}"
@@ -132,6 +138,8 @@ class _SavedRun:
 
         with user_code.importing_from(self.config.python_path):
             task = training.make_task(self.config, self.preprocessing)
+            if task.ignores_model(self.example):
+                raise no_model
             init, arguments = jv.transform(task.predict).init, (jax.random.key(0), self.example)
             memory.check_variables(layout_of(jax.eval_shape(init, *arguments)).specs.values())
             like = init(*arguments)
@@ -153,9 +161,9 @@ class _SavedRun:
 
     def read(self, data: Any) -> files.Rows:
         config, names = self.config.data, self.preprocessing.names
-        if config.is_raw and isinstance(data, str | os.PathLike):
-            parts = files.Parts(files.arrays_of(os.fspath(data), raw.read_arrays(data, "x")[0]))
-        elif isinstance(data, str | os.PathLike):
+        if config.is_raw:
+            return raw.features_in(data, config)
+        if isinstance(data, str | os.PathLike):
             parts = files.read(Path(data), config, [*names, *filter(None, [config.label])])
         else:
             parts = sources.from_python("the data", data, config.label or next(iter(names), None))
@@ -166,11 +174,12 @@ class _SavedRun:
         config = self.config.data
         if not config.is_raw:
             return self.preprocessing.encode(self.read(data), config)
-        is_file = isinstance(data, str | os.PathLike)
-        pair: Any = Batch(
-            *(raw.read_file(data, config) if is_file else raw.pair_of("the data", data, config))
-        )
-        return Batch(self.preprocessing.features.encode(pair, config), pair.labels)
+        source = "the data"
+        if isinstance(data, str | os.PathLike):
+            source, data = os.fspath(data), raw.read_file(data, config)[-1]
+        rows = self.preprocessing.encode_raw(source, data, config)
+        raw.check_has_label(source, rows.labels)
+        return rows
 
     def held_out(self) -> Any:
         data = prepare_for(self.config, self.preprocessing.version)

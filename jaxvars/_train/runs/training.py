@@ -24,7 +24,7 @@ from jaxvars._train.loop.progress import Hook, Progress
 from jaxvars._train.runs import notices, run_files, run_folder, servers
 from jaxvars._train.runs.cluster import devices_for
 from jaxvars._train.runs.streams import stream_for
-from jaxvars._train.runs.warm_start import starting_values
+from jaxvars._train.runs.warm_start import has_start, starting_values
 from jaxvars._train.support.console import progress, say
 from jaxvars._train.support.errors import ConfigError
 from jaxvars._train.tasks import recipe_tasks
@@ -71,13 +71,7 @@ def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = (
         held_out = rows_to_evaluate(config, data)
         evaluation = None if held_out is None else _evaluation(config, task, held_out, strategy)
         batches = _batches(config, data)
-        selects = (
-            config.init.freeze
-            or config.partition
-            or config.lora.match
-            or isinstance(config.shard, list)
-        )
-        needs_init = config.init.checkpoint or selects
+        start = functools.partial(starting_values, config) if has_start(config) else None
         with run_folder.opened(out, name, config, data.preprocessing) as (folder, notice):
             say(notice)
             say(f"{_describe(config, data)} with {replicas}, in {folder}")
@@ -89,7 +83,7 @@ def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = (
                     config.steps,
                     strategy=strategy,
                     seed=config.seed,
-                    init=functools.partial(starting_values, config) if needs_init else None,
+                    init=start,
                     evaluation=evaluation,
                     hooks=[*task.hooks, *config_hooks, *hooks, lambda now: show(now.history[-1])],
                     log_every=config.log_every,
@@ -135,7 +129,9 @@ def rows_to_evaluate(config: Config, data: Prepared) -> Batch | Iterable[Batch] 
         return data.holdout or data.train
     stream = stream_for(config, data.preprocessing, "holdout")
     if stream is None and (config.eval.every or config.eval.at_start):
-        raise ConfigError(f"The eval keys need batches, but {config.data.name} holds none out.")
+        raise ConfigError(
+            f"eval.every and eval.at_start need batches, but {config.data.name} holds none out."
+        )
     return stream
 
 
@@ -144,6 +140,13 @@ def evaluator(config: Config, task: Task, rows: Any, strategy: Strategy) -> Eval
     if isinstance(rows, Batch):
         task.will_measure(rows)
         rows = Dataset(rows, min(len(rows.features), config.eval.batch_size))
+    elif (first := next(iter(rows), None)) is None:
+        raise ConfigError(
+            f"{config.data.name} gives no batch for 'holdout'. To hold nothing out, return None "
+            "from a function that is not itself a generator."
+        )
+    else:
+        task.will_measure(first)
     return Evaluator(task.measure, rows, task.metrics, strategy)
 
 
@@ -187,8 +190,9 @@ def _evaluation(config: Config, task: Task, rows: Any, strategy: Strategy) -> Ev
     measure = evaluator(config, task, rows, strategy)
 
     def evaluate(state: jv.State) -> Mapping[str, float]:
-        if plan.every and not task.can_evaluate():
-            raise ConfigError("eval.every needs a model.step that calls the model it is given.")
+        if (plan.every or plan.at_start) and not task.can_evaluate():
+            key = "eval.every" if plan.every else "eval.at_start"
+            raise ConfigError(f"{key} needs a model.step that calls the model it is given.")
         return measure(state) if task.can_evaluate() else {}
 
     mode = "max" if plan.metric in _MAXIMISED else "min"
@@ -206,14 +210,17 @@ def _describe(config: Config, data: Prepared) -> str:
 
 def _result(config: Config, done: Progress) -> dict[str, Any]:
     """The content of `result.json`. Its metrics are those of the model that the run leaves."""
-    result = {"step": done.step, "replicas": config.replicas, "metrics": done.metrics}
-    if done.history and done.history[0]["step"] == 0:
-        first = {
+    result: dict[str, Any] = {
+        "step": done.step,
+        "replicas": config.replicas,
+        "metrics": done.metrics,
+    }
+    if done.history and (first := done.history[0])["step"] == 0:
+        result["metrics_at_start"] = {
             name.removeprefix("eval/"): x
-            for name, x in done.history[0].items()
-            if name.startswith("eval/")
+            for name, x in first.items()
+            if name.startswith("eval/") and x is not None
         }
-        result["metrics_at_start"] = first
     if config.eval.keep_best and done.best_step is not None:
         result.update(metrics=done.best_metrics, best_step=done.best_step)
     return result

@@ -1,5 +1,7 @@
 """Starting a run from another's weights."""
 
+import os
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +9,7 @@ import jaxvars._api as jv
 from jaxvars._core.specs.spec import is_bookkeeping
 from jaxvars._core.state.state import layout_of
 from jaxvars._core.support.errors import did_you_mean
-from jaxvars._core.support.matching import selects
+from jaxvars._core.support.matching import is_adapter, selects
 from jaxvars._train.config import user_code
 from jaxvars._train.config.schema import Config, is_reference
 from jaxvars._train.runs.checkpoints import find_checkpoint
@@ -21,28 +23,62 @@ from jaxvars.checkpoint._source import Source
 from jaxvars.checkpoint._stacks import restacked
 
 
-def starting_values(config: Config, state: jv.State) -> dict[str, Any]:
-    """The saved values of the model's variables in `state`. Slots and counters start anew."""
-    specs = {name: x for name, x in layout_of(state).specs.items() if not is_bookkeeping(x)}
-    shard = config.shard if isinstance(config.shard, list) else []
-    selectors = {"init.freeze": config.init.freeze, "shard": shard, "partition": config.partition}
-    selectors["lora.match"] = config.lora.match or []
-    for key, scopes in selectors.items():
+def has_start(config: Config) -> bool:
+    """Whether `starting_values` has anything to check or to load."""
+    return bool(config.init.checkpoint or config.lora.rank or any(_selectors(config).values()))
+
+
+def _selectors(config: Config) -> dict[str, list[str]]:
+    return {
+        "init.freeze": config.init.freeze,
+        "shard": config.shard if isinstance(config.shard, list) else [],
+        "partition": list(config.partition),
+        "lora.match": config.lora.match or [],
+        "optimizer.decay_match": config.optimizer.decay_match or [],
+    }
+
+
+def _check_selectors(config: Config, names: Collection[str]) -> None:
+    for key, scopes in _selectors(config).items():
         for scope in scopes:
-            if not any(selects(scope, name) for name in specs):
-                known = sorted({name.rpartition("/")[0] or name for name in specs})
+            if not any(selects(scope, name) for name in names):
+                known = sorted({name.rpartition("/")[0] or name for name in names})
                 raise ConfigError(
                     f"{key} names {scope!r}, but no variable is under it."
                     f"{did_you_mean(scope, known)} The model has: {', '.join(known)}."
                 )
+    adapted = [name.rpartition("/")[0] for name in names if is_adapter(name)]
+    for scope in (config.lora.match or ["*"]) if config.lora.rank else ():
+        if not any(selects(scope, name) for name in adapted):
+            raise ConfigError(
+                f"LoRA adapts nothing that matches {scope!r}. It adapts trainable weights with two "
+                "or more axes. Check lora.match, lora.axes and init.freeze."
+            )
+
+
+def _renamer(reference: str) -> Callable[[str], str | None]:
+    function = user_code.checked("init.rename", reference, "name")
+
+    def rename(name: str) -> str | None:
+        if not isinstance(new := function(name), str | None):
+            raise ValueError(f"{reference} must return a name or None, not {new!r:.60}.")
+        return new
+
+    return rename
+
+
+def starting_values(config: Config, state: jv.State) -> dict[str, Any]:
+    """The saved values of the model's variables in `state`. Slots and counters start anew."""
+    specs = {name: x for name, x in layout_of(state).specs.items() if not is_bookkeeping(x)}
+    _check_selectors(config, specs)
     if config.init.checkpoint is None:
         return {}
     given, rename = config.init.checkpoint, config.init.rename
     if is_reference(given):
         given = user_code.call("init.checkpoint", given, **config.init.options)
-    renamer = (
-        user_code.checked("init.rename", rename, "name") if isinstance(rename, str) else rename
-    )
+        if not isinstance(given, str | os.PathLike):
+            raise ConfigError(f"init.checkpoint must return a path, not {given!r:.60}.")
+    renamer = _renamer(rename) if isinstance(rename, str) else rename
 
     def read() -> tuple[Source, Matching, dict[str, Any]]:
         source = open_source(find_checkpoint(Path(given), prefer_best=True))

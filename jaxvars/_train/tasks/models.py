@@ -52,8 +52,14 @@ def make_model(config: ModelConfig, shape: Sequence[int], outputs: int) -> Model
         channels = tuple(config.channels) if config.name == "cnn" else ()
         sizes = (channels, tuple(config.hidden), outputs)
         network = from_flax(Network(*sizes, config.activation, config.dropout))
-        shape = _image_shape(shape) if channels else shape
-        return lambda x, train: network(x.reshape(x.shape[0], *shape), train)
+        inner = _image_shape(shape) if channels else shape
+
+        def model(x: jax.Array, train: bool) -> jax.Array:
+            if math.prod(x.shape[1:]) != math.prod(shape):  # A stream's rows may have any length.
+                raise ConfigError(f"The model takes rows like {shape}, not {list(x.shape[1:])}.")
+            return network(x.reshape(x.shape[0], *inner), train)
+
+        return model
     made = user_code.call("model.name", config.name, outputs, **config.options)
     if not callable(made):
         raise ConfigError(

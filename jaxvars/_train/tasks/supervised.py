@@ -1,7 +1,8 @@
 """Classification and regression by gradient descent."""
 
 import contextlib
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -21,6 +22,9 @@ from jaxvars._train.support.errors import ConfigError
 from jaxvars._train.tasks.models import make_model
 from jaxvars._train.tasks.optimizers import make_optimizer
 from jaxvars._train.tasks.task import MeanInUnits, Task
+
+#: How the errors begin that say that `partition` or `lora.axes` does not fit a variable.
+_ABOUT_KEYS = ("Cannot partition", "The partition", "LoRA's axes")
 
 
 class _RSquared(metrics.Metric):
@@ -73,7 +77,7 @@ class Supervised(Task):
             updates = self._updates() if self._average else None
             if self._own_step:
                 loss = self._own_step(self._call, self._optimizer, x, y, mask)
-                scalar = loss.get("loss") if isinstance(loss, dict) else loss
+                scalar = loss.get("loss") if isinstance(loss, Mapping) else loss
                 if getattr(scalar, "shape", None) != ():
                     raise ConfigError(
                         "model.step must return its loss, a scalar, or a dict of scalars with a "
@@ -107,17 +111,18 @@ class Supervised(Task):
 
     def measure(self, batch: Batch, mask: jax.Array) -> None:
         outputs, (y, mask) = self._outputs(jnp.asarray(batch.features)), self._labels(batch, mask)
+        losses = self._losses(outputs, y)
         if isinstance(self._target, Classes | Numbered):
             self.metrics[0].update(y, outputs.argmax(-1), mask)
             if self._is_sequence:
-                self.metrics[1].update(self._losses(outputs, y), mask)
+                self.metrics[1].update(losses, mask)
         else:
             rmse, mae, r2, _ = self.metrics
             errors = outputs[:, 0] - y
             rmse.update(errors**2, mask)
             mae.update(jnp.abs(errors), mask)
             r2.update(y - self._label_mean, errors, mask)
-        self.metrics[-1].update(self._losses(outputs, y), mask)
+        self.metrics[-1].update(losses, mask)
 
     def _outputs(self, features: jax.Array) -> jax.Array:
         with self._creators(), self._average.scope() if self._average else contextlib.nullcontext():
@@ -128,6 +133,22 @@ class Supervised(Task):
 
     def can_evaluate(self) -> bool:
         return self._called
+
+    def ignores_model(self, features: np.ndarray) -> bool:
+        if not self._own_step:
+            return False
+        size = self._config.batch_size if isinstance(self._config.batch_size, int) else 1
+        x = features[np.zeros(-(-size // self._config.replicas), int)]
+        dtype = np.int32 if isinstance(self._target, Classes | Numbered) else np.float32
+        batch = Batch(x, np.zeros(x.shape[: 1 + self._is_sequence], dtype))
+        step = jv.transform(
+            lambda: jv.get_strategy().run(self.step, (batch, np.ones(len(x), bool)))
+        )
+        # A step may need more than its config tells, and must not keep its model from being used.
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            jax.eval_shape(step.init, jax.random.key(0))
+            return not self._called
+        return False
 
     def _labels(self, batch: Batch, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The labels, and a mask of their shape that leaves out padding and negative numbers."""
@@ -169,6 +190,12 @@ class Supervised(Task):
     @contextlib.contextmanager
     def _creators(self) -> Iterator[None]:
         config = self._config
+        declared: dict[str, None] = {}
+
+        def noting(next_creator: Any, **keywords: Any) -> Any:
+            declared[keywords["name"]] = None
+            return next_creator(**keywords)
+
         outermost_first = [
             config.shard and creators.shard(None if config.shard is True else config.shard),
             config.partition and creators.partition(config.partition),
@@ -177,8 +204,19 @@ class Supervised(Task):
             self._average,
             config.precision != "float32" and creators.cast(config.precision),
             self._lora,
+            (self._lora or config.init.freeze) and noting,
         ]
         with contextlib.ExitStack() as scopes:
             for creator in filter(callable, outermost_first):
                 scopes.enter_context(jv.variable_creator_scope(creator))
-            yield
+            try:
+                yield
+            except ValueError as error:
+                if str(error).startswith(_ABOUT_KEYS):
+                    raise ConfigError(str(error)) from None
+                if declared and str(error).startswith("There is nothing to differentiate"):
+                    raise ConfigError(
+                        "lora.match and init.freeze leave nothing to train. LoRA adapts weights "
+                        f"with two or more axes. The model has: {', '.join(declared)}."
+                    ) from None
+                raise

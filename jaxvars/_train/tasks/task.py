@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxvars._train.data.preparing import Batch
 from jaxvars._train.loop.progress import Hook
@@ -38,7 +39,7 @@ class Task(abc.ABC):
         """Train on a batch, and return the loss, or a dict of scalars with a "loss"."""
 
     def will_measure(self, rows: Batch) -> None:  # noqa: B027
-        """Called with all the rows to evaluate on, before `measure` is given their batches."""
+        """Called with the rows to evaluate on, or a stream's first batch, before `measure`."""
 
     @abc.abstractmethod
     def measure(self, batch: Batch, mask: jax.Array) -> None: ...
@@ -50,3 +51,7 @@ class Task(abc.ABC):
     def can_evaluate(self) -> bool:
         """Whether the traced training step called the model. A user's `model.step` may not."""
         return True
+
+    def ignores_model(self, features: np.ndarray) -> bool:
+        """Whether the training step, traced on rows like these, is seen never to call the model."""
+        return False
