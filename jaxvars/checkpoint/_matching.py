@@ -10,7 +10,7 @@ from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.specs.spec import Spec, is_bookkeeping
 from jaxvars._core.state.moving import is_movable
 from jaxvars._core.support.errors import library_depth
-from jaxvars._core.support.matching import in_scope, is_adapter, matcher
+from jaxvars._core.support.matching import in_scope, is_adapter, selects
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._migrations import (
     FOREIGN,
@@ -98,7 +98,9 @@ def match(
 
 def model_entries(entries: Mapping[str, Entry]) -> dict[str, Entry]:
     """The saved weights and statistics of a model, without what only served its training."""
-    return {name: entry for name, entry in entries.items() if not is_bookkeeping(entry.spec)}
+    # By its new name, since another library's may start with an underscore.
+    specs = (dataclasses.replace(entry.spec, name=name) for name, entry in entries.items())
+    return {spec.name: entries[spec.name] for spec in specs if not is_bookkeeping(spec)}
 
 
 def starts_new(spec: Spec, entries: Mapping[str, Entry]) -> bool:
@@ -190,24 +192,25 @@ def _by_scope(source: Source, names: Mapping[str, str | None]) -> Callable[[str]
         for old, new in names.items()
         if new is not None
     }
-    is_left_out = matcher([old for old, new in names.items() if new is None])
+    left_out = [old for old, new in names.items() if new is None]
     for old in scopes:
         if not any(in_scope(name, old) for name in source.entries):
             raise ValueError(f"`rename` names {old!r}, but {source.path} has nothing under it.")
 
-    def direct(name: str) -> str:
+    def direct(name: str) -> str | None:
         old = max((scope for scope in scopes if in_scope(name, scope)), key=len, default=None)
+        if any(selects(x, name) and not in_scope(old or "", x) for x in left_out):
+            return None
         return name if old is None else scopes[old] + name.removeprefix(old)
 
     def rename(name: str) -> str | None:
-        if is_left_out(name):
-            return None
         parts = name.split("/")
         if {"optimizer", "moving_average"}.intersection(source.entries[name].spec.collections):
             spans = itertools.combinations(range(1, len(parts) + 1), 2)
             for start, end in sorted(spans, key=lambda span: span[0] - span[1]):
                 if (owner := "/".join(parts[start:end])) in source.entries:
-                    return direct("/".join([*parts[:start], direct(owner), *parts[end:]]))
+                    new = direct(owner)
+                    return new and direct("/".join([*parts[:start], new, *parts[end:]]))
         return direct(name)
 
     return rename

@@ -69,8 +69,9 @@ def _widens(saved: Any, target: Any) -> bool:
         return new.min <= old.min and old.max <= new.max
     if all(jnp.issubdtype(dtype, jnp.floating) for dtype in (saved, target)):
         was, now = jnp.finfo(saved), jnp.finfo(target)
-        return now.nmant >= was.nmant and now.maxexp >= was.maxexp and now.minexp <= was.minexp
-    return False
+        reaches = now.maxexp >= was.maxexp and now.minexp <= was.minexp
+        return now.bits > was.bits and now.nmant >= was.nmant and reaches
+    return (str(saved), str(target)) == ("complex64", "complex128")
 
 
 def _is_wide_integer(entry: Entry, target: Spec) -> bool:

@@ -15,10 +15,9 @@ from jaxvars.checkpoint._tensorflow.locating import find_prefix
 
 
 def open_source(path: PathLike) -> Source:
-    if file := _safetensors.find_file(Path(path)):
-        return _safetensors.SafetensorsSource(file)
     if (prefix := find_prefix(Path(path))) is None:
-        return _Checkpoint(read_manifest(path))
+        file = _safetensors.find_file(Path(path))
+        return _safetensors.SafetensorsSource(file) if file else _Checkpoint(read_manifest(path))
     from jaxvars.checkpoint._tensorflow.source import TensorFlowSource  # It imports protobuf.
 
     return TensorFlowSource(prefix)

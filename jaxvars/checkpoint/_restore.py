@@ -2,7 +2,7 @@
 
 import dataclasses
 import zlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, overload
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxvars._core.frames.store import Store, frame_of
+from jaxvars._core.specs.spec import is_bookkeeping
 from jaxvars._core.state.blocks import Block
 from jaxvars._core.state.moving import place, place_like, sharding_of
 from jaxvars._core.state.state import State, arrays_of, layout_of
@@ -111,7 +112,16 @@ def _restore(
     """One attempt. If it raises `Replaced`, it has changed nothing and reported nothing."""
     specs = layout_of(like).specs if isinstance(like, State) else frame_of(like).known()
     entries = by_new_name(source, rename)
-    source = restacked(source, model_entries(entries) if weights_only else entries, specs.values())
+    if weights_only:
+        # A file that was saved from a dict does not say which of its values are slots.
+        entries = {
+            name: entry
+            for name, entry in model_entries(entries).items()
+            if name not in specs or not is_bookkeeping(specs[name])
+        }
+    singly, source = source.reads_singly, restacked(source, entries, specs.values())
+    # A stack that is taken apart would be read again for each of its layers.
+    source.reads_singly = singly and len(source.entries) <= len(entries)
     entries, kept = dict(source.entries), set()
     if weights_only:
         averages = (x for x in specs.values() if x.belongs_to("moving_average"))
@@ -168,22 +178,28 @@ def _read(
         if block.placement.in_parts and whole and not is_changed(matched[name], block.specs[0]):
             where = sharding_of(block, array.ndim, mesh)
             placed[name] = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where)
-    values = source.read({**matched, **later}, placed)
+    checksums: list[int] = []
+
+    def read(wanted: Mapping[str, Entry]) -> dict[str, Any]:
+        found = source.read(wanted, placed)
+        if jax.process_count() > 1:
+            on_host = (value for value in found.values() if isinstance(value, np.ndarray))
+            checksums.extend(zlib.crc32(value.tobytes()) for value in on_host)
+        return found
+
+    values, arrays = read(later if source.reads_singly else {**matched, **later}), {}
+    for block, array in old.items():
+        own = [spec for spec in block.specs if spec.name in matched]
+        if source.reads_singly:  # So that the host never holds the whole model.
+            values.update(read({spec.name: matched[spec.name] for spec in own}))
+        new = {x.name: fitted(values.pop(x.name), matched[x.name], x) for x in own}
+        arrays[block] = _filled(block, array, new, mesh)
     report(skipped, partial, source)  # Only now is this sure to be the last attempt.
     warn_of_dropped(source.path, dropped)
     source.warn_of_not_numbers()
-    on_host = [value for value in values.values() if isinstance(value, np.ndarray)]
-
-    arrays = {}
-    for block, array in old.items():
-        new = {}
-        for spec in block.specs:
-            if entry := matched.get(spec.name):
-                new[spec.name] = fitted(values.pop(spec.name), entry, spec)
-        arrays[block] = _filled(block, array, new, mesh)
     chex.assert_trees_all_equal_shapes([*arrays.values()], [*old.values()])  # Whatever the source.
     if any(map(_spans_all_processes, arrays.values())):
-        _check_all_read_the_same(source, on_host)
+        _check_all_read_the_same(source, sum(checksums))
     return arrays, values
 
 
@@ -193,9 +209,8 @@ def _spans_all_processes(array: Any) -> bool:
     return len({x.process_index for x in array.sharding.device_set}) == jax.process_count()
 
 
-def _check_all_read_the_same(source: Source, values: Iterable[np.ndarray]) -> None:
+def _check_all_read_the_same(source: Source, checksum: int) -> None:
     """Each process reads by itself, so another job's save may fall between two of them."""
-    checksum = sum(zlib.crc32(value.tobytes()) for value in values)
     team = Team("restore a checkpoint", timeout=3600)
     first = team.first(lambda: checksum)
 

@@ -15,7 +15,7 @@ import numpy as np
 from jaxvars._core.frames.store import Store, frame_of
 from jaxvars._core.state.blocks import Block
 from jaxvars._core.state.moving import plain_value
-from jaxvars._core.state.state import State, arrays_of, layout_of
+from jaxvars._core.state.state import State, arrays_of
 from jaxvars._core.support.convert import is_key, is_traced
 from jaxvars._core.support.files import NotSynced, sync_folder
 from jaxvars._core.support.hosts import is_local, to_host
@@ -69,17 +69,34 @@ def save(
 
 
 def _save_safetensors(path: Path, state: Any, metadata: dict[str, Any], team: Team) -> None:
-    waiting = waiting_in(state) if isinstance(state, Store) else []
-    state = state.state if isinstance(state, Store) else state
-    if not isinstance(state, Mapping):
-        raise TypeError(f"Expected a State, a Store or a dict, not a {type(state).__name__}.")
-    specs = {x.spec.name: x.spec for x in waiting}
-    values = {x.spec.name: plain_value(x.spec, to_host(x.value)) for x in waiting}
-    if isinstance(state, State):
-        specs, values = specs | layout_of(state).specs, values | state.to_dict()
+    entries, values = {}, {}
+    if isinstance(state, State | Store):
+        blocks, versions = _contents(state)
+        for block, array in blocks.items():
+            data, leading = _plain(array), array.shape[: array.ndim - len(block.shape)]
+            for spec in block.specs:
+                values[spec.name] = plain_value(spec, block.view(data, spec.name))
+                version = versions.get(spec.name, VERSION)
+                entries[spec.name] = Entry(spec, leading, None, None, version)
+    elif isinstance(state, Mapping):
+        values = {name: _plain(value) for name, value in state.items()}
     else:
-        values = {name: to_host(value) for name, value in state.items()}
-    team.first(lambda: _safetensors.save(path, values, specs, metadata))
+        raise TypeError(f"Expected a State, a Store or a dict, not a {type(state).__name__}.")
+
+    def write() -> None:
+        with _explained(path):
+            _safetensors.save(path, values, entries, metadata)
+
+    team.first(write)
+
+
+def _plain(array: Any) -> np.ndarray:
+    """`array` on the host. A PRNG key gives its data."""
+    if is_traced(array) or isinstance(array, jax.ShapeDtypeStruct):
+        raise TypeError("Cannot save a traced or abstract state. Save outside `jax.jit`.")
+    if not isinstance(array, jax.Array):
+        return np.asarray(array)
+    return to_host(jax.random.key_data(array) if is_key(array.dtype) else array)
 
 
 def _as_json(metadata: Any) -> dict[str, Any]:

@@ -27,6 +27,8 @@ class Source(abc.ABC):
 
     #: Its format, in a few words.
     description: str
+    #: Whether it reads a few values at no more than their share of the cost of all.
+    reads_singly = False
 
     def __init__(self, path: Path, entries: dict[str, Entry]) -> None:
         self.path = path

@@ -57,16 +57,16 @@ def test_restoring_on_create_migrates_too():
 def test_the_second_version_gets_none_of_these_allowances(tmp_path):
     def state(dtype, *more):
         def declare():
-            jv.variable(jnp.ones(2, dtype), name="slot", collections="optimizer")
+            jv.variable(jnp.ones(2, dtype), name="gain", collections="flax/params")
             jv.variable(1j, name="z")
             for name, collection in more:
                 jv.variable(1j, name=name, collections=collection)
 
         return jv.transform(declare).init(KEY)
 
-    jv.checkpoint.save(tmp_path, state(jnp.bfloat16, ("cache", "flax/cache")))
-    with pytest.raises(ValueError, match=r"(?s)missing.*'ema/z'.*only.*'cache'.*misshapen: 'slot'"):
-        jv.checkpoint.restore(tmp_path, state(jnp.float32, ("ema/z", "moving_average")))
+    jv.checkpoint.save(tmp_path, state(jnp.float32, ("cache", "flax/cache")))
+    with pytest.raises(ValueError, match=r"(?s)missing.*'ema/z'.*only.*'cache'.*misshapen: 'gain'"):
+        jv.checkpoint.restore(tmp_path, state(jnp.bfloat16, ("ema/z", "moving_average")))
 
 
 def test_a_flax_variable_of_the_first_version_may_also_be_narrower_now():

@@ -12,7 +12,7 @@ from jaxvars._core.specs.spec import Spec, collection_meant
 from jaxvars._core.state.blocks import Block, Buffers
 from jaxvars._core.state.display import Tabulated
 from jaxvars._core.state.layout import Layout
-from jaxvars._core.state.moving import extract, plain_value, replace_array, stored_value
+from jaxvars._core.state.moving import extract, place, plain_value, replace_array, stored_value
 from jaxvars._core.support.convert import is_key
 from jaxvars._core.support.errors import did_you_mean
 from jaxvars._core.support.hosts import to_host
@@ -88,13 +88,17 @@ class State(Tabulated, Mapping[str, jax.Array]):
         matches, layout = matcher(match), self._layout
         if not (specs := [spec for spec in layout.specs.values() if matches(spec.name)]):
             raise ValueError(f"{match!r} selects no variable.{did_you_mean(match, self)}")
-        chosen = Layout(specs, layout.mesh)
+        if isinstance(self._arrays[0], jax.ShapeDtypeStruct):
+            return jax.eval_shape(lambda state: state.select(matches), self)
+        chosen, arrays = Layout(specs, layout.mesh), self._by_block()
+        leading = self._arrays[0].shape[: -len(layout.blocks[0].shape) or None]
 
-        def stored(name: str) -> jax.Array:
-            block = layout.places[name]
-            return extract(block, self._by_block()[block], name, layout.specs[name])
+        def copied(block: Block) -> jax.Array:
+            places = ((layout.places[spec.name], spec) for spec in block.specs)
+            values = [extract(old, arrays[old], spec.name, spec) for old, spec in places]
+            return place(block.join(values, leading), block, layout.mesh)
 
-        return State(chosen, chosen.pack(stored))
+        return State(chosen, [copied(block) for block in chosen.blocks])
 
     def replace(self, values: Mapping[str, Any]) -> "State":
         """A new state with copies of `values`, each as if assigned in cross-replica context."""
