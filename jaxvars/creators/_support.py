@@ -100,7 +100,9 @@ class Held(Derived):
 
     def __getattr__(self, attribute: str) -> Any:
         if attribute.startswith(("assign", "scatter_")):
-            return lambda *_: self
+            return lambda *_, **__: self
+        if attribute in ("read_aggregated", "initialized_value"):
+            return getattr(self._source, attribute)
         return super().__getattr__(attribute)
 
 

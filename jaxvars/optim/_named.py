@@ -2,7 +2,7 @@
 
 Each takes a learning rate, as a number or a function of the step, and the keywords of `Optimizer`.
 With `lazy=True`, it changes only the rows of a table that the loss looks up, and their slots. With
-`weight_decay`, each weight that `decay_match` selects also shrinks by that share of the rate.
+`weight_decay`, each weight that `decay_match` selects shrinks by that times the learning rate.
 """
 
 import dataclasses
@@ -12,7 +12,7 @@ from typing import Any
 
 import optax
 
-from jaxvars._core.support.matching import Match
+from jaxvars._core.support.matching import Match, matcher
 from jaxvars.optim._optimizer import Optimizer
 from jaxvars.optim._transformations import (
     Scheduled,
@@ -45,23 +45,25 @@ class _Named(Optimizer):
         if lazy:
             flags: Any = dict.fromkeys(("lazy_weights", "lazy_slots", "lazy_lookups"), True)
             self._traits = dataclasses.replace(self._traits, **flags)
-        if not (callable(rate) or hasattr(rate, "dtype") or isinstance(rate, numbers.Real)):
-            raise TypeError(
-                f"learning_rate must be a number or a function of the step, not {rate!r}."
-            )
+        _check_scheduled("learning_rate", rate)
         if weight_decay is None and decay_match is not None:
             raise ValueError("decay_match selects the weights to decay, so it needs weight_decay.")
         steps = (*steps, scale_by_rate(rate), then or optax.identity())
         if weight_decay is not None:
+            _check_scheduled("weight_decay", weight_decay)
             steps = (*steps, add_decay(weight_decay, rate))
-            changes: Any = {"decay_match": decay_match, "ignores_zeros": False}
-            self._traits = dataclasses.replace(self._traits, **changes)
+            self._traits = dataclasses.replace(self._traits, decays=matcher(decay_match))
         super().__init__(optax.chain(*steps, optax.scale(-1)), **options)
         self._rate = rate
 
     @property
     def learning_rate(self) -> Scheduled:
         return self._rate
+
+
+def _check_scheduled(name: str, value: Any) -> None:
+    if not (callable(value) or hasattr(value, "dtype") or isinstance(value, numbers.Real)):
+        raise TypeError(f"{name} must be a number or a function of the step, not {value!r}.")
 
 
 def _check_decays(**decays: float) -> None:

@@ -38,7 +38,8 @@ def plan_for(
     lazy = traits.lazy_weights and (traits.lazy_lookups or not looked_up)
     if why := _why_rows_cost_more(spec, count * replicas):
         return Plan(False, why, lazy, gains_from_rows=lazy)
-    if not (traits.ignores_zeros or (lazy and traits.lazy_slots)):
+    ignores_zeros = traits.ignores_zeros and not (traits.decays and traits.decays(spec.name))
+    if not (ignores_zeros or (lazy and traits.lazy_slots)):
         obstacle = "the rule may change rows that have no gradient"
     if obstacle is None:
         return Plan(True, None, lazy, gains_from_rows=True)

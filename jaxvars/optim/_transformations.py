@@ -34,17 +34,18 @@ def scale_by_rate(learning_rate: Scheduled) -> optax.GradientTransformationExtra
     return _stateless(lambda update, _, step: _at(learning_rate, step) * update)
 
 
-def add_decay(
-    weight_decay: Scheduled, rate: Scheduled = 1.0
-) -> optax.GradientTransformationExtraArgs:
-    """Adds a share of each weight. The keyword `decayed` says of which elements, if not of all."""
+def add_decay(weight_decay: Scheduled, rate: Scheduled) -> optax.GradientTransformationExtraArgs:
+    """Adds a share of each weight. The keyword `decayed` says of which arrays or elements."""
 
-    def update(
-        updates: Any, state: Any, params: Any, *, step: jax.Array, decayed: Any = None
-    ) -> Any:
+    def update(updates: Any, state: Any, params: Any, *, step: jax.Array, decayed: Any) -> Any:
         share = _at(rate, step) * _at(weight_decay, step)
-        shares = {key: share if decayed is None else share * decayed[key] for key in params}
-        return {key: update + shares[key] * params[key] for key, update in updates.items()}, state
+
+        def add(update: jax.Array, weight: jax.Array, where: Any) -> jax.Array:
+            if isinstance(where, bool):
+                return update + share * weight if where else update
+            return update + share * jnp.where(where, weight, 0)  # The others may be infinite.
+
+        return jax.tree.map(add, updates, params, decayed), state
 
     return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
 

@@ -14,7 +14,6 @@ from jaxvars._core.jaxprs.lookups import take_rows
 from jaxvars._core.state.fusing import Arrays, Fuser
 from jaxvars._core.support.convert import widened
 from jaxvars._core.support.errors import library_depth
-from jaxvars._core.support.matching import Match, matcher
 from jaxvars._core.variables.variable import Variable
 from jaxvars.optim._accumulation import Step
 from jaxvars.optim._slots import Place, Slots, read, write, write_rows
@@ -34,8 +33,8 @@ class Traits:
     lazy_lookups: bool = False
     #: Whether an element whose gradient is zero stays as it is, and so do its slots.
     ignores_zeros: bool = False
-    #: The variables that its weight decay applies to. It takes the keyword `decayed` for that.
-    decay_match: Match = None
+    #: Whether it decays the variable of a name, which `ignores_zeros` then does not hold for.
+    decays: Callable[[str], bool] | None = None
     #: Slot names for the fields of its state.
     slot_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
@@ -67,7 +66,7 @@ def update(
     state = {place: current(variable, place[0]) for place, variable in declared.items()}
     if traits.elementwise:
         joined = fuser.join(weights), _by_slot(fuser.join, state)
-        keywords = {"step": iterations, "decayed": _decayed(traits.decay_match, fuser)}
+        keywords = {"step": iterations, "decayed": _decayed(traits.decays, fuser)}
         new_weights, new_state = _run(tx, slots, step.gradients, *joined, keywords)
         new_weights, new_state = fuser.split(new_weights), _by_slot(fuser.split, new_state)
     else:
@@ -103,18 +102,19 @@ def update(
         keep(variable, place[0], new, state[place])
 
 
-def _decayed(match: Match, fuser: Fuser) -> dict[str, Any] | None:
-    """For each of the fuser's arrays, which elements belong to variables that `match` selects."""
-    if match is None:
-        return None
-    matches, masks = matcher(match), {}
+def _decayed(decays: Callable[[str], bool] | None, fuser: Fuser) -> dict[str, Any]:
+    """For each of the fuser's arrays: whether it decays, or which of its elements do."""
+    if decays is None:
+        return {}
+    masks: dict[str, Any] = {}
     for key, block in fuser.blocks.items():
-        flags, sizes = list(map(matches, block.index)), [spec.size for spec in block.specs]
-        masks[key] = np.repeat(flags, sizes) if block.packed else flags[0]
+        flags, sizes = [bool(decays(name)) for name in block.index], np.diff(block.starts)
+        masks[key] = np.repeat(flags, sizes) if len(set(flags)) > 1 else flags[0]
     if not any(map(np.any, masks.values())):
         warnings.warn(
-            f"decay_match={match!r} selects none of the variables that are updated, so no weight "
-            "decays. A pattern must fit the whole name, as '*/kernel' does.",
+            "decay_match selects none of the variables that are updated, such as "
+            f"{min(masks)!r}, so no weight decays. A pattern must fit the whole name, as "
+            "'*/kernel' does.",
             stacklevel=library_depth(),
         )
     return masks
