@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxvars._bridges.base import Bridge
+from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.support.trees import is_array
 from jaxvars._core.variables.lookup import claim
 
@@ -15,25 +16,25 @@ from jaxvars._core.variables.lookup import claim
 def from_pytree(tree: Any, name: str = "model") -> Any:
     """Declare each array in `tree` as the variable `<name>/<path>`, and return the current values.
 
-    Call it inside the step. The arrays are the initial values, and the floats among them are
-    trainable. Other leaves come back as they are. In a name, a character that names cannot hold is
-    written as its hexadecimal code between two `>`.
+    Call it inside the loss. The arrays are the initial values, and the floats among them are
+    trainable. A `jax.ShapeDtypeStruct` does for an array whose value is loaded. Other leaves come
+    back as they are. In a name, a character that names cannot hold is written as its hexadecimal
+    code between two `>`.
 
     >>> weights = {"dense": {"w": jnp.ones(2)}, "activation": jnp.tanh}
     >>> gradients = jv.grad(lambda: jv.from_pytree(weights)["dense"]["w"].sum())()
     >>> list(gradients), jv.to_pytree(weights)["dense"]["w"].tolist()
     (['model/dense/w'], [1.0, 1.0])
     """
-    claim(name, tree)
-    return _Pytree(tree, name).declare()
+    return Pytree(tree, name).declare()
 
 
 def to_pytree(tree: Any, state: Mapping[str, Any] | None = None, name: str = "model") -> Any:
     """`tree`, with the values that its variables have in `state`, or else in the current store."""
-    return _Pytree(tree, name).export(state)
+    return Pytree(tree, name).export(state)
 
 
-class _Pytree(Bridge):
+class Pytree(Bridge):
     _EXPORT = "to_pytree"
 
     def __init__(self, tree: Any, name: str) -> None:
@@ -42,26 +43,48 @@ class _Pytree(Bridge):
         self._pairs, self._structure = jax.tree.flatten_with_path(tree)
 
     def declare(self) -> Any:
-        def value(name: str, leaf: Any) -> jax.Array:
-            return jnp.asarray(self._declare_leaf(name, leaf, lambda: leaf, "global", "weight"))
+        def run() -> dict[str, jax.Array]:
+            first, _ = current_frame().record.owners.get(self.name, (self, ""))
+            claim(self.name, first if self._has_leaves_of(first) else self)
+            return {name: self._declared(name, leaf) for name, leaf in self._named() if name}
 
-        return self._structure.unflatten(value(*x) if x[0] else x[1] for x in self._named())
+        values = atomic(run)
+        return self._structure.unflatten(values.get(name, leaf) for name, leaf in self._named())
 
     def export(self, state: Mapping[str, Any] | None) -> Any:
         leaves = (self._value(state, name) if name else leaf for name, leaf in self._named())
         return self._structure.unflatten(leaves)
 
+    def _has_leaves_of(self, other: object) -> bool:
+        """Whether `other` holds the very same arrays, even if its containers were built again."""
+        if not isinstance(other, Pytree):
+            return False
+        own, others = ({k: id(x) for k, x in tree._named() if k} for tree in (self, other))
+        return own == others
+
+    def _declared(self, name: str, leaf: Any) -> jax.Array:
+        def start() -> Any:
+            if isinstance(leaf, jax.ShapeDtypeStruct):
+                raise ValueError(
+                    f"{name!r} has only a shape in its tree, and so no initial value. Load one "
+                    "with `init_from` or `jv.checkpoint.on_create`."
+                )
+            return leaf
+
+        return jnp.asarray(self._declare_leaf(name, leaf, start, "global", "weight"))
+
     def _named(self) -> Iterator[tuple[str, Any]]:
         """Each leaf, after its variable's name, which is empty if it is no array."""
         counts: dict[str, int] = {}
         for path, leaf in self._pairs:
-            if isinstance(leaf, jax.ShapeDtypeStruct):
-                raise TypeError(f"{self.name!r} needs arrays to start from, not {leaf}.")
+            if not (is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)):
+                yield "", leaf
+                continue
             keys = (jax.tree_util.keystr((key,), simple=True) for key in path)
             name = "/".join([self.name, *map(_escaped, keys)])
             counts[name] = count = counts.get(name, 0) + 1
             # Paths may read alike, as those of {"a/b": x, "a": {"b": y}} do.
-            yield (name + (f">{count}" if count > 1 else "") if is_array(leaf) else ""), leaf
+            yield name + (f">{count}" if count > 1 else ""), leaf
 
 
 def _escaped(key: str) -> str:
