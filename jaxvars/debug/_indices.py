@@ -7,13 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import source_info_util
+from jax.extend import core, source_info_util
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.staging import INITIAL, stage
-from jaxvars._core.jaxprs import lookups
+from jaxvars._core.jaxprs import lookups, walk
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.support.errors import user_line
 from jaxvars._core.transforms.row_gradients import input_names
@@ -56,13 +56,24 @@ def check_indices(
 
     def observe(spec: Spec, indices: jax.Array, lookup_line: str | None = None) -> None:
         send = functools.partial(tell, spec, lookup_line or user_line(), lookup_line is not None)
-        jax.debug.callback(send, replica_id(current_frame()), indices)
+        _call_back_once(send, replica_id(current_frame()), indices)
 
     def around(frame: Frame, call: Callable[[], T]) -> T:
         with context.scope("check_indices", on_indices=observe):
             return _LookupWatcher(observe)(call)
 
     return wrap(fn, around)
+
+
+def _call_back_once(fn: Callable[..., None], *integers: Any) -> None:
+    """`remat` repeats a bare callback in the backward pass, but not one in a custom derivative."""
+    call = jax.custom_jvp(lambda *xs: jax.debug.callback(fn, *xs))
+    call.defjvp(lambda xs, _: (call(*xs), None))
+    call(*integers)
+
+
+def _silenced(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
+    return (lambda *_: []) if eqn.primitive.name in ("debug_callback", "debug_print") else None
 
 
 class _LookupWatcher:
@@ -89,7 +100,9 @@ class _LookupWatcher:
         tables = {s.name for s in specs if staged.frame.axis or not s.placement.per_replica}
         names = input_names(staged, tables)
         if found := lookups.find_uses(jaxpr, names).lookups:
-            ids = lookups.ids_of(jaxpr, staged.main.inputs(values, ()), names)
+            # Finding the ids runs parts of the function again, such as a whole `scan`.
+            quiet = walk.rewrite(jaxpr, _silenced)
+            ids = lookups.ids_of(quiet, staged.main.inputs(values, ()), names)
             for lookup, own in zip(found, ids, strict=True):
                 asked_to_clip = lookup.clips and "mode" in lookup.eqn.params
                 if not asked_to_clip and _WATCHED not in str(lookup.source_info.name_stack):

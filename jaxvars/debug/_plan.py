@@ -97,7 +97,8 @@ def plan(transformed: Transformed[Any], /, *args: Any, **kwargs: Any) -> Plan:
             sizes[_role(spec)] += round(own * share) * array.dtype.itemsize
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where)
 
-    state = State(layout, [abstract(*pair) for pair in arrays_of(like).items()])
+    shapes: list[Any] = [abstract(*pair) for pair in arrays_of(like).items()]
+    state = State(layout, shapes)
     step = jax.jit(
         lambda *inputs: call(transformed.apply, *inputs), donate_argnums=0, keep_unused=True
     )
