@@ -5,8 +5,13 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
+from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Creator
 from jaxvars._core.frames.current import current_frame
+from jaxvars._core.frames.frame import Loader
+from jaxvars._core.frames.layer import Stackable, spec_in_root
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.store import Store, StoreFrame, frame_of
 from jaxvars._core.specs.spec import Spec
@@ -28,13 +33,14 @@ from jaxvars.checkpoint._migrations import OPTIONAL, is_dropped, start_for, warn
 from jaxvars.checkpoint._opening import open_source
 from jaxvars.checkpoint._sharing import retrying
 from jaxvars.checkpoint._source import Source, fitted, renamed
+from jaxvars.checkpoint._stacks import are_layers, layers_of, miscounted
 
 #: These are made without passing through creators.
 _UNDECLARED = (STREAM, "global_step", "eval_step")
 
 
 @dataclasses.dataclass(eq=False)
-class Saved:
+class Saved(Stackable):
     """One saved value, as a root frame's `Loader`."""
 
     entry: Entry
@@ -43,13 +49,40 @@ class Saved:
     source: Source
     partial: Partial
     taken: bool = False
+    #: If it was stacked from a value for each layer: those.
+    layers: "tuple[Saved, ...]" = ()
 
     def __call__(self, target: Spec) -> Any:
         """The stored value for `target`, or None if it does not fit and may be skipped."""
-        if why := misfit(self.entry, target):
+        why = miscounted(len(self.layers), target) if self.layers and target.shape else None
+        if why := why or misfit(self.entry, target):
             report(Skipped(misshapen={target.name: why}), self.partial, self.source)
-        self.taken = True
+        for saved in (self, *self.layers):
+            saved.taken = True
         return None if why else fitted(self.value, self.entry, target)
+
+    @staticmethod
+    def regroup(saved: dict[str, Loader], stack: Spec) -> None:
+        if stacked := _stacked(saved, stack):
+            for layer in stacked.layers:
+                del saved[layer.spec.name]
+            saved[stack.name] = stacked
+
+
+def _stacked(saved: Mapping[str, Loader], stack: Spec) -> Saved | None:
+    """The value for `stack`, if `saved` has its layers apart."""
+    for names in layers_of(stack.name, saved):
+        layers = tuple(x for name in names if isinstance(x := saved[name], Saved))
+        # With another number of layers, only a declared stack is sure to be meant, and told so.
+        is_meant = stack.placement.stacks or stack.shape[:1] == (len(names),)
+        if is_meant and len(layers) == len(names) and are_layers([x.entry for x in layers], stack):
+            first = layers[0]
+            spec = dataclasses.replace(first.entry.spec, shape=(len(layers), *first.spec.shape))
+            entry = dataclasses.replace(first.entry, spec=spec)
+            value = np.stack([x.value for x in layers], int(spec.placement.per_replica))
+            spec = renamed(entry, stack.name)
+            return Saved(entry, spec, value, first.source, first.partial, layers=layers)
+    return None
 
 
 class Deferred:
@@ -89,6 +122,7 @@ class Deferred:
         frame, before = self._store or (None, set[str]())
         new = [s for s in frame.known().values() if s.name not in before] if frame else []
         wanted = [spec for spec in new if not spec.belongs_to("local")]
+        wanted = [spec for spec in wanted if not self._gave_layers(spec.name)]
         missing = [spec.name for spec in wanted if self._lacks(spec.name, spec.collections)]
         extra = [name for name in self.pending if not is_dropped(self._entries[name])]
         if skipped := Skipped(tuple(missing), tuple(extra)):
@@ -97,6 +131,9 @@ class Deferred:
                 f"{explained(skipped, self._source)}\nSlots are declared by the first update."
             )
         warn_of_dropped(self._source.path, self.pending)
+
+    def _gave_layers(self, stack: str) -> bool:
+        return any(self._saved[names[0]].taken for names in layers_of(stack, self._saved))
 
     def _lacks(self, name: str, collections: Iterable[str] | None) -> bool:
         kinds = (collections,) if isinstance(collections, str) else tuple(collections or ())
@@ -122,7 +159,10 @@ class Deferred:
         if frame.find(name):
             return next_creator(**kwargs)
         frame.root.check_can_create(name)
-        if self._lacks(name, kwargs["collections"]):
+        spec = Spec(name, tuple(kwargs["shape"] or ()), None, beside=context.current().beside)
+        if name not in self._saved and (stack := _stacked(self._saved, spec_in_root(frame, spec))):
+            frame.root.saved.setdefault(name, stack)
+        elif self._lacks(name, kwargs["collections"]):
             report(Skipped(missing=(name,)), self._partial, self._source)
         for wanted in (name, *_UNDECLARED):
             if wanted in self._saved and wanted not in frame.root.known():

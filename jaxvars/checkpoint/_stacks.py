@@ -1,9 +1,9 @@
 """Restoring a stack of layers from one variable for each layer, and the other way round."""
 
-import collections
 import dataclasses
+import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,6 @@ import numpy as np
 from jaxvars._core.specs.spec import Spec
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._source import Source
-
-#: A layer's number in a name, as in "layers/3/w", "layers_3/w" or "layers.3.w".
-_NUMBER = re.compile(r"[/_.](0|[1-9]\d{0,5})(?=[/.])")
 
 
 def restacked(source: Source, entries: Mapping[str, Entry], targets: Iterable[Spec]) -> Source:
@@ -25,35 +22,57 @@ def restacked(source: Source, entries: Mapping[str, Entry], targets: Iterable[Sp
     saved = {name: x for name, x in entries.items() if name not in specs and not x.leading}
     missing = specs.keys() - entries.keys()
     result = _Restacked(source, entries)
-    for name, layers in _layers_among(saved).items():
-        forms = {
-            (saved[x].spec.shape, saved[x].spec.dtype, saved[x].spec.placement) for x in layers
-        }
-        fits = name in missing and specs[name].shape == (len(layers), *saved[layers[0]].spec.shape)
-        if fits and len(forms) == 1 and all(layer in result.entries for layer in layers):
-            result.stack(name, layers)
-    for name, layers in _layers_among(missing).items():
-        shapes = {(len(layers), *specs[layer].shape) for layer in layers}
-        if name in saved and name in result.entries and shapes == {saved[name].spec.shape}:
-            result.unstack(name, layers)
+    for name in sorted(missing):
+        stack = specs[name]
+        for layers in layers_of(name, saved):
+            if not are_layers([result.entries.get(layer) for layer in layers], stack):
+                continue
+            if why := miscounted(len(layers), stack):
+                result.hints[name] = f"{name!r} {why}."
+            elif name not in result.entries:
+                result.stack(name, layers)
+    for name in sorted(saved):
+        for layers in layers_of(name, missing):
+            shapes = {(len(layers), *specs[layer].shape) for layer in layers}
+            if name in result.entries and shapes == {saved[name].spec.shape}:
+                result.unstack(name, layers)
     return result
 
 
-def _layers_among(names: Iterable[str]) -> dict[str, list[str]]:
-    """For each name with a number taken out: the names that have 0, 1, 2 and so on there."""
-    found: dict[tuple[str, int, str], dict[int, str]] = collections.defaultdict(dict)
-    for name in sorted(names):
-        for number in _NUMBER.finditer(name):
-            rest = name[: number.start()] + name[number.end() :]
-            found[rest, number.start(), number[0][0]][int(number[1])] = name
-    whole = {key: x for key, x in found.items() if max(x) == len(x) - 1}
-    return {rest: [x[i] for i in range(len(x))] for (rest, *_), x in whole.items()}
+def layers_of(stack: str, names: Container[str]) -> Iterator[list[str]]:
+    """Each run of `names` that is the name `stack` with 0, 1, 2 and so on put in.
+
+    For "layers/w", a run may start with "layers/0/w", "layers_0/w" or "layers.0.w".
+    """
+    for gap in re.finditer("[/.]", stack):
+        head, tail = stack[: gap.start()], stack[gap.end() :]
+        for before, after in itertools.product("/_.", dict.fromkeys([gap[0], "."])):
+            layers: list[str] = []
+            while (name := f"{head}{before}{len(layers)}{after}{tail}") in names:
+                layers.append(name)
+            if layers:
+                yield layers
+
+
+def are_layers(entries: Sequence[Entry | None], stack: Spec) -> bool:
+    """Whether the entries are all there and alike, and have the shape of one layer of `stack`."""
+    specs = [x.spec for x in entries if x and not x.leading]
+    forms = {(spec.shape, spec.dtype, spec.placement) for spec in specs}
+    is_complete = len(specs) == len(entries) and len(forms) == 1
+    return is_complete and bool(stack.shape) and specs[0].shape == stack.shape[1:]
+
+
+def miscounted(layers: int, stack: Spec) -> str | None:
+    """Why that many saved layers cannot be those of `stack`, if they cannot."""
+    if layers == stack.shape[0]:
+        return None
+    return f"does not fit: {layers} layers are saved, and the stack has {stack.shape[0]}"
 
 
 class _Restacked(Source):
     def __init__(self, source: Source, entries: Mapping[str, Entry]) -> None:
         super().__init__(source.path, dict(entries))
-        self.description, self.hints = source.description, source.hints
+        self.description, self.hints = source.description, dict(source.hints)
         self.not_numbers, self._source = source.not_numbers, source
         #: For each new entry, by its spec's name: the entries it is made of, and which row it is.
         self._made: dict[str, tuple[list[Entry], int | None]] = {}

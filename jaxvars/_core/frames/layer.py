@@ -1,5 +1,6 @@
 """The frame of `scan_layers`' body, which sees one layer of each stacked variable."""
 
+import abc
 import collections
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.frame import Frame, Loader
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import StagingFrame, outside_replicas
 from jaxvars._core.specs.spec import Spec
@@ -59,9 +60,38 @@ class LayerFrame(StagingFrame):
         """Those under the scope are stacked, and what a creator keeps for each of those."""
         if spec.name.startswith(f"{self.scope}/"):
             return True
-        if spec.beside in self._known:
+        if spec.beside is not None and spec.beside in self._known:
             return self.is_stacked(spec.beside)
         return spec.belongs_to("optimizer") and f"/{self.scope}/" in spec.name
+
+
+def layer_scopes(frame: Frame) -> list[str]:
+    """The scope of each `scan_layers` whose body `frame` is in."""
+    return [outer.scope for outer in frame.lineage() if isinstance(outer, LayerFrame)]
+
+
+def spec_in_root(frame: Frame, spec: Spec) -> Spec:
+    """The spec that a variable which is declared in `frame` has outside all `scan_layers`."""
+    for outer in frame.lineage():
+        spec = outer.outside(spec) if isinstance(outer, LayerFrame) else spec
+    return spec
+
+
+class Stackable(abc.ABC):
+    """A `Loader` whose value may turn out to be one layer of a stack."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def regroup(saved: dict[str, Loader], stack: Spec) -> None:
+        """If `saved` has the layers of `stack` apart, put one loader in their place."""
+
+
+def stack_saved_layers(frame: Frame, spec: Spec) -> None:
+    """Let a new variable find its saved value, even if that was saved layer by layer."""
+    saved = frame.root.saved
+    first = next(iter(saved.values()), None)
+    if spec.name not in saved and isinstance(first, Stackable):
+        first.regroup(saved, spec_in_root(frame, spec))
 
 
 class _OneLayer(Mapping[str, Spec]):

@@ -7,6 +7,7 @@ from typing import Any
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.layer import stack_saved_layers
 from jaxvars._core.frames.naming import Reuse, full_name
 from jaxvars._core.specs.placement import Placement
 from jaxvars._core.specs.spec import (
@@ -172,6 +173,7 @@ def _create(frame: Frame, request: Request, spec: Spec, initial_value: Any) -> N
             f"{template}. Every call must share the first call's trainables: declare it there too, "
             "and give it a name."
         )
+    stack_saved_layers(frame, spec)
     value = frame.saved_initial(spec)
     if value is None:
         with initial_value_scope(keys_for(frame, name)):
