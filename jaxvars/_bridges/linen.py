@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import linen
+from flax import linen, struct
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxvars._bridges import sown
@@ -16,8 +16,10 @@ from jaxvars._bridges.model import BATCH_STATS, PARAMS, FlaxModel, not_one_array
 from jaxvars._bridges.one_replica import with_replica_axis
 from jaxvars._bridges.sown import MARK, Path
 from jaxvars._bridges.writing import write_back
+from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.staging import outside_replicas
+from jaxvars._core.specs.placement import model_size
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.state import State, layout_of
 from jaxvars._core.support.convert import is_traced
@@ -197,9 +199,15 @@ class LinenModel(FlaxModel):
 class _Box(linen.Partitioned[Any]):
     """Keeps a variable's axis names for the module to see. A strategy's mesh may lack them."""
 
-    def mesh_axes(self) -> tuple[Any, ...]:
-        """Its names, with each logical one replaced as the current `logical_axis_rules` say."""
-        mapped = linen.logical_to_mesh_axes(self.names) if linen.get_logical_axis_rules() else None
+    #: The logical axis rules of the box that it stands for, if that had its own.
+    rules: Any = struct.field(default=None, pytree_node=False)
+
+    def mesh_axes(self) -> tuple[Any, ...] | None:
+        """Its names, with each logical one replaced as its rules or the current ones say."""
+        if model_size(context.current().mesh) == 1:
+            return None  # The names are not needed, and Flax refuses to resolve some.
+        rules = self.rules or linen.get_logical_axis_rules()
+        mapped = linen.logical_to_mesh_axes(self.names, rules) if rules else None
         return tuple(new or old for new, old in zip(mapped or self.names, self.names, strict=True))
 
     def unbox(self, apply_constraint: bool = True) -> Any:
@@ -212,7 +220,7 @@ def _plain_boxes(collections: Any) -> Any:
     def replace(box: Any) -> Any:
         value = linen.meta.unbox(box)
         is_simple = isinstance(box, linen.Partitioned) and is_array(value)
-        return _Box(value, box.names) if is_simple else value
+        return _Box(value, box.names, rules=getattr(box, "rules", None)) if is_simple else value
 
     return linen.meta.map_axis_meta(replace, collections)
 

@@ -6,6 +6,7 @@ jaxvars stores a variable's raw value, as `nnx.state` does. Its hooks, and the `
 
 import functools
 import inspect
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +19,12 @@ from jaxvars._bridges.changes import Pairs, changed
 from jaxvars._bridges.model import BATCH_STATS, PARAMS, FlaxModel, not_one_array
 from jaxvars._bridges.one_replica import with_replica_axis
 from jaxvars._bridges.writing import write_back
+from jaxvars._core.frames import context
+from jaxvars._core.frames.current import current_frame
+from jaxvars._core.frames.layer import layer_scopes
+from jaxvars._core.specs.placement import model_size
 from jaxvars._core.support.convert import as_array, canonical_dtype, is_traced
+from jaxvars._core.support.errors import library_depth
 from jaxvars._core.support.trees import is_array, partition
 from jaxvars._core.variables.keys import next_key
 
@@ -29,6 +35,12 @@ Path = tuple[Any, ...]
 
 class NnxModel(FlaxModel):
     """The module's own values are the initial ones. It is never changed."""
+
+    def __init__(self, module: nnx.Module, name: str) -> None:
+        super().__init__(module, name)
+        frame = context.current().frame
+        #: The scopes of the `scan_layers` in whose body it was wrapped.
+        self._wrapped_in = layer_scopes(frame) if frame else []
 
     def to_flax(self, state: Mapping[str, Any] | None = None) -> nnx.Module:
         module = nnx.clone(self._module)
@@ -80,11 +92,25 @@ class NnxModel(FlaxModel):
                 raise not_one_array(name)
             value = as_array(raw, name)
             like = jax.ShapeDtypeStruct(value.shape, canonical_dtype(value.dtype))
-            start = functools.partial(as_array, value, name)
+            start = functools.partial(self._initial, name, value, _kind(variable))
             axes = _mesh_axes(variable)
             declared[0, *path] = handle = self._declare(name, _kind(variable), like, start, axes)
             _set_raw(variable, jnp.asarray(handle))
         return declared
+
+    def _initial(self, name: str, value: Any, kind: str) -> Any:
+        """A variable's initial value. It warns if each layer of a stack would get the same one."""
+        stacks = {x for x in layer_scopes(current_frame()) if name.startswith(f"{x}/")}
+        is_from_body = is_traced(value) and stacks.issubset(self._wrapped_in)
+        # Biases and scales are meant to start alike.
+        if stacks and not is_from_body and kind == PARAMS and value.ndim > 1:
+            warnings.warn(
+                f"All layers of {self.name!r} start with the same weights, because the module was "
+                "built outside the body of `scan_layers`. Build and wrap it in the body, with "
+                "`rngs=nnx.Rngs(jv.next_key())`.",
+                stacklevel=library_depth(),
+            )
+        return as_array(value, name)
 
     def _variables(self, module: nnx.Module) -> dict[str, tuple[Path, nnx.Variable[Any]]]:
         """The variables that hold state, with their paths, by name."""
@@ -206,6 +232,6 @@ def _kind(variable: nnx.Variable[Any]) -> str:
 
 def _mesh_axes(variable: nnx.Variable[Any]) -> Any:
     """The mesh axes that a variable's metadata names, after any logical axis rules."""
-    if not variable.get_metadata().get("out_sharding"):
+    if model_size(context.current().mesh) == 1 or not variable.get_metadata().get("out_sharding"):
         return None
     return tuple(nnx.get_partition_spec(variable).get_raw_value())

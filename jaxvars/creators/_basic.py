@@ -92,7 +92,9 @@ def shard(match: Match = None) -> Creator:
         if matches(name) and not is_on_read(kwargs) and kwargs["shape"]:
             kwargs.setdefault("sharded", True)
             is_slot = owner and "optimizer" in (kwargs["collections"] or ())
-            if owner and is_slot and not (matches.matches(owner) or handle_for(owner).sharded):
+            # A predicate may well accept the slots of a variable that it means to leave out.
+            is_named = is_slot and not callable(match)
+            if owner and is_named and not (matches.matches(owner) or handle_for(owner).sharded):
                 warnings.warn(
                     f"`shard({match!r})` matches an optimizer's slots, but a slot is sharded only "
                     "with its variable. To keep the weights mirrored and shard their slots, pass "

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.specs.operations import Write
 from jaxvars._core.specs.spec import Aggregation, Synchronization
@@ -89,8 +90,8 @@ class Slots:
             aggregation = variable.aggregation if floats else Aggregation.ONLY_FIRST_REPLICA
             modes.update(synchronization=Synchronization.ON_READ, aggregation=aggregation)
         else:  # A small slot is packed with others, which saves more than sharding it would.
-            is_replicated = resolve(variable)[1].placement.mesh is not None
-            modes["always_sharded"] = self._sharded and is_replicated and not is_small(like)
+            mesh = context.current().mesh or resolve(variable)[1].placement.mesh
+            modes["always_sharded"] = self._sharded and mesh is not None and not is_small(like)
         joined = self._joined or slot == ACCUMULATOR
         family = (f"{self._name}/{slot}", variable.name) if joined else None
         name = self.name_of(variable.name, slot)

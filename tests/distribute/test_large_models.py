@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 
 import flax.linen as nn
 import jax
@@ -215,11 +216,64 @@ def test_a_stack_that_was_cut_along_its_layers_is_cut_anew_and_not_gathered():
 def test_sharded_slots_take_a_share_and_sharding_them_by_name_points_there():
     plans = [jv.debug.plan(jv.transform(training(x)), *BATCH) for x in ("mirrored", "slots")]
     assert plans[1].weights == plans[0].weights
-    assert plans[1].slots < 0.27 * plans[0].slots
+    # The slots of `mix` and of the gains are small, so they stay mirrored, as the step count does.
+    small, large = 4 * (WIDTH + LAYERS) * WIDTH + 4, 4 * (200 + 2 * LAYERS * HIDDEN) * WIDTH
+    assert [plan.slots for plan in plans] == [small + large, small + large // 4]
     with pytest.warns(UserWarning, match="pass `shard_slots=True`"):
         jv.transform(training("mirrored", creators=[jv.creators.shard("optimizer")])).init(
             KEY, *BATCH
         )
+
+
+def test_a_predicate_that_leaves_a_weight_out_does_not_warn_of_its_slots():
+    creators = [jv.creators.shard(lambda name: not name.startswith("table"))]
+    with warnings.catch_warnings(action="error"):
+        jax.eval_shape(jv.transform(training("mirrored", creators=creators)).init, KEY, *BATCH)
+
+
+def test_slots_are_sharded_for_weights_that_were_made_outside_the_strategy(store):
+    start = NUMBERS.normal(size=(128, 64)).astype(np.float32)
+    strategy, optimizer = mirrored(4), jv.optim.SGD(0.1, 0.9, shard_slots=True)
+    w = jv.variable(start, name="w")
+    for _ in range(2):
+        strategy.run(optimizer.minimize, (lambda: (w**2).sum(),))
+    assert store.state["optimizer/w/momentum"].addressable_shards[0].data.shape == (32, 64)
+    tx = optax.sgd(0.1, 0.9)
+    assert_close(store.state, by_optax({"w": start}, tx, (), 2, lambda x: (x["w"] ** 2).sum()))
+
+
+def test_a_scanned_variable_with_no_other_axis_to_cut_is_cut_along_its_rows():
+    def total(ids, y):
+        w = jnp.asarray(jv.get_variable("w", (4096, 1)))
+        return lax.scan(lambda x, row: (x * row, None), jnp.ones(1), w)[0].sum()
+
+    state = jv.transform(training("sharded", total)).init(KEY, *BATCH)
+    for name in ("w", "optimizer/w/momentum"):
+        assert state[name].addressable_shards[0].data.shape == (1024, 1)
+
+
+def test_an_initial_value_from_the_data_does_not_make_other_stacks_whole():
+    def layer(x, _):
+        scale = jv.variable(1.0, name="scale")
+        with jv.init_scope():
+            scale.assign(1 / x.std())
+        return x * scale @ jv.get_variable("w", (WIDTH, WIDTH)), None
+
+    def model(ids, y):
+        return jv.scan_layers("layers", layer, y, length=5)[0].sum()
+
+    init = jax.jit(jv.transform(training("sharded", model)).init)
+    assert f"f32[5,{WIDTH},{WIDTH}]" not in init.lower(KEY, *BATCH).compile().as_text()
+
+
+def test_a_plan_counts_a_collective_in_the_condition_of_a_loop():
+    strategy = mirrored(2)
+
+    def double(x):
+        return lax.while_loop(lambda x: lax.psum(x.sum(), "replica") < 100, lambda x: 2 * x, x)
+
+    step = jv.transform(lambda x: strategy.run(double, (strategy.distribute_batch(x),)))
+    assert [row.kind for row in jv.debug.plan(step, BATCH[1]).traffic] == ["all-reduce"]
 
 
 def test_slots_and_averages_follow_their_variable_and_no_part_is_whole():
@@ -243,7 +297,7 @@ def test_a_partition_that_cannot_work_is_refused_by_name(partition, message):
         jv.get_variable("w", (3, 4), partition=partition)
 
 
-@pytest.mark.parametrize("library", ["linen", "logical", "nnx"])
+@pytest.mark.parametrize("library", ["linen", "logical", "own rules", "nnx"])
 def test_flaxs_metadata_counts_only_where_there_is_a_model_axis(library):
     def module():
         normal = nn.initializers.normal()
@@ -252,6 +306,9 @@ def test_flaxs_metadata_counts_only_where_there_is_a_model_axis(library):
             return nnx.Linear(4, 6, kernel_metadata=options, rngs=nnx.Rngs(0))
         if library == "logical":
             return nn.Dense(6, kernel_init=nn.with_logical_partitioning(normal, ("embed", "mlp")))
+        if library == "own rules":
+            init = nn.with_logical_partitioning(normal, ("embed", "mlp"), rules=[("mlp", "model")])
+            return nn.Dense(6, kernel_init=init)
         return nn.Dense(6, kernel_init=nn.with_partitioning(normal, ("data", "model")))
 
     results = []
@@ -266,6 +323,12 @@ def test_flaxs_metadata_counts_only_where_there_is_a_model_axis(library):
         assert store.state["model/kernel"].addressable_shards[0].data.shape == part
         results.append(strategy.gather(out))
     np.testing.assert_allclose(*results, rtol=1e-5, atol=1e-7)
+
+
+def test_logical_names_are_not_resolved_without_a_model_axis():
+    init = nn.with_logical_partitioning(nn.initializers.normal(), ("embed", "embed"))
+    with nn.logical_axis_rules([("mlp", "model")]):
+        assert jv.from_flax(nn.Dense(4, kernel_init=init))(jnp.ones(4)).shape == (4,)
 
 
 def roll(x, w):
@@ -329,6 +392,23 @@ def test_a_callback_runs_once_for_each_replica():
     strategy.run(step, (strategy.distribute_values([1.0, 2.0]),))
     jax.effects_barrier()
     assert sorted(seen) == [-12, -6, 6, 12]
+
+
+def test_a_callback_in_a_branch_runs_once_for_each_replica_that_takes_it():
+    strategy, seen = mirrored(2, 2), []
+
+    def step(x):
+        def taken():
+            jax.debug.callback(lambda x: seen.append(float(x)), x)
+            return 2 * x, x > 0, jax.random.key(1)
+
+        y, flag, key = jv.cond(x > 0, taken, lambda: (x, x > 0, jax.random.key(2)))
+        return jnp.stack([y, flag, jax.random.key_data(key)[1]])[None]
+
+    out = strategy.run(step, (strategy.distribute_values([1.0, -1.0]),))
+    assert strategy.gather(out).tolist() == [[2, 1, 1], [-1, 0, 2]]
+    jax.effects_barrier()
+    assert seen == [1]
 
 
 @pytest.mark.parametrize("placement", ["slots", "tensor", "both"])

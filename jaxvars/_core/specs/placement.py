@@ -13,6 +13,9 @@ Shape = tuple[int, ...]
 #: The name of a mesh's second axis, if it has one. Its devices together make one replica.
 MODEL_AXIS = "model"
 
+#: An axis is good to shard along if padding it leaves a variable at most this many times as large.
+MAX_PADDING = 1.2
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Placement:
@@ -105,10 +108,13 @@ def model_size(mesh: Mesh | None) -> int:
 
 def sharding(mesh: Mesh, axis: int | None = None, model_axis: int | None = None) -> NamedSharding:
     """Splits an array's `axis` over the replicas, and its `model_axis` over each one's devices."""
+    names: dict[int, Any] = {}
     # `jit` reports any split over one device as no split, and a differing spec would recompile.
-    names = {axis if replica_count(mesh) > 1 else None: replica_axis(mesh), model_axis: MODEL_AXIS}
-    last = max((place for place in names if place is not None), default=-1)
-    return NamedSharding(mesh, PartitionSpec(*map(names.get, range(last + 1))))
+    if axis is not None and replica_count(mesh) > 1:
+        names[axis] = replica_axis(mesh)
+    if model_axis is not None:
+        names[model_axis] = MODEL_AXIS
+    return NamedSharding(mesh, PartitionSpec(*map(names.get, range(max(names, default=-1) + 1))))
 
 
 def best_shard_axis(shape: Shape, replicas: int, free: Sequence[int]) -> int | None:
@@ -118,6 +124,6 @@ def best_shard_axis(shape: Shape, replicas: int, free: Sequence[int]) -> int | N
     and scatters address rows.
     """
     shares = {axis: -(-shape[axis] // replicas) / shape[axis] for axis in free}
-    if not free or shares[free[0]] * replicas <= 1.2:
+    if not free or shares[free[0]] * replicas <= MAX_PADDING:
         return next(iter(free), None)
     return min(free, key=shares.__getitem__)

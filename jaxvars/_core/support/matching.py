@@ -20,7 +20,10 @@ def is_adapter(name: str) -> bool:
 
 def selects(selector: str, name: str) -> bool:
     """Whether `name` is under a scope, or fits a pattern, whose `*` stands for any characters."""
-    return fnmatch.fnmatchcase(name, selector) if "*" in selector else in_scope(name, selector)
+    if "*" not in selector:
+        return in_scope(name, selector)
+    # In brackets, the other characters that are special to `fnmatch` stand for themselves.
+    return fnmatch.fnmatchcase(name, selector.replace("[", "[[]").replace("?", "[?]"))
 
 
 def matcher(match: Match) -> Callable[[str], bool]:

@@ -235,6 +235,11 @@ def _matcher(staged: Staged, var_list: VarList) -> Callable[[Variable], bool]:
         elif not (isinstance(entry, str) or is_handle(entry)):
             raise TypeError(f"var_list holds handles or names, not {type(entry).__name__} values.")
         elif isinstance(entry, str) and "*" in entry:
+            if not any(selects(entry, name) for name in staged.frame.known()):
+                raise ValueError(
+                    f"var_list has the pattern {entry!r}, which matches no variable. A pattern "
+                    "must fit the whole name. Correct it, or leave it out."
+                )
             patterns.append(entry)
         elif isinstance(entry, str) and staged.frame.find(entry) is None:
             hint = did_you_mean(entry, (spec.name for spec in staged.frame.specs()))

@@ -16,7 +16,7 @@ from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.layer import LayerFrame
 from jaxvars._core.frames.staging import INITIAL, Staged, Values, outside_replicas
-from jaxvars._core.jaxprs.program import cut
+from jaxvars._core.jaxprs.program import cut, one_by_one
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.support.convert import check_batch_fits
 from jaxvars._core.support.trees import is_handle
@@ -75,21 +75,24 @@ def scan_layers(
             zero = jnp.zeros((), jnp.int32)
         with variable_scope(name) as scope:
             _check_existing(frame, str(scope), count)
-            options: Any = {
-                "kind": functools.partial(LayerFrame, str(scope), count),
-                "create": lambda staged, start, *_: _create(staged, start, rows),
-            }
-            staged, start = stage_loop(body, lambda out: out[0], init, first, zero, **options)
+            kind = functools.partial(LayerFrame, str(scope), count)
+            staged, start = stage_loop(
+                body,
+                lambda out: out[0],
+                init,
+                first,
+                zero,
+                kind=kind,
+                create=lambda staged, start, *_: _create(staged, start, rows),
+            )
         own = _stacks(staged, [*staged.main.keys, *staged.writes])
         loop = LoopState(staged, left_out=own)
 
         def step(carry: Any, item: Any) -> Any:
             x, index, layer = item
             (new, y), writes = staged(loop.unpack(carry[1]) | layer, carry[0], x, index)
-            return (like_reads(new), loop.pack(writes)), (
-                y,
-                {k: writes[k] for k in own if k in writes},
-            )
+            own_writes = {name: writes[name] for name in own if name in writes}
+            return (like_reads(new), loop.pack(writes)), (y, own_writes)
 
         items = (rows, jnp.arange(count, dtype=jnp.int32), _layers_first(staged, own))
         (final, packed), (ys, written) = lax.scan(step, (start, loop.start), items, unroll=unroll)
@@ -144,17 +147,40 @@ def _create(staged: Staged, start: Any, rows: Any) -> None:
     frame = cast(LayerFrame, staged.frame)
     if not (names := list(frame.initials)):
         return
-    program, carried = staged.initializer(names), jax.tree.leaves(start)
-    in_turn = any(position < len(carried) for position in program.positions)
-    if in_turn:  # A value that depends on the layer's input needs the layers before it.
-        first = staged.skeleton.count + len(staged.writes)
-        outputs = [*range(first, first + len(names)), *range(len(carried))]
-        program = cut(staged.trace, outputs, initial=True)
+    carried = jax.tree.leaves(start)
+    # A value that depends on the layer's input needs the layers before it.
+    in_turn = [
+        name
+        for name, program in zip(names, one_by_one(staged.initializer(names)), strict=True)
+        if any(position < len(carried) for position in program.positions)
+    ]
+    at_once = [name for name in names if name not in in_turn]
+    values = _initial_values(staged, at_once, carried, rows, in_turn=False)
+    values |= _initial_values(staged, in_turn, carried, rows, in_turn=True)
+    for name in names:
+        if name in frame.created:
+            frame.parent.create(frame.outside(frame.created[name]), values[name])
+        else:
+            frame.parent.put_initial(name, values[name])
+
+
+def _initial_values(
+    staged: Staged, names: list[str], carried: list[Any], rows: Any, *, in_turn: bool
+) -> Values:
+    """The initial values of `names`, computed one layer after another or for all at once."""
+    if not names:
+        return {}
+    frame = cast(LayerFrame, staged.frame)
+    first = staged.skeleton.count + len(staged.writes)
+    places = {name: first + offset for offset, name in enumerate(frame.initials)}
+    next_carry = range(len(carried) if in_turn else 0)
+    program = cut(staged.trace, [*(places[name] for name in names), *next_carry], initial=True)
     own = _stacks(staged, program.keys)
     shared = staged.inputs(key for key in program.keys if key not in own)
 
     def layer(carry: list[Any], item: Any) -> tuple[list[Any], list[Any]]:
-        outputs = program(shared | item[2], jax.tree.leaves((carry, item[:2])))
+        x, index, variables = item
+        outputs = program(shared | variables, jax.tree.leaves((carry, x, index)))
         return like_reads(outputs[len(names) :]), outputs[: len(names)]
 
     with contextlib.nullcontext() if in_turn else outside_replicas(frame):
@@ -163,12 +189,7 @@ def _create(staged: Staged, start: Any, rows: Any) -> None:
             stacks = lax.scan(layer, carried, items)[1]
         else:  # Not a loop, so that each device can compute only its own part.
             stacks = jax.vmap(lambda item: layer(carried, item)[1])(items)
-        values = {x: v if frame.is_stacked(x) else v[0] for x, v in zip(names, stacks, strict=True)}
-    for name, value in values.items():
-        if name in frame.created:
-            frame.parent.create(frame.outside(frame.created[name]), value)
-        else:
-            frame.parent.put_initial(name, value)
+        return {x: v if frame.is_stacked(x) else v[0] for x, v in zip(names, stacks, strict=True)}
 
 
 @dataclasses.dataclass(frozen=True)

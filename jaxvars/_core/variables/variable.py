@@ -274,6 +274,7 @@ def resolve(variable: Variable) -> tuple[Frame, Spec]:
     admit(variable, frame)
     spec = frame.require(variable.name)
     if spec is not variable._spec:
+        _check_same_layers(spec, variable._spec)
         check_same_variable(spec, variable._spec)
     record = frame.record
     record.handles[spec.name] = variable
@@ -307,6 +308,16 @@ def check_writable(frame: Frame, spec: Spec) -> None:
         raise ValueError(
             f"Cannot write {spec.name!r} inside `run`: it is on_read, but was made outside any "
             "strategy, so the replicas have no copies of it. Create it in `strategy.scope()`."
+        )
+
+
+def _check_same_layers(here: Spec, of_handle: Spec) -> None:
+    if here.shape != of_handle.shape and here.placement.stacks != of_handle.placement.stacks:
+        raise ValueError(
+            f"This handle of {here.name!r} has shape {of_handle.shape}, but the variable has shape "
+            f"{here.shape} here: it is one layer in the body of `scan_layers`, and a stack of all "
+            "layers outside. Use a handle on the side where it was made. To get the layers' values "
+            "out, return them from the body as its `y`, or read the state by name."
         )
 
 

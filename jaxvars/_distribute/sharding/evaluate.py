@@ -100,7 +100,8 @@ def _pass_wishes_back(step: _Step) -> None:
         for x in inputs[:1] if name in SCATTERS else inputs:
             if x.spans(out.needed_axis, out):
                 x.needed_axis = out.needed_axis
-                _wish(x, out, *["model_axis"] * (x.aval.shape == out.aval.shape))
+                if x.aval.shape == out.aval.shape:
+                    _wish(x, out, "model_axis")
 
 
 def _evaluate(step: _Step) -> None:
@@ -177,11 +178,12 @@ def _receive(out: Value, forms: _Forms, inner: Value) -> None:
 
 def _remat(step: _Step, body: walk.Body) -> None:
     eqn, inputs, outputs = step
-    results: list[Value] = []
+    results: list[Value] = []  # The body's outputs, once it has been traced.
 
     def call(held: list[_Forms]) -> list[_Forms]:
+        nonlocal results
         values = [_holding(x.like(x.aval), y, x.axis) for x, y in zip(inputs, held, strict=True)]
-        results[:] = run_on_shards(body, values, outputs, (*inputs, *outputs)[0].replicas)
+        results = run_on_shards(body, values, outputs, (*inputs, *outputs)[0].replicas)
         return list(map(_result, results, outputs))
 
     held, flags = list(map(_held, inputs)), eqn.params["prevent_cse"]
@@ -200,11 +202,8 @@ def _remat(step: _Step, body: walk.Body) -> None:
 
 def _scan(step: _Step, loop: walk.Loop) -> None:
     eqn, inputs, outputs = step
-    jaxpr, (first, end), count = (
-        loop.body.jaxpr,
-        (loop.carry.start, loop.carry.stop),
-        len(loop.carry),
-    )
+    jaxpr, count = loop.body.jaxpr, len(loop.carry)
+    first, end = loop.carry.start, loop.carry.stop
     starts, rows = inputs[first:end], [_by_rows(x) for x in inputs[end:]]
     # A carry is in parts only if no iteration makes it differ between replicas.
     carry_axes = [None if y.differs else x.axis for x, y in zip(starts, outputs, strict=False)]
@@ -213,24 +212,23 @@ def _scan(step: _Step, loop: walk.Loop) -> None:
         wanted[place].needed_axis = axis
         if not _only_accumulates(jaxpr, first + place, place):
             wanted[place].total_axis = None
-    results: list[Value] = []
+    results: list[Value] = []  # The body's outputs, once it has been traced.
 
     def carried(value: Value, use: Value) -> _Forms:
         axis, forms = use.needed_axis, _result(value, use)
-        return (
-            _Forms(value.whole(), None, forms.total)
-            if axis is None
-            else _Forms(None, value.along(axis), forms.total)
-        )
+        if axis is None:
+            return _Forms(array=value.whole(), total=forms.total)
+        return _Forms(part=value.along(axis), total=forms.total)
 
     def body(carry: list[_Forms], items: list[_Forms]) -> tuple[list[_Forms], list[_Forms]]:
+        nonlocal results
         values = [_holding(x.like(x.aval), _held(x), x.axis) for x in inputs[:first]]
         for start, forms, use in zip(starts, carry, wanted, strict=False):
             like = use.like(start.aval, max(start.spread, use.spread))
             values.append(_holding(like, forms, use.needed_axis))
         for x, forms, var in zip(rows, items, jaxpr.invars[end:], strict=True):
             values.append(_holding(x.like(var.aval), forms, x.axis and x.axis - 1))
-        results[:] = run_on_shards(loop.body, values, wanted, (*inputs, *outputs)[0].replicas)
+        results = run_on_shards(loop.body, values, wanted, (*inputs, *outputs)[0].replicas)
         ys = list(map(_result, results[count:], wanted[count:]))
         return list(map(carried, results[:count], wanted)), ys
 

@@ -34,9 +34,9 @@ def run_guarded(
     def substitute(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
         name = eqn.primitive.name
         # XLA may put a permute of all devices into a branch that only some replicas take.
-        if id(eqn) in uneven:
+        if id(eqn) in uneven and not _calls_back(eqn):
             return _on_each_device(functools.partial(walk.bind, eqn))
-        if "callback" in name or name == "debug_print":  # JAX cannot partition these.
+        if id(eqn) in uneven or _is_callback(eqn):  # JAX cannot partition a callback.
             return _on_each_device(functools.partial(_on_first_device, eqn))
         if lax.axis_size(axis) == 1 and names_axis(eqn, axis) and name not in SILENT:
             return functools.partial(_among_one, eqn, axis)  # XLA refuses to compile these.
@@ -49,6 +49,14 @@ def run_guarded(
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
+def _is_callback(eqn: core.JaxprEqn) -> bool:
+    return "callback" in eqn.primitive.name or eqn.primitive.name == "debug_print"
+
+
+def _calls_back(eqn: core.JaxprEqn) -> bool:
+    return any(_is_callback(e) for body in walk.bodies(eqn) for e in walk.all_equations(body))
+
+
 def _uneven(jaxpr: core.Jaxpr, inputs: Sequence[Spread], axis: str) -> Iterator[core.JaxprEqn]:
     """The outermost equations whose bodies some replicas may run more often than others."""
     known = dict(zip(jaxpr.invars, inputs, strict=True))
@@ -59,7 +67,8 @@ def _uneven(jaxpr: core.Jaxpr, inputs: Sequence[Spread], axis: str) -> Iterator[
         ]
         results = follow(eqn, given, axis)
         known.update(zip(eqn.outvars, results, strict=True))
-        choice, bodies = Spread.EQUAL, []
+        choice = Spread.EQUAL
+        bodies: list[walk.Body] = []
         match walk.opened(eqn):
             case walk.Cond(bodies):
                 choice = given[0]
@@ -88,7 +97,7 @@ def _on_each_device(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _on_first_device(eqn: core.JaxprEqn, *operands: Any) -> list[jax.Array]:
-    """A callback, which is to run once for each replica."""
+    """A callback, or an equation that holds one, which is to run once for each replica."""
     results = lax.cond(
         lax.axis_index(MODEL_AXIS) == 0,
         lambda: walk.bind(eqn, *operands),

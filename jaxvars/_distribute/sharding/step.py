@@ -1,6 +1,7 @@
 """One replica's step, on the parts that it has of sharded and partitioned variables."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,13 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxvars._core.frames.staging import INITIAL, Staged
 from jaxvars._core.jaxprs import walk
-from jaxvars._core.specs.placement import MODEL_AXIS, Placement, model_size, replica_axis
+from jaxvars._core.specs.placement import (
+    MAX_PADDING,
+    MODEL_AXIS,
+    Placement,
+    model_size,
+    replica_axis,
+)
 from jaxvars._distribute.sharding.evaluate import run_on_shards
 from jaxvars._distribute.sharding.model_axis import run_guarded
 from jaxvars._distribute.sharding.value import Value
@@ -59,7 +66,10 @@ def run_step(staged: Staged, inputs: Sequence[Any], spreads: Sequence[Spread], m
 
 
 def keep_layers_whole(staged: Staged) -> None:
-    """Cut the new variables that the step scans over along another axis than their layers."""
+    """Cut the new variables that the step scans over along another axis than their layers.
+
+    One that has no other axis to cut without much padding stays as it is.
+    """
     created, main = staged.frame.created, staged.main
     if not any(spec.placement.shard_axis == 0 for spec in created.values()):
         return
@@ -69,7 +79,10 @@ def keep_layers_whole(staged: Staged) -> None:
         owner = staged.frame.known()[spec.beside or name]
         is_stack = owner.name in scanned and owner.shape == spec.shape and len(spec.shape) > 1
         if is_stack and spec.placement.shard_axis == 0:
-            created[name] = spec.placed(spec.placement.mesh, stacks=("",))
+            other = spec.placed(spec.placement.mesh, stacks=("",))
+            padded = math.prod(other.placement.padded_shape(spec.shape))
+            if other.placement.in_shards and padded <= MAX_PADDING * spec.size:
+                created[name] = other
 
 
 def _find_scanned(jaxpr: core.Jaxpr, names: Sequence[str | None], found: set[str]) -> None:

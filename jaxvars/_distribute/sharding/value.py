@@ -68,6 +68,7 @@ class Value:
         XLA would otherwise gather all variables at the start, and keep them for the backward pass.
         """
         first = other[(0,) * other.ndim].real
+        # Always false, but XLA cannot tell, so the part seems to depend on `other`.
         never = (first < 0) & (first > 0)
         return self._gathered(jnp.where(never, jnp.zeros((), self.part.dtype), self.part))
 

@@ -1,10 +1,13 @@
 """`scan_layers`, against the same layers in a Python loop."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxvars as jv
 from jaxvars._core.jaxprs.walk import all_equations
@@ -163,6 +166,71 @@ def test_a_stack_is_restored_when_it_is_declared(tmp_path, store):
     average = jv.creators.MovingAverage(0.5)
     np.testing.assert_allclose(jv.with_creator(stack, average)(X), by_hand(saved, X), rtol=1e-6)
     assert store.state["ema/layers/w"].tolist() == saved["layers/w"].tolist()
+
+
+def save_apart(path, form="layers/{}/{}"):
+    """Save three layers with a variable for each, and return their stacks."""
+    stacks = jv.transform(stack).init(jax.random.key(7), X)
+    apart = {form.format(i, x): stacks[f"layers/{x}"][i] for i in range(3) for x in "wb"}
+    with jv.Store() as store:
+        for name, value in apart.items():
+            jv.variable(value, name=name)
+    jv.checkpoint.save(path, store)
+    return stacks
+
+
+def restored(into, path, length=3):
+    model = functools.partial(stack, X, length)
+    if into == "state":
+        return jv.checkpoint.restore(path, jv.transform(model).init(KEY))
+    if into == "on_create":
+        return jv.transform(jv.with_creator(model, jv.checkpoint.on_create(path))).init(KEY)
+    with jv.Store() as store:
+        deferred = jv.checkpoint.restore(path, store)
+        model()
+        deferred.assert_consumed()
+        jv.checkpoint.save(path, store)
+    return jv.checkpoint.load(path)
+
+
+@pytest.mark.parametrize("form", ["layers/{}/{}", "layers.{}.{}"])
+@pytest.mark.parametrize("into", ["state", "store", "on_create"])
+def test_separate_layers_restore_into_a_stack_of_as_many(into, form, tmp_path):
+    stacks = save_apart(tmp_path / "saved", form)
+    with pytest.raises(ValueError, match="3 layers are saved, and the stack has 4"):
+        restored(into, tmp_path / "saved", 4)
+    state = restored(into, tmp_path / "saved")
+    assert {x: state[x].tolist() for x in state} == {x: stacks[x].tolist() for x in stacks}
+
+
+def test_an_nnx_module_differs_by_layer_if_built_in_the_body_and_warns_if_not():
+    def dense(key):
+        return jv.from_flax(nnx.Linear(3, 3, rngs=nnx.Rngs(key)), name="layers/dense")
+
+    def kernels(module):
+        def model():
+            return jv.scan_layers("layers", lambda x, _: (module()(x), None), X, length=3)
+
+        return np.asarray(jv.transform(model).init(KEY)["layers/dense/kernel"])
+
+    assert len({x.tobytes() for x in kernels(lambda: dense(jv.next_key()))}) == 3
+    outside = dense(0)
+    with pytest.warns(UserWarning, match="All layers of 'layers/dense' start with the same"):
+        kernels(lambda: outside)
+
+
+def test_a_layers_handle_is_refused_after_the_scan():
+    seen = []
+    jv.with_creator(stack, jv.creators.observe(seen.append))(X)
+    with pytest.raises(ValueError, match="one layer in the body of `scan_layers`"):
+        seen[0].read_value()
+
+
+def test_a_pattern_in_var_list_must_match_and_only_its_star_is_special():
+    for pattern in ("lyers/*", "*/?", "*/[wb]"):
+        with pytest.raises(ValueError, match="matches no variable"):
+            jv.grad(lambda: stack(X).sum(), ["*/w", pattern])()
+    assert list(jv.grad(lambda: stack(X).sum(), ["*/w"])()) == ["layers/w"]
 
 
 def test_mistakes_are_named():
