@@ -1,4 +1,4 @@
-"""Any pytree's arrays as variables. The manual's page checks Equinox, Haiku and Keras."""
+"""Any pytree's arrays as variables."""
 
 import jax
 import jax.numpy as jnp
@@ -109,3 +109,48 @@ def test_each_layer_of_a_scan_starts_at_its_own_slice():
     gradients, state = t.apply(t.init(KEY))
     assert gradients["layers/block/w"].tolist() == [12, 8, 6]
     assert jv.to_pytree(stack, state, "layers/block")["w"].tolist() == [2, 3, 4]
+
+
+X, Y = RANDOM.normal(size=(2, 8, 2)).astype(np.float32)
+
+
+def assert_two_steps_give(expected, tree, call):
+    strategy, optimizer = mirrored(2), jv.optim.SGD(0.25)
+    loss = lambda x, y: ((call(jv.from_pytree(tree), x) - y) ** 2).mean()  # noqa: E731
+    batch = strategy.distribute_batch((X, Y))
+    for _ in range(2):
+        strategy.run(optimizer.minimize, (loss, *batch))
+    for found, own in zip(*map(jax.tree.leaves, (jv.to_pytree(tree), expected)), strict=True):
+        if not callable(own):
+            np.testing.assert_allclose(found, own, atol=1e-6)
+
+
+def test_equinox_trains_as_it_does_alone():
+    eqx = pytest.importorskip("equinox")
+    start = own = eqx.nn.MLP(2, 2, 4, 1, key=KEY)
+    gradients = eqx.filter_jit(eqx.filter_grad(lambda m: ((jax.vmap(m)(X) - Y) ** 2).mean()))
+    for _ in range(2):
+        own = eqx.apply_updates(own, optax.tree.scale(-0.25, gradients(own)))
+    assert_two_steps_give(own, start, lambda model, x: jax.vmap(model)(x))
+
+
+def test_haiku_trains_as_it_does_alone():
+    hk = pytest.importorskip("haiku")
+    net = hk.without_apply_rng(hk.transform(lambda x: hk.nets.MLP([4, 2])(x)))
+    start = own = net.init(KEY, X)
+    gradients = jax.jit(jax.grad(lambda params: ((net.apply(params, X) - Y) ** 2).mean()))
+    for _ in range(2):
+        own = optax.tree.add_scale(own, -0.25, gradients(own))
+    assert_two_steps_give(own, start, net.apply)
+
+
+def test_keras_trains_as_it_does_alone(monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    keras = pytest.importorskip("keras")
+    layers = [keras.layers.Dense(4, "tanh"), keras.layers.Dense(2)]
+    net = keras.Sequential([keras.Input((2,)), *layers])
+    start = net.get_weights()
+    net.compile(keras.optimizers.SGD(0.25), "mse")
+    for _ in range(2):
+        net.train_on_batch(X, Y)
+    assert_two_steps_give(net.get_weights(), start, lambda w, x: net.stateless_call(w, [], x)[0])
