@@ -1,0 +1,155 @@
+"""LoRA in its factored form, against plain JAX on `w + scale * a @ b`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx
+from jax import lax
+
+import jaxvars as jv
+from jaxvars._core.jaxprs import walk
+from tests.helpers import KEY, mirrored
+
+X, IDS = jax.random.normal(KEY, (4, 12)), np.array([3, 0, 11, 3])
+#: Ways to use a weight of shape (12, 20).
+FACTORED = {
+    "@": lambda w, x: x @ w,
+    "from the left": lambda w, x: (w.T @ x.T).T,
+    "einsum": lambda w, x: jnp.einsum("bi,io->ob", x, w).T,
+    "tied": lambda w, x: jnp.tanh(x @ w) @ w.T,
+    "heads out": lambda w, x: jnp.einsum("bi,ihd->bhd", x, w.reshape(12, 4, 5)),
+    "heads in": lambda w, x: jnp.einsum("bhd,hdo->bho", x.reshape(-1, 3, 4), w.reshape(3, 4, 20)),
+    "split": lambda w, x: sum(n * x @ part for n, part in enumerate(jnp.split(w, 2, 1), 1)),
+    "sliced": lambda w, x: x[:, 2:8] @ w[2:8, :7],
+    "scaled": lambda w, x: x @ (-w * 3 / 7),
+    "jit": lambda w, x: jax.jit(jnp.dot)(x, w),
+    "remat": lambda w, x: jax.checkpoint(lambda w: jnp.tanh(x @ w))(w),
+    "vmap": lambda w, x: jax.vmap(lambda row: row @ w)(x),
+    "captured by scan": lambda w, x: lax.scan(lambda _, row: (None, row @ w), None, x)[1],
+    "scanned": lambda w, x: lax.scan(
+        lambda _, part: (None, x[:, :4] @ part), None, w.reshape(3, 4, 20)
+    )[1],
+    "lookup": lambda w, x: w[IDS] * x[:, :1],
+}
+SUMMED = {
+    "elementwise": lambda w, x: x @ jnp.tanh(w),
+    "mixed axes": lambda w, x: x[:, :8] @ w.reshape(8, 30),
+    "with itself": lambda w, x: x @ (w @ w.T),
+    "cond": lambda w, x: lax.cond(x.sum() > 0, lambda: x @ w, lambda: -x @ w),
+}
+
+
+def with_random_factors(transformed, *args):
+    state = transformed.init(KEY, *args)
+    factors = {
+        name: 0.3 * jax.random.normal(jax.random.key(n), x.shape)
+        for n, (name, x) in enumerate(state.trainable().items())
+    }
+    return transformed.init_from({**state, **factors}, KEY, *args)
+
+
+def sums_of_size(size, fn, *args):
+    equations = walk.all_equations(jax.make_jaxpr(fn)(*args).jaxpr)
+    computed = (eqn for eqn in equations if eqn.primitive.name in ("add", "dot_general"))
+    return [eqn for eqn in computed if eqn.outvars[0].aval.size == size]
+
+
+@pytest.mark.parametrize("name", FACTORED | SUMMED)
+def test_a_use_has_the_value_and_the_gradients_of_the_sum(name):
+    use = (FACTORED | SUMMED)[name]
+
+    def loss(x):
+        return jnp.sin(use(jnp.asarray(jv.get_variable("w", (12, 20))), x)).sum()
+
+    step = jv.transform(jv.value_and_grad(jv.with_creator(loss, jv.creators.LoRA(2, alpha=3))))
+    state = with_random_factors(step, X)
+    (value, gradients), _ = jax.jit(step.apply)(state, X)
+
+    def plain(f):
+        return jnp.sin(use(state["w"] + 1.5 * f["w/lora_a"] @ f["w/lora_b"], X)).sum()
+
+    expected, wanted = jax.jit(jax.value_and_grad(plain))(dict(state.trainable()))
+    np.testing.assert_allclose(value, expected, rtol=1e-4, atol=1e-4)
+    for key in wanted:
+        np.testing.assert_allclose(gradients[key], wanted[key], rtol=1e-4, atol=1e-3)
+    if name != "heads in":  # Its result happens to have the weight's size.
+        assert bool(sums_of_size(240, step.apply, state, X)) == (name in SUMMED)
+
+
+@pytest.mark.parametrize(
+    ("make", "axes", "shapes"),
+    [
+        (lambda: nn.Dense(20), None, [(12, 2), (2, 20)]),
+        (lambda: nnx.Linear(12, 20, rngs=nnx.Rngs(0)), None, [(12, 2), (2, 20)]),
+        (lambda: nn.DenseGeneral((4, 5)), {"*/kernel": "ioo", "*/bias": "oo"}, [(12, 2), (2, 20)]),
+        (
+            lambda: nn.DenseGeneral((4, 5)),
+            {"*/kernel": "iso", "*/bias": "oo"},
+            [(4, 12, 2), (4, 2, 5)],
+        ),
+    ],
+)
+def test_a_flax_layer_is_factored_in_inference_too_and_merges(make, axes, shapes):
+    layer, lora = jv.from_flax(make()), jv.creators.LoRA(2, axes=axes)
+    adapted = jv.transform(jv.with_creator(layer, lora))
+    state = with_random_factors(adapted, X)
+    assert [x.shape for _, x in sorted(state.trainable().items())] == shapes
+    assert sums_of_size(240, adapted.apply, state, X) == []
+    expected = np.tensordot(X, lora.merge(state)["model/kernel"], 1)
+    assert np.abs(expected - np.tensordot(X, state["model/kernel"], 1)).max() > 0.1
+    np.testing.assert_allclose(jax.jit(adapted.apply)(state, X)[0], expected, atol=1e-5)
+
+
+def test_on_a_half_precision_base_the_factors_are_float32_and_the_rest_is_not():
+    lora, x = jv.creators.LoRA(2), X.astype(jnp.bfloat16)
+    model = jv.with_creator(lambda: x @ jv.get_variable("w", (12, 20), jnp.bfloat16), lora)
+    optimizer = jv.optim.SGD(1e-3)
+    step = jv.transform(lambda: optimizer.minimize(lambda: model().astype(float).sum()))
+    state = with_random_factors(step)
+    after = jax.jit(step.apply)(state)[1]
+    for name in ("w/lora_a", "w/lora_b"):
+        assert after[name].dtype == jnp.float32
+        assert (after[name] != state[name]).all()
+    assert jax.jit(jv.transform(model).apply)(state)[0].dtype == jnp.bfloat16
+    assert lora.merge(after)["w"].dtype == jnp.bfloat16
+
+
+@pytest.mark.parametrize("placed", ["mirrored", "sharded", "tensor parallel"])
+def test_each_scanned_layer_trains_its_own_factors(placed):
+    strategy, optimizer = mirrored(2, 1 + (placed == "tensor parallel")), jv.optim.SGD(0.1)
+    lora = jv.creators.LoRA(2)
+
+    def layer(x, _):
+        return jnp.tanh(x @ jv.get_variable("w", (12, 12))), None
+
+    def loss(x):
+        return (jv.scan_layers("layers", jv.remat(layer), x, length=3)[0] ** 2).mean()
+
+    loss = jv.with_creator(
+        jv.with_creator(loss, lora), jv.creators.partition({"*/w": (None, "model")})
+    )
+    loss = jv.with_creator(loss, jv.creators.shard()) if placed == "sharded" else loss
+    step = jv.transform(lambda x: strategy.run(optimizer.minimize, (loss, x)))
+    state = with_random_factors(step, batch := strategy.distribute_batch(X))
+    start = {name: np.asarray(x) for name, x in state.items() if name.startswith("layers")}
+
+    def weights(values):
+        return values["layers/w"] + values["layers/w/lora_a"] @ values["layers/w/lora_b"]
+
+    def plain(values):
+        return (lax.scan(lambda x, w: (jnp.tanh(x @ w), None), X, weights(values))[0] ** 2).mean()
+
+    after, gradients = jax.jit(step.apply)(state, batch)[1], jax.grad(plain)(start)
+    gradients["layers/w"] *= 0
+    expected = {name: start[name] - 0.1 * gradients[name] for name in start}
+    for name, value in expected.items():
+        np.testing.assert_allclose(after[name], value, atol=1e-6)
+    np.testing.assert_allclose(lora.merge(after)["layers/w"], weights(expected), atol=1e-6)
+
+
+def test_axes_that_do_not_fit_are_refused_by_name():
+    declare = jv.with_creator(jv.get_variable, jv.creators.LoRA(2, axes="sio"))
+    with pytest.raises(ValueError, match="'sio' do not fit 'w', which has 2 axes"):
+        declare("w", (3, 3))
