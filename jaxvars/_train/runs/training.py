@@ -75,7 +75,7 @@ def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = (
         with run_folder.opened(out, name, config, data.preprocessing) as (folder, notice):
             say(notice)
             say(f"{_describe(config, data)} with {replicas}, in {folder}")
-            notices.before_training(config, data, getattr(batches, "batch_size", config.batch_size))
+            notices.before_training(config, data, _batch_size(config, data))
             with _preloading(), progress(config.steps) as show:
                 done = fit(
                     task.step,
@@ -168,11 +168,14 @@ def _preloading() -> Iterator[None]:
         yield
 
 
+def _batch_size(config: Config, data: Prepared) -> int:
+    return len(data.train.features) if config.batch_size == "all" else config.batch_size
+
+
 def _batches(config: Config, data: Prepared) -> Any:
     if config.data.stream:
         return stream_for(config, data.preprocessing, "train")
-    rows = data.train
-    size = len(rows.features) if config.batch_size == "all" else config.batch_size
+    rows, size = data.train, _batch_size(config, data)
     if config.model.name in ("kmeans", "gmm") and config.model.k > min(size, len(rows.features)):
         raise ConfigError(f"model.k={config.model.k} is more than the rows in a batch. Lower it.")
     if config.model.name == "kmeans":  # Or rows would repeat, and count twice in the loss.

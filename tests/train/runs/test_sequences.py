@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +15,7 @@ from jaxvars._train.cli import main
 from jaxvars._train.config import loading
 from tests.helpers import devices
 from tests.train import language
-from tests.train.commands import read
+from tests.train.commands import ENVIRONMENT, read
 
 HERE, RATE = "tests.train.language", 0.3
 
@@ -87,7 +89,8 @@ def test_a_tuned_run_is_evaluated_exported_and_predicts(tuned, tmp_path, capsys)
     assert json.loads(capsys.readouterr().out) == metrics(factors, x, y, mask)
     expected = logits(factors, x).argmax(-1)
     np.testing.assert_array_equal(jv.train.predict(run, x[:, :3])["prediction"], expected[:, :3])
-    assert main(["export", str(run), "--out", str(export := tmp_path / "export")]) == 0
+    export = tmp_path / "export"
+    assert main(["export", str(run), "--out", str(export)]) == 0
     assert main(["predict", str(export), str(path), "--out", str(tmp_path / "out.csv")]) == 0
     lines = (tmp_path / "out.csv").read_text().splitlines()[1:]
     assert [line.split(",")[1] for line in lines] == [" ".join(map(str, x)) for x in expected]
@@ -140,6 +143,16 @@ def test_other_placements_follow_the_same_curve(keys, tuned, tmp_path):
     assert done.history == [pytest.approx(x, rel=1e-5) for x in read(tuned[0])[1][:4]]
 
 
+@pytest.mark.slow
+def test_two_processes_share_a_stream_and_resume_it(tuned, tmp_path):
+    (path := tmp_path / "config.yaml").write_text(json.dumps(config(tmp_path)))
+    for steps in (2, 7):
+        keys = (f"steps={steps}", "processes=2", "--out", tmp_path / "run")
+        command = [sys.executable, "-m", "jaxvars", "train", path, *keys]
+        subprocess.run(command, env=ENVIRONMENT, check=True, timeout=240)
+    assert read(tmp_path / "run")[1] == [pytest.approx(x, rel=1e-5) for x in read(tuned[0])[1]]
+
+
 def test_accumulation_weighs_positions_and_only_what_matches_decays(tmp_path):
     keys = {"accumulate": 3, "weight_decay": 0.5, "decay_match": "*/lora_a"}
     done, (a, b) = run(tmp_path, {"steps": 3, "optimizer": keys, "average": 0.9})
@@ -190,6 +203,16 @@ def test_a_step_that_ignores_the_model_has_values_but_no_model(tmp_path, capsys)
     for command, *more in (["evaluate"], ["export"], ["predict", str(tmp_path / "rows.npz")]):
         assert main([command, str(tmp_path), *more]) == 2
         assert "has no model to use" in capsys.readouterr().err
+
+
+def test_a_steps_values_come_back_from_parameter_servers(tmp_path):
+    keys = {"steps": 1, "batch_size": "all", "ps.workers": 1, "model.step": f"{HERE}:own_step"}
+    done = jv.train.run(
+        keys, {"data": {"name": f"{HERE}:arrays", "task": "sequence"}}, out=tmp_path
+    )
+    _, y, mask = language.rows("train")
+    record = {"step": 1, "loss": (y[mask] ** 2).mean(), "kept": mask.mean()}
+    assert done.history == [pytest.approx(record)]
 
 
 def test_a_steps_own_model_is_not_taken_for_the_built_in_one_of_the_same_shapes(tmp_path):
