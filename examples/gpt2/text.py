@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import gpt2
 import numpy as np
@@ -14,8 +15,9 @@ import jaxvars as jv
 Batch = tuple[np.ndarray, np.ndarray]
 
 
-def tokenizer(model: str) -> tokenizers.CompiledTokenizer:
-    return tokenizers.Tokenizer.from_file(str(gpt2.folder(model) / "tokenizer.json")).compile()
+def tokenizer(model: str) -> Any:
+    read = tokenizers.Tokenizer.from_file(str(gpt2.folder(model) / "tokenizer.json"))
+    return read.compile() if hasattr(read, "compile") else read  # Version 1 added this step.
 
 
 @functools.cache

@@ -353,6 +353,7 @@ HAZARDS = {
     ),
     "ppermute": lambda x, w: lax.ppermute(x @ w, "replica", [(0, 1), (1, 0)]),
     "all_to_all": lambda x, w: lax.all_to_all(x @ w, "replica", 0, 1, tiled=True),
+    "fft": lambda x, w: jax.grad(lambda h: jnp.fft.fft(h).real.var())(x @ w).round(2),
     "pure_callback": lambda x, w: jax.pure_callback(np.negative, x, x @ w),
     "callback in a cond": lambda x, w: jv.cond(
         x[0, 0] > 0, lambda: jax.pure_callback(np.negative, x, x @ w), lambda: x

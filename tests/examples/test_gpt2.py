@@ -113,3 +113,14 @@ def test_the_logits_of_distilgpt2_are_those_of_transformers(example):
         pytest.skip(f"cannot download {name}: {error}")
     logits = loaded(example, name)[0](RECORDED["tokens"])
     np.testing.assert_allclose(logits[..., ::100], RECORDED["distilgpt2"], atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_transformers_loads_the_merged_model_and_agrees(example, trained, tmp_path):
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+    example.save_for_transformers(*example.merged_weights(trained[0]), out := tmp_path / "merged")
+    model, problems = transformers.GPT2LMHeadModel.from_pretrained(out, output_loading_info=True)
+    assert not any(problems.values())
+    theirs = model.eval()(torch.tensor(RECORDED["tokens"])).logits.detach()
+    assert np.abs(theirs.numpy() - RECORDED["tiny"]).max() > 0.1
+    np.testing.assert_allclose(loaded(example, str(out))[0](RECORDED["tokens"]), theirs, atol=1e-5)

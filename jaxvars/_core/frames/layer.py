@@ -60,9 +60,11 @@ class LayerFrame(StagingFrame):
         """Those under the scope are stacked, and what a creator keeps for each of those."""
         if spec.name.startswith(f"{self.scope}/"):
             return True
-        if spec.beside is not None and spec.beside in self._known:
-            return self.is_stacked(spec.beside)
-        return spec.belongs_to("optimizer") and f"/{self.scope}/" in spec.name
+        owners = [spec.beside] if spec.beside else []
+        if spec.belongs_to("optimizer"):  # Its name is `<optimizer>/<variable>/<slot>`.
+            parts = spec.name.split("/")
+            owners += ["/".join(parts[start:-1]) for start in range(1, len(parts) - 1)]
+        return next((self.is_stacked(name) for name in owners if name in self._known), False)
 
 
 def layer_scopes(frame: Frame) -> list[str]:

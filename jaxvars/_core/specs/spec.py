@@ -203,6 +203,11 @@ def check_modes(spec: Spec) -> None:
 
 def check_same_variable(existing: Spec, declared: Spec) -> None:
     """Refuse a declaration that contradicts the variable of its name."""
+    if any(stacks := existing.placement.stacks) and existing.shape[1:] == declared.shape:
+        raise ValueError(
+            f"{existing.name!r} is declared with one layer's shape, but it is a stack of "
+            f"`scan_layers({stacks[0]!r})`. To use its layers again, scan under that same name."
+        )
     for field in ("shape", "dtype", "synchronization", "aggregation"):
         has, wants = getattr(existing, field), getattr(declared, field)
         if has != wants:

@@ -36,6 +36,8 @@ def run_guarded(
         # XLA may put a permute of all devices into a branch that only some replicas take.
         if id(eqn) in uneven and not _calls_back(eqn):
             return _on_each_device(functools.partial(walk.bind, eqn))
+        if name == "fft":  # XLA may choose a layout that its own CPU kernel rejects.
+            return _on_each_device(functools.partial(walk.bind, eqn))
         if id(eqn) in uneven or _is_callback(eqn):  # JAX cannot partition a callback.
             return _on_each_device(functools.partial(_on_first_device, eqn))
         if lax.axis_size(axis) == 1 and names_axis(eqn, axis) and name not in SILENT:

@@ -237,6 +237,10 @@ def test_mistakes_are_named():
     state = jv.transform(stack).init(KEY, X)
     with pytest.raises(ValueError, match="for 2 layers, but 'layers/b' has 3 layers"):
         jv.transform(stack).apply(state, X, 2)
+    tied = jv.creators.share({"again/w": "layers/w"})
+    twice = jv.with_creator(lambda x: jv.scan_layers("again", layer, stack(x), length=3), tied)
+    with pytest.raises(ValueError, match="scan under that same name"):
+        jv.transform(twice).init(KEY, X)
     with pytest.raises(ValueError, match="one number of layers"):
         jv.scan_layers("layers", layer, X, np.zeros(2), length=3)
     with pytest.raises(TypeError, match="must return a pair"):
@@ -244,3 +248,18 @@ def test_mistakes_are_named():
     jv.get_variable("layers/w", (3, 3, 3))
     with pytest.raises(ValueError, match="'layers/w' was declared outside it"):
         stack(X)
+
+
+def test_what_is_kept_for_a_shared_variable_is_not_stacked_whatever_its_name():
+    averaging, strategy = jv.optim.ModelAveraging(jv.optim.SGD(0.5), 1), mirrored(2)
+    head = jv.from_flax(nn.Dense(3), name="head/layers/0")
+
+    def loss(x):
+        return jv.scan_layers("layers", lambda x, _: layer(head(x)), x, length=2)[0].sum()
+
+    step = jv.transform(
+        lambda: strategy.run(averaging.minimize, (jv.with_creator(loss, averaging), X))
+    )
+    state = step.init(KEY)
+    assert state["averaging/head/layers/0/kernel/centre"].shape == (3, 3)
+    assert state["averaging/layers/w/centre"].shape == (2, 3, 3)
