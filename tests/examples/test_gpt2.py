@@ -3,6 +3,7 @@
 import importlib
 import json
 import pathlib
+import sys
 
 import jax
 import numpy as np
@@ -53,7 +54,10 @@ def train(folder, **keys):
 @pytest.fixture(scope="module")
 def trained(example, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpt2")
-    return folder / "run", train(folder)
+    with pytest.MonkeyPatch.context() as patch:  # As with a JAX that is too new for Flax's NNX.
+        patch.delattr("flax.nnx", raising=False)
+        patch.setitem(sys.modules, "flax.nnx", None)
+        return folder / "run", train(folder)
 
 
 def perplexity(example, name):

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -82,12 +83,12 @@ def _image_shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 def _adapt_user_model(made: Any) -> Model:
     """A user's model as a `Model`. It gets whichever training flags its signature has."""
-    from flax import nnx
-
-    is_module = isinstance(made, linen.Module | nnx.Module)
+    nnx: Any = sys.modules.get("flax.nnx")  # Not imported here, since a new JAX may break it.
+    is_nnx = nnx is not None and isinstance(made, nnx.Module)
+    is_module = is_nnx or isinstance(made, linen.Module)
     parameters = inspect.signature(made.__call__ if is_module else made).parameters
     flags = {"train": True, "training": True, "is_training": True, "deterministic": False}
-    if isinstance(made, nnx.Module):
+    if is_nnx:
         (evaluating := nnx.clone(made)).eval()
         models = {True: from_flax(made), False: from_flax(evaluating)}
     else:
