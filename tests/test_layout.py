@@ -32,6 +32,8 @@ def test_no_package_reaches_into_anothers_private_attributes():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.FunctionDef):
                 own[path.parent].add(node.name)
+            elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
+                own[path.parent].add(node.target.id)
             elif isinstance(node, ast.Attribute) and node.attr[0] == "_" != node.attr[1:2]:
                 if ast.unparse(node.value) not in ("self", "cls", "super()"):
                     reached.append((path, node.attr))

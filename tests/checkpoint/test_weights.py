@@ -170,9 +170,9 @@ def test_adapters_are_saved_alone_and_put_back(file):
     t = jv.transform(adapted)
     fresh = t.init(KEY)
     state = t.apply(fresh)[1]
+    with_slots = state.select(["*/lora_*", "optimizer/*/lora_*"])
+    assert len(with_slots) == sum("/lora_" in name for name in state) > 2
     checkpoint.save(file, state.select("*/lora_*"))
-    assert sorted(load_file(file)) == [name for name in state if "/lora_" in name]
-    checkpoint.save(file, state.select(["*/lora_a", "*/lora_b"]))
     assert sorted(load_file(file)) == ["w/lora_a", "w/lora_b"]
     assert state["w/lora_b"].any()
     back = fresh.replace(checkpoint.load(file))

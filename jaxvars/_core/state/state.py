@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._core.specs import rules
-from jaxvars._core.specs.spec import Spec, collection_meant
+from jaxvars._core.specs.spec import Spec, collection_meant, is_bookkeeping
 from jaxvars._core.state.blocks import Block, Buffers
 from jaxvars._core.state.display import Tabulated
 from jaxvars._core.state.layout import Layout
@@ -84,12 +84,26 @@ class State(Tabulated, Mapping[str, jax.Array]):
         return {s.name: self[s.name] for s in self._layout.specs.values() if s.belongs_to(name)}
 
     def select(self, match: Match) -> "State":
-        """A state of copies of the variables that `match` selects, to save them by themselves."""
-        matches, layout = matcher(match), self._layout
-        if not (specs := [spec for spec in layout.specs.values() if matches(spec.name)]):
+        """A state of copies of the variables that `match` selects, to save them by themselves.
+
+        A pattern that begins with `*` leaves out slots, moving averages, counters and metrics.
+        """
+        layout = self._layout
+        if match is None or callable(match):
+            matches = by_name = matcher(match)
+        else:
+            selectors = [match] if isinstance(match, str) else list(match)
+            matches, by_name = matcher(selectors), matcher(x for x in selectors if x[:1] != "*")
+        specs = [
+            spec
+            for name, spec in layout.specs.items()
+            if (by_name if is_bookkeeping(spec) else matches)(name)
+        ]
+        if not specs:
             raise ValueError(f"{match!r} selects no variable.{did_you_mean(match, self)}")
         if isinstance(self._arrays[0], jax.ShapeDtypeStruct):
-            return jax.eval_shape(lambda state: state.select(matches), self)
+            names = {spec.name for spec in specs}
+            return jax.eval_shape(lambda state: state.select(names.__contains__), self)
         chosen, arrays = Layout(specs, layout.mesh), self._by_block()
         leading = self._arrays[0].shape[: -len(layout.blocks[0].shape) or None]
 
