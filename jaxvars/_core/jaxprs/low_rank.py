@@ -35,9 +35,8 @@ class LowRank:
     def whole(self) -> jax.Array:
         axes = list(range(self.base.ndim))
         delta = jnp.einsum(*self.terms(axes, len(axes)), axes)
-        return (self.base.astype(jnp.promote_types(self.base.dtype, delta.dtype)) + delta).astype(
-            self.base.dtype
-        )
+        wider = jnp.promote_types(self.base.dtype, delta.dtype)
+        return (self.base.astype(wider) + delta).astype(self.base.dtype)
 
     def terms(self, labels: Sequence[int], rank: int) -> list[Any]:
         """The factors and their axes for `einsum`, given labels for the base's and for the rank."""
@@ -196,9 +195,8 @@ def _part(x: LowRank, place: list[slice]) -> LowRank | None:
 
 
 def _dynamic_slice(eqn: core.JaxprEqn, x: Any, *starts: Any) -> LowRank | None:
-    def part(
-        factor: jax.Array,
-    ) -> jax.Array:  # On an axis that it lacks, the start is clamped to 0.
+    def part(factor: jax.Array) -> jax.Array:
+        # On an axis that the factor lacks, the start is clamped to 0.
         sizes = (*map(min, eqn.params["slice_sizes"], factor.shape), factor.shape[-1])
         return lax.dynamic_slice(
             factor, (*starts, jnp.zeros_like(starts[0])), sizes, allow_negative_indices=False
