@@ -19,8 +19,9 @@ def folder(name: str) -> Path:
     """A model's folder. If there is none of that name, it is downloaded from the Hub."""
     if Path(name).is_dir():
         return Path(name)
-    files = ["config.json", "tokenizer.json", "model.safetensors"]
-    return Path(next(huggingface_hub.hf_hub_download(name, file) for file in files)).parent
+    for file in ("config.json", "tokenizer.json", "model.safetensors"):
+        path = huggingface_hub.hf_hub_download(name, file)
+    return Path(path).parent
 
 
 def rename(saved: str) -> str | None:

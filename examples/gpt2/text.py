@@ -25,7 +25,7 @@ def tokens_in(path: str, model: str) -> np.ndarray:
     try:
         text = Path(path).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise jv.train.ConfigError(f"data.options.path must be UTF-8 text: {error}") from None
+        raise jv.train.ConfigError(f"Set data.options.path to a UTF-8 text file: {error}") from None
     return np.array(tokenizer(model).encode(text).ids, np.int32)
 
 

@@ -1,5 +1,7 @@
 """LoRA in its factored form, against plain JAX on `w + scale * a @ b`."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,7 @@ from jax import lax
 
 import jaxvars as jv
 from jaxvars._core.jaxprs import walk
-from tests.helpers import KEY, mirrored
+from tests.helpers import KEY, devices, mirrored
 
 X, IDS = jax.random.normal(KEY, (4, 12)), np.array([3, 0, 11, 3])
 #: Ways to use a weight of shape (12, 20).
@@ -22,6 +24,7 @@ FACTORED = {
     "heads out": lambda w, x: jnp.einsum("bi,ihd->bhd", x, w.reshape(12, 4, 5)),
     "heads in": lambda w, x: jnp.einsum("bhd,hdo->bho", x.reshape(-1, 3, 4), w.reshape(3, 4, 20)),
     "split": lambda w, x: sum(n * x @ part for n, part in enumerate(jnp.split(w, 2, 1), 1)),
+    "unstacked": lambda w, x: x[:, :4] @ jnp.unstack(w.reshape(3, 4, 20))[1],
     "sliced": lambda w, x: x[:, 2:8] @ w[2:8, :7],
     "scaled": lambda w, x: x @ (-w * 3 / 7),
     "jit": lambda w, x: jax.jit(jnp.dot)(x, w),
@@ -35,6 +38,7 @@ FACTORED = {
 }
 SUMMED = {
     "elementwise": lambda w, x: x @ jnp.tanh(w),
+    "rounded": lambda w, x: x @ (w + lax.stop_gradient(w.astype("float8_e4m3fn").astype(float))),
     "mixed axes": lambda w, x: x[:, :8] @ w.reshape(8, 30),
     "with itself": lambda w, x: x @ (w @ w.T),
     "cond": lambda w, x: lax.cond(x.sum() > 0, lambda: x @ w, lambda: -x @ w),
@@ -153,3 +157,48 @@ def test_axes_that_do_not_fit_are_refused_by_name():
     declare = jv.with_creator(jv.get_variable, jv.creators.LoRA(2, axes="sio"))
     with pytest.raises(ValueError, match="'sio' do not fit 'w', which has 2 axes"):
         declare("w", (3, 3))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+def test_a_narrow_base_needs_no_implicit_promotion(dtype):
+    def model():
+        w = jnp.asarray(jv.variable(X.astype(dtype), name="w"))
+        return lax.dot(w, w.T.astype(dtype), preferred_element_type=jnp.float32), X.astype(
+            dtype
+        ) @ w.T
+
+    with jax.numpy_dtype_promotion("strict"):
+        step = jv.transform(jv.with_creator(model, jv.creators.LoRA(2)))
+        state = step.init(KEY)
+        got, wanted = jax.jit(step.apply)(state)[0], X.astype(dtype).astype(float)
+    np.testing.assert_allclose(got[0], wanted @ wanted.T, rtol=1e-5)
+
+
+def test_a_product_keeps_the_sharding_that_it_asks_for():
+    mesh = jax.sharding.Mesh(devices(2), ("d",), axis_types=(jax.sharding.AxisType.Explicit,))
+
+    def model(x):
+        return jnp.dot(x, jnp.asarray(jv.get_variable("w", (12, 20))), out_sharding=jax.P())
+
+    step = jv.transform(jv.with_creator(model, jv.creators.LoRA(2)))
+    with jax.set_mesh(mesh):
+        x = jax.device_put(np.asarray(X), jax.P("d"))
+        assert jax.jit(step.apply)(step.init(KEY, x), x)[0].is_fully_replicated
+
+
+def test_compiled_inference_may_return_an_object_that_is_no_pytree():
+    def model(x):
+        jv.variable(1, name="calls").assign_add(1)
+        return types.SimpleNamespace(y=x @ jv.get_variable("w", (12, 20)))
+
+    step = jv.transform(jv.with_creator(model, jv.creators.LoRA(2)))
+    state = with_random_factors(step, X)
+    expected = X @ (state["w"] + state["w/lora_a"] @ state["w/lora_b"])
+
+    def boxed(state):
+        out, state = step.apply(state, X)
+        return out.y, state
+
+    y, after = jax.jit(boxed)(state)
+    np.testing.assert_allclose(y, expected, atol=1e-5)
+    assert after["calls"] == 2

@@ -2,7 +2,9 @@
 
 import importlib
 import json
+import os
 import pathlib
+import shutil
 import sys
 
 import jax
@@ -74,6 +76,15 @@ def perplexity(example, name):
 def test_the_logits_are_those_of_transformers(example):
     logits = loaded(example, TINY)[0](RECORDED["tokens"])
     np.testing.assert_allclose(logits, RECORDED["tiny"], atol=1e-5)
+
+
+def test_a_name_downloads_every_file_that_the_example_reads(example, monkeypatch, tmp_path):
+    def download(name, file):
+        return shutil.copy(pathlib.Path(TINY, file), tmp_path)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert example.gpt2.folder("a/model") == tmp_path
+    assert sorted(os.listdir(tmp_path)) == sorted(os.listdir(TINY))
 
 
 def test_generating_with_a_cache_gives_the_tokens_of_transformers(example):

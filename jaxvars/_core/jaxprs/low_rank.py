@@ -17,6 +17,7 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from jaxvars._core.jaxprs import walk
+from jaxvars._core.support.convert import wide
 
 #: Stands for `LowRank(*operands).whole()`. It lasts only until its trace is `factored`.
 low_rank_p = core.Primitive("jaxvars_low_rank")
@@ -35,8 +36,9 @@ class LowRank:
     def whole(self) -> jax.Array:
         axes = list(range(self.base.ndim))
         delta = jnp.einsum(*self.terms(axes, len(axes)), axes)
-        wider = jnp.promote_types(self.base.dtype, delta.dtype)
-        return (self.base.astype(wider) + delta).astype(self.base.dtype)
+        if delta.dtype != self.base.dtype:
+            delta = delta.astype(jnp.promote_types(wide(self.base.dtype), wide(delta.dtype)))
+        return (self.base.astype(delta.dtype) + delta).astype(self.base.dtype)
 
     def terms(self, labels: Sequence[int], rank: int) -> list[Any]:
         """The factors and their axes for `einsum`, given labels for the base's and for the rank."""
@@ -58,7 +60,8 @@ def factored(trace: core.ClosedJaxpr, axis_env: Any) -> core.ClosedJaxpr:
         return trace
     body = walk.Body(trace.jaxpr, trace.consts, ())
     run = jax.make_jaxpr(lambda *xs: list(map(_whole, _evaluate(body, xs))), axis_env=axis_env)
-    return run(*trace.in_avals)
+    with jax.numpy_dtype_promotion("standard"):  # The factors may be wider than the base.
+        return run(*trace.in_avals)
 
 
 def _evaluate(body: walk.Body, inputs: Sequence[Any]) -> list[Any]:
@@ -67,9 +70,10 @@ def _evaluate(body: walk.Body, inputs: Sequence[Any]) -> list[Any]:
 
 def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
     if eqn.primitive is low_rank_p:
-        return [LowRank(*map(_whole, operands))]
+        parts = LowRank(*map(_whole, operands))
+        return [parts if _can_stay_apart(parts.base) else parts.whole()]
     if any(isinstance(x, LowRank) for x in operands):
-        rule = _RULES.get(eqn.primitive.name)
+        rule = _RULES.get(eqn.primitive.name) if eqn.params.get("out_sharding") is None else None
         if rule and (results := rule(eqn, *operands)) is not None:
             return results if eqn.primitive.multiple_results else [results]
     results = walk.bind(eqn, *map(_whole, operands))
@@ -78,6 +82,12 @@ def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
 
 def _whole(value: Any) -> Any:
     return value.whole() if isinstance(value, LowRank) else value
+
+
+def _can_stay_apart(base: jax.Array) -> bool:
+    """Not if the sum's rounding matters, or if its type has a sharding that the factors lack."""
+    is_precise = jnp.issubdtype(base.dtype, jnp.inexact) and base.dtype.itemsize > 1
+    return is_precise and not any(jax.typeof(base).sharding.spec)
 
 
 def _product(eqn: core.JaxprEqn, left: Any, right: Any) -> jax.Array:
@@ -129,7 +139,8 @@ def _lookup(eqn: core.JaxprEqn, table: Any, ids: Any) -> jax.Array | None:
 
 def _cast(eqn: core.JaxprEqn, x: LowRank) -> LowRank | None:
     base = walk.bind(eqn, x.base)
-    return dataclasses.replace(x, base=base) if jnp.issubdtype(base.dtype, jnp.floating) else None
+    is_kept = jnp.issubdtype(base.dtype, jnp.floating) and _can_stay_apart(base)
+    return dataclasses.replace(x, base=base) if is_kept else None
 
 
 def _scaled(eqn: core.JaxprEqn, *operands: Any) -> LowRank | None:
@@ -184,6 +195,12 @@ def _split(eqn: core.JaxprEqn, x: LowRank) -> list[LowRank | None]:
     axis, sizes = eqn.params["axis"], eqn.params["sizes"]
     bounds = (slice(sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes)))
     return [_part(x, [*[slice(None)] * axis, own]) for own in bounds]
+
+
+def _unstack(eqn: core.JaxprEqn, x: LowRank) -> list[LowRank | None]:
+    axis = eqn.params["axis"]
+    rows = (_part(x, [*[slice(None)] * axis, slice(i, i + 1)]) for i in range(x.base.shape[axis]))
+    return [jax.tree.map(lambda array: array.squeeze(axis), row) for row in rows]
 
 
 def _part(x: LowRank, place: list[slice]) -> LowRank | None:
@@ -242,6 +259,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "transpose": _transpose,
     "slice": _slice,
     "split": _split,
+    "unstack": _unstack,
     "dynamic_slice": _dynamic_slice,
     "scan": _scan,
     **dict.fromkeys(["convert_element_type", "copy"], _cast),
