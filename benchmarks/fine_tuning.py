@@ -56,16 +56,18 @@ def stepping(update: Callable[..., Any], state: Any, *constants: Any) -> method.
 def in_jaxvars() -> method.Step:
     names = {name: f"h/{name.replace('.', '/')}/weight" for name in ADAPTED}
     lora = jv.creators.LoRA(RANK, RANK * SCALE, list(names.values()))
-    model, optimizer = jv.with_creator(gpt2.pretrained(name=NAME), lora), jv.optim.Adam(RATE)
+    base, key = gpt2.pretrained(name=NAME), jax.random.key(0)
+    model, optimizer = jv.with_creator(base, lora), jv.optim.Adam(RATE)
 
     @jv.transform
     def train(tokens: jax.Array) -> jax.Array:
         return optimizer.minimize(lambda: cross_entropy(model(tokens[:, :-1]), tokens))
 
     factors = {f"{names[name]}/lora_a": first_factor(name) for name in ADAPTED}
-    state = train.init_from(factors, jax.random.key(0), TOKENS)
-    state = jv.checkpoint.restore(gpt2.folder(NAME), state, rename=gpt2.rename, weights_only=True)
-    return stepping(train.apply, state)
+    like = jax.eval_shape(jv.transform(base).init, key, TOKENS)
+    state = jv.checkpoint.restore(gpt2.folder(NAME), like, rename=gpt2.rename)
+    state = jax.jit(train.init_from, donate_argnums=0)(state, key, TOKENS)
+    return stepping(train.apply, state.replace(factors))
 
 
 def read_stacked() -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:

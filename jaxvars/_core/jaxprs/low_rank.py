@@ -6,6 +6,7 @@ operation gets the sum.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -110,9 +111,13 @@ def _product(eqn: core.JaxprEqn, left: Any, right: Any) -> jax.Array:
     # The input meets first the factor that it has more in common with.
     sizes = dict(zip(of_x, x.shape, strict=True))
     shared = [math.prod(sizes.get(label, 1) for label in own) for own in (of_a, of_b)]
-    terms = (a, of_a, b, of_b) if shared[0] >= shared[1] else (b, of_b, a, of_a)
-    options: Any = {"optimize": [(0, 1), (0, 1)], "precision": eqn.params["precision"]}
-    delta = jnp.einsum(x, of_x, *terms, [*(labels[0][i] for i in batched[0]), *free], **options)
+    if shared[0] < shared[1]:
+        a, of_a, b, of_b = b, of_b, a, of_a
+    of_result = [*(labels[0][i] for i in batched[0]), *free]
+    # The input's axes stay in front. Left to itself, `einsum` has XLA transpose the input.
+    of_thin = [label for label in dict.fromkeys(of_x + of_a) if label in of_result + of_b]
+    einsum = functools.partial(jnp.einsum, precision=eqn.params["precision"])
+    delta = einsum(einsum(x, of_x, a, of_a, of_thin), of_thin, b, of_b, of_result)
     return base + delta.astype(base.dtype)
 
 
