@@ -1,6 +1,7 @@
 """Set-up shared by the tests and the docstring examples."""
 
 import os
+import signal
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +27,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and the tests that send one would never end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.getoption("--no-packing"):
         blocks.LIMIT = -1
     if config.getoption("--upgrade-flags"):

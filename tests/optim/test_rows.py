@@ -178,7 +178,7 @@ def test_a_dense_update_still_exchanges_only_rows(make, tx, declared, reason, sh
 @pytest.mark.parametrize(
     ("loss", "reason"),
     [
-        (lambda t, ids: jnp.sin(t[ids] @ t.T).mean(), "whole, in `transpose` at .*test_rows.py"),
+        (lambda t, ids: jnp.sin(t[ids] @ t.T).mean(), "whole, for the `transpose` at .*test_rows"),
         (lambda t, ids: waves(t, jnp.repeat(ids, 200)), "1,600 lookups .* 1,201 rows"),
         (lambda t, ids: jnp.sin(t * ids.mean()).mean(), "does not look up"),
     ],
