@@ -213,7 +213,8 @@ def test_a_stack_that_was_cut_along_its_layers_is_cut_anew_and_not_gathered():
     np.testing.assert_allclose(w, start - 0.1 * jax.grad(total)(start, x), rtol=1e-5, atol=1e-7)
 
 
-def test_sharded_slots_take_a_share_and_sharding_them_by_name_points_there():
+def test_sharded_slots_take_a_share_and_sharding_them_by_name_points_there(monkeypatch):
+    monkeypatch.setattr("jaxvars._core.state.blocks.LIMIT", 4096)  # Even with --no-packing.
     plans = [jv.debug.plan(jv.transform(training(x)), *BATCH) for x in ("mirrored", "slots")]
     assert plans[1].weights == plans[0].weights
     # The slots of `mix` and of the gains are small, so they stay mirrored, as the step count does.
