@@ -64,7 +64,8 @@ def test_a_table_moves_only_its_rows_and_is_split_if_its_rule_touches_only_those
         def step(*ids, start=start):
             return optimizer.minimize(lambda: table_loss(jv.variable(start, name="table"), *ids))
 
-        with launch(step, lambda _, data=data: data, servers=3, max_staleness=0) as cluster:
+        options = {"servers": 3, "max_staleness": 0, "timeout": 600}  # A retry would move more.
+        with launch(step, lambda _, data=data: data, **options) as cluster:
             moved.clear()
             cluster.run(4)
             totals.append(sum(moved))
