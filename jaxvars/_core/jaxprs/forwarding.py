@@ -9,7 +9,7 @@ from jax.extend.core import primitives
 from jaxvars._core.jaxprs import walk
 
 #: Other calls, such as `shard_map` and `custom_vmap_call`, may do more than their body shows.
-_PLAIN_CALLS = ("jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call")
+_PLAIN_CALLS = ("jit", "remat2", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call")
 
 
 def output_sources(jaxpr: Any) -> list[Any]:
