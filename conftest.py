@@ -46,6 +46,15 @@ def pytest_configure(config):
         raise pytest.UsageError("--accelerator was given, but JAX finds no GPU or TPU.")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    firsts = {}
+    for item in items:
+        test = item.nodeid.partition("[")[0]
+        if item.get_closest_marker("slow_after_first") and firsts.setdefault(test, item) != item:
+            item.add_marker("slow")
+
+
 def pytest_report_header():
     return f"JAX {jax.__version__} on {jax.device_count()} x {jax.devices()[0].device_kind}"
 

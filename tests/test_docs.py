@@ -28,12 +28,14 @@ SCRIPTS = [page for page in PAGES if examples(page) and page != CONFIG_PAGE]
 
 
 @pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.name)
+@pytest.mark.slow_after_first
 def test_examples_run_and_their_assertions_hold(path):
     code = "\n".join(examples(path))
     assert "assert " in code
     exec(compile(code, str(path), "exec"), {"__name__": "example"})
 
 
+@pytest.mark.slow
 def test_the_config_pages_own_model_and_step_train_through_its_config(tmp_path, request):
     (module,), (config,) = examples(CONFIG_PAGE), examples(CONFIG_PAGE, "yaml")
     (tmp_path / "mine.py").write_text(module)

@@ -55,6 +55,7 @@ LOOKUPS = {
 
 @pytest.mark.parametrize(("replicas", "sharded"), [(1, False), (4, False), (4, True)])
 @pytest.mark.parametrize("lookup", LOOKUPS)
+@pytest.mark.slow_after_first
 def test_a_frequent_id_gets_its_whole_gradient_under_cast(store, lookup, replicas, sharded):
     strategy, optimizer = mirrored(replicas), jv.optim.SGD(1.0)
 
@@ -149,6 +150,7 @@ def test_a_mean_scatter_divides_after_it_is_widened(strategy):
 
 
 @pytest.mark.parametrize("weight", [1001, 2**30, 1001.0, 0.1])
+@pytest.mark.slow_after_first
 def test_a_confusion_matrix_of_many_weighted_rows_is_right(weight):
     labels, weights = np.arange(1000 if weight == 2**30 else 200_000) % 100 == 0, weight
     matrix = jv.metrics.ConfusionMatrix(2)
@@ -176,6 +178,7 @@ def test_metrics_compare_and_subtract_their_inputs_at_full_width():
     assert (gap.result(), accuracy.result(), error.result()) == (2, 0.5, 9)
 
 
+@pytest.mark.slow
 def test_weights_and_values_beyond_int32_are_taken_as_floats():
     assert jv.global_mean(np.array([2**33, 0]), np.array([2**32, 2**32])) == 2.0**32
     rows = jv.metrics.Buffer(2)

@@ -46,6 +46,7 @@ def collectives(t):
 
 @pytest.mark.usefixtures("packed")
 @pytest.mark.parametrize("optimizer", [jv.optim.Adam(), jv.optim.Optimizer(optax.lamb(0.1))])
+@pytest.mark.slow_after_first
 def test_small_variables_share_one_all_reduce(strategy, optimizer):
     assert [collectives(training(strategy, optimizer, layers)) for layers in (1, 12)] == [[1], [1]]
 
@@ -69,6 +70,7 @@ def test_the_number_of_arrays_in_a_state_does_not_grow_with_small_variables(stra
 
 
 @pytest.mark.parametrize("optimizer", [jv.optim.AdamW(0.01), jv.optim.Optimizer(optax.lamb(0.01))])
+@pytest.mark.slow_after_first
 def test_packing_changes_no_number(strategy, optimizer, monkeypatch):
     results = []
     for limit in (-1, 4096):

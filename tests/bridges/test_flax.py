@@ -84,6 +84,7 @@ def plain(module, exported, *args):
 
 
 @both
+@pytest.mark.slow_after_first
 def test_a_conv_net_trains_on_four_replicas_and_goes_back_to_flax(net, strategy):
     module = net(rate=0.2)
     model = jv.from_flax(module)
@@ -99,6 +100,7 @@ def test_a_conv_net_trains_on_four_replicas_and_goes_back_to_flax(net, strategy)
 @pytest.mark.parametrize(
     "make", [lambda: LinenNet(axis="replica"), lambda: NnxNet(axis="replica"), LinenLstm, NnxLstm]
 )
+@pytest.mark.slow_after_first
 def test_four_replicas_match_one(make):
     (one_losses, one), (four_losses, four) = (train(jv.from_flax(make()), n, 5) for n in (1, 4))
     assert four_losses[-1] < four_losses[0]
@@ -119,6 +121,7 @@ def test_linen_statistics_are_the_replicas_mean(strategy, store):
 @pytest.mark.parametrize(
     "module", [nn.Dropout(0.5, deterministic=False), nnx.Dropout(0.5, rngs=nnx.Rngs(0))]
 )
+@pytest.mark.slow_after_first
 def test_dropout_differs_by_replica_and_step(module, strategy, runner):
     model = jv.from_flax(module)
     step = runner(lambda: strategy.run(model, (jnp.ones(64),)))
@@ -126,6 +129,7 @@ def test_dropout_differs_by_replica_and_step(module, strategy, runner):
 
 
 @pytest.mark.parametrize(("net", "head"), [(LinenNet, "model/Dense_0"), (NnxNet, "model/head")])
+@pytest.mark.slow_after_first
 def test_parameters_pass_through_creators_under_their_flax_paths(net, head):
     module, lora = net(), jv.creators.LoRA(1, match=head)
     model = jv.from_flax(module)

@@ -176,6 +176,7 @@ LIFTED = {
 
 
 @pytest.mark.parametrize("lifted", LIFTED.values(), ids=LIFTED)
+@pytest.mark.slow_after_first
 def test_a_lifted_module_that_only_reads_its_statistics_can_be_exported(lifted, tmp_path):
     module = lifted(train=False)
     model = jv.from_flax(module)
@@ -186,6 +187,7 @@ def test_a_lifted_module_that_only_reads_its_statistics_can_be_exported(lifted, 
 
 
 @pytest.mark.parametrize("replicas", [0, 4])
+@pytest.mark.slow_after_first
 def test_synchronised_batch_norm_trains_as_in_flax_with_and_without_a_strategy(replicas):
     strategy = mirrored(replicas) if replicas else jv.get_strategy()
     model = jv.from_flax(LIFTED["remat"](train=True, axis=mirrored(1).axis_name))

@@ -135,6 +135,7 @@ def transformed(name):
 
 
 @pytest.mark.parametrize("name", ["remat", "jit", "scan", "vmap"])
+@pytest.mark.slow_after_first
 def test_a_transformation_that_only_reads_works_with_creators_and_export(name, tmp_path):
     module, average = transformed(name), jv.creators.MovingAverage(0.5)
     model, expected = jv.from_flax(module), nnx.jit(run)(module, X)

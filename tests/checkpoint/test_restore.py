@@ -99,6 +99,7 @@ def test_a_creator_is_strict_unless_told_otherwise(run):
     "placements",
     [[(1, False)], [(2, True), (4, True), (4, False)], [(4, True), (2, True), (1, True)]],
 )
+@pytest.mark.slow_after_first
 def test_a_checkpoint_moves_between_replica_counts_and_placements(run, tmp_path, placements):
     path, expected = run[0], checkpoint.load(run[0])
     for replicas, sharded in placements:

@@ -93,6 +93,7 @@ def two_layers(x, y):
 
 @pytest.mark.parametrize("way", ["state", "sharded", "store", "on_create"])
 @pytest.mark.parametrize("folder", ["v1_adam", "keras_legacy_adam", "keras_adam"])
+@pytest.mark.slow_after_first
 def test_training_follows_tensorflows_next_losses_on_two_replicas(folder, way, store, tmp_path):
     case, strategy, mean = recorded(folder, "continue.json"), mirrored(2), jv.metrics.Mean("loss")
     batch = np.float32(case["x"]), np.float32(case["y"])
@@ -167,6 +168,7 @@ def dense_step(optimizer):
 @pytest.mark.parametrize(
     "case", sorted(OPTIMIZERS["losses"].keys() - {"v1_betas_uncounted", "keras3_scheduled"})
 )
+@pytest.mark.slow_after_first
 def test_each_named_rule_continues_each_generation_of_tensorflows(case):
     train = dense_step((RULES.get(case) or RULES[case.partition("_")[2]])())
     state = jv.checkpoint.restore(DATA / "optimizers" / case, train.init(KEY))

@@ -44,6 +44,7 @@ def trained():
         ("dict", "state"),
     ],
 )
+@pytest.mark.slow_after_first
 def test_only_the_weights_are_restored_and_averages_start_at_them(
     file, trained, store, saved_as, way
 ):

@@ -30,6 +30,7 @@ def norm(name, x):
         (True, (jv.creators.freeze("held"),)),
     ],
 )
+@pytest.mark.slow_after_first
 def test_matching_statistics_are_held_but_not_counters_or_metrics(runner, statistics, others):
     strategy, seen = mirrored(2), jv.metrics.Sum(name="held/seen")
     optimizer = jv.optim.SGD(0.1, loss_scale="dynamic")

@@ -51,6 +51,7 @@ def test_take_keeps_its_modes():
     ],
 )
 @pytest.mark.parametrize("bad", [2000, -2001])
+@pytest.mark.slow_after_first
 def test_a_traced_id_is_reported_once_with_its_replica(look_up, bad):
     strategy, optimizer, found = mirrored(2), jv.optim.SGD(0.0), []
 

@@ -130,6 +130,7 @@ def run(program, store):
 
 
 @pytest.mark.filterwarnings("ignore:`LoRA` does nothing")  # Its weight may be frozen already.
+@pytest.mark.slow_after_first
 def test_a_random_program_matches_plain_jax(seed, store):
     program = draw(seed)
     start, state = run(program, store)

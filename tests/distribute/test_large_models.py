@@ -91,6 +91,7 @@ def assert_close(state, expected):
 
 @pytest.mark.parametrize("clip", [None, pytest.param(0.1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.slow_after_first
 def test_every_placement_gives_one_devices_weights_and_compiles_once(placement, clip):
     batch = tuple(x[: 6 if placement == "padded" else 8] for x in BATCH)
     train = jv.transform(training(placement, clip_norm=clip))
@@ -173,6 +174,7 @@ def wide_loss(form, layers):
         ("scanned", {"accumulate": 2, "creators": [jv.creators.cast("float16")]}),
     ],
 )
+@pytest.mark.slow_after_first
 def test_no_device_holds_all_layers_of_a_sharded_model_or_all_their_gradients(form, options):
     # Each of four devices has a quarter of a layer's gradient, and perhaps a clipped or cast copy.
     # Holding all layers' weights or gradients would add 1.
@@ -299,6 +301,7 @@ def test_a_partition_that_cannot_work_is_refused_by_name(partition, message):
 
 
 @pytest.mark.parametrize("library", ["linen", "logical", "own rules", "nnx"])
+@pytest.mark.slow_after_first
 def test_flaxs_metadata_counts_only_where_there_is_a_model_axis(library):
     def module():
         normal = nn.initializers.normal()
@@ -366,6 +369,7 @@ HAZARDS = {
 
 
 @pytest.mark.parametrize("hazard", HAZARDS)
+@pytest.mark.slow_after_first
 def test_what_xla_would_hang_or_abort_on_gives_the_mirrored_result(hazard):
     x, start = NUMBERS.integers(1, 4, (2, 8, 8)).astype(np.float32)
     x[4:] *= -1
@@ -414,6 +418,7 @@ def test_a_callback_in_a_branch_runs_once_for_each_replica_that_takes_it():
 
 
 @pytest.mark.parametrize("placement", ["slots", "tensor", "both"])
+@pytest.mark.slow_after_first
 def test_row_updates_stay_on_rows(placement):
     def lookups(ids, y):
         return ((jv.get_variable("table", (20_000, WIDTH))[ids * 97] - y) ** 2).sum(1).mean()

@@ -41,6 +41,7 @@ WRAPPERS = {
 
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.slow_after_first
 def test_an_existing_loop_gets_the_numbers_of_one_replica(wrapper, masked):
     optimizer, mean = jv.optim.SGD(0.1, momentum=0.9), jv.metrics.Mean()
 

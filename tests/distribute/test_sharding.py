@@ -78,6 +78,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.slow_after_first
 def test_training_matches_one_replica(strategy, name):
     optimizer, average = OPTIMIZERS[name](), jv.creators.MovingAverage(0.5)
 
@@ -119,6 +120,7 @@ def test_jax_differentiates_through_a_sharded_step(strategy):
 
 @pytest.mark.parametrize("rows", [4000, 4001])
 @pytest.mark.parametrize("flax", [False, True])
+@pytest.mark.slow_after_first
 def test_no_device_ever_holds_a_whole_embedding_table(strategy, rows, flax):
     optimizer = jv.optim.Optimizer(optax.chain(optax.clip_by_global_norm(1), optax.adam(0.1)))
     embed = jv.from_flax(nn.Embed(rows, 16)) if flax else None
@@ -161,6 +163,7 @@ def peak_arrays():
 
 
 @pytest.mark.parametrize("way", ["init", "init_from", "state", "function", "eager", "numpy"])
+@pytest.mark.slow_after_first
 def test_creation_never_puts_the_whole_on_one_device(strategy, store, way):
     rows = 5001 + 4 * len(way)  # A new shape each time, so that every step is compiled.
     values, optimizer = RNG.normal(size=(rows, 8)).astype(np.float32), jv.optim.Adam()
@@ -219,6 +222,7 @@ def test_a_scatter_touches_only_its_rows(strategy, operation):
         lambda v, ids: (v * ids[0]).T,
     ],
 )
+@pytest.mark.slow_after_first
 def test_reads_give_what_jax_gives_for_the_whole(strategy, read):
     values = -1 - jnp.arange(22.0).reshape(11, 2)
     ids = jnp.array([[0, 10], [-1, 11], [5, 5], [-12, 3]])
@@ -313,6 +317,7 @@ ON_ROWS = {
 
 
 @pytest.mark.parametrize("name", ON_ROWS)
+@pytest.mark.slow_after_first
 def test_every_parameter_of_an_operation_is_honoured(strategy, name):
     start = jnp.arange(1.0, 23).reshape(11, 2)
     with strategy.scope():

@@ -93,6 +93,7 @@ def test_generating_with_a_cache_gives_the_tokens_of_transformers(example):
     assert list(tokens) == RECORDED["continued"].tolist()
 
 
+@pytest.mark.slow
 def test_the_perplexities_are_those_of_the_base_and_of_the_merged_file(example, trained, tmp_path):
     run, _ = trained
     example.main([str(run), "Señal", "--tokens=2", f"--merge={tmp_path / 'merged'}"])
@@ -113,6 +114,7 @@ def test_the_perplexities_are_those_of_the_base_and_of_the_merged_file(example, 
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_run_resumes_under_another_placement_with_the_same_numbers(trained, tmp_path, keys):
     train(tmp_path, steps=3)
     resumed, whole = train(tmp_path, **keys), trained[1]

@@ -23,6 +23,7 @@ print(json.dumps([[x.tolist() for x in found], model.assets["words.txt"].read_te
 """
 
 
+@pytest.mark.slow
 def test_a_fresh_process_gives_the_same_outputs_from_one_set_of_weights(strategy, tmp_path):
     head, optimizer = jv.from_flax(nn.Dense(2)), jv.optim.Adam(0.1)
 

@@ -23,6 +23,7 @@ WEIGHTS = _numbers.integers(0, 4, 400)
         (jv.metrics.AUC(1000), sklearn.metrics.roc_auc_score, SCORES),
     ],
 )
+@pytest.mark.slow_after_first
 def test_results_match_scikit_learn(metric, reference, predictions, strategy, runner):
     step = runner(lambda *batch: strategy.run(metric.update, strategy.distribute_batch(batch)))
     for rows in (slice(0, 200), slice(200, 400)):

@@ -128,6 +128,7 @@ def shampoo_in_numpy(gradients, block, refresh, warmup, graft, fallback):
 
 
 @pytest.mark.parametrize(("refresh", "warmup", "graft"), [(1, 0, False), (2, 3, True)])
+@pytest.mark.slow_after_first
 def test_shampoo(run, refresh, warmup, graft):
     shapes = {"matrix": (5, 3), "tensor": (2, 5, 3), "vector": (6,), "oversized": (9, 2), "one": ()}
     own = {name: RNG.normal(size=(4, 6, *shape)).astype("f4") for name, shape in shapes.items()}
@@ -211,6 +212,7 @@ def play(run, game, steps, constraint=None):
 
 
 @pytest.mark.parametrize("rule", ["consensus", "symplectic", "aligned"])
+@pytest.mark.slow_after_first
 def test_adjusted_gradients_are_those_of_the_whole_batch(run, rule):
     game = players(optim.SymplecticAdjustment, strength=0.7, align=rule == "aligned")
     w, antisymmetric = START, (JACOBIAN - JACOBIAN.T) / 2

@@ -76,6 +76,7 @@ PLACEMENTS = {
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.slow_after_first
 def test_decay_and_norm_are_optaxs_under_each_placement(placement):
     options, creators = PLACEMENTS[placement]
     decay = {"weight_decay": 0.3, "decay_match": ["*/kernel", "table"]}
@@ -104,6 +105,7 @@ def test_each_rule_shrinks_the_selected_weights_beside_its_own_step(rule):
 
 @pytest.mark.parametrize(("match", "path"), [("a/kernel", "rows"), ("table", "dense")])
 @pytest.mark.parametrize("creators", [(), (jv.creators.shard(),)])
+@pytest.mark.slow_after_first
 def test_a_table_is_updated_by_rows_unless_it_decays(match, path, creators):
     optimizer = jv.optim.SGD(rate, weight_decay=0.3, decay_match=match)
     step = trainer(optimizer, 2, creators, return_norm=True)

@@ -73,6 +73,7 @@ def assert_close(actual, expected):
 
 
 @pytest.mark.parametrize("replicas", [1, 2, 4])
+@pytest.mark.slow_after_first
 def test_replicas_follow_plain_jax_under_momentum_with_one_compilation(replicas):
     tx = optax.sgd(0.05, momentum=0.9)
     t = jv.transform(
@@ -106,6 +107,7 @@ TRANSFORMATIONS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
+@pytest.mark.slow_after_first
 def test_any_optax_transformation_sees_the_averaged_gradient(name):
     optimizer = jv.optim.Optimizer(TRANSFORMATIONS[name])
     first, last = train(4, functools.partial(optimizer.minimize, mean_loss), XS[:3], YS[:3])
@@ -197,6 +199,7 @@ MASKS = np.arange(16) < np.array([16, 3, 0, 9, 1, 12])[:, None]
 
 @pytest.mark.parametrize("replicas", [None, 4])
 @pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.slow_after_first
 def test_micro_batches_of_unequal_weight_equal_one_large_batch(replicas, explicit):
     optimizer = jv.optim.SGD(0.05, momentum=0.9, accumulate=3)
 

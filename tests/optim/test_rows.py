@@ -87,6 +87,7 @@ LOOKUPS = {
 
 
 @pytest.mark.parametrize("case", LOOKUPS)
+@pytest.mark.slow_after_first
 def test_each_way_to_look_up_takes_the_row_path(case):
     step = trainer(jv.optim.SGD(0.5), lambda t, ids: LOOKUPS[case](jv, t, ids), replicas=2)
     assert path(step).path == "rows"
@@ -107,6 +108,7 @@ def test_each_way_to_look_up_takes_the_row_path(case):
         lambda t, ids: t[ids[1]],
     ],
 )
+@pytest.mark.slow_after_first
 def test_bad_ids_do_what_they_do_in_plain_jax(take):
     def loss(table, ids):
         return jnp.sin(take(table, ids)).sum()
@@ -133,6 +135,7 @@ def largest_exchange(step):
 
 @pytest.mark.parametrize(("replicas", "shard"), [(0, False), (4, False), (4, True)])
 @pytest.mark.parametrize("hard", [False, True])
+@pytest.mark.slow_after_first
 def test_a_step_makes_no_temporary_of_the_tables_size(replicas, shard, hard):
     large = np.zeros((40_000, WIDTH), np.float32)
     options = {"clip_norm": 1.0, "loss_scale": "dynamic", "lazy": True}
@@ -167,6 +170,7 @@ def test_a_step_makes_no_temporary_of_the_tables_size(replicas, shard, hard):
         ),
     ],
 )
+@pytest.mark.slow_after_first
 def test_a_dense_update_still_exchanges_only_rows(make, tx, declared, reason, shard):
     step = trainer(make(), waves, 4, [jv.creators.shard()] * shard, **declared)
     assert path(step).path == "dense"
@@ -221,6 +225,7 @@ LAZY = {
 
 @pytest.mark.parametrize("rule", LAZY)
 @pytest.mark.parametrize(("replicas", "shard"), [(0, False), (4, False), (4, True)])
+@pytest.mark.slow_after_first
 def test_a_lazy_rule_changes_only_the_rows_looked_up(rule, replicas, shard):
     step = trainer(LAZY[rule](), waves, replicas, [jv.creators.shard()] * shard)
     assert path(step).path == "rows"
@@ -282,6 +287,7 @@ def test_indexed_slices_of_replicas_take_the_row_path(aggregation):
         lambda: nnx.Embed(ROWS, WIDTH, rngs=nnx.Rngs(0)),
     ],
 )
+@pytest.mark.slow_after_first
 def test_flax_embeddings_take_the_row_path(embed):
     model, optimizer = jv.from_flax(embed()), jv.optim.SGD(1.0)
 

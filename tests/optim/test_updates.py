@@ -42,6 +42,7 @@ SUMMED = {
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("replicas", [1, 4])
 @pytest.mark.parametrize("name", SUMMED)
+@pytest.mark.slow_after_first
 def test_summed_gradients_count_each_part_of_the_loss_once(store, name, replicas):
     (loss, gradient), optimizer = SUMMED[name], jv.optim.SGD(1.0, gradient_aggregation="sum")
     run(replicas, lambda *batch: optimizer.minimize(lambda: loss(weight(), *batch)), X, MASK)
@@ -189,6 +190,7 @@ PLATEAUS = {
 
 @pytest.mark.parametrize("by_hand", [False, True])
 @pytest.mark.parametrize("name", PLATEAUS)
+@pytest.mark.slow_after_first
 def test_a_rule_that_watches_the_loss_runs_over_micro_batches(strategy, store, name, by_hand):
     optimizer, losses = PLATEAUS[name](), np.array([[8, 4], [1, 5], [9, 3], [2, 2]], np.float32)
 

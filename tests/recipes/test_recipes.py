@@ -21,6 +21,7 @@ WINE = load_wine().data  # 178 rows, in units that differ a thousandfold.
 
 
 @pytest.mark.parametrize("far", [0, 2], ids=["sound start", "empty clusters"])
+@pytest.mark.slow_after_first
 def test_full_batch_kmeans_matches_scikit_learn(run, far):
     start = np.concat([WINE[: 5 - far], 1e4 + np.zeros((far, 13))])
     kmeans = KMeans(5, init=start, tolerance=0)
@@ -71,6 +72,7 @@ def test_a_drawn_start_is_the_same_on_any_replicas_and_the_best_one_is_kept(run,
 
 
 @pytest.mark.parametrize("covariance", ["full", "diagonal"])
+@pytest.mark.slow_after_first
 def test_a_mixture_matches_scikit_learn(run, covariance):
     full, variances = covariance == "full", np.tile(WINE.var(0), (3, 1))
     shaped = (lambda v: v[:, None] * np.eye(13)) if full else np.array
@@ -108,6 +110,7 @@ def test_degenerate_rows_give_no_nan(run, make):
     ("ridge", "base", "row_weights", "column_weights"),
     [(0.3, 0, None, None), (0.1, 0.2, list(RNG.uniform(0, 2, 11)), 1.5), (0, 0, 2, None)],
 )
+@pytest.mark.slow_after_first
 def test_wals_sweeps_match_numpy_and_never_raise_the_loss(
     run, ridge, base, row_weights, column_weights
 ):

@@ -45,6 +45,7 @@ RULES = {
 
 
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.slow_after_first
 def test_without_staleness_it_follows_plain_optax_with_the_weights_on_two_servers(rule):
     optimizer = RULES[rule][0]()
     with launch(lambda *xy: optimizer.minimize(loss, *xy), **SERIAL) as cluster:
@@ -184,6 +185,7 @@ def test_a_run_resumed_from_a_checkpoint_repeats_no_data_and_no_key(tmp_path):
     assert len({int(bits) for _, bits, _ in first + uninterrupted + serial}) == 18
 
 
+@pytest.mark.slow
 def test_a_state_whose_counters_miss_steps_asks_for_the_start():
     optimizer = jv.optim.SGD(0.1, accumulate=3)
 

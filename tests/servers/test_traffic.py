@@ -55,6 +55,7 @@ RULES = {
 
 
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.slow_after_first
 def test_a_table_moves_only_its_rows_and_is_split_if_its_rule_touches_only_those(rule, moved):
     make, tx, is_split = RULES[rule]
     optimizer, totals = make(), []

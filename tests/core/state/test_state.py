@@ -107,6 +107,7 @@ def test_variables_from_one_array_survive_donation():
 
 
 @pytest.mark.parametrize("replicas", [None, 1, 4])
+@pytest.mark.slow_after_first
 def test_one_compilation_through_init_replace_and_reset(replicas):
     strategy = jv.MirroredStrategy(devices(replicas)) if replicas else jv.get_strategy()
     mean = jv.metrics.Mean()

@@ -31,6 +31,7 @@ def by_hand(weights, x):
     return x
 
 
+@pytest.mark.slow_after_first
 def test_each_layer_trains_its_own_weights_which_start_apart(runner):
     optimizer = jv.optim.SGD(0.1)
 

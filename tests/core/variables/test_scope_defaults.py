@@ -10,6 +10,7 @@ def squares(w):
     return (w**2).sum()
 
 
+@pytest.mark.slow
 def test_a_scopes_regularizer_leaves_a_recipes_variables_alone():
     with jv.variable_scope("a", regularizer=squares):
         jv.get_variable("w", initializer=2.0)

@@ -190,6 +190,7 @@ def test_a_handle_raises_in_another_store_and_after_clear(store):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.slow_after_first
 def test_threads_lose_no_write(compiled, store):
     count = jv.variable(0)
     add = jv.function(count.assign_add) if compiled else count.assign_add

@@ -111,6 +111,7 @@ def from_grain():
 
 
 @pytest.mark.parametrize("make", [lambda: Resumable(BATCHES), Random, from_grain])
+@pytest.mark.slow_after_first
 def test_a_source_with_a_position_resumes_exactly_even_on_other_replicas(make, tmp_path):
     for steps, replicas in ((2, 2), (3, 1), (8, 2)):
         done = fit(make(), steps, replicas=replicas, log_every=4, out=tmp_path)
@@ -174,6 +175,7 @@ def test_a_generator_is_evaluated_once_and_each_row_counts_once():
 
 
 @pytest.mark.parametrize("data", [BATCHES, jv.train.Dataset(ROWS[:5], 5, shuffle=False)])
+@pytest.mark.slow_after_first
 def test_values_and_the_first_evaluation_reach_the_files_once(data, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -33,6 +33,7 @@ def wine(tmp_path_factory):
     return folder / "run", columns, data.target
 
 
+@pytest.mark.slow
 def test_wine_reaches_90_percent_and_evaluate_repeats_the_result(wine, capsys):
     result, curve = read(wine[0])
     assert result["metrics"]["accuracy"] >= 0.9
@@ -127,6 +128,7 @@ def hook(progress):
 @pytest.mark.parametrize(
     "model", ["{name: mine:Linen}", "{name: mine:modern}", "{name: mine:plain, step: mine:step}"]
 )
+@pytest.mark.slow_after_first
 def test_a_config_alone_trains_a_users_model(tmp_path, monkeypatch, model):
     monkeypatch.delitem(sys.modules, "mine", raising=False)
     (tmp_path / "mine.py").write_text(MODULE)

@@ -23,6 +23,7 @@ def curve(tmp_path_factory):
     return [pytest.approx(record, rel=1e-4) for record in read(out)[1]]
 
 
+@pytest.mark.slow
 def test_a_run_resumes_under_another_placement_and_follows_one_devices_curve(
     curve, tmp_path, capsys
 ):

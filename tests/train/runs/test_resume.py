@@ -67,6 +67,7 @@ def test_a_run_is_extended_on_other_replicas_and_past_a_damaged_checkpoint(tmp_p
         ("steps=5", "the run is at step 3000"),
     ],
 )
+@pytest.mark.slow_after_first
 def test_a_changed_run_in_an_old_folder_is_refused(uninterrupted, capsys, change, message):
     before = {path: path.read_bytes() for path in uninterrupted.rglob("*.*") if path.is_file()}
     assert train(uninterrupted, *RUN, change) == 2

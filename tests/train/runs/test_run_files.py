@@ -42,6 +42,7 @@ def run(tmp_path):
 @pytest.mark.parametrize(
     ("name", "options"), [("run-v1-times", []), ("run-v1-tokens", TOKENS), ("run-v2", [])]
 )
+@pytest.mark.slow_after_first
 def test_a_stored_run_resumes_by_the_same_command_as_it_began(tmp_path, capsys, name, options):
     """Never regenerate these. Each holds the curve of the whole run, by the code that began it."""
     run = copied(name, tmp_path)
@@ -160,6 +161,7 @@ def test_a_damaged_curve_is_named_and_left_as_it_is(tmp_path, capsys, name, dama
     assert curve.read_text() == damaged
 
 
+@pytest.mark.slow
 def test_a_run_resumes_without_its_curve_or_past_half_a_line_or_a_damaged_result(run, capsys):
     (run / "metrics.jsonl").unlink()
     (run / "result.json").write_text('{"ste')

@@ -67,6 +67,7 @@ def tuned(tmp_path_factory):
     return folder / "run", seen
 
 
+@pytest.mark.slow
 def test_a_stream_is_tuned_on_two_replicas_and_resumed_as_plain_jax_would(tuned):
     (result, curve), factors = read(tuned[0]), tuned[1][0]
     assert result["metrics_at_start"] == metrics(factors, *language.rows("holdout"))
@@ -81,6 +82,7 @@ def test_a_stream_is_tuned_on_two_replicas_and_resumed_as_plain_jax_would(tuned)
         np.testing.assert_array_equal(saved[name], base)
 
 
+@pytest.mark.slow
 def test_a_tuned_run_is_evaluated_exported_and_predicts(tuned, tmp_path, capsys):
     (run, (*_, factors)), (x, y, mask) = tuned, language.rows("train")
     assert jv.train.evaluate(run) == metrics(factors, *language.rows("holdout"))
@@ -137,6 +139,7 @@ def run(folder, overrides):
         {"tensor_parallel": 2, "partition": {"head": ["model", None]}},
     ],
 )
+@pytest.mark.slow_after_first
 def test_other_placements_follow_the_same_curve(keys, tuned, tmp_path):
     devices(4)
     done, _ = run(tmp_path, {"steps": 3, **keys})
@@ -153,6 +156,7 @@ def test_two_processes_share_a_stream_and_resume_it(tuned, tmp_path):
     assert read(tmp_path / "run")[1] == [pytest.approx(x, rel=1e-5) for x in read(tuned[0])[1]]
 
 
+@pytest.mark.slow
 def test_accumulation_weighs_positions_and_only_what_matches_decays(tmp_path):
     keys = {"accumulate": 3, "weight_decay": 0.5, "decay_match": "*/lora_a"}
     done, (a, b) = run(tmp_path, {"steps": 3, "optimizer": keys, "average": 0.9})
@@ -165,6 +169,7 @@ def test_accumulation_weighs_positions_and_only_what_matches_decays(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["file", "function", "servers"])
+@pytest.mark.slow_after_first
 def test_sequences_in_memory(source, tmp_path):
     data = {"name": f"{HERE}:arrays", "stream": False, "classes": None}
     if source == "file":
@@ -179,6 +184,7 @@ def test_sequences_in_memory(source, tmp_path):
     assert done.metrics == metrics(factors, *language.rows("holdout"))
 
 
+@pytest.mark.slow
 def test_a_generator_that_holds_nothing_out_trains_and_says_what_it_cannot_do(tmp_path, capsys):
     data = {"name": f"{HERE}:generator", "options.holds_out": False}
     keys = {"data": data, "eval.at_start": False, "precision": "bfloat16"}
@@ -223,6 +229,7 @@ def test_a_steps_own_model_is_not_taken_for_the_built_in_one_of_the_same_shapes(
 
 
 @pytest.mark.parametrize("holds", [False, True])
+@pytest.mark.slow_after_first
 def test_frozen_statistics_stay_as_they_start(holds, tmp_path):
     keys = {key: x for key, x in config(tmp_path).items() if key[:4] not in ("init", "lora")}
     keys |= {"model.name": f"{HERE}:normalised", "steps": 1, "eval": {}}
@@ -279,6 +286,7 @@ def test_a_stream_of_classes_trains_the_built_in_model(tmp_path):
         ({"steps": "${seed}", "seed": "${steps}"}, "copy of itself"),
     ],
 )
+@pytest.mark.slow_after_first
 def test_keys_that_cannot_work_are_refused(overrides, message, tmp_path):
     with pytest.raises(jv.train.ConfigError, match=message):
         run(tmp_path, overrides)

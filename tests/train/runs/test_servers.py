@@ -21,6 +21,7 @@ def test_the_digits_train_on_threads(tmp_path, capsys):
     assert read(tmp_path)[0]["metrics"]["accuracy"] >= 0.97
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_servers_and_replicas_and_follows_the_mirrored_curve(tmp_path):
     shared = (
         *SMALL,
