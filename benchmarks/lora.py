@@ -49,7 +49,7 @@ def compare(layer: Any, product: Any, rows: int, trains: bool) -> str:
         return x.mean()
 
     adapted = jv.with_creator(model, jv.creators.LoRA(RANK))
-    step = jv.transform(jv.grad(adapted) if trains else adapted)
+    step = jv.transform(jv.grad(adapted) if trains else jv.remat(adapted))
     shapes = [(rows, WIDTH), (WIDTH, WIDTH), (WIDTH, RANK), (RANK, WIDTH)]
     x, base, a, b = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)
     state = jax.eval_shape(step.init, jax.random.key(0), x)

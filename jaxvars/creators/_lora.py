@@ -25,8 +25,9 @@ class LoRA:
     """A creator that freezes each matching weight `w`, and trains `w + alpha / rank * a @ b`.
 
     It adapts trainables with two or more axes. The factors are `<name>/lora_a` and `<name>/lora_b`,
-    and `b` starts at zero. A matrix product or a lookup uses them as they are, and never forms the
-    sum. The weight keeps its dtype.
+    and `b` starts at zero. Inside `minimize`, `jv.grad` or `jv.remat`, a matrix product or a lookup
+    uses them as they are, and never forms the sum. For that in inference, transform
+    `jv.remat(model)`. The weight keeps its dtype.
 
     Args:
         rank: The factors' inner dimension.

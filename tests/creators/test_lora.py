@@ -12,6 +12,8 @@ from jax import lax
 
 import jaxvars as jv
 from jaxvars._core.jaxprs import walk
+from jaxvars._core.state.state import layout_of
+from jaxvars._export.tracing import export_function
 from tests.helpers import KEY, devices, mirrored
 
 X, IDS = jax.random.normal(KEY, (4, 12)), np.array([3, 0, 11, 3])
@@ -95,9 +97,9 @@ def test_a_use_has_the_value_and_the_gradients_of_the_sum(name):
         ),
     ],
 )
-def test_a_flax_layer_is_factored_in_inference_too_and_merges(make, axes, shapes):
+def test_a_flax_layer_is_factored_in_inference_under_remat_and_merges(make, axes, shapes):
     layer, lora = jv.from_flax(make()), jv.creators.LoRA(2, axes=axes)
-    adapted = jv.transform(jv.with_creator(layer, lora))
+    adapted = jv.transform(jv.remat(jv.with_creator(layer, lora)))
     state = with_random_factors(adapted, X)
     assert [x.shape for _, x in sorted(state.trainable().items())] == shapes
     assert sums_of_size(240, adapted.apply, state, X) == []
@@ -116,7 +118,8 @@ def test_on_a_half_precision_base_the_factors_are_float32_and_the_rest_is_not():
     for name in ("w/lora_a", "w/lora_b"):
         assert after[name].dtype == jnp.float32
         assert (after[name] != state[name]).all()
-    assert jax.jit(jv.transform(model).apply)(state)[0].dtype == jnp.bfloat16
+    for infer in (model, jv.remat(model)):
+        assert jax.jit(jv.transform(infer).apply)(state)[0].dtype == jnp.bfloat16
     assert lora.merge(after)["w"].dtype == jnp.bfloat16
 
 
@@ -159,8 +162,9 @@ def test_axes_that_do_not_fit_are_refused_by_name():
         declare("w", (3, 3))
 
 
+@pytest.mark.parametrize("wrap", [jv.remat, lambda fn: fn], ids=["staged", "plain"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
-def test_a_narrow_base_needs_no_implicit_promotion(dtype):
+def test_a_narrow_base_needs_no_implicit_promotion(dtype, wrap):
     def model():
         w = jnp.asarray(jv.variable(X.astype(dtype), name="w"))
         return lax.dot(w, w.T.astype(dtype), preferred_element_type=jnp.float32), X.astype(
@@ -168,7 +172,7 @@ def test_a_narrow_base_needs_no_implicit_promotion(dtype):
         ) @ w.T
 
     with jax.numpy_dtype_promotion("strict"):
-        step = jv.transform(jv.with_creator(model, jv.creators.LoRA(2)))
+        step = jv.transform(wrap(jv.with_creator(model, jv.creators.LoRA(2))))
         state = step.init(KEY)
         got, wanted = jax.jit(step.apply)(state)[0], X.astype(dtype).astype(float)
     np.testing.assert_allclose(got[0], wanted @ wanted.T, rtol=1e-5)
@@ -180,14 +184,64 @@ def test_a_product_keeps_the_sharding_that_it_asks_for():
     def model(x):
         return jnp.dot(x, jnp.asarray(jv.get_variable("w", (12, 20))), out_sharding=jax.P())
 
-    step = jv.transform(jv.with_creator(model, jv.creators.LoRA(2)))
+    step = jv.transform(jv.remat(jv.with_creator(model, jv.creators.LoRA(2))))
     with jax.set_mesh(mesh):
         x = jax.device_put(np.asarray(X), jax.P("d"))
         assert jax.jit(step.apply)(step.init(KEY, x), x)[0].is_fully_replicated
 
 
-def test_compiled_inference_may_return_an_object_that_is_no_pytree():
+def dense(x):
+    return x @ jv.get_variable("w", (12, 20))
+
+
+def plain_dense(state, x):
+    return x @ (state["w"] + state["w/lora_a"] @ state["w/lora_b"])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda fn, x: fn(x),
+        lambda fn, x: jv.function(fn)(x),
+        lambda fn, x: jv.get_strategy().run(fn, (x,)),
+    ],
+    ids=["directly", "function", "default strategy"],
+)
+def test_compiled_inference_may_append_activations_to_an_outer_list(call):
+    seen = []
+
     def model(x):
+        seen.append(dense(x))
+        return jnp.tanh(seen[-1])
+
+    step = jv.transform(jv.with_creator(lambda x: call(model, x), jv.creators.LoRA(2)))
+    state = with_random_factors(step, X)
+    seen.clear()
+    y, (hidden,) = jax.jit(lambda state, x: (step.apply(state, x)[0], seen))(state, X)
+    np.testing.assert_allclose(hidden, plain_dense(state, X), atol=1e-5)
+    np.testing.assert_allclose(y, jnp.tanh(plain_dense(state, X)), atol=1e-5)
+
+
+def test_inference_is_factored_under_remat_and_in_an_export():
+    model = jv.with_creator(dense, jv.creators.LoRA(2))
+    plain, staged = jv.transform(model), jv.transform(jv.remat(model))
+    state = with_random_factors(plain, X)
+    assert sums_of_size(240, plain.apply, state, X)
+    assert not sums_of_size(240, staged.apply, state, X)
+    np.testing.assert_allclose(jax.jit(staged.apply)(state, X)[0], plain_dense(state, X), atol=1e-5)
+
+    program, _ = export_function(model, (X,), list(layout_of(state).specs.values()), ["cpu"])
+    lines = jax.export.deserialize(bytearray(program)).mlir_module().splitlines()
+    products = [line for line in lines if "dot_general" in line]
+    assert products
+    assert not any("-> tensor<12x20x" in line for line in products)
+
+
+def test_compiled_inference_may_return_an_object_that_is_no_pytree():
+    calls = []
+
+    def model(x):
+        calls.append(None)
         jv.variable(1, name="calls").assign_add(1)
         return types.SimpleNamespace(y=x @ jv.get_variable("w", (12, 20)))
 
@@ -199,6 +253,8 @@ def test_compiled_inference_may_return_an_object_that_is_no_pytree():
         out, state = step.apply(state, X)
         return out.y, state
 
+    calls.clear()
     y, after = jax.jit(boxed)(state)
+    assert len(calls) == 1
     np.testing.assert_allclose(y, expected, atol=1e-5)
     assert after["calls"] == 2

@@ -10,7 +10,6 @@ from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.blocks import Block, plan_blocks
 from jaxvars._core.state.moving import place
 from jaxvars._core.support.hosts import from_first_process
-from jaxvars._core.support.matching import is_adapter
 
 
 class Layout:
@@ -21,7 +20,6 @@ class Layout:
         self.blocks = tuple(plan_blocks(self.specs.values()))
         self.places = {name: block for block in self.blocks for name in block.index}
         self.mesh = mesh or mesh_of(self.blocks)
-        self.has_adapters = any(map(is_adapter, self.specs))
         self._contents = (tuple(block.specs for block in self.blocks), self.mesh)
         self._hash = hash(self._contents)
         self._identity = object()

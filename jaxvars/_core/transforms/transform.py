@@ -1,7 +1,5 @@
 """`init` and `apply`: a function with variables, as pure functions of a `State`."""
 
-import contextlib
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -12,9 +10,9 @@ from jax.sharding import Mesh
 from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Context
 from jaxvars._core.frames.pure import ApplyFrame, InitFrame
-from jaxvars._core.state.state import State, layout_of, with_writes
+from jaxvars._core.state.state import State, with_writes
 from jaxvars._core.support.convert import is_key, is_traced
-from jaxvars._core.support.trees import is_array, is_data, partition, values_of
+from jaxvars._core.support.trees import is_array, partition, values_of
 from jaxvars._core.variables.variable import Variable
 
 T = TypeVar("T")
@@ -61,36 +59,10 @@ class Transformed(Generic[T]):
             )
         frame = ApplyFrame(state)
         with context.scope("apply", Context(frame=frame, opened={})):
-            call = functools.partial(self._fn, *args, **kwargs)
-            # Only staged code keeps LoRA's factors apart.
-            is_staged = layout_of(state).has_adapters and is_traced(jnp.zeros(()))
-            out = _staged(frame, call) if is_staged else call()
+            out = self._fn(*args, **kwargs)
             if any(isinstance(x, Variable) for x in partition(out, is_array)[1].leaves):
                 out = values_of(out)
         return out, with_writes(state, frame.buffers)
-
-
-class _Opaque(Exception):
-    """A result has an object that is no pytree, so its traced arrays cannot leave a staging."""
-
-
-def _staged(frame: ApplyFrame, call: Callable[[], Any]) -> Any:
-    """`call()`, which is staged if that works. An attempt that fails changes no variable."""
-    skeleton: Any = None
-
-    def traced_leaves() -> list[Any]:
-        nonlocal skeleton
-        leaves, skeleton = partition(result := call(), is_traced)
-        others = partition(result, lambda x: is_data(x) or isinstance(x, str | Variable))[1]
-        if others.count < len(others.leaves):
-            raise _Opaque
-        return leaves
-
-    # JAX raises the second if the function needs the value of a state that `jit` closes over.
-    with contextlib.suppress(_Opaque, jax.errors.JAXTypeError):
-        leaves = frame.execute(traced_leaves)
-        return skeleton.fill(leaves)
-    return call()
 
 
 def _mesh_in(arguments: Iterable[Any]) -> Mesh | None:
