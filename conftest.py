@@ -29,6 +29,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # A shell's background job ignores Ctrl-C, and the tests that send one would never end.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # The command would fill the user's cache, and later runs would skip their compilations.
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+    jax.config.update("jax_enable_compilation_cache", False)
     if config.getoption("--no-packing"):
         blocks.LIMIT = -1
     if config.getoption("--upgrade-flags"):

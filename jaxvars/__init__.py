@@ -3,16 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxvars import checkpoint, creators, debug, export, metrics, optim, recipes
-from jaxvars._api import *
-from jaxvars._bridges import from_flax
-from jaxvars._bridges.pytree import from_pytree, to_pytree
-from jaxvars._servers.cluster import ParameterServers
 from jaxvars._version import __version__ as __version__
-from jaxvars.optim._sparse import IndexedSlices
 
 if TYPE_CHECKING:
+    from jaxvars import checkpoint, creators, debug, export, metrics, optim, recipes
     from jaxvars import train as train
+    from jaxvars._api import *
+    from jaxvars._bridges import from_flax
+    from jaxvars._bridges.pytree import from_pytree, to_pytree
+    from jaxvars._servers.cluster import ParameterServers
+    from jaxvars.optim._sparse import IndexedSlices
 
 __all__ = [
     "Aggregation",
@@ -65,8 +65,26 @@ __all__ = [
     "with_creator",
 ]
 
+_MODULES = ("checkpoint", "creators", "debug", "export", "metrics", "optim", "recipes", "train")
+#: Where the names are that are neither modules nor in `_api`.
+_HOMES = {
+    "IndexedSlices": "optim._sparse",
+    "ParameterServers": "_servers.cluster",
+    "from_flax": "_bridges",
+    "from_pytree": "_bridges.pytree",
+    "to_pytree": "_bridges.pytree",
+}
+
 
 def __getattr__(name: str) -> Any:
-    if name == "train":  # On first use, since most programs need none of what it imports.
+    """Import a name on its first use, so that `jaxvars --help` does not wait for JAX."""
+    if name in _MODULES:
         return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = importlib.import_module(f"{__name__}.{_HOMES.get(name, '_api')}")
+    return globals().setdefault(name, getattr(home, name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, *_MODULES})

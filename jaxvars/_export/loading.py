@@ -13,7 +13,8 @@ import numpy as np
 
 from jaxvars import checkpoint
 from jaxvars._core.support.convert import convert
-from jaxvars._core.support.errors import did_you_mean, library_depth
+from jaxvars._core.support.errors import library_depth
+from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._export import ASSETS, MANIFEST, WEIGHTS
 from jaxvars._export.manifest import Manifest, check_weights, read_manifest
 from jaxvars._export.swapping import locate

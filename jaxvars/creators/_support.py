@@ -9,8 +9,9 @@ import jax.numpy as jnp
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
-from jaxvars._core.support.errors import did_you_mean, library_depth
+from jaxvars._core.support.errors import library_depth
 from jaxvars._core.support.matching import Match, matcher, selects
+from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._core.variables.arraylike import ArrayLike
 
 

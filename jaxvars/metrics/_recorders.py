@@ -10,6 +10,7 @@ import numpy as np
 from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.state.state import State, stored_in
 from jaxvars._core.support.convert import is_traced
+from jaxvars._core.support.hosts import to_host
 from jaxvars._distribute.replica import row_weights
 from jaxvars.metrics._base import Streaming
 
@@ -67,7 +68,7 @@ class Buffer(Streaming):
                 f"The length of {self.name!r} is not known under a trace. Call `result(state)` "
                 "outside the compiled function."
             )
-        rows, batches, counts, _ = (np.asarray(x if stored[2].ndim else x[None]) for x in stored)
+        rows, batches, counts, _ = (x if stored[2].ndim else x[None] for x in map(to_host, stored))
         if (total := counts.sum(dtype=np.int64)) > self._capacity:
             raise OverflowError(
                 f"{self.name!r} overflowed: it was given {total} rows, but its capacity is "

@@ -18,7 +18,7 @@ from jaxvars._core.frames.naming import full_name
 from jaxvars._core.frames.staging import StagingFrame
 from jaxvars._core.state.fusing import Arrays, Fuser
 from jaxvars._core.support.convert import widened
-from jaxvars._core.support.errors import did_you_mean
+from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._core.transforms.grad import Differentiated, VarList, check_loss, differentiate
 from jaxvars._core.transforms.row_gradients import Use
 from jaxvars._core.variables.lookup import claim, collection, exists, handle_for

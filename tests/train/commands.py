@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import pathlib
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from jaxvars._train.cli import main
 from tests.helpers import devices
 
 ENVIRONMENT = {**os.environ, "JAX_PLATFORMS": "cpu"}
+TABLES = pathlib.Path(__file__).parents[1] / "data" / "tables"
 
 
 def train(out, *overrides, config="digits"):
@@ -24,9 +26,9 @@ def read(folder):
 
 
 @contextlib.contextmanager
-def started(out, *overrides, until):
+def started(out, *overrides, until, config="digits"):
     """The command in a process of its own, once it has printed a line that starts with `until`."""
-    command = [sys.executable, "-m", "jaxvars", "train", "digits", *overrides, "--out", str(out)]
+    command = [sys.executable, "-m", "jaxvars", "train", config, *overrides, "--out", str(out)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=ENVIRONMENT, **pipes) as process:
         try:
@@ -36,3 +38,10 @@ def started(out, *overrides, until):
             yield process
         finally:
             process.kill()
+
+
+def train_table(out, path, label, *overrides):
+    """Train the `table` preset on a file, or on one of `TABLES` by its name."""
+    return train(
+        out, f"data.path={TABLES / path}", f"data.label={label}", *overrides, config="table"
+    )

@@ -19,7 +19,7 @@ from jaxvars._core.state.blocks import Block
 from jaxvars._core.state.layout import Layout, mesh_of
 from jaxvars._core.state.moving import extract, moved, stored_value
 from jaxvars._core.state.state import State, arrays_of, buffers_of, layout_of, spec_in
-from jaxvars._core.support.errors import did_you_mean
+from jaxvars._core.support.spelling import did_you_mean
 
 
 class ApplyFrame(RootFrame):

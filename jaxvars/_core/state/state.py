@@ -14,9 +14,9 @@ from jaxvars._core.state.display import Tabulated
 from jaxvars._core.state.layout import Layout
 from jaxvars._core.state.moving import extract, place, plain_value, replace_array, stored_value
 from jaxvars._core.support.convert import is_key
-from jaxvars._core.support.errors import did_you_mean
 from jaxvars._core.support.hosts import to_host
 from jaxvars._core.support.matching import Match, matcher
+from jaxvars._core.support.spelling import did_you_mean
 
 
 @jax.tree_util.register_pytree_node_class

@@ -1,10 +1,8 @@
 """Helpers that make an error point at the user's code."""
 
 import contextlib
-import difflib
 import os
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 
 import jax
@@ -29,9 +27,3 @@ def library_depth() -> int:
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame, depth = frame.f_back, depth + 1
     return depth
-
-
-def did_you_mean(name: object, known: Iterable[str]) -> str:
-    """A sentence that suggests the nearest of `known`, or nothing if none is near."""
-    nearest = difflib.get_close_matches(str(name), list(known), n=1)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -14,8 +14,8 @@ from jaxvars._core.frames.marks import Mark, marked
 from jaxvars._core.frames.staging import Staged, StagingFrame, Values, stage
 from jaxvars._core.jaxprs.wide_sums import sums_in_half, with_wide_sums
 from jaxvars._core.support.collectives import varying
-from jaxvars._core.support.errors import did_you_mean
 from jaxvars._core.support.matching import selects
+from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._core.support.trees import is_handle
 from jaxvars._core.transforms.row_gradients import Tables, Use, uses_of
 from jaxvars._core.variables.lookup import handle_for

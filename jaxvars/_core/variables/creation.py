@@ -20,7 +20,7 @@ from jaxvars._core.specs.spec import (
     partitioned_axis,
 )
 from jaxvars._core.support.convert import as_array, canonical_dtype, convert, is_key
-from jaxvars._core.support.errors import did_you_mean
+from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._core.variables.keys import keys_for
 from jaxvars._core.variables.scopes import initial_value_scope
 from jaxvars._core.variables.variable import Constraint, Regularizer, Variable

@@ -1,6 +1,5 @@
 """Reading a config from a YAML file or a preset, and applying overrides."""
 
-import codecs
 import itertools
 import os
 import re
@@ -10,9 +9,10 @@ from typing import Any
 
 import yaml
 
-from jaxvars._core.support.errors import did_you_mean
+from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._train.config.schema import Config, is_reference, keys_of, validate
 from jaxvars._train.support.errors import ConfigError
+from jaxvars._train.support.text import encoding_of
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 16
@@ -22,7 +22,7 @@ Overrides = Mapping[str, Any] | Sequence[str]
 
 _PATHS = "data.path data.test_path init.checkpoint ps.tls_ca ps.tls_cert ps.tls_key".split()
 #: On the command line these are plain text, so that a column may be named `yes` or `a: b`.
-_VERBATIM = (*_PATHS, "data.label", "data.row", "data.column", "data.delimiter", "data.decimal")
+_VERBATIM = (*_PATHS, *(f"data.{x}" for x in "label row column sheet delimiter decimal".split()))
 #: The keys of these are variables' names, in which a dot is a character like any other.
 _BY_NAME = ("init.rename.", "lora.axes.", "partition.")
 _ABSENT = object()
@@ -84,6 +84,13 @@ def presets() -> dict[str, Path]:
     bundled = Path(__file__).parents[1] / "presets"  # A wheel's copy of the repository's configs/.
     folder = bundled if bundled.is_dir() else Path(__file__).parents[3] / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def is_preset(source: str | os.PathLike[str] | Mapping[str, Any]) -> bool:
+    """Whether `source` names a preset. A file of the same name comes first, and so does a pipe."""
+    if isinstance(source, Mapping) or os.fspath(source) not in presets():
+        return False
+    return not Path(source).exists() or Path(source).is_dir()
 
 
 def load(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Config:
@@ -179,9 +186,8 @@ def read(source: str) -> str:
     """The text of a config file or a preset."""
     known = presets()
     try:
-        is_file = Path(source).exists() and not Path(source).is_dir()  # A pipe counts too.
-        path = Path(source) if is_file else known.get(source)
-        if path is None:
+        path = known[source] if is_preset(source) else Path(source)
+        if not path.exists() or path.is_dir():
             raise ConfigError(
                 f"{source!r} is neither a file nor a preset.{did_you_mean(source, known)} The "
                 f"presets are: {', '.join(known)}."
@@ -192,11 +198,7 @@ def read(source: str) -> str:
         raise ConfigError(f"Cannot read {source}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{source} is larger than a config may be ({MAX_BYTES} bytes).")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeError:
-        return data.decode("cp1252", errors="replace")
+    return data.decode(encoding_of(data), errors="replace")
 
 
 def _parse(text: str, origin: str) -> Any:

@@ -1,13 +1,14 @@
 """The keys of a training config, with their types and defaults."""
 
+import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import Field, PositiveInt
 
-from jaxvars._core.support.errors import did_you_mean
+from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._train.support.errors import ConfigError
 
 _Size = Annotated[int, Field(ge=1, le=2**20)]
@@ -18,6 +19,26 @@ class _Section(pydantic.BaseModel):
         extra="forbid", frozen=True, strict=True, allow_inf_nan=False
     )
 
+    @pydantic.field_validator("*", mode="wrap")
+    @classmethod
+    def _allow_quotes(cls, value: Any, check: Callable[[Any], Any]) -> Any:
+        """Where a key does not take text, a quoted number or truth value is that value."""
+        if not isinstance(value, str | list):
+            return check(value)
+        try:
+            return check(value)
+        except pydantic.ValidationError:
+            return check(_unquoted(value))
+
+
+def _unquoted(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_unquoted, value))
+    for parse in (int, float, {"true": True, "false": False}.__getitem__):
+        with contextlib.suppress(ValueError, KeyError, AttributeError):
+            return parse(value.strip().lower())
+    return value
+
 
 #: The keys of `model` that each recipe takes.
 RECIPES = {
@@ -27,7 +48,10 @@ RECIPES = {
 }
 _FOR_GRADIENTS = "optimizer precision average shard tensor_parallel partition ps lora".split()
 _FOR_REPLICAS = "replicas processes cluster shard shard_slots tensor_parallel partition".split()
-_FOR_TABLES = "label row column ignore categorical missing drop_unlabelled".split()
+_FOR_TABLES = (
+    "label row column ignore categorical numeric missing drop_unlabelled columns sheet "
+    "date_order".split()
+)
 _REFERENCE = r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*"
 
 
@@ -66,13 +90,18 @@ class DataConfig(_Section):
     stream: bool = False
     classes: Annotated[int, Field(ge=2, le=2**24)] | None = None
     scale: bool = True
+    features: Literal["plain", "rich", "auto"] = "plain"
     ignore: _Texts = []
     categorical: _Texts = []
+    numeric: _Texts = []
     missing: _Texts | None = None
     drop_unlabelled: bool = False
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
+    columns: _Texts = []
+    sheet: _Text | None = None
     max_gb: _Positive = 16.0
     options: dict[str, Any] = {}
 
@@ -238,6 +267,14 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield "Set cluster.coordinator and cluster.process_id together, or set cluster.detect=true."
     if (cluster.process_id or 0) >= config.processes:
         yield f"cluster.process_id counts from 0, so it must be below processes={config.processes}."
+    if config.data.features == "rich" and (own or config.model.name == "cnn"):
+        yield f"model.name={config.model.name} takes only data.features=plain."
+    if config.data.features == "rich" and config.data.is_raw:
+        yield "Streams and sequences reach the model as they are. Remove data.features."
+    if config.data.features == "rich" and not config.data.scale:
+        yield "data.scale=false leaves features as they are, so it needs data.features=plain."
+    if both := set(config.data.numeric) & set(config.data.categorical):
+        yield f"{min(both)!r} is in both data.numeric and data.categorical. Remove one."
     yield from _server_conflicts(config)
     yield from _fine_tuning_conflicts(config)
 

@@ -7,9 +7,9 @@ import numpy as np
 import pydantic
 
 from jaxvars._train.config.schema import DataConfig
-from jaxvars._train.data.cells import Cells
-from jaxvars._train.data.files import Rows
-from jaxvars._train.data.table import Column, Table
+from jaxvars._train.reading.cells import Cells
+from jaxvars._train.reading.files import Rows
+from jaxvars._train.reading.table import Column, Table
 from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
 

@@ -14,10 +14,11 @@ import pydantic
 
 from jaxvars._train.config.schema import DataConfig
 from jaxvars._train.data import narrowing
-from jaxvars._train.data.cells import Cells
-from jaxvars._train.data.files import Arrays, Rows, arrays_of
-from jaxvars._train.data.limits import Limit
-from jaxvars._train.data.table import Column, Table
+from jaxvars._train.data.kinds import Kind, kinds_of
+from jaxvars._train.reading.cells import Cells
+from jaxvars._train.reading.files import Arrays, Rows, arrays_of
+from jaxvars._train.reading.limits import Limit
+from jaxvars._train.reading.table import Column, Table
 from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
 
@@ -92,7 +93,7 @@ class Category(pydantic.BaseModel):
     def encode(self, cells: Cells, column: Column) -> np.ndarray:
         find = index_finder(self.categories)
         chosen = list(map(find, cells.categories(column)))
-        if self.width < MAX_CATEGORIES and chosen.count(-1) > len(chosen) / 2:
+        if chosen.count(-1) > len(chosen) / 2:
             note(
                 f"Column {self.name!r}: most values are not among its categories, and add nothing."
             )
@@ -104,16 +105,12 @@ class TableFeatures(pydantic.BaseModel):
     columns: list[Number | Category]
 
     @classmethod
-    def learn(
-        cls, table: Table, cells: Cells, rows: np.ndarray, config: DataConfig
-    ) -> "TableFeatures":
-        left_out = [*config.ignore, *filter(None, [config.label])]
-        unused = {table.require(name, "which the config names").name for name in left_out}
-        as_text = {table.require(name, "of data.categorical").name for name in config.categorical}
+    def learn(cls, cells: Cells, rows: np.ndarray) -> "TableFeatures":
+        table, scales = cells.table, cells.config.scale
         columns: list[Number | Category] = []
-        for column in (column for column in table.columns if column.name not in unused):
-            if column.name not in as_text and cells.is_numeric(column):
-                columns.append(_number(column.name, cells.numbers(column)[rows], config.scale))
+        for column, kind in kinds_of(cells, rich=False):
+            if kind is Kind.NUMBERS:
+                columns.append(_number(column.name, cells.numbers(column)[rows], scales))
             elif category := _category(column.name, cells.categories(column)[rows]):
                 columns.append(category)
         if not columns:
@@ -127,15 +124,20 @@ class TableFeatures(pydantic.BaseModel):
         return [sum(column.width for column in self.columns)]
 
     def encode(self, rows: Rows, config: DataConfig, cells: Cells | None = None) -> np.ndarray:
-        if not isinstance(rows, Table):
-            names = ", ".join(column.name for column in self.columns)
-            raise ConfigError(f"The model takes a table, but {rows.source} is not one: {names}.")
+        rows = as_table(rows, self.columns)
         Limit(rows.source, config).check(4 * len(rows) * self.shape[0], "encoded")
         cells, why = cells or Cells(rows, config), "which the model was trained on"
         return np.concat([c.encode(cells, rows.require(c.name, why)) for c in self.columns], 1)
 
     def on_device(self, x: jax.Array) -> jax.Array:
         return x
+
+
+def as_table(rows: Rows, columns: Sequence[Any]) -> Table:
+    if not isinstance(rows, Table):
+        names = ", ".join(column.name for column in columns)
+        raise ConfigError(f"The model takes a table, but {rows.source} is not one: {names}.")
+    return rows
 
 
 def _number(name: str, values: np.ndarray, scales: bool) -> Number:
@@ -145,15 +147,25 @@ def _number(name: str, values: np.ndarray, scales: bool) -> Number:
     return Number(name=name, mean=mean, shift=shift, scale=scale, flags_missing=missing)
 
 
-def _category(name: str, values: np.ndarray) -> Category | None:
-    # "Red" and "red" are one category. Short codes, such as "a" and "A", may not be.
+def count_spellings(values: np.ndarray) -> collections.Counter[str]:
+    """Each value's count. "Red" and "red" are one value, but short codes like "a" and "A" not."""
     counts, spellings = collections.Counter[str](), dict[str, str]()
     for value, count in collections.Counter(values).most_common():
         counts[spellings.setdefault(value.casefold() if len(value) > 2 else value, value)] += count
+    return counts
+
+
+def _category(name: str, values: np.ndarray) -> Category | None:
+    counts = count_spellings(values)
     common = [value for value, count in counts.most_common(MAX_CATEGORIES) if count > 1]
     if not any(common):
         note(f"Column {name!r} is not used: it is empty, or no value of it occurs twice.")
         return None
+    if len(common) < len(counts):
+        note(
+            f"Column {name!r}: only {len(common)} of its {len(counts)} values are used, the "
+            "commonest that occur twice. data.features=rich uses all, and reads dates and words."
+        )
     return Category(name=name, categories=sorted(common, key=lambda x: (x.casefold(), x)))
 
 

@@ -1,5 +1,6 @@
 """How labels become a model's targets, and its outputs become labels again."""
 
+import difflib
 import re
 from typing import Literal
 
@@ -8,11 +9,10 @@ import numpy as np
 import pydantic
 
 from jaxvars._train.config.schema import DataConfig
-from jaxvars._train.data.cells import Cells, number_text
 from jaxvars._train.data.features import index_finder, moments
-from jaxvars._train.data.files import Rows
-from jaxvars._train.data.narrowing import EXACT_IN_FLOAT64
-from jaxvars._train.data.table import Column, Table
+from jaxvars._train.reading.cells import Cells
+from jaxvars._train.reading.files import Rows
+from jaxvars._train.reading.table import EXACT_IN_FLOAT64, Column, Table, number_text
 from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
 
@@ -133,6 +133,26 @@ class Classes(pydantic.BaseModel):
             numbers[codes] < 0, f"is not one of the model's classes: {self.names!r:.200}."
         )
         return numbers[codes]
+
+    def check_were_seen(self, known: np.ndarray, held_out: np.ndarray, *, refuses: bool) -> None:
+        """Report held-out classes that no training row has. Refuse them if most rows have one."""
+        if not (is_new := ~np.isin(held_out, known)).any():
+            return
+        seen, new = ([self.names[i] for i in np.unique(x)] for x in (known, held_out[is_new]))
+        listed = []
+        for name in new[:10]:
+            twins = difflib.get_close_matches(name, seen[:1000], n=1)
+            listed.append(f"{name!r:.40}" + (f" (training has {twins[0]!r:.40})" if twins else ""))
+        found = (
+            f"{is_new.sum()} of the {len(held_out)} held-out rows have a label that no training "
+            f"row has: {', '.join(listed)}{', ...' * (len(new) > 10)}."
+        )
+        if refuses and is_new.mean() > 0.5:
+            raise ConfigError(
+                f"{found} The model could never predict them. Spell each label in one way, or "
+                "set data.task=regression if they are quantities."
+            )
+        note(f"{found} They count as errors.")
 
     def decode(self, outputs: jax.Array) -> dict[str, jax.Array]:
         return {"prediction": outputs.argmax(1), "probability": jax.nn.softmax(outputs).max(1)}

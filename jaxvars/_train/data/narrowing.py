@@ -7,9 +7,6 @@ import numpy as np
 
 from jaxvars._train.support.console import note
 
-#: float64 holds every integer up to this, and not all beyond.
-EXACT_IN_FLOAT64 = 2**53
-
 
 def in_float64(x: np.ndarray) -> Iterator[np.ndarray]:
     """The rows of `x` as float64, a few at a time, so that there is never a wide copy of all."""

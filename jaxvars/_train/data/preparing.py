@@ -10,22 +10,26 @@ import pydantic
 
 from jaxvars._train.config.schema import RECIPES, Config, DataConfig
 from jaxvars._train.data import narrowing, raw, sources
-from jaxvars._train.data.cells import Cells
 from jaxvars._train.data.entries import EntryFeatures, as_entries, named_columns
 from jaxvars._train.data.features import ArrayFeatures, TableFeatures, check_finite
-from jaxvars._train.data.files import Arrays, Parts, Rows, with_integers_rounded
 from jaxvars._train.data.labels import Classes, Quantity, read_labels
 from jaxvars._train.data.raw import Numbered, RawFeatures
-from jaxvars._train.data.table import Table
+from jaxvars._train.data.rich import RichFeatures
+from jaxvars._train.reading.cells import Cells
+from jaxvars._train.reading.files import Arrays, Parts, Rows, with_integers_rounded
+from jaxvars._train.reading.table import Table
+from jaxvars._train.support import caching
 from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
 
 #: The format of a new run. Version 1 rounded some inputs before scaling them. Its runs are still
-#: read that way, because their models were trained on the rounded inputs.
-VERSION = 2
+#: read that way, because their models were trained on the rounded inputs. Version 3 adds rich
+#: features, and metrics that the curve of an earlier run does not have.
+VERSION = 3
 
 _ALL = slice(None)
 _BY_KIND = pydantic.Field(discriminator="kind")
+Features = TableFeatures | RichFeatures | ArrayFeatures | EntryFeatures | RawFeatures
 
 
 class Batch(NamedTuple):
@@ -37,7 +41,7 @@ class Preprocessing(pydantic.BaseModel):
     """The content of a run's `preprocessing.json`."""
 
     version: Annotated[int, pydantic.Field(ge=1, le=VERSION)]
-    features: Annotated[TableFeatures | ArrayFeatures | EntryFeatures | RawFeatures, _BY_KIND]
+    features: Annotated[Features, _BY_KIND]
     target: Annotated[Classes | Quantity | Numbered, _BY_KIND] | None
     #: The values of `precision` that cannot hold the unscaled features.
     too_narrow: list[str] = []
@@ -52,7 +56,8 @@ class Preprocessing(pydantic.BaseModel):
     def input_dtype(self, precision: str) -> str:
         if getattr(self.features, "dtype", None) == "int32":
             return "int32"
-        return "float32" if precision in self.too_narrow else precision
+        has_ids = isinstance(self.features, RichFeatures)
+        return "float32" if has_ids or precision in self.too_narrow else precision
 
     def encode(self, rows: Rows, config: DataConfig) -> Batch:
         """Features, with labels if the model has any."""
@@ -78,17 +83,35 @@ class Prepared(NamedTuple):
     preprocessing: Preprocessing
 
 
-def prepare_for(config: Config, version: int = VERSION) -> Prepared:
-    """The rows of a run, read and encoded as that `version` of the format has them."""
-    if config.data.is_raw:
-        return _prepare_raw(config)
-    if config.model.name == "wals":
+def prepare_for(
+    config: Config, version: int = VERSION, earlier: Features | None = None
+) -> Prepared:
+    """The rows of a run, read and encoded as that `version` of the format has them.
+
+    `earlier` are the features of the weights that the run starts from, or goes on with.
+    """
+    data, model = config.data, config.model
+    if data.is_raw:
+        return _prepare_raw(config, version)
+    if model.name == "wals":
         # If unobserved entries have no weight, centre the values, so that the baseline is the mean.
-        return _prepare_entries(config.data, version, centres=not config.model.unobserved_weight)
-    return prepare(config.data, version, supervised=config.model.name not in RECIPES)
+        return _prepare_entries(data, version, centres=not model.unobserved_weight)
+    if data.features == "auto":
+        # A user's code, and weights from elsewhere, were made for the inputs that they always had.
+        is_new = earlier is None and not config.init.checkpoint
+        is_ours = model.name == "mlp" and not model.step and data.scale
+        is_rich = is_ours and (is_new or isinstance(earlier, RichFeatures))
+        data = data.model_copy(update={"features": "rich" if is_rich else "plain"})
+    return prepare(data, version, earlier, supervised=model.name not in RECIPES)
 
 
-def prepare(config: DataConfig, version: int = VERSION, *, supervised: bool = True) -> Prepared:
+def prepare(
+    config: DataConfig,
+    version: int = VERSION,
+    earlier: Features | None = None,
+    *,
+    supervised: bool = True,
+) -> Prepared:
     """The encoded rows. Their split is stratified where it can be, and the same for every seed."""
     rows, test = _read(config, version, config.label)
     labels = read_labels(rows, config) if supervised else None
@@ -101,10 +124,15 @@ def prepare(config: DataConfig, version: int = VERSION, *, supervised: bool = Tr
     count = len(rows) if isinstance(rows, Table) else len(rows.features)
     train, held = _split(count, y, config) if test is None else (_ALL, None)
 
-    features: TableFeatures | ArrayFeatures
+    features: TableFeatures | RichFeatures | ArrayFeatures
     if isinstance(rows, Table):
         cells = labels.cells if labels else Cells(rows, config)
-        features = TableFeatures.learn(rows, cells, np.arange(count)[train], config)
+        kind = RichFeatures if config.features == "rich" else TableFeatures
+        # An embedding's rows and a number's bins mean something only with their own features.
+        if kind is RichFeatures and isinstance(earlier, RichFeatures) and earlier.fits(cells):
+            features = earlier
+        else:
+            features = kind.learn(cells, np.arange(count)[train])
         x = features.encode(rows, config, cells)
     else:
         check_finite(rows)
@@ -119,6 +147,9 @@ def prepare(config: DataConfig, version: int = VERSION, *, supervised: bool = Tr
 
     learnt = Preprocessing(version=version, features=features, target=target)
     data = _as_prepared(Batch(x, y), (train, held), test, learnt, config)
+    if isinstance(target, Classes) and data.holdout:
+        known, held_out = (np.asarray(part.labels) for part in (data.train, data.holdout))
+        target.check_were_seen(known, held_out, refuses=version >= 3)
     if version > 1 and supervised and not config.scale:
         inputs = [part.features for part in (data.train, data.holdout) if part]
         for precision in ("bfloat16", "float16"):
@@ -134,7 +165,7 @@ def _read(config: DataConfig, version: int, *columns: str | None) -> Parts:
     return Parts(with_integers_rounded(main), None if test is None else with_integers_rounded(test))
 
 
-def _prepare_raw(config: Config) -> Prepared:
+def _prepare_raw(config: Config, version: int) -> Prepared:
     """Of a stream, this has only the first batch, to show the model its form."""
     data = config.data
     if data.stream:
@@ -150,7 +181,7 @@ def _prepare_raw(config: Config) -> Prepared:
     if data.task != "regression":
         classes = data.classes or max(2, *(int(y.max(initial=0)) + 1 for _, y in parts))
         target = Numbered(outputs=classes, per_position=data.task == "sequence")
-    learnt = Preprocessing(version=VERSION, features=features, target=target)
+    learnt = Preprocessing(version=version, features=features, target=target)
     if data.stream:
         return Prepared(main, None, learnt)
     split = (_ALL, None) if test else _split(len(main.features), None, data)
@@ -203,15 +234,19 @@ def _split(count: int, classes: np.ndarray | None, config: DataConfig) -> Sequen
     """The rows to train on, and those to hold out, if any."""
     if not config.holdout:
         return _ALL, None
-    from sklearn.model_selection import train_test_split  # Slow to import.
-
     if classes is not None and np.bincount(classes).min() < 2:
         note("A class has only one row, so the held-out rows are not stratified.")
         classes = None
+
+    def split() -> Sequence[np.ndarray]:
+        from sklearn.model_selection import train_test_split
+
+        rows = np.arange(count)
+        return train_test_split(rows, test_size=config.holdout, stratify=classes, random_state=0)
+
+    strata = b"" if classes is None else classes.tobytes()
     try:
-        return train_test_split(
-            np.arange(count), test_size=config.holdout, stratify=classes, random_state=0
-        )
+        return caching.from_sklearn(split, f"split {count} {config.holdout!r}".encode(), strata)
     except ValueError:
         raise ConfigError(
             f"data.holdout={config.holdout} leaves one side of the {count} rows empty, or with "

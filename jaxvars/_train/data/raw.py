@@ -12,7 +12,7 @@ import pydantic
 
 from jaxvars._train.config import user_code
 from jaxvars._train.config.schema import Config, DataConfig
-from jaxvars._train.data import files
+from jaxvars._train.reading import files
 from jaxvars._train.support.errors import ConfigError
 
 Pair = tuple[np.ndarray, np.ndarray]

@@ -8,8 +8,9 @@ import numpy as np
 
 from jaxvars._train.config import user_code
 from jaxvars._train.config.schema import DataConfig
-from jaxvars._train.data import files
-from jaxvars._train.data.files import Parts, arrays_of
+from jaxvars._train.reading import files
+from jaxvars._train.reading.files import Parts, arrays_of
+from jaxvars._train.support import caching
 from jaxvars._train.support.errors import ConfigError
 
 #: Where Debian's package puts it.
@@ -19,10 +20,7 @@ FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 def read(config: DataConfig, expected: Collection[str]) -> Parts:
     """The rows that `config` names. `expected` are names of their columns, if they have any."""
     if config.name == "digits":
-        from sklearn.datasets import load_digits  # Slow to import.
-
-        pixels, labels = load_digits(return_X_y=True)
-        parts = Parts(arrays_of("the digits", pixels, labels))
+        parts = Parts(arrays_of("the digits", *caching.from_sklearn(_digits, b"digits")))
     elif config.name == "fashion_mnist":
         path = Path(config.path or FASHION_MNIST)
         if not path.exists():
@@ -43,6 +41,12 @@ def read(config: DataConfig, expected: Collection[str]) -> Parts:
     if config.test_path is not None:
         return Parts(parts.main, files.read(Path(config.test_path), config, expected).main)
     return parts
+
+
+def _digits() -> tuple[np.ndarray, np.ndarray]:
+    from sklearn.datasets import load_digits
+
+    return load_digits(return_X_y=True)
 
 
 def from_python(source: str, given: Any, label: str | None) -> Parts:

@@ -15,12 +15,17 @@ _CONVERTED = re.compile(
 
 
 def as_csv(columns: Mapping[str, np.ndarray]) -> str:
-    """The columns, after one that numbers the rows from 1."""
+    """The columns, after one that numbers the rows from 1.
+
+    Those before `prediction` come from the user's file. They must still match it, as in a join, so
+    only a formula among them is marked as text.
+    """
     file = io.StringIO()
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(["row", *map(_cell, columns)])
+    kept = list(columns).index("prediction")
     for number, row in enumerate(zip(*columns.values(), strict=True), 1):
-        writer.writerow([number, *map(_cell, row)])
+        writer.writerow([number, *map(_inert, row[:kept]), *map(_cell, row[kept:])])
     return file.getvalue()
 
 
@@ -31,6 +36,10 @@ def _cell(value: object) -> str:
         return f"{value:.15g}"
     if not isinstance(value, str):
         return str(value) if isinstance(value, np.integer) else f"{value:.10g}"
-    # An apostrophe marks text, which a spreadsheet would otherwise run or convert.
-    is_formula = value.startswith(("=", "+", "-", "@", "\t", "\r")) and not _NUMBER.fullmatch(value)
-    return f"'{value}" if is_formula or _CONVERTED.fullmatch(value) else value
+    return f"'{value}" if _CONVERTED.fullmatch(value) else _inert(value)
+
+
+def _inert(text: str) -> str:
+    """`text`, with an apostrophe to mark it as such if a spreadsheet would otherwise run it."""
+    is_formula = text.startswith(("=", "+", "-", "@", "\t", "\r")) and not _NUMBER.fullmatch(text)
+    return f"'{text}" if is_formula else text

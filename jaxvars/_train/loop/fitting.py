@@ -14,7 +14,7 @@ import jax
 
 import jaxvars._api as jv
 from jaxvars import checkpoint
-from jaxvars._core.support.errors import did_you_mean
+from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._distribute.strategy import Strategy, get_strategy
 from jaxvars._train.loop.asynchronous import Asynchronous, AsyncStepper
 from jaxvars._train.loop.dataset import Dataset

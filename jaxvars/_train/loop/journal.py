@@ -14,7 +14,7 @@ import jax
 
 from jaxvars._core.support.files import replacing, write_whole
 from jaxvars._train.loop.summary import SummaryWriter
-from jaxvars._train.support.errors import DamagedFile
+from jaxvars._train.support.damage import DamagedFile
 
 CURVE, EVENTS, PICTURE = "metrics.jsonl", "tensorboard", "loss.png"
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
-from jaxvars._train.config.loading import as_yaml
+from jaxvars._train.config.loading import as_yaml, is_preset
 from jaxvars._train.config.schema import Config
 from jaxvars._train.runs.cluster import RESUME, ROLE
 from jaxvars._train.support import memory, signals
@@ -24,8 +24,8 @@ def must_launch(config: Config) -> bool:
     return config.processes > 1 and not in_cluster and ROLE not in os.environ
 
 
-def launch(config: Config, name: str, out: Path | None) -> int:
-    """Train in local processes, and return the exit status."""
+def launch(config: Config, source: str, overrides: Sequence[str], out: Path | None) -> int:
+    """Train in local processes, and return the status. `source` and `overrides` gave `config`."""
     memory.check_processes(config.processes)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -36,9 +36,11 @@ def launch(config: Config, name: str, out: Path | None) -> int:
             worker.send_signal(number)
 
     with contextlib.ExitStack() as stack:
-        resolved = Path(stack.enter_context(tempfile.TemporaryDirectory()), f"{name}.yaml")
-        resolved.write_text(as_yaml(config), encoding="utf-8")
-        arguments = ["train", str(resolved), *([] if out is None else [f"--out={out}"])]
+        if not is_preset(source):  # It may be a pipe, which can be read only once.
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            source, overrides = os.path.join(folder, f"{Path(source).stem}.yaml"), []
+            Path(source).write_text(as_yaml(config), encoding="utf-8")
+        arguments = ["train", source, *overrides, *([] if out is None else [f"--out={out}"])]
         logs = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(config.processes)]
         for process, log in enumerate(logs):
             worker = subprocess.Popen(

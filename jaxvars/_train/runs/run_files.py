@@ -13,7 +13,7 @@ from jaxvars._core.support.files import write_whole
 from jaxvars._train.config import loading
 from jaxvars._train.config.schema import Config
 from jaxvars._train.data.preparing import VERSION, Preprocessing
-from jaxvars._train.support.errors import DamagedFile
+from jaxvars._train.support.damage import DamagedFile
 from jaxvars.checkpoint._format import LaterFormat
 
 CONFIG, RESULT, PREPROCESSING = "config.resolved.yaml", "result.json", "preprocessing.json"

@@ -15,7 +15,8 @@ from jaxvars._train.loop.journal import CURVE, EVENTS, PICTURE
 from jaxvars._train.loop.locking import lock_folder
 from jaxvars._train.runs import run_files
 from jaxvars._train.runs.run_files import CONFIG, PREPROCESSING, RESULT
-from jaxvars._train.support.errors import ConfigError, DamagedFile
+from jaxvars._train.support.damage import DamagedFile
+from jaxvars._train.support.errors import ConfigError
 from jaxvars.checkpoint._format import MANIFEST
 from jaxvars.checkpoint._processes import Team
 
@@ -32,7 +33,7 @@ _FOLDERS = {
 _MAY_CHANGE = frozenset(
     "steps replicas processes cluster ps log_every checkpoint shard hooks python_path data.path "
     "data.test_path data.max_gb eval.batch_size eval.patience eval.at_start "
-    "tensor_parallel partition optimizer.shard_slots".split()
+    "tensor_parallel partition optimizer.shard_slots data.encoding data.sheet".split()
 )
 _MAY_DIFFER_BY_HOST = tuple(
     "cluster. python_path data.path data.test_path data.max_gb init.checkpoint".split()

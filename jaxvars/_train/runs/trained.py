@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,13 @@ from jaxvars._export import ASSETS, MANIFEST
 from jaxvars._export.swapping import locate
 from jaxvars._train.config import user_code
 from jaxvars._train.config.loading import Overrides
-from jaxvars._train.data import files, raw, sources
+from jaxvars._train.data import raw, sources
 from jaxvars._train.data.labels import STANDARDISED, Classes, Quantity
 from jaxvars._train.data.preparing import Batch, prepare_for
 from jaxvars._train.loop.dataset import Dataset
 from jaxvars._train.loop.fitting import BEST
+from jaxvars._train.reading import files
+from jaxvars._train.reading.table import Table
 from jaxvars._train.runs import notices, run_files, training
 from jaxvars._train.runs.checkpoints import find_checkpoint
 from jaxvars._train.runs.run_files import CONFIG, PREPROCESSING
@@ -50,20 +52,26 @@ def evaluate(run: PathLike, data: Any = None, overrides: Overrides = ()) -> dict
         return training.evaluator(config, task, rows, jv.get_strategy())(state)
 
 
-def predict(run: PathLike, data: Any, overrides: Overrides = ()) -> dict[str, np.ndarray]:
+def predict(
+    run: PathLike, data: Any, overrides: Overrides = (), *, keep: str | Sequence[str] = ()
+) -> dict[str, np.ndarray]:
     """Return the column `prediction` and others, such as `probability`, like `jaxvars predict`.
 
     Args:
         run: The run's folder, or a folder that `jaxvars export` wrote.
         data: A file, a data frame, a dict of arrays or one array. It needs no labels.
         overrides: Config keys to change, such as `data.decimal`, in a dict or as `key=value`.
+        keep: Columns of `data` to return too, as text and before the others, such as an ID. One
+            whose name the result has already is returned as `input_<name>`.
     """
     folder, stamp = locate(Path(run))
     exported = None if stamp is None else exports.load(run)
     saved = _SavedRun(folder if exported is None else folder / ASSETS, overrides)
     if locate(Path(run)) != (folder, stamp):  # It was replaced between the two reads.
-        return predict(run, data, overrides)
-    features = saved.preprocessing.features.encode(saved.read(data), saved.config.data)
+        return predict(run, data, overrides, keep=keep)
+    rows = saved.read(data)
+    kept = _kept(rows, [keep] if isinstance(keep, str) else keep)
+    features = saved.preprocessing.features.encode(rows, saved.config.data)
     notices.if_inputs_are_rounded(saved.config, saved.preprocessing, features)
     batches = Dataset(features, min(len(features), saved.config.eval.batch_size)).once()
     # Wait before copying to the host: if an allocation failed, waiting raises but copying hangs.
@@ -85,7 +93,17 @@ def predict(run: PathLike, data: Any, overrides: Overrides = ()) -> dict[str, np
     elif isinstance(saved.preprocessing.target, Quantity) and STANDARDISED in columns:
         # An export from format version 1 has only the float32 prediction.
         columns["prediction"] = saved.preprocessing.target.in_units(columns.pop(STANDARDISED))
-    return columns
+    taken = {"row", *columns}
+    return {f"input_{name}" if name in taken else name: x for name, x in kept.items()} | columns
+
+
+def _kept(rows: files.Rows, names: Sequence[str]) -> dict[str, np.ndarray]:
+    if not names:
+        return {}
+    if not isinstance(rows, Table):
+        raise ConfigError(f"{rows.source} is not a table, so it has no column to keep.")
+    columns = (rows.require(name, "which is to be kept") for name in names)
+    return {column.name: np.array(column.texts(), object)[column.codes] for column in columns}
 
 
 def export(run: Path, out: Path) -> None:
@@ -182,7 +200,7 @@ class _SavedRun:
         return rows
 
     def held_out(self) -> Any:
-        data = prepare_for(self.config, self.preprocessing.version)
+        data = prepare_for(self.config, self.preprocessing.version, self.preprocessing.features)
         if data.preprocessing != self.preprocessing:
             raise ConfigError(
                 "The run's data has changed since it was trained, so its held-out rows are no "

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import jaxvars._api as jv
-from jaxvars._core.support.errors import did_you_mean
+from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._distribute.strategy import Strategy
-from jaxvars._train.config import loading, user_code
+from jaxvars._train.config import former, loading, user_code
 from jaxvars._train.config.schema import Config
 from jaxvars._train.data.labels import Quantity
 from jaxvars._train.data.preparing import VERSION, Batch, Prepared, Preprocessing, prepare_for
@@ -21,17 +21,17 @@ from jaxvars._train.loop.dataset import Dataset
 from jaxvars._train.loop.evaluation import Evaluation, Evaluator
 from jaxvars._train.loop.fitting import fit
 from jaxvars._train.loop.progress import Hook, Progress
-from jaxvars._train.runs import notices, run_files, run_folder, servers
+from jaxvars._train.runs import notices, run_files, run_folder, scores, servers
 from jaxvars._train.runs.cluster import devices_for
 from jaxvars._train.runs.streams import stream_for
-from jaxvars._train.runs.warm_start import has_start, starting_values
-from jaxvars._train.support.console import progress, say
+from jaxvars._train.runs.warm_start import has_start, starting_features, starting_values
+from jaxvars._train.support.console import note, progress, say
 from jaxvars._train.support.errors import ConfigError
 from jaxvars._train.tasks import recipe_tasks
 from jaxvars._train.tasks.task import Task
 
 #: For these metrics, more is better.
-_MAXIMISED = ("accuracy", "r2", "log_likelihood")
+_MAXIMISED = ("accuracy", "balanced_accuracy", "auc", "r2", "log_likelihood")
 
 
 def run(
@@ -52,10 +52,18 @@ def run(
         hooks: Functions to call as `fit` does, after those that the config names.
     """
     name = "run" if isinstance(config, Mapping) else Path(config).stem
-    return train(loading.load(config, overrides), name, None if out is None else Path(out), hooks)
+    settings, before = loading.load(config, overrides), former.as_it_was(config, overrides)
+    return train(settings, name, None if out is None else Path(out), hooks, before)
 
 
-def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = ()) -> Progress:
+def train(
+    config: Config,
+    name: str,
+    out: Path | None,
+    hooks: Sequence[Hook] = (),
+    before: Config | None = None,
+) -> Progress:
+    """`before` is what the same command meant before its preset changed."""
     with user_code.importing_from(config.python_path):
         started = time.monotonic()
         devices = devices_for(config)
@@ -65,7 +73,7 @@ def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = (
             replicas += f" of {config.tensor_parallel} devices"
         if config.ps.workers:
             strategy, replicas = servers.strategy_for(config.ps), servers.describe(config.ps)
-        data = _prepare(config, out)
+        config, data = _prepare(config, before, out)
         task = make_task(config, data.preprocessing)
         config_hooks = [user_code.checked("hooks", hook, "progress") for hook in config.hooks]
         held_out = rows_to_evaluate(config, data)
@@ -91,7 +99,7 @@ def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = (
                     checkpoint_every=config.checkpoint.every,
                     max_to_keep=config.checkpoint.keep,
                 )
-            result = _result(config, done)
+            result = _result(config, data, done)
             run_files.write_result(folder, result)
     verb = "Stopped early after" if done.step < config.steps else "Finished"
     kind = "held-out" if data.holdout else "training"
@@ -100,20 +108,24 @@ def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = (
     if before := result.get("metrics_at_start"):
         say(f"Before training, on {rows}: {_format_metrics(before)}")
     best = f", at the best step, {result['best_step']}" if "best_step" in result else ""
-    scores = f" On {rows}{best}: {_format_metrics(result['metrics'])}" if result["metrics"] else ""
-    say(f"{verb} {done.step} steps in {time.monotonic() - started:.1f} s.{scores}")
+    found = f" On {rows}{best}: {_format_metrics(result['metrics'])}" if result["metrics"] else ""
+    say(f"{verb} {done.step} steps in {time.monotonic() - started:.1f} s.{found}")
+    if trivial := result.get("baseline"):
+        say(f"Baseline, {scores.describe_baseline(data)}: {_format_metrics(trivial)}")
+        note(scores.warning(result["metrics"], trivial))
     say(f"Wrote {folder / run_files.RESULT}")
     return done
 
 
-def _prepare(config: Config, out: Path | None) -> Prepared:
-    """The encoded rows. A run that resumes keeps the format version in which it began."""
-    stored = run_folder.resumable_preprocessing(out, config)
-    if stored is not None and stored.version != VERSION:
-        data = prepare_for(config, stored.version)
-        if data.preprocessing == stored:
-            return data
-    return prepare_for(config)
+def _prepare(config: Config, before: Config | None, out: Path | None) -> tuple[Config, Prepared]:
+    """The config and its encoded rows. A run that resumes keeps all that it began with."""
+    for candidate in filter(None, (before, config)):
+        stored = run_folder.resumable_preprocessing(out, candidate)
+        if stored and (candidate is config or stored.version <= former.LAST_VERSION):
+            data = prepare_for(candidate, stored.version, stored.features)
+            if data.preprocessing == stored:
+                return candidate, data
+    return config, prepare_for(config, VERSION, starting_features(config))
 
 
 def make_task(config: Config, preprocessing: Preprocessing) -> Task:
@@ -152,7 +164,7 @@ def evaluator(config: Config, task: Task, rows: Any, strategy: Strategy) -> Eval
 
 def _format_metrics(metrics: Mapping[str, float]) -> str:
     return ", ".join(
-        f"{name} {value:.2%}" if name == "accuracy" else f"{name} {value:.4f}"
+        f"{name} {value:.2%}" if name.endswith("accuracy") else f"{name} {value:.4f}"
         for name, value in metrics.items()
     )
 
@@ -184,13 +196,13 @@ def _batches(config: Config, data: Prepared) -> Any:
 
 
 def _evaluation(config: Config, task: Task, rows: Any, strategy: Strategy) -> Evaluation:
+    measure = evaluator(config, task, rows, strategy)
     plan, names = config.eval, [metric.name for metric in task.metrics]
     if plan.metric not in names:
         raise ConfigError(
             f"eval.metric is {plan.metric!r}, but this run measures {', '.join(names)}."
             f"{did_you_mean(plan.metric, names)}"
         )
-    measure = evaluator(config, task, rows, strategy)
 
     def evaluate(state: jv.State) -> Mapping[str, float]:
         if (plan.every or plan.at_start) and not task.can_evaluate():
@@ -211,7 +223,7 @@ def _describe(config: Config, data: Prepared) -> str:
     return f"Training for {goal} on {rows}"
 
 
-def _result(config: Config, done: Progress) -> dict[str, Any]:
+def _result(config: Config, data: Prepared, done: Progress) -> dict[str, Any]:
     """The content of `result.json`. Its metrics are those of the model that the run leaves."""
     result: dict[str, Any] = {
         "step": done.step,
@@ -226,4 +238,6 @@ def _result(config: Config, done: Progress) -> dict[str, Any]:
         }
     if config.eval.keep_best and done.best_step is not None:
         result.update(metrics=done.best_metrics, best_step=done.best_step)
+    if result["metrics"] and (trivial := scores.baseline(data)):
+        result["baseline"] = {name: x for name, x in trivial.items() if name in result["metrics"]}
     return result

@@ -8,13 +8,17 @@ from typing import Any
 import jaxvars._api as jv
 from jaxvars._core.specs.spec import is_bookkeeping
 from jaxvars._core.state.state import layout_of
-from jaxvars._core.support.errors import did_you_mean
 from jaxvars._core.support.matching import is_adapter, selects
+from jaxvars._core.support.spelling import did_you_mean
+from jaxvars._export import ASSETS
 from jaxvars._train.config import user_code
 from jaxvars._train.config.schema import Config, is_reference
+from jaxvars._train.data.preparing import Features
+from jaxvars._train.runs import run_files
 from jaxvars._train.runs.checkpoints import find_checkpoint
 from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
+from jaxvars.checkpoint._format import MANIFEST
 from jaxvars.checkpoint._matching import Matching, by_new_name, match, model_entries, starts_new
 from jaxvars.checkpoint._migrations import warn_of_dropped
 from jaxvars.checkpoint._opening import open_source
@@ -26,6 +30,18 @@ from jaxvars.checkpoint._stacks import restacked
 def has_start(config: Config) -> bool:
     """Whether `starting_values` has anything to check or to load."""
     return bool(config.init.checkpoint or config.lora.rank or any(_selectors(config).values()))
+
+
+def starting_features(config: Config) -> Features | None:
+    """The features of the run or the export that `init.checkpoint` is in, if it is in one."""
+    given = config.init.checkpoint
+    if given is None or is_reference(given) or config.data.features == "plain":
+        return None
+    path = Path(given).parent if Path(given).name == MANIFEST else Path(given)
+    for folder in (path, *path.parents[:2], path.parent / ASSETS):
+        if (folder / run_files.PREPROCESSING).is_file():
+            return run_files.read_preprocessing(folder).features
+    return None
 
 
 def _selectors(config: Config) -> dict[str, list[str]]:

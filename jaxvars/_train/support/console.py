@@ -17,7 +17,7 @@ def say(text: str) -> None:
 
 def note(text: str) -> None:
     """Like `say`, for a remark that must stay out of results on standard output."""
-    if jax.process_index() == 0:
+    if text and jax.process_index() == 0:
         print(text, file=sys.stderr, flush=True)
 
 

@@ -18,7 +18,9 @@ from jaxvars._train.config.schema import Config
 from jaxvars._train.data.labels import Classes
 from jaxvars._train.data.preparing import Batch, Preprocessing
 from jaxvars._train.data.raw import Numbered
+from jaxvars._train.data.rich import RichFeatures
 from jaxvars._train.support.errors import ConfigError
+from jaxvars._train.tasks.class_metrics import BalancedAccuracy, ExactAUC
 from jaxvars._train.tasks.models import make_model
 from jaxvars._train.tasks.optimizers import make_optimizer
 from jaxvars._train.tasks.task import MeanInUnits, Task
@@ -55,12 +57,14 @@ class Supervised(Task):
         self._config, self._features = config, preprocessing.features
         self._target = target = preprocessing.target
         self._input_dtype, self._label_mean = preprocessing.input_dtype(config.precision), 0.0
-        self._model = make_model(config.model, self._features.shape, target.outputs)
+        shape = getattr(self._features, "expanded_shape", self._features.shape)
+        self._model = make_model(config.model, shape, target.outputs)
         self._optimizer, self._called = make_optimizer(config), False
         self._average = None if config.average is None else creators.MovingAverage(config.average)
         self._own_step = config.model.step and user_code.checked(
             "model.step", config.model.step, "model", "optimizer", "x", "y", "mask"
         )
+        self._version, self._by_class = preprocessing.version, list[Any]()
         loss = metrics.Mean(name="loss")
         self._is_sequence = isinstance(target, Numbered) and target.per_position
         self._lora = config.lora.rank and creators.LoRA(**config.lora.model_dump())
@@ -107,7 +111,14 @@ class Supervised(Task):
         jv.cond(due, lambda: average.update(updates), lambda: None)
 
     def will_measure(self, rows: Batch) -> None:
-        self._label_mean = float(np.asarray(rows.labels).mean(dtype=np.float64))
+        labels = np.asarray(rows.labels)
+        self._label_mean = float(labels.mean(dtype=np.float64))
+        # A run of an earlier format keeps the columns with which its curve began.
+        if isinstance(self._target, Classes) and self._version >= 3:
+            self._by_class = [BalancedAccuracy(self._target.outputs)]
+            if self._target.outputs == len(np.unique(labels)) == 2:
+                self._by_class.append(ExactAUC(len(labels)))
+            self.metrics = [self.metrics[0], *self._by_class, self.metrics[-1]]
 
     def measure(self, batch: Batch, mask: jax.Array) -> None:
         outputs, (y, mask) = self._outputs(jnp.asarray(batch.features)), self._labels(batch, mask)
@@ -116,6 +127,8 @@ class Supervised(Task):
             self.metrics[0].update(y, outputs.argmax(-1), mask)
             if self._is_sequence:
                 self.metrics[1].update(losses, mask)
+            for metric in self._by_class:
+                metric.update(y, outputs, mask)
         else:
             rmse, mae, r2, _ = self.metrics
             errors = outputs[:, 0] - y
@@ -162,6 +175,8 @@ class Supervised(Task):
 
     def _call(self, x: jax.Array, train: bool = True) -> jax.Array:
         self._called, wanted = True, (x.shape[0], self._target.outputs)
+        if isinstance(self._features, RichFeatures):
+            x = self._features.expand(x).astype(self._config.precision)
         outputs = self._model(x, train)
         shape = getattr(outputs, "shape", None)
         if self._is_sequence:

@@ -139,8 +139,8 @@ def test_awkward_but_sound_cells_are_kept(tmp_path):
     options = {"task": "classification", "missing": ["-999"], "ignore": ["note"], "scale": False}
     (x, _), _, learnt = prepared(tmp_path, content.encode("cp1252"), **options)
     assert (x.tolist(), learnt.target.names) == ([[1, 0], [2, 1], [3, 0]], ["1.1", "1.10", "São"])
-    text = as_csv({"label": np.array(["007", "1-2", "@a", "-1", "7", "a,b"])})
-    assert text.split() == ["row,label", "1,'007", "2,'1-2", "3,'@a", "4,-1", "5,7", '6,"a,b"']
+    text = as_csv({"prediction": np.array(["007", "1-2", "@a", "-1", "7", "a,b"])})
+    assert text.split() == ["row,prediction", "1,'007", "2,'1-2", "3,'@a", "4,-1", "5,7", '6,"a,b"']
 
 
 def test_scaling_is_learnt_from_the_training_rows_alone(tmp_path):

@@ -15,8 +15,8 @@ import pytest
 
 import jaxvars as jv
 from jaxvars._train.config.schema import DataConfig
-from jaxvars._train.data import table
 from jaxvars._train.data.preparing import prepare
+from jaxvars._train.reading import table
 from jaxvars._train.runs import training
 from jaxvars._train.support import memory
 from jaxvars._train.support.errors import ConfigError

@@ -8,6 +8,8 @@ from jaxvars._train.support import memory
 from jaxvars._train.support.errors import ConfigError
 
 _CHUNK = 2**22
+#: The fewest bytes of memory that parsing takes for each character, cell and line of a file.
+PER_CHARACTER, _PER_CELL, _PER_LINE = 5, 16, 150
 
 
 class Limit:
@@ -30,6 +32,11 @@ class Limit:
                 f"is the {memory.in_words(self._free)} that is free. Use fewer rows or columns, or "
                 "more memory."
             )
+
+    def check_text(self, text: str, cells: int) -> None:
+        """Refuse a text that would not fit once it is split into so many cells."""
+        objects = _PER_LINE * max(map(text.count, "\r\n")) + _PER_CELL * cells
+        self.check(len(text), memory_needed=PER_CHARACTER * len(text) + objects)
 
     def read(self, stream: IO[bytes] | io.BufferedIOBase) -> bytes:
         """All of `stream`. It is counted as it comes, since a compressed file's sizes may lie."""

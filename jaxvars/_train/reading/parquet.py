@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxvars._train.data.limits import Limit
-from jaxvars._train.data.narrowing import EXACT_IN_FLOAT64
-from jaxvars._train.data.table import CELL_BYTES, Column, Table
+from jaxvars._train.reading.limits import Limit
+from jaxvars._train.reading.table import CELL_BYTES, EXACT_IN_FLOAT64, Column, Table
 from jaxvars._train.support.errors import ConfigError
 
 

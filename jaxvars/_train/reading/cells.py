@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxvars._train.config.schema import DataConfig
-from jaxvars._train.data.table import Column, Table, folded
+from jaxvars._train.reading.table import Column, Table, folded
 from jaxvars._train.support.console import note
 
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat", "?", "\\n")
@@ -37,10 +37,6 @@ def parse_number(text: str, mark: str) -> float:
     return (-value if negative else value) / (100 if match["percent"] else 1)
 
 
-def number_text(value: float) -> str:
-    return str(int(value)) if value.is_integer() else repr(float(value))
-
-
 class _Reading(NamedTuple):
     """For each distinct value: whether it is missing, and its number under each decimal mark."""
 
@@ -52,7 +48,7 @@ class Cells:
     """Interprets the columns of one table."""
 
     def __init__(self, table: Table, config: DataConfig) -> None:
-        self._table, self._decimal = table, config.decimal
+        self.table, self.config = table, config
         tokens = _MISSING if config.missing is None else ("", *config.missing)
         self._missing = {str(token).casefold() for token in tokens}
         self._missing_numbers = [parse_number(token, ".") for token in self._missing]
@@ -61,16 +57,24 @@ class Cells:
 
     def categories(self, column: Column) -> np.ndarray:
         """Each row's text, which is empty if it is missing."""
-        values = column.values
-        if isinstance(values, np.ndarray):
-            values = ["" if np.isnan(value) else number_text(value) for value in values]
-        texts = ["" if value.casefold() in self._missing else value for value in values]
-        return np.array(texts, object)[column.codes]
+        return np.array(self.texts(column), object)[column.codes]
+
+    def texts(self, column: Column) -> list[str]:
+        """Each distinct value's text, which is empty if it is missing."""
+        return ["" if text.casefold() in self._missing else text for text in column.texts()]
+
+    def missing(self, column: Column) -> np.ndarray:
+        """Which distinct values mean a missing number or date."""
+        return self._reading(column).missing
+
+    def parsed(self, column: Column) -> np.ndarray:
+        """Each distinct value's number, with either decimal mark, or NaN if it is none."""
+        numbers = self._reading(column).numbers
+        return np.where(np.isnan(numbers["."]), numbers[","], numbers["."])
 
     def is_numeric(self, column: Column) -> bool:
         """Whether most of the values that are there are numbers."""
-        missing, numbers = self._reading(column)
-        parsed = ~(np.isnan(numbers["."]) & np.isnan(numbers[","]))
+        missing, parsed = self.missing(column), ~np.isnan(self.parsed(column))
         if parsed.sum() >= 10 and 2 * parsed.sum() > (~missing).sum():
             return True  # By distinct values, as many rows may share one unknown placeholder.
         return bool(2 * parsed[column.codes].sum() > (~missing)[column.codes].sum())
@@ -85,19 +89,20 @@ class Cells:
         """Each row's number, which is NaN if it is missing."""
         missing, numbers = self._reading(column)
         fits = {mark: ~(np.isnan(values) & ~missing) for mark, values in numbers.items()}
-        mark: str = self._decimal or max([*fits], key=lambda mark: fits[mark][column.codes].sum())
+        likeliest = max([*fits], key=lambda mark: fits[mark][column.codes].sum())
+        mark: str = self.config.decimal or likeliest
         if not fits[mark].all():
-            self._table.refuse(
+            self.table.refuse(
                 column,
                 ~fits[mark],
                 f"is not a number like the others, whose decimal mark is {mark!r}. Correct it, "
                 "name it in data.missing, or list the column in data.categorical or data.ignore.",
             )
         differ = (numbers["."] != numbers[","]) & ~missing
-        if not self._decimal and fits["."].all() and fits[","].all() and differ.any():
+        if not self.config.decimal and fits["."].all() and fits[","].all() and differ.any():
             mark = self._settle_ambiguous_mark(column, differ)
         if (huge := np.abs(numbers[mark]) > np.finfo(np.float32).max).any():
-            self._table.refuse(column, huge, "is infinite or too large. Leave the cell empty.")
+            self.table.refuse(column, huge, "is infinite or too large. Leave the cell empty.")
         return numbers[mark][column.codes]
 
     def _reading(self, column: Column) -> _Reading:
@@ -119,7 +124,7 @@ class Cells:
     def _usual_mark(self) -> str | None:
         """The decimal mark of all the columns that can be read in only one way, if they agree."""
         marks: set[str] = set()
-        voters = (column for column in self._table.columns if folded(column.name) not in self._text)
+        voters = (column for column in self.table.columns if folded(column.name) not in self._text)
         for missing, numbers in map(self._reading, voters):
             fitting = [mark for mark, x in numbers.items() if (np.isnan(x) == missing).all()]
             marks.update(fitting if len(fitting) == 1 else ())
@@ -127,13 +132,13 @@ class Cells:
 
     def _settle_ambiguous_mark(self, column: Column, differ: np.ndarray) -> str:
         # Where commas separate fields, the locale's decimal mark is a point.
-        points = self._table.delimiter in (",", None) and not any("," in x for x in column.values)
+        points = self.table.delimiter in (",", None) and not any("," in x for x in column.values)
         if self._usual_mark == "," and not points:
             note(f"Column {column.name!r} is read with a decimal comma, as others have one.")
             return ","
         if self._usual_mark != "," and (points or self._usual_mark):
             return "."
-        self._table.refuse(
+        self.table.refuse(
             column,
             differ,
             "could have a decimal mark or a thousands separator. Say which is the decimal mark, "

@@ -9,12 +9,14 @@ from typing import NoReturn
 
 import numpy as np
 
-from jaxvars._core.support.errors import did_you_mean
-from jaxvars._train.data.narrowing import EXACT_IN_FLOAT64
+from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._train.support.errors import ConfigError
 
 #: The memory that one cell takes in a `Column`, however small it was in its file.
 CELL_BYTES = 8
+#: float64 holds every integer up to this, and not all beyond.
+EXACT_IN_FLOAT64 = 2**53
+NO_HEADER = "If the file has no header, name its columns with data.columns=[a,b,c]."
 
 
 def tidy(text: str) -> str:
@@ -25,6 +27,10 @@ def tidy(text: str) -> str:
 def folded(name: str) -> str:
     """A column's name, ignoring case, spacing and underscores, so that spellings compare equal."""
     return " ".join(tidy(name).casefold().replace("_", " ").split())
+
+
+def number_text(value: float) -> str:
+    return str(int(value)) if value.is_integer() else repr(float(value))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +58,12 @@ class Column:
     @classmethod
     def of_long_integers(cls, name: str, digits: Sequence[str]) -> "Column":
         return dataclasses.replace(cls.of(name, digits), long_integers=True)
+
+    def texts(self) -> list[str]:
+        """The distinct values as text, which is empty for a missing float."""
+        if not isinstance(self.values, np.ndarray):
+            return list(self.values)
+        return ["" if np.isnan(value) else number_text(value) for value in self.values]
 
     def values_in(self, rows: np.ndarray) -> np.ndarray:
         """A mask of the distinct values that occur in the chosen `rows`."""
@@ -99,7 +111,10 @@ class Table:
         if (column := self.find(name)) is not None:
             return column
         hint = did_you_mean(name, (column.name for column in self.columns))
-        raise ConfigError(f"{self.source} has no column {name!r}, {why}.{hint} {self.listing()}")
+        offer = f" {NO_HEADER}" if self.delimiter and not hint else ""
+        raise ConfigError(
+            f"{self.source} has no column {name!r}, {why}.{hint} {self.listing()}{offer}"
+        )
 
     def listing(self) -> str:
         names = [column.name for column in self.columns]
@@ -107,12 +122,16 @@ class Table:
 
     def refuse(self, column: Column, bad: np.ndarray, problem: str) -> NoReturn:
         """Raise for the first row whose value is one of the `bad` ones."""
+        raise ConfigError(f"{self.point_at(column, bad)} {problem}")
+
+    def point_at(self, column: Column, bad: np.ndarray) -> str:
+        """The place and the value of the first row whose value is one of the `bad` ones."""
         rows = np.flatnonzero(bad[column.codes])
         value = str(column.values[column.codes[rows[0]]])
         more = f" (and {len(rows) - 1} more)" if len(rows) > 1 else ""
-        raise ConfigError(
+        return (
             f"{self.source}, {self.unit} {self.places[rows[0]]}{more}: {value!r:.60} in column "
-            f"{column.name!r} {problem}"
+            f"{column.name!r}"
         )
 
     def rows(self, kept: np.ndarray) -> "Table":

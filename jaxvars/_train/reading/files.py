@@ -1,7 +1,6 @@
 """Reading a data file. Its format is recognised from its content, not its name."""
 
 import dataclasses
-import gzip
 import io
 import math
 import re
@@ -14,10 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxvars._train.config.schema import DataConfig
-from jaxvars._train.data import parquet
-from jaxvars._train.data.limits import Limit
-from jaxvars._train.data.table import CELL_BYTES, Column, Table
+from jaxvars._train.reading import delimited, json_rows, parquet, unpacking, workbook
+from jaxvars._train.reading.limits import PER_CHARACTER, Limit
+from jaxvars._train.reading.table import CELL_BYTES, Column, Table
+from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
+from jaxvars._train.support.text import encoding_of
 
 
 class Arrays(NamedTuple):
@@ -39,7 +40,7 @@ class Parts(NamedTuple):
 
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
-_NUMPY = (b"PK\3\4", b"\x93NUMPY")
+_NUMPY = (unpacking.ZIP, b"\x93NUMPY")
 _FEATURES = ("x", "features", "data", "images", "inputs")
 _LABELS = ("y", "labels", "label", "target", "targets")
 
@@ -64,37 +65,46 @@ def with_integers_rounded(rows: Rows) -> Rows:
 
 
 def _file(path: Path, config: DataConfig, expected: Collection[str]) -> Parts:
-    data, source = _bytes(path, config), str(path)
+    data, source = unpacking.content(path, config), str(path)
     if _is_idx(data):
         return Parts(_idx_pair(path, data, config, config.label))
     if data.startswith(b"PAR1"):
         return Parts(parquet.read(source, data, Limit(source, config)))
+    if unpacking.is_workbook(data):
+        return Parts(workbook.read(source, data, config, expected))
     if data.startswith(_NUMPY):
         return from_named(source, _arrays(source, data, config), config.label)
-    if data.startswith((b"\xd0\xcf\x11\xe0", b"\x80\4", b"\x80\5", b"%PDF", b"\x89PNG")):
+    if data.startswith((b"\x80\4", b"\x80\5", b"%PDF", b"\x89PNG")):
         raise _unsupported(source)
-    from jaxvars._train.data import delimited
-
-    return Parts(delimited.read(source, data, config, expected))
+    if json_rows.is_json(text := _text(source, data, config)):
+        return Parts(json_rows.read(source, text, config))
+    return Parts(delimited.read(source, text, config, expected))
 
 
 def _unsupported(source: str) -> ConfigError:
     return ConfigError(
-        f"{source} is not CSV, TSV, Parquet, .npz or IDX. From a spreadsheet, save it as CSV."
+        f"{source} is not CSV, TSV, JSON Lines, a workbook, Parquet, .npz or IDX. Save it as CSV."
     )
 
 
-def _bytes(path: Path, config: DataConfig) -> bytes:
-    limit = Limit(str(path), config)
+def _text(source: str, data: bytes, config: DataConfig) -> str:
+    Limit(source, config).check(len(data), memory_needed=PER_CHARACTER * len(data))
+    encoding = config.encoding or encoding_of(data)
     try:
-        limit.check(path.stat().st_size)
-        with path.open("rb") as file:
-            data = limit.read(file)
-        is_gzip = data.startswith(b"\x1f\x8b")
-        return limit.read(gzip.GzipFile(fileobj=io.BytesIO(data))) if is_gzip else data
-    except (OSError, EOFError, zlib.error) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise ConfigError(f"Cannot read {path}: {reason}.") from None
+        text = data.decode(encoding).lstrip("\ufeff").rstrip("\x1a\0")
+    except LookupError:
+        raise ConfigError(f"data.encoding={encoding} is not a known text encoding.") from None
+    except UnicodeError as error:
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise ConfigError(
+            f"{source}, line {line}: this is not {encoding} text. Set data.encoding, or save the "
+            "table as CSV in UTF-8."
+        ) from None
+    if not text.strip():
+        raise ConfigError(f"{source} is empty.")
+    if not (config.encoding or encoding.startswith("utf") or text.isascii()):
+        note(f"{source}: read as {encoding}. If its text looks wrong, set data.encoding.")
+    return text
 
 
 def _is_idx(data: bytes) -> bool:
@@ -119,14 +129,18 @@ def _idx_pair(path: Path, data: bytes, config: DataConfig, label: str | None = N
     sibling = path.with_name(re.sub(r"idx\d", "idx1", path.name.replace("images", "labels")))
     found = [sibling] if "images" in path.name and sibling.exists() else []
     files = found or ([Path(label)] if label else [])
-    labels = (_idx(file, _bytes(file, config)) for file in files)
+    labels = (_idx(file, unpacking.content(file, config)) for file in files)
     return arrays_of(str(path), _idx(path, data), *labels)
 
 
 def _idx_folder(folder: Path, config: DataConfig) -> Parts:
     def part(*prefixes: str) -> Arrays | None:
         files = [file for prefix in prefixes for file in folder.glob(f"*{prefix}-images*")]
-        return _idx_pair(file := min(files), _bytes(file, config), config) if files else None
+        return (
+            _idx_pair(file := min(files), unpacking.content(file, config), config)
+            if files
+            else None
+        )
 
     if (main := part("train")) is None:
         raise ConfigError(
@@ -138,7 +152,7 @@ def _idx_folder(folder: Path, config: DataConfig) -> Parts:
 
 def read_arrays(path: Path, config: DataConfig) -> dict[str, np.ndarray]:
     """The arrays in an .npz file by name, or that in an .npy file as `x`."""
-    if not (data := _bytes(path, config)).startswith(_NUMPY):
+    if not (data := unpacking.content(path, config)).startswith(_NUMPY):
         raise ConfigError(f"{path} is not an .npz file, which streams and sequences need.")
     return _arrays(str(path), data, config)
 
@@ -147,11 +161,7 @@ def _arrays(source: str, data: bytes, config: DataConfig) -> dict[str, np.ndarra
     limit = Limit(source, config)
     try:
         loaded = np.load(io.BytesIO(data), allow_pickle=False)
-        if not isinstance(loaded, np.ndarray):  # `zipfile` stops at the size that a member states.
-            limit.check(sum(member.file_size for member in loaded.zip.infolist()))
         named = {"x": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-    except ConfigError:
-        raise
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ConfigError(
             f"Cannot read {source}: {error}. It must hold arrays of numbers or text, since Python "

@@ -1,0 +1,98 @@
+"""Telling what a table's columns hold, and saying so where that may come as a surprise."""
+
+import enum
+import re
+
+import numpy as np
+
+from jaxvars._train.reading.cells import Cells
+from jaxvars._train.reading.dates import are_dates
+from jaxvars._train.reading.table import Column, folded
+from jaxvars._train.support.console import note
+
+#: Whole numbers with no more distinct values than this may be bands, like 1, 2, 3 and 4+.
+_MOST_BANDS = 20
+_PADDED, _BRACKETED = re.compile(r"0\d+"), re.compile(r"\(\d+\)")
+_CODE_NAME = re.compile(r"(.* )?(id|zip|(zip|post|bar)?code|phone|sku|isbn)")
+#: A number with a bound or a unit, like <5 or 12 kg, is a measurement that needs correcting.
+_MEASUREMENT = re.compile(r"[<>~≈≤≥= ]*[-+]?[\d.,]+( \D+|[a-z%+*°]\D*)?")
+_IF_NUMBERS = "If they are quantities, list it in data.numeric."
+
+
+class Kind(enum.Enum):
+    NUMBERS = enum.auto()
+    #: Categories that look like numbers, or that the config lists. They are never split into words.
+    CODES = enum.auto()
+    DATES = enum.auto()
+    TEXT = enum.auto()
+
+
+def inputs(cells: Cells) -> list[Column]:
+    """The columns to learn from."""
+    left_out = [*cells.config.ignore, *filter(None, [cells.config.label])]
+    unused = {cells.table.require(name, "which the config names").name for name in left_out}
+    return [column for column in cells.table.columns if column.name not in unused]
+
+
+def kinds_of(cells: Cells, *, rich: bool) -> list[tuple[Column, Kind]]:
+    """Each input, with its kind. Plain features know no dates, and take any number for one."""
+    config = cells.config
+    listed = {
+        cells.table.require(name, f"of data.{key}").name: kind
+        for key, kind in (("categorical", Kind.CODES), ("numeric", Kind.NUMBERS))
+        for name in getattr(config, key)
+    }
+    return [(x, listed.get(x.name) or _kind(cells, x, rich)) for x in inputs(cells)]
+
+
+def _kind(cells: Cells, column: Column, rich: bool) -> Kind:
+    is_numeric, there = cells.is_numeric(column), ~cells.missing(column)
+    parsed = cells.parsed(column)[there]
+    numbers = parsed[~np.isnan(parsed)]
+    if is_numeric and (numbers != np.round(numbers)).any():
+        return Kind.NUMBERS
+    if rich and are_dates(cells, column):
+        return Kind.DATES
+    if not is_numeric:
+        return Kind.TEXT
+    name, texts = f"Column {column.name!r}", np.array(column.texts(), object)[there]
+    if len(words := texts[np.isnan(parsed)]):
+        counts = np.bincount(column.codes, minlength=len(there))[there]
+        if not (_are_bands(np.isnan(parsed), counts) or _are_codes(words, len(texts))):
+            return Kind.NUMBERS  # Reading them raises, and names the stray word.
+        note(f"{name} has values like {words[0]!r} among its numbers, so it is read as categories.")
+        return Kind.CODES
+    example = next(filter(_PADDED.fullmatch, texts), None)
+    example = texts[0] if all(map(_BRACKETED.fullmatch, texts)) else example
+    if example and rich:
+        note(f"{name} has codes like {example!r}, so it is read as categories. {_IF_NUMBERS}")
+        return Kind.CODES
+    if _counts_rows(cells.parsed(column)[column.codes]):
+        note(
+            f"{name} counts the rows. If they are sorted by the label, it gives the label away, "
+            "and the score means nothing. Unless it is a real input, list it in data.ignore."
+        )
+    elif example or _CODE_NAME.fullmatch(folded(re.sub("(?<=[a-z])(?=[A-Z])", " ", column.name))):
+        note(
+            f"{name} looks like codes, such as {example or texts[0]!r}, but is read as quantities. "
+            "If they are codes, list it in data.categorical or data.ignore."
+        )
+    return Kind.NUMBERS
+
+
+def _are_bands(is_word: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether there are a few values, which recur. A typing mistake occurs once."""
+    return len(counts) <= min(_MOST_BANDS, counts.sum() / 3) and counts[is_word].min() > 1
+
+
+def _are_codes(words: np.ndarray, distinct: int) -> bool:
+    """Whether enough of a column's distinct values mix digits with letters."""
+    codes = sum(bool(re.search(r"\d", x)) and not _MEASUREMENT.fullmatch(x) for x in words)
+    return codes >= max(3, min(20, distinct / 10), len(words) / 2)
+
+
+def _counts_rows(numbers: np.ndarray) -> bool:
+    """Whether the numbers only rise or only fall, or are a shuffled count."""
+    steps = np.diff(numbers)
+    is_count = (np.diff(np.sort(numbers)) == 1).all()
+    return len(numbers) >= 10 and bool((steps > 0).all() or (steps < 0).all() or is_count)

@@ -1,0 +1,70 @@
+"""Columns of text that are separated by commas, tabs, spaces and the like."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator
+
+from jaxvars._train.config.schema import DataConfig
+from jaxvars._train.reading.limits import Limit
+from jaxvars._train.reading.records import SAMPLE, Fit, Record, Records, find_header
+from jaxvars._train.reading.table import Table
+from jaxvars._train.support.errors import ConfigError
+
+#: In order of preference. A comma comes late, since it also appears in numbers.
+_DELIMITERS = "\t;,|"
+
+
+def read(source: str, text: str, config: DataConfig, expected: Collection[str]) -> Table:
+    """The table in `text`. The `expected` column names help to find its header line."""
+    declared = re.match(r'"?sep=(.)"?\s*?[\r\n]', text)  # Excel's way to name the delimiter.
+    delimiter = config.delimiter or (declared and declared[1]) or _find_delimiter(text, expected)
+    cells = len(re.findall(r"\S\s", text[: 2**20])) * max(1, len(text) // 2**20)
+    Limit(source, config).check_text(text, cells if delimiter == " " else text.count(delimiter))
+    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
+    found = Records(source, list(_records(text, delimiter, source)), delimiter)
+    return found.table(config, expected)
+
+
+def _find_delimiter(text: str, expected: Collection[str]) -> str:
+    def fit(delimiter: str) -> Fit:
+        sample = itertools.islice(_records(text[: 2**22], delimiter), SAMPLE)
+        return find_header(list(sample), expected)[0]
+
+    fits = {delimiter: fit(delimiter) for delimiter in _DELIMITERS}
+    best = max(fits, key=fits.__getitem__)
+    # Spaces also occur inside fields, and after commas, so they come last.
+    return " " if not fits[best].has_columns and fit(" ")[:2] > fits[best][:2] else best
+
+
+def _records(text: str, delimiter: str, source: str | None = None) -> Iterator[Record]:
+    """The records that are not blank. A bad quote raises if `source` is given, else ends them."""
+    lines: Iterable[str] = io.StringIO(text, newline=None)
+    if delimiter == " ":
+        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    line, width = 1, 1
+    try:
+        for cells in reader:
+            # Only a quoted field spans lines. A stray quote would swallow the rows after it.
+            if source and reader.line_num > line and _swallows_rows(cells, delimiter, width):
+                raise csv.Error("its field runs on over whole rows")
+            if any(map(str.strip, cells)):
+                yield Record(line, cells)
+                width = len(cells)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if source:
+            raise ConfigError(
+                f"{source}, line {line}: a quote is not closed ({error}). Write a quote inside a "
+                'quoted field as "".'
+            ) from None
+
+
+def _swallows_rows(cells: list[str], delimiter: str, width: int) -> bool:
+    later = [line for cell in cells for line in cell.splitlines()[1:] if line.strip()]
+    like_rows = later and all(
+        line.count(delimiter) >= max(1, width - 1) for line in later[:-1] or later
+    )
+    return bool(like_rows) and (len(later) > 1 or len(cells) != width)

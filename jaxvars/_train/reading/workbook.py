@@ -1,0 +1,67 @@
+"""Excel and OpenDocument workbooks."""
+
+import io
+from collections.abc import Collection
+from typing import Any
+
+import python_calamine as calamine
+
+from jaxvars._train.config.schema import DataConfig
+from jaxvars._train.reading.limits import Limit
+from jaxvars._train.reading.records import SAMPLE, Record, Records, find_header
+from jaxvars._train.reading.table import Table, folded, number_text
+from jaxvars._train.support.console import note
+from jaxvars._train.support.errors import ConfigError
+
+#: The memory that a cell takes on its way from the workbook to a table, even if it is empty.
+_PER_CELL = 64
+
+
+def read(source: str, data: bytes, config: DataConfig, expected: Collection[str]) -> Table:
+    """The table on the sheet that `data.sheet` names, or on the only one that could be meant."""
+    try:
+        book = calamine.load_workbook(io.BytesIO(data))
+        names = _candidates(source, book.sheets_metadata, config.sheet)
+        sheets = {name: _records(source, book.get_sheet_by_name(name), config) for name in names}
+    except calamine.CalamineError as error:
+        raise ConfigError(
+            f"Cannot read the workbook {source}: {error}. Remove any password, and any stray cell "
+            "far from the table, or save it as CSV."
+        ) from None
+    found = {
+        name: find_header(records[:SAMPLE], expected)[0].names_found
+        for name, records in sheets.items()
+        if records
+    }
+    if not (best := [name for name in found if found[name] == max(found.values())]):
+        raise ConfigError(f"{source} is empty.")
+    if len(best) > 1:
+        raise ConfigError(
+            f"{source} has several sheets: {', '.join(best)}. Choose one with data.sheet."
+        )
+    if len(found) > 1:
+        note(f"{source}: read the sheet {best[0]!r}. To read another, set data.sheet.")
+    return Records(source, sheets[best[0]]).table(config, expected)
+
+
+def _candidates(source: str, sheets: list[Any], wanted: str | None) -> list[str]:
+    sheets = [sheet for sheet in sheets if sheet.typ == calamine.SheetTypeEnum.WorkSheet]
+    # A run's `data.sheet` also meets the workbook to predict, whose one sheet has its own name.
+    if wanted is None or len(sheets) == 1:
+        return [x.name for x in sheets if x.visible == calamine.SheetVisibleEnum.Visible]
+    if named := [sheet.name for sheet in sheets if folded(sheet.name) == folded(wanted)]:
+        return named
+    names = ", ".join(sheet.name for sheet in sheets)
+    raise ConfigError(f"{source} has no sheet {wanted!r}, which data.sheet names. It has: {names}.")
+
+
+def _records(source: str, sheet: Any, config: DataConfig) -> list[Record]:
+    size = _PER_CELL * sheet.height * sheet.width
+    Limit(source, config).check(size, memory_needed=size)
+    mark = config.decimal or "."
+    texts = (
+        [number_text(x).replace(".", mark) if isinstance(x, float) else str(x) for x in row]
+        for row in sheet.to_python()
+    )
+    first = 1 + (sheet.start or [0])[0]
+    return [Record(*row) for row in enumerate(texts, first) if any(map(str.strip, row[1]))]

@@ -1,0 +1,62 @@
+"""What the command keeps between runs, so that a repeated run starts sooner."""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import io
+import os
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+import platformdirs
+
+from jaxvars._core.support.files import write_whole
+
+#: When the compiled programs take more bytes than this, those that went unused longest are dropped.
+_PROGRAM_BYTES = 2**29
+#: The most bytes of one of scikit-learn's results. At most 256 are kept.
+_RESULT_BYTES = 2**20
+
+_folder: Path | None = None
+
+
+def turn_on() -> None:
+    """Use the user's cache folder, unless JAX's cache is turned off, or the folder is read-only."""
+    global _folder
+    if not jax.config.values["jax_enable_compilation_cache"]:
+        return
+    folder = platformdirs.user_cache_path("jaxvars")
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # Its programs are run as they are.
+    if not os.access(folder, os.W_OK):
+        return
+    _folder = folder
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", str(folder / "programs"))
+        jax.config.update("jax_compilation_cache_max_size", _PROGRAM_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def from_sklearn(call: Callable[[], Sequence[np.ndarray]], *inputs: bytes) -> Sequence[np.ndarray]:
+    """`call()`, or its result from an earlier run. Importing scikit-learn takes seconds.
+
+    `inputs` must hold all that the result depends on.
+    """
+    if _folder is None:
+        return call()
+    version = importlib.metadata.version("scikit-learn").encode()
+    key = hashlib.sha256(b"\0".join([version, *inputs])).hexdigest()
+    path = _folder / f"{key[:2]}.npz"
+    unreadable = (OSError, ValueError, EOFError, KeyError, RuntimeError, zipfile.BadZipFile)
+    with contextlib.suppress(*unreadable), np.load(io.BytesIO(path.read_bytes())) as kept:
+        if kept["key"] == key:
+            return [kept[f"arr_{i}"] for i in range(kept["count"])]
+    arrays = call()
+    if sum(x.nbytes for x in arrays) <= _RESULT_BYTES:
+        np.savez(file := io.BytesIO(), *arrays, key=key, count=len(arrays))
+        with contextlib.suppress(OSError):
+            write_whole(path, file.getvalue())
+    return arrays

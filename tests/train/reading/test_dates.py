@@ -1,0 +1,64 @@
+"""A date is the same in any spelling, and a doubtful order of day and month is never guessed."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from jaxvars._train.config.schema import DataConfig
+from jaxvars._train.reading.cells import Cells
+from jaxvars._train.reading.dates import are_dates, read_dates
+from jaxvars._train.reading.table import Column, Table
+from jaxvars._train.support.errors import ConfigError
+
+TIMES = pd.date_range("2021-01-02 03:04:05", periods=60, freq="31h")
+
+
+def column_of(texts, **options):
+    column = Column.of("day", list(texts))
+    return Cells(Table("rows", [column], np.arange(len(texts)) + 1), DataConfig(**options)), column
+
+
+@pytest.mark.parametrize(
+    ("spelling", "unit"),
+    [
+        *((x, "D") for x in "%Y-%m-%d %Y/%m/%d %d/%m/%Y %m/%d/%Y %d.%m.%y %m/%d/%y".split()),
+        *((x, "D") for x in ("%Y%m%d", "%d-%b-%y", "%B %d, %Y", "%a, %d %b %Y", "%Y年%m月%d日")),
+        ("%d/%m/%Y %H:%M", "m"),
+        ("%m/%d/%Y %I:%M:%S %p", "s"),
+        ("%Y-%m-%dT%H:%M:%SZ", "s"),
+        ("%Y-%m-%d %H:%M:%S.%f+02:00", "s"),
+    ],
+)
+def test_every_spelling_gives_the_same_times(spelling, unit):
+    cells, column = column_of([time.strftime(spelling) for time in TIMES])
+    assert are_dates(cells, column)
+    expected = TIMES.to_numpy().astype(f"M8[{unit}]")
+    np.testing.assert_array_equal(read_dates(cells, column).times, expected)
+
+
+@pytest.mark.parametrize(
+    "texts", ["May June April", "3/4 1/2 5/8", "1999 2004 2020", "10-20 20-30", "1.2.3 1.10.2"]
+)
+def test_what_only_resembles_dates_is_none(texts):
+    assert not are_dates(*column_of(texts.split()))
+
+
+def test_a_doubtful_order_is_settled_by_a_key_or_by_training():
+    texts = ["01/02/2021", "03/02/2021"]
+    with pytest.raises(ConfigError, match=r"column 'day'.*date_order=dmy or data.date_order=mdy"):
+        read_dates(*column_of(texts))
+    given = read_dates(*column_of(texts, date_order="mdy"), "dmy").times
+    assert given.astype("M8[D]").astype(str).tolist() == ["2021-01-02", "2021-03-02"]
+    usual = read_dates(*column_of(texts), "dmy").times
+    assert usual.astype("M8[D]").astype(str).tolist() == ["2021-02-01", "2021-02-03"]
+
+
+def test_dates_in_two_orders_are_refused():
+    with pytest.raises(ConfigError, match=r"row 3: '01/15/2021'.*one order"):
+        read_dates(*column_of(["13/01/2021", "14/01/2021", "01/15/2021"]))
+
+
+def test_a_mistake_among_dates_counts_as_missing_with_a_notice(capsys):
+    times = read_dates(*column_of(["2021-01-01", "", "2021-02-30", "2021-03-01"])).times
+    assert np.isnat(times).tolist() == [False, True, True, False]
+    assert "row 3: '2021-02-30' in column 'day' is not a date" in capsys.readouterr().err

@@ -1,0 +1,76 @@
+"""A run of the `table` preset keeps its settings and its features, whatever the preset is now."""
+
+import json
+import pathlib
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxvars as jv
+from jaxvars._train.cli import main
+from jaxvars._train.runs import run_files
+from tests.train.commands import TABLES, read, started, train_table
+
+#: The command that made the stored runs, which were stopped after their checkpoint at step 100.
+COMMAND = ["steps=200", "checkpoint.every=100", "model.hidden=[4]"]
+
+
+def copied(name, tmp_path):
+    return pathlib.Path(shutil.copytree(TABLES.parent / name, tmp_path / "run"))
+
+
+def assert_is_uninterrupted(run):
+    expected = map(json.loads, (run / "uninterrupted.jsonl").read_text().splitlines())
+    assert read(run)[1] == [pytest.approx(record, rel=1e-3) for record in expected]
+
+
+@pytest.mark.parametrize("name", ["run-v1-table", "run-v3"])
+def test_a_stored_run_resumes_evaluates_predicts_and_exports(tmp_path, capsys, name):
+    run = copied(name, tmp_path)
+    stored = pd.read_csv(run / "predictions.csv")
+    assert main(["export", str(run)]) == 0
+    for model in (run, run / "export"):
+        found = jv.train.predict(model, run / "rows.csv")
+        assert found["prediction"].tolist() == stored["prediction"].tolist()
+        np.testing.assert_allclose(found["probability"], stored["probability"], rtol=1e-5)
+    assert train_table(run, run / "rows.csv", "kind", *COMMAND) == 0
+    assert "Resuming" in capsys.readouterr().out
+    assert_is_uninterrupted(run)
+    assert jv.train.evaluate(run) == pytest.approx(read(run)[0]["metrics"])
+
+
+@pytest.mark.slow
+def test_a_released_run_resumes_from_python_and_in_local_processes(tmp_path):
+    run = copied("run-v1-table", tmp_path / "python")
+    jv.train.run("table", [f"data.path={run / 'rows.csv'}", "data.label=kind", *COMMAND], out=run)
+    assert_is_uninterrupted(run)
+    run = copied("run-v1-table", tmp_path)
+    options = [f"data.path={run / 'rows.csv'}", "data.label=kind", "replicas=2", "processes=2"]
+    with started(run, *options, *COMMAND, until="Resuming", config="table") as process:
+        assert process.wait(200) == 0
+    assert run_files.read_config(run).optimizer.weight_decay == 1.0
+
+
+@pytest.mark.parametrize(("name", "inside"), [("run-v1-table", ""), ("run-v3", "best")])
+def test_a_stored_run_is_a_start_for_the_inputs_that_it_knows(tmp_path, name, inside):
+    source = TABLES.parent / name
+    rows = pd.read_csv(source / "rows.csv", dtype=str)
+    # With rich features, other rows must get the source's bins and embeddings, not their own.
+    rows[: 100 if name == "run-v3" else None].to_csv(tmp_path / "rows.csv", index=False)
+    options = [f"init.checkpoint={source / inside}", "steps=0", "model.hidden=[4]"]
+    assert train_table(run := tmp_path / "run", tmp_path / "rows.csv", "kind", *options) == 0
+    stored = pd.read_csv(source / "predictions.csv")["probability"]
+    np.testing.assert_allclose(jv.train.predict(run, rows)["probability"], stored, rtol=1e-5)
+    assert jv.train.evaluate(run) == pytest.approx(read(run)[0]["metrics"])
+
+
+def test_a_new_run_in_a_released_runs_folder_gets_the_new_preset(tmp_path):
+    run = copied("run-v1-table", tmp_path)
+    config = run / "config.resolved.yaml"
+    config.write_text(config.read_text().replace("  every: 100", "  every: null"))
+    pd.read_csv(run / "rows.csv")[1:].to_csv(run / "rows.csv", index=False)
+    assert train_table(run, run / "rows.csv", "kind", "steps=100", "model.hidden=[4]") == 0
+    assert run_files.read_config(run).optimizer.weight_decay < 1
+    assert run_files.read_preprocessing(run).features.kind == "rich"
