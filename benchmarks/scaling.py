@@ -9,7 +9,7 @@ import jax
 
 import jaxvars as jv
 
-IMPORT = "import time, jax, optax; t = time.time(); import jaxvars; print(time.time() - t)"
+IMPORT = "import time, jax, optax; t = time.time(); from jaxvars import *; print(time.time() - t)"
 
 
 def declare_eagerly(count: int) -> None:

@@ -4,6 +4,7 @@ python benchmarks/whole_run.py [--rounds N] [--data FOLDER]
 """
 
 import argparse
+import os
 import random
 import re
 import statistics
@@ -15,13 +16,17 @@ from pathlib import Path
 
 from jaxvars._train.data.sources import FASHION_MNIST
 
+#: Both sides compile in every round.
+UNCACHED = {**os.environ, "JAX_ENABLE_COMPILATION_CACHE": "false"}
+
 
 def timed(command: list[str]) -> tuple[float, str]:
     """A command's seconds, and the accuracy that it prints."""
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
-        output = subprocess.check_output([sys.executable, *command], cwd=folder, text=True)
-        return time.perf_counter() - started, re.findall(r"accuracy (\S+%)", output)[-1]
+        command = [sys.executable, *command]
+        output = subprocess.check_output(command, cwd=folder, env=UNCACHED, text=True)
+        return time.perf_counter() - started, re.findall(r"accuracy (\S+%)", output)[0]
 
 
 def main() -> None:

@@ -99,7 +99,8 @@ def test_a_state_of_many_variables_composes_with_grad_and_vmap():
 
 def test_importing_loads_no_heavy_package_and_starts_no_backend():
     code = """if True:
-        import sys, jax, jaxvars
+        import sys, jax
+        from jaxvars import *
         heavy = {"flax", "orbax", "pydantic", "sklearn", "jaxvars._train"} & set(sys.modules)
         jax.config.update("jax_num_cpu_devices", 3)
         print(sorted(heavy), len(jax.devices("cpu")))

@@ -131,7 +131,7 @@ def test_unseen_labels_are_reported_and_refused_when_they_are_most(tmp_path, cap
 def test_embeddings_train_alike_however_they_are_placed(tmp_path, placement):
     common = "steps=10 log_every=2 model.dropout=0 optimizer.name=sgd optimizer.learning_rate=0.5"
     for name, more in (("one", ""), ("many", placement)):
-        options = f"{common} model.hidden=[8] {more}".split()
+        options = f"{common} optimizer.warmup=0 model.hidden=[8] {more}".split()
         assert train_table(tmp_path / name, "free_text.csv", "mood", *options) == 0
     one, many = (jv.checkpoint.load(tmp_path / x / "checkpoints/ckpt-10") for x in ("one", "many"))
     assert np.abs(one["embeddings/0"]).max() > 0.01

@@ -60,7 +60,8 @@ def test_a_stored_run_is_a_start_for_the_inputs_that_it_knows(tmp_path, name, in
     # With rich features, other rows must get the source's bins and embeddings, not their own.
     rows[: 100 if name == "run-v3" else None].to_csv(tmp_path / "rows.csv", index=False)
     options = [f"init.checkpoint={source / inside}", "steps=0", "model.hidden=[4]"]
-    assert train_table(run := tmp_path / "run", tmp_path / "rows.csv", "kind", *options) == 0
+    run = tmp_path / "run"
+    assert train_table(run, tmp_path / "rows.csv", "kind", *options) == 0
     stored = pd.read_csv(source / "predictions.csv")["probability"]
     np.testing.assert_allclose(jv.train.predict(run, rows)["probability"], stored, rtol=1e-5)
     assert jv.train.evaluate(run) == pytest.approx(read(run)[0]["metrics"])

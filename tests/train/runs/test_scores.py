@@ -10,7 +10,7 @@ from jaxvars._train.cli import main
 from jaxvars._train.runs import scores
 from tests.train.commands import TABLES, read, train_table
 
-QUICK = ["steps=30", "model.hidden=[8]", "eval.batch_size=16"]
+QUICK = ["steps=30", "optimizer.warmup=0", "model.hidden=[8]", "eval.batch_size=16"]
 
 
 @pytest.fixture
@@ -94,7 +94,8 @@ def test_the_warning_goes_by_the_share_of_the_error_that_is_removed(name, own, t
 
 
 def test_predict_carries_columns_as_they_are(tmp_path, capsys):
-    assert train_table(run := tmp_path / "run", "labels_train.csv", "band", *QUICK) == 0
+    run = tmp_path / "run"
+    assert train_table(run, "labels_train.csv", "band", *QUICK) == 0
     (path := tmp_path / "new.csv").write_text("ID,row,x\n007,=1+1,0.10\n9007199254740993,NA,0.9\n")
     capsys.readouterr()
     assert main(["predict", str(run), str(path), "--keep", "id", "--keep=row", "--keep=x"]) == 0
