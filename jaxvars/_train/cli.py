@@ -1,11 +1,13 @@
 """The command line. Help, the presets and a config's mistakes are dealt with before JAX loads."""
 
 import argparse
+import contextlib
+import gc
 import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxvars._train.config import loading
@@ -30,8 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         if arguments.command == "train":
             arguments.settings = loading.load(arguments.config, arguments.overrides)
-        from jaxvars._train import commands
-
+        with _uncollected() if argv is None else contextlib.nullcontext():
+            from jaxvars._train import commands
         return commands.execute(arguments)
     except ConfigError as error:
         tell(f"error: {error}")
@@ -42,6 +44,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As after `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Keep the garbage collector off what imports make. Going over it again takes a second."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _parser() -> argparse.ArgumentParser:

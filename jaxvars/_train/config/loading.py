@@ -186,8 +186,9 @@ def read(source: str) -> str:
     """The text of a config file or a preset."""
     known = presets()
     try:
-        path = known[source] if is_preset(source) else Path(source)
-        if not path.exists() or path.is_dir():
+        if is_preset(source):
+            return known[source].read_text(encoding="utf-8")
+        if not (path := Path(source)).exists() or path.is_dir():
             raise ConfigError(
                 f"{source!r} is neither a file nor a preset.{did_you_mean(source, known)} The "
                 f"presets are: {', '.join(known)}."
