@@ -26,6 +26,11 @@ _VERBATIM = (*_PATHS, *(f"data.{x}" for x in "label row column sheet delimiter d
 #: The keys of these are variables' names, in which a dot is a character like any other.
 _BY_NAME = ("init.rename.", "lora.axes.", "partition.")
 _ABSENT = object()
+#: What looks like spaces in an editor, and breaks YAML.
+_UNSEEN = {
+    "\t": " Indent with spaces, not tabs.",
+    "\N{NO-BREAK SPACE}": " It has non-breaking spaces, as from a web page. Type them again.",
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -207,7 +212,8 @@ def _parse(text: str, origin: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{origin}{line} is not valid YAML: {error.problem}.") from None
+        hints = "".join(hint for character, hint in _UNSEEN.items() if character in text)
+        raise ConfigError(f"{origin}{line} is not valid YAML: {error.problem}.{hints}") from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         # PyYAML lets Python's own errors through for a value that does not fit its type.
         raise ConfigError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None

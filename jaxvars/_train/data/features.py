@@ -26,6 +26,8 @@ from jaxvars._train.support.errors import ConfigError
 MAX_CATEGORIES = 100
 #: Arrays are scaled on the host if float32 would move a value by this share of their deviation.
 _TOLERATED_ROUNDING = 1e-3
+#: How many standard deviations from the mean of training suggest that a column is misread.
+_FAR = 20
 
 
 def moments(values: np.ndarray, axis: int | None = None) -> tuple[Any, Any]:
@@ -46,6 +48,14 @@ def _wide_moments(x: np.ndarray, axis: int | None) -> tuple[Any, Any]:
 
 def _one_if_constant(deviation: Any, mean: Any) -> np.ndarray:
     return np.where(deviation > 1e-12 * np.abs(mean), deviation, 1.0)
+
+
+def note_if_far(name: str, standardised: np.ndarray) -> None:
+    if np.median(np.abs(standardised)) > _FAR:
+        note(
+            f"Column {name!r}: most values are far outside those of training. Check their unit, "
+            "and data.decimal."
+        )
 
 
 def index_finder(names: Sequence[str]) -> Callable[[str], int]:
@@ -77,6 +87,8 @@ class Number(pydantic.BaseModel):
             narrowing.note_if_rounded(f"Column {self.name!r}", values)
         missing = np.isnan(values)
         scaled = (np.where(missing, self.mean, values) - self.shift) / self.scale
+        if cells.config.scale:
+            note_if_far(self.name, scaled)
         return np.stack([scaled, missing][: self.width], 1, dtype=np.float32)
 
 

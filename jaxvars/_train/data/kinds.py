@@ -12,6 +12,8 @@ from jaxvars._train.support.console import note
 
 #: Whole numbers with no more distinct values than this may be bands, like 1, 2, 3 and 4+.
 _MOST_BANDS = 20
+#: The same if one has no digit, like 2, 4 and more. Such a word may also be a sensor's ERROR.
+_MOST_NAMED_BANDS = 6
 _PADDED, _BRACKETED = re.compile(r"0\d+"), re.compile(r"\(\d+\)")
 _CODE_NAME = re.compile(r"(.* )?(id|zip|(zip|post|bar)?code|phone|sku|isbn)")
 #: A number with a bound or a unit, like <5 or 12 kg, is a measurement that needs correcting.
@@ -49,7 +51,14 @@ def _kind(cells: Cells, column: Column, rich: bool) -> Kind:
     is_numeric, there = cells.is_numeric(column), ~cells.missing(column)
     parsed = cells.parsed(column)[there]
     numbers = parsed[~np.isnan(parsed)]
-    if is_numeric and (numbers != np.round(numbers)).any():
+    if rich and is_numeric and _are_counted_times(column.name, numbers):
+        note(
+            f"Column {column.name!r} looks like Unix times or a spreadsheet's day numbers, but is "
+            "read as quantities. To use its weekday and hour, write it like 2024-01-31 13:30."
+        )
+        return Kind.NUMBERS
+    has_fractions = (numbers != np.round(numbers)).any()
+    if is_numeric and has_fractions and len(numbers) == len(parsed):
         return Kind.NUMBERS
     if rich and are_dates(cells, column):
         return Kind.DATES
@@ -58,13 +67,17 @@ def _kind(cells: Cells, column: Column, rich: bool) -> Kind:
     name, texts = f"Column {column.name!r}", np.array(column.texts(), object)[there]
     if len(words := texts[np.isnan(parsed)]):
         counts = np.bincount(column.codes, minlength=len(there))[there]
-        if not (_are_bands(np.isnan(parsed), counts) or _are_codes(words, len(texts))):
+        are_bands = not has_fractions and _are_bands(words, np.isnan(parsed), counts)
+        if not (are_bands or _are_codes(words, len(texts))):
             return Kind.NUMBERS  # Reading them raises, and names the stray word.
         note(f"{name} has values like {words[0]!r} among its numbers, so it is read as categories.")
         return Kind.CODES
     example = next(filter(_PADDED.fullmatch, texts), None)
-    example = texts[0] if all(map(_BRACKETED.fullmatch, texts)) else example
-    if example and rich:
+    is_one_length = len(set(map(len, texts))) == 1
+    if are_bracketed := all(map(_BRACKETED.fullmatch, texts)):
+        example = texts[0]
+    # As categories, numbers that hardly recur would be of no use.
+    if example and rich and (is_one_length or are_bracketed) and 2 * len(texts) <= len(cells.table):
         note(f"{name} has codes like {example!r}, so it is read as categories. {_IF_NUMBERS}")
         return Kind.CODES
     if _counts_rows(cells.parsed(column)[column.codes]):
@@ -80,9 +93,16 @@ def _kind(cells: Cells, column: Column, rich: bool) -> Kind:
     return Kind.NUMBERS
 
 
-def _are_bands(is_word: np.ndarray, counts: np.ndarray) -> bool:
+def _are_counted_times(name: str, numbers: np.ndarray) -> bool:
+    spans = (20_000, 60_000), (3e8, 3e9), (3e11, 3e12)  # Days, seconds and milliseconds.
+    fits = any(((low < numbers) & (numbers < high)).all() for low, high in spans)
+    return fits and bool(re.search(r"date|day|time|when|_at$", name.casefold()))
+
+
+def _are_bands(words: np.ndarray, is_word: np.ndarray, counts: np.ndarray) -> bool:
     """Whether there are a few values, which recur. A typing mistake occurs once."""
-    return len(counts) <= min(_MOST_BANDS, counts.sum() / 3) and counts[is_word].min() > 1
+    most = _MOST_BANDS if all(re.search(r"\d", word) for word in words) else _MOST_NAMED_BANDS
+    return len(counts) <= min(most, counts.sum() / 3) and counts[is_word].min() > 1
 
 
 def _are_codes(words: np.ndarray, distinct: int) -> bool:

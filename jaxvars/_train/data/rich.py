@@ -17,13 +17,19 @@ import pydantic
 import jaxvars._api as jv
 from jaxvars._train.config.schema import DataConfig
 from jaxvars._train.data import kinds
-from jaxvars._train.data.features import as_table, count_spellings, index_finder, moments
+from jaxvars._train.data.features import (
+    as_table,
+    count_spellings,
+    index_finder,
+    moments,
+    note_if_far,
+)
 from jaxvars._train.data.kinds import Kind
 from jaxvars._train.reading.cells import Cells
 from jaxvars._train.reading.dates import read_dates
 from jaxvars._train.reading.files import Rows
 from jaxvars._train.reading.limits import Limit
-from jaxvars._train.reading.table import Column
+from jaxvars._train.reading.table import Column, folded
 from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
 
@@ -83,7 +89,9 @@ class Numbers(pydantic.BaseModel):
         return self.scale.inputs()
 
     def encode(self, cells: Cells, column: Column) -> np.ndarray:
-        return self.scale.encode(cells.numbers(column))
+        encoded = self.scale.encode(cells.numbers(column))
+        note_if_far(self.name, encoded[:, 0])
+        return encoded
 
 
 class Times(pydantic.BaseModel):
@@ -111,6 +119,10 @@ class Times(pydantic.BaseModel):
     def encode(self, cells: Cells, column: Column) -> np.ndarray:
         seconds, parts = _calendar(read_dates(cells, column, self.order).times)
         hot = [parts[part][:, None] == values for part, values in self.seen.items()]
+        for part, chosen in zip(self.seen, hot, strict=True):
+            if (is_new := ~chosen.any(1) & (parts[part] >= 0)).any():
+                place = cells.table.point_at(column, column.values_in(is_new))
+                note(f"{place} has a value of its {part} that training never saw.")
         return np.concat([self.trend.encode(seconds), *hot], 1, dtype=np.float32)
 
 
@@ -191,12 +203,15 @@ def _from_text(name: str, texts: np.ndarray, may_be_words: bool) -> Categories |
     # The share of rows whose value occurs once is the chance that a later row's is new.
     novelty = sum(count == 1 for count in there.values()) / max(1, sum(there.values()))
     words = [_words(text) for text in there] if may_be_words and novelty > 0.1 else []
-    if len(there) > _ONE_HOT * (novelty < 0.5) and sum(map(len, words)) >= 2 * len(there):
+    proper = sum(not re.search(r"\d", word) for own in words for word in own)  # Not a UUID's parts.
+    if len(there) > _ONE_HOT * (novelty < 0.5) and proper >= 2 * len(there):
         vocabulary = collections.Counter(word for own in words for word in own)
         # Later texts may be longer than any so far.
         slots = min(_WORDS, len(vocabulary), max(32, 2 * max(map(len, words))))
         return Words(name=name, values=_commonest(name, vocabulary, "words"), slots=slots)
-    if not there or novelty > 0.95:
+    if novelty > 0.95:  # Much like an ID, but for any values that are common.
+        counts = collections.Counter({text: count for text, count in counts.items() if count > 2})
+    if not any(counts):
         why = "hardly any value of it occurs twice" if there else "it is empty"
         note(f"Column {name!r} is not used: {why}.")
         return None
@@ -244,9 +259,12 @@ class RichFeatures(pydantic.BaseModel):
         return cls(columns=columns, unused=[name for name in learnt if learnt[name] is None])
 
     def fits(self, cells: Cells) -> bool:
-        """Whether the table's inputs are the columns from which this was learnt."""
-        own = map(cells.table.find, [*(column.name for column in self.columns), *self.unused])
-        return {x and x.name for x in own} == {column.name for column in kinds.inputs(cells)}
+        """Whether the table's inputs are these columns, and the config gives none another kind."""
+        own = {folded(column.name): column.kind for column in self.columns}
+        listed = {"categories": cells.config.categorical, "numbers": cells.config.numeric}
+        agrees = all(own.get(folded(x), kind) == kind for kind in listed for x in listed[kind])
+        inputs = {folded(column.name) for column in kinds.inputs(cells)}
+        return agrees and inputs == {*own, *map(folded, self.unused)}
 
     @property
     def shape(self) -> list[int]:

@@ -1,31 +1,47 @@
 """Dates and times, in the ways that people write them."""
 
+import contextlib
+import datetime
 import re
-import warnings
 from typing import NamedTuple
 
 import numpy as np
+from dateutil import parser
 
 from jaxvars._train.reading.cells import Cells
 from jaxvars._train.reading.table import Column
 from jaxvars._train.support.console import note
 
-#: The day on which a time without a date falls.
-_EPOCH = "1970-01-01"
+#: What a text leaves out is taken from here, such as the day of a time.
+_EPOCH = datetime.datetime(1970, 1, 1)
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
-_TIME = re.compile(r"\d\d?(:\d\d){1,2}([.,]\d+)?( ?[ap]\.?m\.?)?|\d\d? ?[ap]\.?m\.?", re.I)
-#: Three numbers whose order is in question, and then perhaps a time.
+#: Three numbers whose order is in question, and then perhaps a time. 1.2.10 is a version.
 _UNORDERED = re.compile(
-    r"(?:[a-z]{3,9},? )?(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d)((?:[ ,T].*)?)", re.I
-)
-_YEAR_FIRST = re.compile(r"(\d{4})[-/.年] ?(\d\d?)[-/.月] ?(\d\d?)日?((?:[ ,T].*)?)")
-#: The other forms that have a year and a month. pandas would also take "May" or "3/4" for a date.
-_PLAIN = re.compile(
-    r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d(T?\d{6})?|(19|20)\d\d[-/]\d\d|\d\d?/(19|20)\d\d|"
-    rf"\d{{4}}[- ]?Q[1-4]|(?=.*(?<![a-z]){_MONTH})(?=.*(\d{{4}}|\d\D+\d\d)).{{6,50}}",
+    r"(?!\d\.\d+\.\d\d$|\d\d\.\d\.\d\d$)"
+    r"(?:[a-z]{3,9},? )?(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d)((?:[ ,T].*)?)",
     re.I,
 )
-_ZONE = re.compile(r"(?<=\d:\d\d)(.*?)( ?(Z|UTC|GMT|[A-Z]{1,3}[SDE]T))?( ?[-+]\d\d(:?\d\d)?)?$")
+_YEAR_FIRST = re.compile(r"(\d{4})[-/.年] ?(\d\d?)[-/.月] ?(\d\d?)日?((?:[ ,T].*)?)")
+_COMPACT = re.compile(r"((?:19|20)\d\d)(\d\d)(\d\d)T?((?:\d{4}|\d{6}Z?)?)")
+_QUARTER = re.compile(r"(\d{4})[- ]?Q([1-4])", re.I)
+#: The other forms that are left to dateutil, which would also take "May" or "3/4" for a date.
+_OTHER = re.compile(
+    r"(19|20)\d\d[-/]\d\d|\d\d?/(19|20)\d\d|\d\d?(:\d\d.*| ?[ap]\.?m\.?)|"
+    rf"(?=.*(?<![a-z]){_MONTH})(?=.*(\d{{4}}|\d\D+\d\d)).*",
+    re.I,
+)
+#: Spellings that dateutil misreads or refuses, with what to write instead.
+_RESPELT = [
+    (re.compile(pattern, re.I), better)
+    for pattern, better in [
+        (r" \(.*\)$", ""),  # A zone's name in brackets.
+        (r"([-+]\d{4}) [a-z]{3,5}$", r"\1"),  # +0100 CET
+        (r"(\d{4}):(\d\d:)", r"\1 \2"),  # 13/Jan/2024:13:55:36
+        (r"(\d[-/.]\d+[ T]\d\d?)[-.](\d\d)[-.](\d\d)$", r"\1:\2:\3"),  # 22-28-00
+        (r"(\d[-/.]\d+[ T]\d\d?)[-.](\d\d)$", r"\1:\2"),  # 10.30
+        (rf"^({_MONTH})-(\d\d)$", r"1-\1-\2"),  # Jan-24
+    ]
+]
 _ORDERS = ("dmy", "mdy", "ymd")
 
 
@@ -42,9 +58,12 @@ def are_dates(cells: Cells, column: Column) -> bool:
     if not len(values):
         return False
     sample = list(values[:: -(-len(values) // 200)])
-    # A column of numbers is taken for dates like 20240131 only if it has no other.
-    needed = len(sample) if cells.is_numeric(column) else 0.75 * len(sample)
-    return any((~np.isnat(_parsed(sample, order))).sum() >= needed for order in _ORDERS)
+    valid = np.any([~np.isnat(_parsed(sample, order)) for order in _ORDERS], 0)
+    # Among dates, a few may be words like "unknown". But 25:30 or 2012-13 shows that the values
+    # around it are no times or months, and a column of numbers may have no other number.
+    alike = sum(text[0].isdigit() for text in np.array(sample)[~valid])
+    allowed = 0 if cells.is_numeric(column) else max(1, len(sample) // 50)
+    return bool(valid.mean() >= 0.75 and alike <= allowed)
 
 
 def read_dates(cells: Cells, column: Column, usual_order: str | None = None) -> Dates:
@@ -70,8 +89,12 @@ def _order(cells: Cells, column: Column, texts: list[str], usual: str | None) ->
     possible = np.any(list(valid.values()), 0)  # The rest are mistakes in any order.
     fitting = [order for order in _ORDERS if (valid[order] == possible).all()]
     firsts, lasts = ({int(match[part]) for match in doubtful} for part in (1, 4))
-    if len(fitting) > 1 and len(lasts) <= len(firsts) and "ymd" not in (given, usual):
-        fitting = [order for order in fitting if order != "ymd"]  # Days vary more than years.
+    # Days vary more than years, unless they are the first or the last of each month.
+    ends_in_years = len(lasts) <= len(firsts) and not lasts <= {1, 28, 29, 30, 31}
+    if "ymd" in fitting[1:] and ends_in_years and "ymd" not in (given, usual):
+        fitting.remove("ymd")
+        if not (given or usual):
+            note(f"Column {column.name!r} is read with the year last. If not, set data.date_order.")
     if given in fitting:
         return given
     if given or not fitting:
@@ -82,7 +105,8 @@ def _order(cells: Cells, column: Column, texts: list[str], usual: str | None) ->
             column,
             is_doubtful,
             f"is no date in the order {order}, which "
-            f"{'data.date_order gives' if given else 'the others have'}. Write all in one order.",
+            f"{'data.date_order gives' if given else 'the others have'}. Write all in one order. "
+            "If these are not dates, list the column in data.categorical.",
         )
     if all(np.array_equal(readings[x], readings[fitting[0]], equal_nan=True) for x in fitting):
         return fitting[0] if len(fitting) == 1 else usual
@@ -93,39 +117,51 @@ def _order(cells: Cells, column: Column, texts: list[str], usual: str | None) ->
     cells.table.refuse(
         column,
         is_doubtful,
-        "is a date whose day and month cannot be told apart. Give their order with "
+        f"is a date whose day and {'year' if 'ymd' in fitting else 'month'} cannot be told apart. "
+        "Give their order with "
         f"{' or '.join(f'data.date_order={order}' for order in fitting)}. If these are not dates, "
         "list the column in data.categorical.",
     )
 
 
 def _parsed(texts: list[str], order: str) -> np.ndarray:
-    spelt = [_unambiguous(text, order) for text in texts]
-    if not any(spelt):
-        return np.full(len(texts), "NaT", "M8[s]")
-    import pandas as pd  # Slow to import.
+    return np.array([_time(_unambiguous(text, order)) for text in texts], "M8[s]")
 
-    with warnings.catch_warnings(action="ignore"):
-        times = pd.to_datetime(spelt, format="mixed", errors="coerce", utc=True)
-    return times.tz_localize(None).to_numpy("M8[s]")
+
+class _FixedCentury(parser.parserinfo):
+    def convertyear(self, year: int, century_specified: bool = False) -> int:
+        """As in POSIX. By itself, dateutil goes by today's date."""
+        return year if year >= 100 or century_specified else year + (1900 if year >= 69 else 2000)
+
+
+_CENTURY = _FixedCentury()
+
+
+def _time(text: str) -> datetime.datetime | None:
+    with contextlib.suppress(ValueError):  # This is many times faster.
+        return datetime.datetime.fromisoformat(text).replace(tzinfo=None)
+    with contextlib.suppress(ValueError, OverflowError):
+        return parser.parse(text, _CENTURY, default=_EPOCH, ignoretz=True) if text else None
+    return None
 
 
 def _unambiguous(text: str, order: str) -> str:
-    """`text` with its year first and no zone, or nothing if it does not look like a date."""
-    if len(text) > 60:
+    """`text` as dateutil reads it rightly, or nothing if it does not look like a date."""
+    if len(text) > 80:
         return ""
-    text = _ZONE.sub(r"\1", text)
-    if _TIME.fullmatch(text):
-        return f"{_EPOCH} {text}"
+    for pattern, better in _RESPELT:
+        text = pattern.sub(better, text)
     if match := _UNORDERED.fullmatch(text):
         year, month, day = (match.group(1, 3, 4)[order.index(part)] for part in "ymd")
-        if len(year) == 2:  # As in POSIX. dateutil's century would depend on today's date.
-            year = f"{19 if int(year) >= 69 else 20}{year}"
-        rest = match[5]
+        year, rest = str(_CENTURY.convertyear(int(year))) if len(year) == 2 else year, match[5]
     elif match := _YEAR_FIRST.fullmatch(text):
         year, month, day, rest = match.groups()
+    elif match := _COMPACT.fullmatch(text):
+        year, month, day, rest = *match.group(1, 2, 3), match[4] and f"T{match[4]}"
+    elif match := _QUARTER.fullmatch(text):
+        year, month, day, rest = match[1], str(3 * int(match[2]) - 2), "1", ""
     else:
-        return text if _PLAIN.fullmatch(text) else ""
-    # Left to itself, pandas would swap a day and a month that do not fit.
+        return text if _OTHER.fullmatch(text) else ""
+    # Left to itself, dateutil would swap a day and a month that do not fit.
     fits = len(year) == 4 and len(day) <= 2 and int(month) <= 12
     return f"{year}-{month:0>2}-{day:0>2}{rest}" if fits else ""

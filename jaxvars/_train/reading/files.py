@@ -15,7 +15,7 @@ import numpy as np
 from jaxvars._train.config.schema import DataConfig
 from jaxvars._train.reading import delimited, json_rows, parquet, unpacking, workbook
 from jaxvars._train.reading.limits import PER_CHARACTER, Limit
-from jaxvars._train.reading.table import CELL_BYTES, Column, Table
+from jaxvars._train.reading.table import CELL_BYTES, EXACT_IN_FLOAT64, Column, Table
 from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
 from jaxvars._train.support.text import encoding_of
@@ -97,8 +97,8 @@ def _text(source: str, data: bytes, config: DataConfig) -> str:
     except UnicodeError as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise ConfigError(
-            f"{source}, line {line}: this is not {encoding} text. Set data.encoding, or save the "
-            "table as CSV in UTF-8."
+            f"{source}, line {line}: this is not {encoding} text. Set data.encoding, such as to "
+            "cp1250 for Central Europe's Windows, or save the table as CSV in UTF-8."
         ) from None
     if not text.strip():
         raise ConfigError(f"{source} is empty.")
@@ -186,7 +186,7 @@ def from_named(source: str, named: Mapping[str, Any], label: str | None) -> Part
     shapes: Any = {array.shape for array in arrays.values()}
     shape, *others = shapes or [()]
     if len(shape) == 1 and shape[0] and not others and (label or len(arrays) > 2):
-        columns = [Column.of(name, _as_text(array)) for name, array in arrays.items()]
+        columns = [_column(str(name), cells) for name, cells in named.items()]
         return Parts(Table(source, columns, np.arange(1, shape[0] + 1)))
     labels = [label] if label else _LABELS
     wide = [name for name, array in arrays.items() if array.ndim > 1 and name != label]
@@ -202,6 +202,18 @@ def from_named(source: str, named: Mapping[str, Any], label: str | None) -> Part
         arrays_of(source, x, pick(labels, "train")),
         None if test is None else arrays_of(source, test, pick(labels, "test")),
     )
+
+
+def _column(name: str, cells: Any) -> Column:
+    array = np.asarray(cells)
+    # NumPy has pandas' integers as floats if one is missing.
+    is_rounded = (
+        array.dtype.kind == "f" and getattr(getattr(cells, "dtype", 0), "kind", "f") in "iu"
+    )
+    if is_rounded and (np.abs(array) >= EXACT_IN_FLOAT64).any():
+        digits = ["" if gap else str(x) for x, gap in zip(cells, np.isnan(array), strict=True)]
+        return Column.of_long_integers(name, digits)
+    return Column.of(name, _as_text(array))
 
 
 def _as_text(array: np.ndarray) -> np.ndarray:

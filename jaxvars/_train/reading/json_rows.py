@@ -9,34 +9,37 @@ import numpy as np
 
 from jaxvars._train.config.schema import DataConfig
 from jaxvars._train.reading.limits import Limit
-from jaxvars._train.reading.table import CELL_BYTES, Column, Table, tidy
+from jaxvars._train.reading.table import CELL_BYTES, Column, Numeral, Table, tidy
 from jaxvars._train.support.errors import ConfigError
 
 _FORM = "Save one object for each row, as pandas' `to_json(orient='records', lines=True)` does."
 
 
 def is_json(text: str) -> bool:
-    return bool(re.match(r'\s*(\[\s*)?\{\s*"|\s*\[\s*\[', text))
+    return bool(re.match(r'\s*(\[\s*)?\{\s*"|\s*\[\s*\[\s*[-\d"]', text))
 
 
 def read(source: str, text: str, config: DataConfig) -> Table:
-    import pandas as pd  # Slow to import.
-
     (limit := Limit(source, config)).check_text(text, 8 * text.count('":'))
-    is_array = text.lstrip().startswith("[")
-    parts = [text] if is_array else text.split("\n")
-    rows = dict(_objects(source, parts, config.decimal or "."))
-    limit.check(CELL_BYTES * len(rows) * len(set().union(*rows.values())))
+    is_whole = bool(re.match(r"\s*(\[|\{\s*\n)", text))
+    rows = dict(_objects(source, [text] if is_whole else text.split("\n"), config.decimal))
     if len(rows) == 1 and all(isinstance(x, dict | list) for x in rows[min(rows)].values()):
         raise ConfigError(f"{source} holds one object, not rows. {_FORM}")
-    frame = pd.json_normalize(list(rows.values())).astype(object).fillna("")
-    columns = [Column.of(tidy(str(name)), list(map(_text, cells))) for name, cells in frame.items()]
-    return Table(source, columns, np.array(list(rows)), "row" if is_array else "line")
+    try:
+        flat = [dict(_cells(row)) for row in rows.values()]
+    except RecursionError:
+        raise ConfigError(f"{source} is nested too deeply. {_FORM}") from None
+    names = dict.fromkeys(name for row in flat for name in row)
+    limit.check(CELL_BYTES * len(flat) * len(names))
+    columns = [Column.of(tidy(name), [row.get(name, "") for row in flat]) for name in names]
+    return Table(source, columns, np.array(list(rows)), "row" if is_whole else "line")
 
 
-def _objects(source: str, parts: list[str], mark: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def _objects(
+    source: str, parts: list[str], mark: str | None
+) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each row, with its place. Numbers stay text, so that a long ID keeps its digits."""
-    decoder = json.JSONDecoder(parse_int=str, parse_float=lambda x: x.replace(".", mark))
+    decoder = json.JSONDecoder(parse_int=Numeral, parse_float=lambda x: Numeral.of(x, mark))
     for line, part in enumerate(parts, 1):
         try:
             value = decoder.decode(part) if part.strip() else []
@@ -51,5 +54,15 @@ def _objects(source: str, parts: list[str], mark: str) -> Iterator[tuple[int, di
         yield from enumerate(rows, line)
 
 
-def _text(value: object) -> str:
-    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+def _cells(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in row.items():
+        if isinstance(value, dict):
+            yield from _cells(value, f"{prefix}{name}.")
+        elif isinstance(value, list) and not all(isinstance(x, Numeral) for x in value):
+            yield prefix + name, ", ".join(map(str, value))
+        elif isinstance(value, list):
+            yield from _cells({str(place): x for place, x in enumerate(value)}, f"{prefix}{name}.")
+        elif isinstance(value, str):
+            yield prefix + name, value
+        else:
+            yield prefix + name, "" if value is None else str(value)

@@ -52,7 +52,8 @@ def _column(name: str, cells: Any) -> Column:
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)):
         return Column.of(name, _texts(cells))
     values = cells.cast(pa.float64(), safe=False).to_numpy()
-    if pa.types.is_integer(kind) and (np.abs(values) >= EXACT_IN_FLOAT64).any():
+    is_whole = pa.types.is_integer(kind) or getattr(kind, "scale", None) == 0
+    if is_whole and (np.abs(values) >= EXACT_IN_FLOAT64).any():
         return Column.of_long_integers(name, _texts(cells))
     return Column.of(name, values)
 

@@ -90,6 +90,8 @@ class Records(NamedTuple):
                 f"{self.source}: the header is {self._unit} {header.line}; what is above it is "
                 "not data."
             )
+        if header.cells[0] == "#" and len(rows[0].cells) < len(header.cells):  # As NumPy writes.
+            header = header._replace(cells=header.cells[1:])
         if self._has_row_names(header, rows):
             header = header._replace(cells=["", *header.cells])
         return self._table(header, rows)
@@ -101,6 +103,7 @@ class Records(NamedTuple):
         width = _usual_width(self.records)
         if width == len(names) - 1:
             names = [name for name in names if folded(name) != folded(label or "")]
+            note(f"{self.source} has a column fewer, so it is read as: {', '.join(names):.300}")
         rows = list(itertools.dropwhile(lambda x: 2 * x.filled <= min(width, 3), self.records))
         if width < len(names) or not rows or any(map(str.strip, rows[0].cells[len(names) :])):
             raise ConfigError(
@@ -138,6 +141,8 @@ class Records(NamedTuple):
         if any(len(cells) != len(header.cells) + 1 for _, cells in rows):
             return False
         firsts = [cells[0] for _, cells in rows]
+        if self.delimiter == " " and re.match(r"\d\d?:\d\d", rows[0].cells[1]):
+            return False  # A date and its time.
         # Where commas separate fields, the extra one may be half of a number like 1,5.
         halves = self.delimiter == "," and all(x.lstrip("-").isdecimal() for x in firsts)
         if halves and firsts != [str(number + 1) for number in range(len(rows))]:

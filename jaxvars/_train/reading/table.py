@@ -33,6 +33,15 @@ def number_text(value: float) -> str:
     return str(int(value)) if value.is_integer() else repr(float(value))
 
 
+class Numeral(str):
+    """The text of a cell that its file stores as a number, so that its value is in no doubt."""
+
+    @classmethod
+    def of(cls, text: str, mark: str | None) -> "Numeral":
+        """It takes the decimal `mark` of any text that shares its column."""
+        return cls(text.replace(".", mark or "."))
+
+
 @dataclasses.dataclass(frozen=True)
 class Column:
     """A column's distinct `values`, and each row's index into them, so each is parsed once."""
@@ -51,6 +60,9 @@ class Column:
             if cells.dtype.kind != "f" and (np.abs(numbers) >= EXACT_IN_FLOAT64).any():
                 return cls.of_long_integers(name, list(map(str, cells.tolist())))
             return cls(name, *np.unique(numbers, return_inverse=True))
+        are_stored = all(isinstance(x, Numeral) or x == "" for x in cells)
+        if are_stored and any("." in x or "," in x for x in cells):
+            return cls.of(name, np.array([float(x.replace(",", ".") or "nan") for x in cells]))
         known: dict[object, int] = {}
         codes = np.fromiter((known.setdefault(cell, len(known)) for cell in cells), int, len(cells))
         return cls(name, [tidy(str(value)) for value in known], codes)

@@ -9,7 +9,7 @@ import python_calamine as calamine
 from jaxvars._train.config.schema import DataConfig
 from jaxvars._train.reading.limits import Limit
 from jaxvars._train.reading.records import SAMPLE, Record, Records, find_header
-from jaxvars._train.reading.table import Table, folded, number_text
+from jaxvars._train.reading.table import Numeral, Table, folded, number_text
 from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
 
@@ -58,10 +58,11 @@ def _candidates(source: str, sheets: list[Any], wanted: str | None) -> list[str]
 def _records(source: str, sheet: Any, config: DataConfig) -> list[Record]:
     size = _PER_CELL * sheet.height * sheet.width
     Limit(source, config).check(size, memory_needed=size)
-    mark = config.decimal or "."
-    texts = (
-        [number_text(x).replace(".", mark) if isinstance(x, float) else str(x) for x in row]
-        for row in sheet.to_python()
-    )
+
+    def text(cell: Any) -> str:
+        is_number = type(cell) in (int, float)
+        return Numeral.of(number_text(float(cell)), config.decimal) if is_number else str(cell)
+
+    texts = (list(map(text, row)) for row in sheet.to_python())
     first = 1 + (sheet.start or [0])[0]
     return [Record(*row) for row in enumerate(texts, first) if any(map(str.strip, row[1]))]

@@ -33,7 +33,9 @@ def devices_for(config: Config) -> list[Any]:
     cpus = share if share <= MAX_CPU_REPLICAS else 1  # If more, they must be accelerators.
     memory.check_cpu_devices(cpus)
     with contextlib.suppress(RuntimeError):  # Too late if this process has already used JAX.
-        jax.config.update("jax_num_cpu_devices", cpus)
+        jax.config.update(
+            "jax_num_cpu_devices", max(cpus, jax.config.values["jax_num_cpu_devices"])
+        )
     join(config)
     try:
         devices = jax.devices()

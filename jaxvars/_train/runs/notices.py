@@ -19,6 +19,21 @@ def before_training(config: Config, data: Prepared, batch_size: int) -> None:
     if_inputs_are_rounded(config, data.preprocessing, data.train.features)
 
 
+def if_start_differs(start: Preprocessing, now: Preprocessing) -> None:
+    """Say so if weights were trained for other inputs or outputs. Their shapes may still fit."""
+    if start.features.kind == "rich" and now.features != start.features:
+        note(
+            "Warning: init.checkpoint was trained on other columns, or on other kinds of them, so "
+            "the features are learnt anew. Its first layer and embeddings do not match them."
+        )
+    before, after = (getattr(x.target, "names", None) for x in (start, now))
+    if before and after and before != after:
+        note(
+            f"Warning: the outputs of init.checkpoint stand for the classes {before!r:.200}, but "
+            f"those of this run for {after!r:.200}, in that order."
+        )
+
+
 def if_inputs_are_rounded(
     config: Config, preprocessing: Preprocessing, features: np.ndarray
 ) -> None:

@@ -50,6 +50,15 @@ def resumable_preprocessing(path: Path | None, config: Config) -> Preprocessing 
     return None
 
 
+def is_earlier_run_to_continue(path: Path | None, config: Config, last_version: int) -> bool:
+    """Whether `path` holds a run of an early format, which `config` must resume or be refused."""
+    with contextlib.suppress(ValueError, OSError):
+        if path is not None and _has_checkpoints(path):
+            periodic = config.checkpoint.every or run_files.read_config(path).checkpoint.every
+            return bool(periodic) and run_files.read_preprocessing(path).version <= last_version
+    return False
+
+
 def incompatible_changes(old: Config, new: Config) -> dict[str, str]:
     """The differences between two configs that keep one from resuming the other's run."""
     changes = differences(old, new).items()

@@ -204,7 +204,8 @@ class _SavedRun:
         if data.preprocessing != self.preprocessing:
             raise ConfigError(
                 "The run's data has changed since it was trained, so its held-out rows are no "
-                "longer known. Pass the file to evaluate on."
+                "longer known. Pass the file to evaluate on. If the file is the same, but its "
+                "encoding was guessed, set data.encoding."
             )
         if (rows := training.rows_to_evaluate(self.config, data)) is None:
             raise ConfigError("The run's stream holds no batches out. Pass a file to evaluate on.")

@@ -24,8 +24,8 @@ from jaxvars._train.loop.progress import Hook, Progress
 from jaxvars._train.runs import notices, run_files, run_folder, scores, servers
 from jaxvars._train.runs.cluster import devices_for
 from jaxvars._train.runs.streams import stream_for
-from jaxvars._train.runs.warm_start import has_start, starting_features, starting_values
-from jaxvars._train.support.console import note, progress, say
+from jaxvars._train.runs.warm_start import has_start, starting_preprocessing, starting_values
+from jaxvars._train.support.console import each_note_once, note, progress, say
 from jaxvars._train.support.errors import ConfigError
 from jaxvars._train.tasks import recipe_tasks
 from jaxvars._train.tasks.task import Task
@@ -73,7 +73,8 @@ def train(
             replicas += f" of {config.tensor_parallel} devices"
         if config.ps.workers:
             strategy, replicas = servers.strategy_for(config.ps), servers.describe(config.ps)
-        config, data = _prepare(config, before, out)
+        with each_note_once():
+            config, data = _prepare(config, before, out)
         task = make_task(config, data.preprocessing)
         config_hooks = [user_code.checked("hooks", hook, "progress") for hook in config.hooks]
         held_out = rows_to_evaluate(config, data)
@@ -122,10 +123,17 @@ def _prepare(config: Config, before: Config | None, out: Path | None) -> tuple[C
     for candidate in filter(None, (before, config)):
         stored = run_folder.resumable_preprocessing(out, candidate)
         if stored and (candidate is config or stored.version <= former.LAST_VERSION):
-            data = prepare_for(candidate, stored.version, stored.features)
-            if data.preprocessing == stored:
-                return candidate, data
-    return config, prepare_for(config, VERSION, starting_features(config))
+            with contextlib.suppress(ConfigError):  # The rows may no longer fit those features.
+                data = prepare_for(candidate, stored.version, stored.features)
+                if data.preprocessing == stored:
+                    return candidate, data
+    if before and run_folder.is_earlier_run_to_continue(out, before, former.LAST_VERSION):
+        config = before  # So that the refusal names only what the user has changed.
+    start = starting_preprocessing(config)
+    data = prepare_for(config, VERSION, start.features if start else None)
+    if start:
+        notices.if_start_differs(start, data.preprocessing)
+    return config, data
 
 
 def make_task(config: Config, preprocessing: Preprocessing) -> Task:

@@ -13,7 +13,7 @@ from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._export import ASSETS
 from jaxvars._train.config import user_code
 from jaxvars._train.config.schema import Config, is_reference
-from jaxvars._train.data.preparing import Features
+from jaxvars._train.data.preparing import Preprocessing
 from jaxvars._train.runs import run_files
 from jaxvars._train.runs.checkpoints import find_checkpoint
 from jaxvars._train.support.console import note
@@ -32,15 +32,15 @@ def has_start(config: Config) -> bool:
     return bool(config.init.checkpoint or config.lora.rank or any(_selectors(config).values()))
 
 
-def starting_features(config: Config) -> Features | None:
-    """The features of the run or the export that `init.checkpoint` is in, if it is in one."""
+def starting_preprocessing(config: Config) -> Preprocessing | None:
+    """The preprocessing of the run or the export that `init.checkpoint` is in, if it is in one."""
     given = config.init.checkpoint
     if given is None or is_reference(given) or config.data.features == "plain":
         return None
     path = Path(given).parent if Path(given).name == MANIFEST else Path(given)
     for folder in (path, *path.parents[:2], path.parent / ASSETS):
         if (folder / run_files.PREPROCESSING).is_file():
-            return run_files.read_preprocessing(folder).features
+            return run_files.read_preprocessing(folder)
     return None
 
 

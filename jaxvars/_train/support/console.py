@@ -1,12 +1,15 @@
 """Printing messages and progress, from the first process only."""
 
 import contextlib
+import contextvars
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 from tqdm import tqdm
+
+_noted = contextvars.ContextVar[set[str]]("noted")
 
 
 def say(text: str) -> None:
@@ -17,8 +20,20 @@ def say(text: str) -> None:
 
 def note(text: str) -> None:
     """Like `say`, for a remark that must stay out of results on standard output."""
-    if text and jax.process_index() == 0:
+    noted = _noted.get(set())
+    if text and text not in noted and jax.process_index() == 0:
+        noted.add(text)
         print(text, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def each_note_once() -> Iterator[None]:
+    """For work that goes over the same data more than once."""
+    token = _noted.set(set())
+    try:
+        yield
+    finally:
+        _noted.reset(token)
 
 
 @contextlib.contextmanager

@@ -9,10 +9,10 @@ _OTHER_SCRIPTS = ["cp1251", "cp1253", "cp932", "gb18030"]
 
 
 def encoding_of(data: bytes) -> str:
-    # Offered other scripts, chardet takes the lone accent of "año" for a Cyrillic letter. Their
-    # words are runs of such bytes.
-    offered = _WESTERN + _OTHER_SCRIPTS * bool(re.search(rb"[\x80-\xff]{4}", data))
+    # Offered other scripts, chardet takes the "ñ" of "año" or a "£" for a Cyrillic letter. Their
+    # words are runs of varied such bytes.
+    offered = _WESTERN + _OTHER_SCRIPTS * bool(re.search(rb"(?:([\x80-\xff])(?!\1)){4}", data))
     found = chardet.detect(
         data, max_bytes=len(data) or 1, include_encodings=offered, compat_names=False
     )
-    return found["encoding"] or "utf-8"
+    return found["encoding"] or "cp1252"

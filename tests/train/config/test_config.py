@@ -102,6 +102,9 @@ def test_a_bad_override_exits_2_and_names_the_key(capsys, tmp_path, override, me
     [
         ("steps: 1\nsteps: 2\n", "line 2 is not valid YAML: the key 'steps' appears twice"),
         ("", "holds nothing"),
+        ("model:\n\tname: mlp\n", "spaces, not tabs"),
+        ("seed:\xa01\nsteps: 2\n", "non-breaking spaces"),
+        ('steps: "many"\n', "Bad value 'many' for 'steps'"),
         ("model.name: mlp\nmodel: {name: mlp}\n", "'model.name' is set twice"),
         ("- steps\n", "must hold lines of `key: value`"),
         ("steps: !!python/name:os.getcwd\n", "not valid YAML"),
@@ -128,3 +131,10 @@ def test_a_function_is_found_in_a_module_whose_name_starts_with_a_digit(tmp_path
     (tmp_path / "trials/01_baseline.py").write_text("def make(): return 7")
     with user_code.importing_from([str(tmp_path)]):
         assert user_code.call("model.name", "trials.01_baseline:make") == 7
+
+
+def test_a_quoted_number_is_a_number_unless_the_key_takes_text():
+    given = {"steps": "20", "optimizer.learning_rate": "1e-3", "model.hidden": ["8"]}
+    config = load({**given, "data.scale": "false", "data.label": "007"})
+    assert (config.steps, config.optimizer.learning_rate, config.model.hidden) == (20, 0.001, [8])
+    assert (config.data.scale, config.data.label) == (False, "007")

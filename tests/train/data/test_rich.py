@@ -1,5 +1,7 @@
 """What the `table` preset makes of dates, text, codes and uneven numbers, and says of them."""
 
+import uuid
+
 import jax
 import numpy as np
 import pandas as pd
@@ -7,8 +9,10 @@ import pytest
 
 import jaxvars as jv
 from jaxvars._train.config import loading
+from jaxvars._train.config.schema import DataConfig
 from jaxvars._train.data import rich
 from jaxvars._train.data.preparing import prepare_for
+from jaxvars._train.data.sources import from_python
 from jaxvars._train.support.errors import ConfigError
 from tests.train.commands import TABLES, read, train_table
 
@@ -139,3 +143,41 @@ def test_embeddings_train_alike_however_they_are_placed(tmp_path, placement):
     assert read(tmp_path / "many")[0]["metrics"] == pytest.approx(
         read(tmp_path / "one")[0]["metrics"], rel=1e-4
     )
+
+
+@pytest.mark.parametrize(("first", "is_noticed"), [(45_000.5, True), (1.7e9, True), (30, False)])
+def test_times_that_are_stored_as_numbers_get_a_notice(tmp_path, capsys, first, is_noticed):
+    prepared((tmp_path, pd.DataFrame({"Day": first + np.arange(20) % 7, "y": [0, 1] * 10})), "y")
+    assert ("looks like Unix times" in capsys.readouterr().err) == is_noticed
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        (["05", *np.arange(199) * 7 % 150], "numbers"),
+        ([*(f"u{i}" for i in range(192)), *["vip"] * 8], "categories"),
+        ([uuid.uuid5(uuid.NAMESPACE_OID, str(i)) for i in range(200)], None),
+        ("250.01 428 V57 E885 414 276 V58 786.5 427 410".split() * 20, "categories"),
+        (["2", "4", "more", "4"] * 50, "categories"),
+        (["ERROR"] * 2 + [15 + i % 12 for i in range(198)], ConfigError),
+    ],
+    ids=["one padded", "one common", "UUIDs", "diagnoses", "named band", "a sensor's error"],
+)
+def test_a_column_gets_the_kind_that_a_reader_would_give_it(tmp_path, values, kind):
+    rows = tmp_path, pd.DataFrame({"c": values, "x": np.sin(range(200)), "y": [0, 1] * 100})
+    if kind is ConfigError:
+        with pytest.raises(kind, match="'ERROR' in column 'c' is not a number"):
+            prepared(rows, "y")
+    else:
+        assert kinds(prepared(rows, "y")).get("c") == kind
+
+
+def test_inputs_unlike_those_of_training_get_a_notice(tmp_path, capsys):
+    days = pd.bdate_range("2024-01-01", periods=20)
+    frame = pd.DataFrame({"day": days, "x": np.sin(range(20)), "y": [0, 1] * 10})
+    features = prepared((tmp_path, frame), "y", "data.holdout=0").preprocessing.features
+    for change, notices in (({}, 0), ({"day": "2024-01-06", "x": 4433}, 1)):
+        capsys.readouterr()
+        features.encode(from_python("new", frame.assign(**change), "y").main, DataConfig())
+        said = capsys.readouterr().err
+        assert said.count("weekday that training never saw") == said.count("far outside") == notices

@@ -26,6 +26,18 @@ def column_of(texts, **options):
         ("%d/%m/%Y %H:%M", "m"),
         ("%m/%d/%Y %I:%M:%S %p", "s"),
         ("%Y-%m-%dT%H:%M:%SZ", "s"),
+        ("%a, %d %b %Y %H:%M:%S -0800 (PST)", "s"),
+        ("%Y-%m-%d %H:%M:%S +0100 CET", "s"),
+        ("%a %b %d %H:%M:%S +0200 %Y", "s"),
+        ("%a %b %d %H:%M:%S PDT %Y", "s"),
+        ("%a %b %d %Y %H:%M:%S GMT+0100 (Central European Standard Time)", "s"),
+        ("%d/%b/%Y:%H:%M:%S -0700", "s"),
+        ("%Y-%m-%d %H-%M-%S", "s"),
+        ("%Y%m%d%H%M%S", "s"),
+        *((x, "m") for x in ("%Y-%m-%d %H:%M GMT+2", "%H:%M %d-%b-%Y", "%d.%m.%Y %H.%M")),
+        ("%Y%m%d%H%M", "m"),
+        ("%m/%d/%Y %I%p -05:00", "h"),
+        *((x, "M") for x in ("%b-%y", "%B %Y", "%Y-%m", "%m/%Y")),
         ("%Y-%m-%d %H:%M:%S.%f+02:00", "s"),
     ],
 )
@@ -37,7 +49,16 @@ def test_every_spelling_gives_the_same_times(spelling, unit):
 
 
 @pytest.mark.parametrize(
-    "texts", ["May June April", "3/4 1/2 5/8", "1999 2004 2020", "10-20 20-30", "1.2.3 1.10.2"]
+    "texts",
+    [
+        "May June April",
+        "3/4 1/2 5/8",
+        "1999 2004 2020",
+        "10-20 20-30",
+        "1.2.10 1.3.11",
+        "12:30 13:10 14:00 15:05 16:45 17:20 25:30 31:02",
+        "2010-11 2011-12 2012-13 2013-14",
+    ],
 )
 def test_what_only_resembles_dates_is_none(texts):
     assert not are_dates(*column_of(texts.split()))
@@ -62,3 +83,16 @@ def test_a_mistake_among_dates_counts_as_missing_with_a_notice(capsys):
     times = read_dates(*column_of(["2021-01-01", "", "2021-02-30", "2021-03-01"])).times
     assert np.isnat(times).tolist() == [False, True, True, False]
     assert "row 3: '2021-02-30' in column 'day' is not a date" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("spelling", ["%d-%b-%y", "%b %d, %y", "%d%b%y", "%d/%m/%y"])
+def test_a_short_year_has_one_century_in_every_spelling(spelling):
+    days = pd.to_datetime(["1969-08-23", "1973-08-03", "2005-01-31", "2068-12-14"])
+    found = read_dates(*column_of([day.strftime(spelling) for day in days])).times
+    np.testing.assert_array_equal(found, days)
+
+
+def test_the_first_of_each_month_is_not_taken_for_a_year():
+    months = pd.date_range("2010-01-01", periods=180, freq="MS").strftime("%y/%m/%d")
+    with pytest.raises(ConfigError, match=r"day and year .*date_order=ymd"):
+        read_dates(*column_of(months))

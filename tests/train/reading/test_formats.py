@@ -5,11 +5,14 @@ import datetime
 import gzip
 import io
 import lzma
+import tarfile
 import zipfile
 
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 
 from jaxvars._train.config.schema import DataConfig
@@ -46,6 +49,13 @@ def zipped(members):
     return file.getvalue()
 
 
+def tarred(content):
+    (member := tarfile.TarInfo("rows.csv")).size = len(content)
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
+        archive.addfile(member, io.BytesIO(content))
+    return file.getvalue()
+
+
 def workbook(**sheets):
     book = openpyxl.Workbook(write_only=True)
     for name, rows in sheets.items():
@@ -65,6 +75,9 @@ SAVED = {
     "workbook with a title and notes": workbook(Notes=[["By hand"]], Data=[["Sizes"], [], *ROWS]),
     "zip": zipped({"a/rows.csv": CLEAN, "__MACOSX/a/._rows.csv": "x", "README.txt": "About"}),
     "zip of a workbook": zipped({"rows.xlsx": workbook(Data=ROWS)}),
+    "zip of gzip": zipped({"license_plates.csv.gz": gzip.compress(CLEAN)}),
+    "tar": gzip.compress(tarred(CLEAN)),
+    "NumPy's header": '# size colour kind\n0.25 "dark red" a\n12 blue b\n-3.5 blue a\n',
     "bzip2": bz2.compress(CLEAN),
     "xz": lzma.compress(CLEAN),
     "spaces": 'size   colour kind\n 0.25 "dark red"  a\n   12  blue\tb\n -3.5  blue  a  \n',
@@ -115,6 +128,7 @@ def test_columns_are_named_by_a_key_that_the_message_offers(tmp_path):
         (gzip.compress(CLEAN)[:-9], {}, "Cannot read"),
         ('{"kind": 1}\n{"kind": 2\n', {}, "line 2 is not valid JSON"),
         (FRAME.to_json(), {}, "one object, not rows"),
+        (FRAME.to_json(orient="split", indent=2), {}, "one object, not rows"),
     ],
     ids=lambda value: value if isinstance(value, str) and "{" not in value else "",
 )
@@ -141,7 +155,9 @@ def test_json_keeps_long_ids_and_flattens_objects(tmp_path):
 @pytest.mark.parametrize(
     "encoding", "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252".split()
 )
-@pytest.mark.parametrize("text", ["12.50 €", "£12.50", "temp °C", "año", "Größe", "São João"])
+@pytest.mark.parametrize(
+    "text", ["12.50 €", "£12.50", "temp °C", "año", "Größe", "São João", "££££"]
+)
 def test_every_utf_and_western_file_is_read_right(tmp_path, text, encoding):
     cells = read(tmp_path, f"name,kind\n{text},a\nplain,b\n".encode(encoding))
     assert cells.table.columns[0].texts() == [text, "plain"]
@@ -158,3 +174,24 @@ def test_another_encoding_is_read_with_a_notice(tmp_path, capsys, encoding, word
     cells = read(tmp_path, f"name,kind\n{words},a\n".encode(encoding))
     assert cells.table.columns[0].texts() == [words]
     assert f"read as {encoding}" in capsys.readouterr().err
+
+
+def test_stored_numbers_say_nothing_of_the_decimal_mark_in_text(tmp_path):
+    content = workbook(A=[["u", "p", "kind"], ["-0,53", "2.564", 1.234], ["1,5", "850", 2.125]])
+    cells = read(tmp_path, content)
+    with pytest.raises(ConfigError, match="decimal mark or a thousands separator"):
+        cells.numbers(cells.table.columns[1])
+    expected = pd.DataFrame({"u": [-0.53, 1.5], "p": [2564, 850], "kind": [1.234, 2.125]})
+    assert_holds(read(tmp_path, content, decimal=","), expected)
+    mixed = read(tmp_path, workbook(A=[["kind"], [1.234], ["2,5"]]), decimal=",")
+    assert_holds(mixed, pd.DataFrame({"kind": [1.234, 2.5]}))
+
+
+def test_long_ids_keep_their_digits_in_nullable_and_decimal_columns(tmp_path):
+    ids = [1234567890123456796, None, 1234567890123456789]
+    frame = pd.DataFrame({"id": pd.array(ids, "Int64"), "kind": [0, 1, 0]})
+    from_frame = Cells(files.from_named("rows", dict(frame), "kind").main, DataConfig())
+    stored = pa.table({"id": pa.array(ids).cast(pa.decimal128(38, 0))})
+    pyarrow.parquet.write_table(stored, file := io.BytesIO())
+    for cells in (from_frame, read(tmp_path, file.getvalue())):
+        assert cells.categories(cells.table.columns[0]).tolist() == [str(x or "") for x in ids]

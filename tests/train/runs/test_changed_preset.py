@@ -75,3 +75,29 @@ def test_a_new_run_in_a_released_runs_folder_gets_the_new_preset(tmp_path):
     assert train_table(run, run / "rows.csv", "kind", "steps=100", "model.hidden=[4]") == 0
     assert run_files.read_config(run).optimizer.weight_decay < 1
     assert run_files.read_preprocessing(run).features.kind == "rich"
+
+
+def test_a_refusal_to_resume_names_only_what_the_user_changed(tmp_path, capsys):
+    run = copied("run-v1-table", tmp_path)
+    assert train_table(run, run / "rows.csv", "kind", *COMMAND, "seed=1") == 2
+    assert "cannot continue: seed was 0 and is now 1. " in capsys.readouterr().err
+
+
+def test_rows_that_no_longer_fit_a_runs_features_count_as_changed(tmp_path, capsys):
+    run = copied("run-v3", tmp_path)
+    pd.read_csv(run / "rows.csv").assign(size=list("pq") * 80).to_csv(run / "rows.csv", index=False)
+    assert train_table(run, run / "rows.csv", "kind", *COMMAND) == 2
+    said = capsys.readouterr().err
+    assert "the training rows have changed" in said
+    assert said.count("Read as dates") == 1
+
+
+def test_a_start_for_other_features_or_classes_is_warned_of(tmp_path, capsys):
+    source = TABLES.parent / "run-v3"
+    rows = pd.read_csv(source / "rows.csv", dtype=str).replace({"kind": {"b": "B"}})
+    rows.to_csv(path := tmp_path / "rows.csv", index=False)
+    options = [f"init.checkpoint={source}", "init.partial=true", "data.categorical=size", "steps=0"]
+    assert train_table(tmp_path / "run", path, "kind", *options, "model.hidden=[4]") == 0
+    said = capsys.readouterr().err
+    assert "the features are learnt anew" in said
+    assert "classes ['a', 'b'], but those of this run for ['B', 'a']" in said
