@@ -27,7 +27,8 @@ def test_digits_reaches_97_percent_and_four_replicas_follow_one(tmp_path):
     assert "360 held-out rows" in output
     assert main(["train", "digits", "--out", str(tmp_path / "one")]) == 0
     (one, one_curve), (four, four_curve) = read(tmp_path / "one"), read(tmp_path / "runs/digits")
-    assert four == {"step": 2000, "replicas": 4, "metrics": pytest.approx(one["metrics"], rel=1e-3)}
+    metrics = pytest.approx(one["metrics"], rel=1e-3)
+    assert four == {"step": 2000, "replicas": 4, "metrics": metrics, "baseline": one["baseline"]}
     assert one["metrics"]["accuracy"] >= 0.97
     assert four_curve == [pytest.approx(point, rel=1e-3) for point in one_curve]
 
@@ -50,6 +51,7 @@ def test_held_out_metrics_match_scikit_learn_when_nothing_divides_evenly(tmp_pat
     assert result["metrics"] == pytest.approx(
         {
             "accuracy": sklearn.metrics.accuracy_score(y, scores.argmax(1)),
+            "balanced_accuracy": sklearn.metrics.balanced_accuracy_score(y, scores.argmax(1)),
             "loss": sklearn.metrics.log_loss(y, scores / scores.sum(1, keepdims=True)),
         },
         rel=1e-5,
