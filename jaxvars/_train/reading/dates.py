@@ -76,7 +76,7 @@ def read_dates(cells: Cells, column: Column, usual_order: str | None = None) -> 
         if 2 * bad.sum() > there.sum():
             table.refuse(column, bad, "is not a date or a time. Write it like 2024-01-31 13:30.")
         note(f"{table.point_at(column, bad)} is not a date, and counts as missing.")
-    return Dates(np.where(there, times, np.datetime64("NaT"))[column.codes], order)
+    return Dates(np.where(there, times, np.datetime64("NaT", "s"))[column.codes], order)
 
 
 def _order(cells: Cells, column: Column, texts: list[str], usual: str | None) -> str | None:
