@@ -136,20 +136,22 @@ class TableFeatures(pydantic.BaseModel):
         return [sum(column.width for column in self.columns)]
 
     def encode(self, rows: Rows, config: DataConfig, cells: Cells | None = None) -> np.ndarray:
-        rows = as_table(rows, self.columns)
-        Limit(rows.source, config).check(4 * len(rows) * self.shape[0], "encoded")
-        cells, why = cells or Cells(rows, config), "which the model was trained on"
-        return np.concat([c.encode(cells, rows.require(c.name, why)) for c in self.columns], 1)
+        return encode_columns(self.columns, self.shape[0], rows, config, cells)
 
     def on_device(self, x: jax.Array) -> jax.Array:
         return x
 
 
-def as_table(rows: Rows, columns: Sequence[Any]) -> Table:
+def encode_columns(
+    columns: Sequence[Any], width: int, rows: Rows, config: DataConfig, cells: Cells | None
+) -> np.ndarray:
+    """The encodings of a table's `columns` side by side, which take `width` values for each row."""
     if not isinstance(rows, Table):
         names = ", ".join(column.name for column in columns)
         raise ConfigError(f"The model takes a table, but {rows.source} is not one: {names}.")
-    return rows
+    Limit(rows.source, config).check(4 * len(rows) * width, "encoded")
+    cells, why = cells or Cells(rows, config), "which the model was trained on"
+    return np.concat([c.encode(cells, rows.require(c.name, why)) for c in columns], 1)
 
 
 def _number(name: str, values: np.ndarray, scales: bool) -> Number:

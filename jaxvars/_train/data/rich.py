@@ -18,8 +18,8 @@ import jaxvars._api as jv
 from jaxvars._train.config.schema import DataConfig
 from jaxvars._train.data import kinds
 from jaxvars._train.data.features import (
-    as_table,
     count_spellings,
+    encode_columns,
     index_finder,
     moments,
     note_if_far,
@@ -28,7 +28,6 @@ from jaxvars._train.data.kinds import Kind
 from jaxvars._train.reading.cells import Cells
 from jaxvars._train.reading.dates import read_dates
 from jaxvars._train.reading.files import Rows
-from jaxvars._train.reading.limits import Limit
 from jaxvars._train.reading.table import Column, folded
 from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
@@ -275,10 +274,7 @@ class RichFeatures(pydantic.BaseModel):
         return [len(self._spread()[0]) + _EMBEDDING * len(list(self._embedded()))]
 
     def encode(self, rows: Rows, config: DataConfig, cells: Cells | None = None) -> np.ndarray:
-        table = as_table(rows, self.columns)
-        Limit(table.source, config).check(4 * len(table) * self.shape[0], "encoded")
-        cells, why = cells or Cells(table, config), "which the model was trained on"
-        return np.concat([c.encode(cells, table.require(c.name, why)) for c in self.columns], 1)
+        return encode_columns(self.columns, self.shape[0], rows, config, cells)
 
     def on_device(self, x: jax.Array) -> jax.Array:
         return x
