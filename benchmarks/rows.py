@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import jaxvars as jv
-from jaxvars._train.config.schema import DataConfig
+from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.data.preparing import prepare
 
 

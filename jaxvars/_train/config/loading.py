@@ -10,7 +10,8 @@ from typing import Any
 import yaml
 
 from jaxvars._core.support.spelling import did_you_mean
-from jaxvars._train.config.schema import Config, is_reference, keys_of, validate
+from jaxvars._train.config.schema import Config, keys_of, validate
+from jaxvars._train.config.section import is_reference
 from jaxvars._train.support.errors import ConfigError
 from jaxvars._train.support.text import encoding_of
 

@@ -1,44 +1,26 @@
 """The keys of a training config, with their types and defaults."""
 
-import contextlib
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import Field, PositiveInt
 
 from jaxvars._core.support.spelling import did_you_mean
+from jaxvars._train.config.data_keys import FOR_TABLES, DataConfig
+from jaxvars._train.config.section import (
+    Fraction,
+    Positive,
+    Reference,
+    Section,
+    Size,
+    Text,
+    Texts,
+    Weight,
+    is_reference,
+    one_of,
+)
 from jaxvars._train.support.errors import ConfigError
-
-_Size = Annotated[int, Field(ge=1, le=2**20)]
-
-
-class _Section(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(
-        extra="forbid", frozen=True, strict=True, allow_inf_nan=False
-    )
-
-    @pydantic.field_validator("*", mode="wrap")
-    @classmethod
-    def _allow_quotes(cls, value: Any, check: Callable[[Any], Any]) -> Any:
-        """Where a key does not take text, a quoted number or truth value is that value."""
-        if not isinstance(value, str | list):
-            return check(value)
-        try:
-            return check(value)
-        except pydantic.ValidationError:
-            return check(_unquoted(value))
-
-
-def _unquoted(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_unquoted, value))
-    for parse in (int, float, {"true": True, "false": False}.__getitem__):
-        with contextlib.suppress(ValueError, KeyError, AttributeError):
-            return parse(value.strip().lower())
-    return value
-
 
 #: The keys of `model` that each recipe takes.
 RECIPES = {
@@ -48,168 +30,107 @@ RECIPES = {
 }
 _FOR_GRADIENTS = "optimizer precision average shard tensor_parallel partition ps lora".split()
 _FOR_REPLICAS = "replicas processes cluster shard shard_slots tensor_parallel partition".split()
-_FOR_TABLES = (
-    "label row column ignore categorical numeric missing drop_unlabelled columns sheet "
-    "date_order".split()
-)
-_REFERENCE = r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*"
 
 
-def _one_of(*names: str) -> pydantic.AfterValidator:
-    """Allows one of `names`, or a `module:function`."""
-
-    def check(value: str) -> str:
-        if value not in names and not re.fullmatch(_REFERENCE, value):
-            choices = "".join(f"{name!r}, " for name in names) + "or " * bool(names)
-            raise ValueError(f"Use {choices}module:function.{did_you_mean(value, names)}")
-        return value
-
-    return pydantic.AfterValidator(check)
-
-
-#: A column may be named 2024, which YAML reads as a number.
-_Text = Annotated[str, pydantic.BeforeValidator(lambda x: str(x) if type(x) in (int, float) else x)]
-_Texts = Annotated[
-    list[_Text], pydantic.BeforeValidator(lambda x: [x] if type(x) in (str, int) else x)
-]
-_Reference = Annotated[str, _one_of()]
-_Positive = Annotated[float, Field(gt=0)]
-_Weight = Annotated[float, Field(ge=0)]
-_Fraction = Annotated[float, Field(ge=0, lt=1)]
-
-
-class DataConfig(_Section):
-    name: Annotated[str, _one_of("digits", "fashion_mnist", "file")] = "digits"
-    path: _Text | None = None
-    test_path: _Text | None = None
-    label: _Text | None = None
-    row: _Text | None = None
-    column: _Text | None = None
-    holdout: _Fraction = 0.2
-    task: Literal["auto", "classification", "regression", "sequence"] = "auto"
-    stream: bool = False
-    classes: Annotated[int, Field(ge=2, le=2**24)] | None = None
-    scale: bool = True
-    features: Literal["plain", "rich", "auto"] = "plain"
-    ignore: _Texts = []
-    categorical: _Texts = []
-    numeric: _Texts = []
-    missing: _Texts | None = None
-    drop_unlabelled: bool = False
-    delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
-    decimal: Literal[".", ","] | None = None
-    encoding: str | None = None
-    date_order: Literal["dmy", "mdy", "ymd"] | None = None
-    columns: _Texts = []
-    sheet: _Text | None = None
-    max_gb: _Positive = 16.0
-    options: dict[str, Any] = {}
-
-    @property
-    def is_raw(self) -> bool:
-        """Whether features and labels reach the model as they are."""
-        return self.stream or self.task == "sequence"
-
-
-class ModelConfig(_Section):
-    name: Annotated[str, _one_of("mlp", "cnn", *RECIPES)] = "mlp"
-    hidden: list[_Size] = [128, 128]
-    channels: list[_Size] = [32, 64]
+class ModelConfig(Section):
+    name: Annotated[str, one_of("mlp", "cnn", *RECIPES)] = "mlp"
+    hidden: list[Size] = [128, 128]
+    channels: list[Size] = [32, 64]
     # GELU is the default, as ReLU's kink magnifies rounding differences between replica counts.
     activation: Literal["gelu", "relu", "tanh"] = "gelu"
-    dropout: _Fraction = 0.0
-    step: _Reference | None = None
+    dropout: Fraction = 0.0
+    step: Reference | None = None
     options: dict[str, Any] = {}
-    k: _Size = 8
-    starts: _Size = 1
+    k: Size = 8
+    starts: Size = 1
     init: Literal["k-means++", "random"] = "k-means++"
     distance: Literal["euclidean", "cosine"] = "euclidean"
     covariance: Literal["full", "diagonal"] = "full"
-    rank: _Size = 8
-    regularization: _Weight | None = None
-    unobserved_weight: _Weight = 0.0
-    row_weights: _Weight | list[_Weight] | None = None
-    column_weights: _Weight | list[_Weight] | None = None
-    tolerance: _Weight = 1e-4
+    rank: Size = 8
+    regularization: Weight | None = None
+    unobserved_weight: Weight = 0.0
+    row_weights: Weight | list[Weight] | None = None
+    column_weights: Weight | list[Weight] | None = None
+    tolerance: Weight = 1e-4
 
 
-class OptimizerConfig(_Section):
-    name: Annotated[str, _one_of("adam", "sgd")] = "adam"
-    learning_rate: _Positive = 1e-3
+class OptimizerConfig(Section):
+    name: Annotated[str, one_of("adam", "sgd")] = "adam"
+    learning_rate: Positive = 1e-3
     schedule: Literal["constant", "cosine", "linear"] = "constant"
     warmup: Annotated[int, Field(ge=0, lt=2**31)] = 0
-    momentum: _Fraction = 0.9
-    weight_decay: _Weight = 0.0
-    decay_match: _Texts | None = None
-    clip_norm: _Positive | None = None
-    accumulate: _Size = 1
+    momentum: Fraction = 0.9
+    weight_decay: Weight = 0.0
+    decay_match: Texts | None = None
+    clip_norm: Positive | None = None
+    accumulate: Size = 1
     shard_slots: bool = False
-    loss_scale: Literal["dynamic"] | _Positive | None = None
+    loss_scale: Literal["dynamic"] | Positive | None = None
     options: dict[str, Any] = {}
 
 
-class InitConfig(_Section):
-    checkpoint: _Text | None = None
+class InitConfig(Section):
+    checkpoint: Text | None = None
     partial: bool = False
-    rename: dict[str, str | None] | _Reference = {}
-    freeze: _Texts = []
+    rename: dict[str, str | None] | Reference = {}
+    freeze: Texts = []
     freeze_statistics: bool = False
     options: dict[str, Any] = {}
 
 
-class LoRAConfig(_Section):
+class LoRAConfig(Section):
     rank: Annotated[int, Field(ge=0, le=2**16)] = 0
-    alpha: _Positive | None = None
-    match: _Texts | None = None
+    alpha: Positive | None = None
+    match: Texts | None = None
     freeze_rest: bool = True
     axes: str | dict[str, str] | None = None
 
 
-class EvalConfig(_Section):
+class EvalConfig(Section):
     every: PositiveInt | None = None
     metric: str = "loss"
     patience: PositiveInt | None = None
     keep_best: bool = True
     at_start: bool = False
-    batch_size: _Size = 512
+    batch_size: Size = 512
 
 
-class CheckpointConfig(_Section):
+class CheckpointConfig(Section):
     every: PositiveInt | None = None
     keep: PositiveInt | None = 3
 
 
-class ClusterConfig(_Section):
+class ClusterConfig(Section):
     coordinator: Annotated[str, Field(pattern=r"^\S+:\d+$")] | None = None
     process_id: Annotated[int, Field(ge=0)] | None = None
     detect: bool = False
 
 
-class ServersConfig(_Section):
+class ServersConfig(Section):
     workers: Annotated[int, Field(ge=0, le=1024)] = 0
     servers: Annotated[int, Field(ge=1, le=1024)] = 1
     max_staleness: Annotated[int, Field(ge=0)] = 32
     processes: bool = False
     scheduler: Annotated[str, Field(pattern=r"^tls://\S+:\d+$")] | None = None
-    tls_ca: _Text | None = None
-    tls_cert: _Text | None = None
-    tls_key: _Text | None = None
+    tls_ca: Text | None = None
+    tls_cert: Text | None = None
+    tls_key: Text | None = None
 
 
-class Config(_Section):
+class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     steps: Annotated[int, Field(ge=0, lt=2**31)] = 1000
     replicas: Annotated[int, Field(ge=1, le=1024)] = 1
     processes: Annotated[int, Field(ge=1, le=1024)] = 1
-    batch_size: _Size | Literal["all"] = 64
+    batch_size: Size | Literal["all"] = 64
     log_every: PositiveInt = 100
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
-    average: _Fraction | None = None
-    shard: bool | _Texts = False
+    average: Fraction | None = None
+    shard: bool | Texts = False
     tensor_parallel: Annotated[int, Field(ge=1, le=1024)] = 1
     partition: dict[str, list[Literal["model"] | None]] = {}
-    hooks: list[_Reference] = []
-    python_path: _Texts = []
+    hooks: list[Reference] = []
+    python_path: Texts = []
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -279,11 +200,6 @@ def _conflicts(config: Config) -> Iterator[str]:
     yield from _fine_tuning_conflicts(config)
 
 
-def is_reference(text: str | None) -> bool:
-    """Whether a value has the form `module:function`."""
-    return bool(text and re.fullmatch(_REFERENCE, text))
-
-
 def _fine_tuning_conflicts(config: Config) -> Iterator[str]:
     data = config.data
     if config.lora != LoRAConfig() and not config.lora.rank:
@@ -291,7 +207,7 @@ def _fine_tuning_conflicts(config: Config) -> Iterator[str]:
     if config.init.freeze_statistics and not config.init.freeze:
         yield "init.freeze_statistics holds the statistics under init.freeze. Set that too."
     for key in differences(DataConfig(), data) if data.is_raw else ():
-        if key in _FOR_TABLES or (data.stream and key in ("test_path", "holdout")):
+        if key in FOR_TABLES or (data.stream and key in ("test_path", "holdout")):
             yield f"data.{key} does nothing for {'a stream' if data.stream else 'sequences'}."
     if config.init.options and not is_reference(config.init.checkpoint):
         yield "init.options are keywords for an init.checkpoint that is a module:function."
@@ -326,23 +242,23 @@ def _server_conflicts(config: Config) -> Iterator[str]:
         yield "ps.scheduler needs ps.tls_ca and ps.tls_cert, and ps.tls_key if the key is apart."
 
 
-def differences(old: _Section, new: _Section, prefix: str = "") -> dict[str, str]:
+def differences(old: Section, new: Section, prefix: str = "") -> dict[str, str]:
     """For each key that differs, a phrase that says how."""
     found = {}
     for (name, was), (_, now) in zip(old, new, strict=True):
-        if isinstance(was, _Section):
+        if isinstance(was, Section):
             found.update(differences(was, now, f"{prefix}{name}."))
         elif was != now:
             found[prefix + name] = f"{prefix}{name} was {was} and is now {now}"
     return found
 
 
-def keys_of(section: type[_Section] = Config, prefix: str = "") -> list[str]:
+def keys_of(section: type[Section] = Config, prefix: str = "") -> list[str]:
     """Every valid key, dotted."""
     keys = []
     for name, field in section.model_fields.items():
         keys.append(prefix + name)
-        if isinstance(field.default, _Section):
+        if isinstance(field.default, Section):
             keys += keys_of(type(field.default), f"{prefix}{name}.")
     return keys
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pydantic
 
-from jaxvars._train.config.schema import DataConfig
+from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.reading.cells import Cells
 from jaxvars._train.reading.files import Rows
 from jaxvars._train.reading.table import Column, Table

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pydantic
 
-from jaxvars._train.config.schema import DataConfig
+from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.data import narrowing
 from jaxvars._train.data.kinds import Kind, kinds_of
 from jaxvars._train.reading.cells import Cells

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pydantic
 
-from jaxvars._train.config.schema import DataConfig
+from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.data.features import index_finder, moments
 from jaxvars._train.reading.cells import Cells
 from jaxvars._train.reading.files import Rows

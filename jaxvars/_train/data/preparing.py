@@ -8,7 +8,8 @@ import jax
 import numpy as np
 import pydantic
 
-from jaxvars._train.config.schema import RECIPES, Config, DataConfig
+from jaxvars._train.config.data_keys import DataConfig
+from jaxvars._train.config.schema import RECIPES, Config
 from jaxvars._train.data import narrowing, raw, sources
 from jaxvars._train.data.entries import EntryFeatures, as_entries, named_columns
 from jaxvars._train.data.features import ArrayFeatures, TableFeatures, check_finite
@@ -84,13 +85,13 @@ class Prepared(NamedTuple):
 
 
 def prepare_for(
-    config: Config, version: int = VERSION, earlier: Features | None = None
+    config: Config, version: int = VERSION, start: Preprocessing | None = None
 ) -> Prepared:
     """The rows of a run, read and encoded as that `version` of the format has them.
 
-    `earlier` are the features of the weights that the run starts from, or goes on with.
+    `start` is the preprocessing of the weights that the run starts from, or goes on with.
     """
-    data, model = config.data, config.model
+    data, model, earlier = config.data, config.model, start.features if start else None
     if data.is_raw:
         return _prepare_raw(config, version)
     if model.name == "wals":

@@ -11,7 +11,8 @@ import numpy as np
 import pydantic
 
 from jaxvars._train.config import user_code
-from jaxvars._train.config.schema import Config, DataConfig
+from jaxvars._train.config.data_keys import DataConfig
+from jaxvars._train.config.schema import Config
 from jaxvars._train.reading import files
 from jaxvars._train.support.errors import ConfigError
 

@@ -15,7 +15,7 @@ import numpy as np
 import pydantic
 
 import jaxvars._api as jv
-from jaxvars._train.config.schema import DataConfig
+from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.data import kinds
 from jaxvars._train.data.features import (
     count_spellings,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxvars._train.config import user_code
-from jaxvars._train.config.schema import DataConfig
+from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.reading import files
 from jaxvars._train.reading.files import Parts, arrays_of
 from jaxvars._train.support import caching

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
 
-from jaxvars._train.config.schema import DataConfig
+from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.reading.limits import Limit
 from jaxvars._train.reading.records import SAMPLE, Fit, Record, Records, find_header
 from jaxvars._train.reading.table import Table

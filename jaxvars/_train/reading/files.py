@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxvars._train.config.schema import DataConfig
+from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.reading import delimited, json_rows, parquet, unpacking, workbook
 from jaxvars._train.reading.limits import PER_CHARACTER, Limit
 from jaxvars._train.reading.table import CELL_BYTES, EXACT_IN_FLOAT64, Column, Table

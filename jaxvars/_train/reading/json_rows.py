@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxvars._train.config.schema import DataConfig
+from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.reading.limits import Limit
 from jaxvars._train.reading.table import CELL_BYTES, Column, Numeral, Table, tidy
 from jaxvars._train.support.errors import ConfigError

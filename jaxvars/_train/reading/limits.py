@@ -3,7 +3,7 @@
 import io
 from typing import IO
 
-from jaxvars._train.config.schema import DataConfig
+from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.support import memory
 from jaxvars._train.support.errors import ConfigError
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxvars._train.config.schema import DataConfig
+from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.reading.cells import parse_number
 from jaxvars._train.reading.table import NO_HEADER, Column, Table, folded, tidy
 from jaxvars._train.support.console import note

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jaxvars._train.config.schema import DataConfig
+from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.reading.limits import Limit
 from jaxvars._train.support.errors import ConfigError
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import python_calamine as calamine
 
-from jaxvars._train.config.schema import DataConfig
+from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.reading.limits import Limit
 from jaxvars._train.reading.records import SAMPLE, Record, Records, find_header
 from jaxvars._train.reading.table import Numeral, Table, folded, number_text

@@ -200,7 +200,7 @@ class _SavedRun:
         return rows
 
     def held_out(self) -> Any:
-        data = prepare_for(self.config, self.preprocessing.version, self.preprocessing.features)
+        data = prepare_for(self.config, self.preprocessing.version, self.preprocessing)
         if data.preprocessing != self.preprocessing:
             raise ConfigError(
                 "The run's data has changed since it was trained, so its held-out rows are no "

@@ -124,13 +124,13 @@ def _prepare(config: Config, before: Config | None, out: Path | None) -> tuple[C
         stored = run_folder.resumable_preprocessing(out, candidate)
         if stored and (candidate is config or stored.version <= former.LAST_VERSION):
             with contextlib.suppress(ConfigError):  # The rows may no longer fit those features.
-                data = prepare_for(candidate, stored.version, stored.features)
+                data = prepare_for(candidate, stored.version, stored)
                 if data.preprocessing == stored:
                     return candidate, data
     if before and run_folder.is_earlier_run_to_continue(out, before, former.LAST_VERSION):
         config = before  # So that the refusal names only what the user has changed.
     start = starting_preprocessing(config)
-    data = prepare_for(config, VERSION, start.features if start else None)
+    data = prepare_for(config, VERSION, start)
     if start:
         notices.if_start_differs(start, data.preprocessing)
     return config, data

@@ -12,7 +12,8 @@ from jaxvars._core.support.matching import is_adapter, selects
 from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._export import ASSETS
 from jaxvars._train.config import user_code
-from jaxvars._train.config.schema import Config, is_reference
+from jaxvars._train.config.schema import Config
+from jaxvars._train.config.section import is_reference
 from jaxvars._train.data.preparing import Preprocessing
 from jaxvars._train.runs import run_files
 from jaxvars._train.runs.checkpoints import find_checkpoint

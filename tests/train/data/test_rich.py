@@ -9,7 +9,7 @@ import pytest
 
 import jaxvars as jv
 from jaxvars._train.config import loading
-from jaxvars._train.config.schema import DataConfig
+from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.data import rich
 from jaxvars._train.data.preparing import prepare_for
 from jaxvars._train.data.sources import from_python

@@ -10,7 +10,7 @@ import pytest
 from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import StandardScaler
 
-from jaxvars._train.config.schema import DataConfig
+from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.data.preparing import prepare
 from jaxvars._train.data.spreadsheet import as_csv
 from jaxvars._train.support.errors import ConfigError

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jaxvars._train.config.schema import DataConfig
+from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.reading.cells import Cells
 from jaxvars._train.reading.dates import are_dates, read_dates
 from jaxvars._train.reading.table import Column, Table

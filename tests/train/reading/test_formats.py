@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from jaxvars._train.config.schema import DataConfig
+from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.reading import files
 from jaxvars._train.reading.cells import Cells
 from jaxvars._train.reading.dates import read_dates

@@ -14,7 +14,7 @@ import pyarrow.parquet
 import pytest
 
 import jaxvars as jv
-from jaxvars._train.config.schema import DataConfig
+from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.data.preparing import prepare
 from jaxvars._train.reading import table
 from jaxvars._train.runs import training
