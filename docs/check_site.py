@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Iterator
 
-from tests.test_public_api import public_objects
+from tests.public_names import public_objects
 
 REMOTE = r"(?:https?:)?//"
 

@@ -12,7 +12,7 @@ import jaxvars as jv
 from docs import check_site
 from jaxvars._train.cli import main
 from jaxvars._train.config.schema import keys_of
-from tests.test_public_api import exports, public_objects
+from tests.public_names import exports, public_objects
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -53,6 +53,10 @@ def test_the_config_pages_own_model_and_step_train_through_its_config(tmp_path, 
     assert weights["model/kernel"].shape == (64, 10)
     # The command's own step would reach such an accuracy too, but by other weights.
     assert train("default", "model.step=null")["loss"] != pytest.approx(hinge["loss"], rel=0.01)
+
+
+def test_every_public_name_has_a_docstring():
+    assert sorted(name for name, value in public_objects() if not inspect.getdoc(value)) == []
 
 
 def test_every_export_is_in_the_manual():
