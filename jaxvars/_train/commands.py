@@ -13,9 +13,8 @@ from typing import Any
 import jax
 
 from jaxvars._core.support.files import write_whole
-from jaxvars._train.config import former
 from jaxvars._train.data import spreadsheet
-from jaxvars._train.runs import cluster, launcher, trained, training
+from jaxvars._train.runs import cluster, launcher, migrations, trained, training
 from jaxvars._train.runs.checkpoints import describe
 from jaxvars._train.support import caching
 from jaxvars._train.support.damage import DamagedFile
@@ -76,7 +75,7 @@ def _train(arguments: argparse.Namespace) -> int:
     config, source, overrides = arguments.settings, arguments.config, arguments.overrides
     if launcher.must_launch(config):
         return launcher.launch(config, source, overrides, arguments.out)
-    before = former.as_it_was(source, overrides)
+    before = migrations.as_it_was(source, overrides)
     training.train(config, Path(source).stem, arguments.out, before=before)
     return 0
 

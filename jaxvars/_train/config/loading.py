@@ -101,17 +101,29 @@ def is_preset(source: str | os.PathLike[str] | Mapping[str, Any]) -> bool:
 
 def load(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Config:
     """The config in a file, a preset or a dict, changed by a dict or by `key=value` strings."""
-    given = source if isinstance(source, Mapping) else _parse(read(os.fspath(source)), str(source))
-    if not isinstance(given, Mapping):
+    if isinstance(source, Mapping):
+        return build(_nested(source), None, overrides)
+    values = values_in(read(os.fspath(source)), str(source))
+    return build(values, Path(source).parent if Path(source).is_file() else None, overrides)
+
+
+def values_in(text: str, origin: str) -> dict[str, Any]:
+    """The keys that the text of a config sets, by section."""
+    if not isinstance(given := _parse(text, origin), Mapping):
         found = "nothing" if given is None else f"{given!r:.60}"
-        raise ConfigError(f"{source} must hold lines of `key: value`, but holds {found}.")
-    values: dict[Any, Any] = {}
+        raise ConfigError(f"{origin} must hold lines of `key: value`, but holds {found}.")
+    return _nested(given)
+
+
+def _nested(given: Mapping[Any, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
     for key, value in given.items():
         _set(values, str(key), value, replace=False)
-    # Paths in a config file may be relative to that file's folder. A preset or a dict has none.
-    home = None
-    if not isinstance(source, Mapping) and Path(source).is_file():
-        home = Path(source).parent
+    return values
+
+
+def build(values: dict[str, Any], home: Path | None, overrides: Overrides = ()) -> Config:
+    """The config that `values` describe. Its paths may be relative to its file's folder, `home`."""
     _resolve_paths(values, home)
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_pair, overrides)
     for key, value in pairs:

@@ -13,6 +13,7 @@ from jaxvars._core.support.files import write_whole
 from jaxvars._train.config import loading
 from jaxvars._train.config.schema import Config
 from jaxvars._train.data.preparing import VERSION, Preprocessing
+from jaxvars._train.runs import migrations
 from jaxvars._train.support.damage import DamagedFile
 from jaxvars.checkpoint._format import LaterFormat
 
@@ -27,7 +28,7 @@ _RESTORE = "Restore it from a copy, or train again in another folder."
 
 
 def write_config(folder: Path, config: Config) -> None:
-    write_whole(folder / CONFIG, sealed(YAML_SEAL, loading.as_yaml(config)))
+    write_whole(folder / CONFIG, sealed(YAML_SEAL, migrations.stamped(loading.as_yaml(config))))
 
 
 def read_config(folder: Path, overrides: loading.Overrides = ()) -> Config:
@@ -40,7 +41,8 @@ def read_config(folder: Path, overrides: loading.Overrides = ()) -> Config:
             f"{path} is damaged: it was cut short. {_RESTORE} If you removed its last section on "
             "purpose, end the file with the line `cluster: {}`."
         )
-    return loading.load(path, overrides)
+    values = migrations.config_values(loading.read(str(path)), str(path))
+    return loading.build(values, folder, overrides)
 
 
 def write_preprocessing(folder: Path, preprocessing: Preprocessing) -> None:
@@ -60,9 +62,12 @@ def read_preprocessing(folder: Path) -> Preprocessing:
             f"{VERSION}. Upgrade jaxvars."
         )
     try:
-        preprocessing = Preprocessing.model_validate_json(data)
+        values = migrations.preprocessing_values(json.loads(data))
+        preprocessing = Preprocessing.model_validate_json(json.dumps(values))
     except pydantic.ValidationError as error:
         raise DamagedFile(f"{path} is damaged: {error.errors()[0]['msg']}. {_RESTORE}") from None
+    except (ValueError, LookupError, TypeError):
+        raise DamagedFile(f"{path} is damaged: it is not JSON with a version. {_RESTORE}") from None
     if preprocessing.version > 1 and not has_seal:
         raise DamagedFile(f"{path} is damaged: its checksum is gone. {_RESTORE}")
     return preprocessing

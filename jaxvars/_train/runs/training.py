@@ -13,7 +13,7 @@ from typing import Any
 import jaxvars._api as jv
 from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._distribute.strategy import Strategy
-from jaxvars._train.config import former, loading, user_code
+from jaxvars._train.config import loading, user_code
 from jaxvars._train.config.schema import Config
 from jaxvars._train.data.labels import Quantity
 from jaxvars._train.data.preparing import VERSION, Batch, Prepared, Preprocessing, prepare_for
@@ -21,7 +21,7 @@ from jaxvars._train.loop.dataset import Dataset
 from jaxvars._train.loop.evaluation import Evaluation, Evaluator
 from jaxvars._train.loop.fitting import fit
 from jaxvars._train.loop.progress import Hook, Progress
-from jaxvars._train.runs import notices, run_files, run_folder, scores, servers
+from jaxvars._train.runs import migrations, notices, run_files, run_folder, scores, servers
 from jaxvars._train.runs.cluster import devices_for
 from jaxvars._train.runs.streams import stream_for
 from jaxvars._train.runs.warm_start import has_start, starting_preprocessing, starting_values
@@ -52,7 +52,7 @@ def run(
         hooks: Functions to call as `fit` does, after those that the config names.
     """
     name = "run" if isinstance(config, Mapping) else Path(config).stem
-    settings, before = loading.load(config, overrides), former.as_it_was(config, overrides)
+    settings, before = loading.load(config, overrides), migrations.as_it_was(config, overrides)
     return train(settings, name, None if out is None else Path(out), hooks, before)
 
 
@@ -120,14 +120,15 @@ def train(
 
 def _prepare(config: Config, before: Config | None, out: Path | None) -> tuple[Config, Prepared]:
     """The config and its encoded rows. A run that resumes keeps all that it began with."""
+    last = migrations.LAST_WITH_FORMER_PRESETS
     for candidate in filter(None, (before, config)):
         stored = run_folder.resumable_preprocessing(out, candidate)
-        if stored and (candidate is config or stored.version <= former.LAST_VERSION):
+        if stored and (candidate is config or stored.version <= last):
             with contextlib.suppress(ConfigError):  # The rows may no longer fit those features.
                 data = prepare_for(candidate, stored.version, stored)
                 if data.preprocessing == stored:
                     return candidate, data
-    if before and run_folder.is_earlier_run_to_continue(out, before, former.LAST_VERSION):
+    if before and run_folder.is_earlier_run_to_continue(out, before, last):
         config = before  # So that the refusal names only what the user has changed.
     start = starting_preprocessing(config)
     data = prepare_for(config, VERSION, start)
