@@ -1,6 +1,6 @@
 """Gradient accumulation: several micro-batches for one update."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +13,11 @@ from jaxvars._core.state.fusing import Arrays, Fuser
 from jaxvars._core.support.convert import wide
 from jaxvars._core.support.trees import is_array, is_handle
 from jaxvars._core.transforms.grad import Differentiated
-from jaxvars._core.variables.lookup import handle_for
 from jaxvars._core.variables.variable import Variable
 from jaxvars._distribute.replica import get_replica_context, recording_means
 from jaxvars.optim._slots import ACCUMULATOR, Slots, read, write
+
+_ROWS = "accumulated_rows"
 
 
 class Step(NamedTuple):
@@ -30,6 +31,8 @@ class Step(NamedTuple):
     applies: jax.Array | None
     #: For each table on the row path: the rows that its gradient is for. None is there twice.
     ids: Arrays
+    #: For each variable that the last micro-batch had no gradient for: whether another had one.
+    used: Arrays
 
 
 class Weight(NamedTuple):
@@ -61,28 +64,38 @@ class Accumulator:
             total = self._add_to(so_far, self._weight)
             self._divisor = jnp.where(total == 0, 1, total)
 
-    def step(self, step: Step, variables: Mapping[str, Variable], fuser: Fuser) -> Step:
-        """The update that applies if this micro-batch is the last."""
+    def step(
+        self, step: Step, variables: Mapping[str, Variable], fuser: Fuser, absent: Container[str]
+    ) -> Step:
+        """The update that applies if this micro-batch is the last.
+
+        `absent` are the variables that this micro-batch has no gradient for, but others may have.
+        """
         slots, sums = self._slots, {}
         for name, variable in variables.items():
             like = jax.ShapeDtypeStruct(variable.shape, wide(variable.dtype))
             sums[name] = slots.slot(variable, ACCUMULATOR, like, collections=self._collections)
+        before = {name: read(slot) for name, slot in sums.items()}
+        dense = fuser.masks(lambda name: name not in absent and name not in step.rows)
         gradients, kept = {}, {}
-        for key, old in fuser.join({name: read(slot) for name, slot in sums.items()}).items():
-            total, kept[key] = self._add(old, self._weighted(step.gradients[key]))
+        for key, old in fuser.join(before).items():
+            total, rest = self._add(old, self._weighted(step.gradients[key]))
             gradients[key] = total / self._divisor
+            added = self._counts & ~self._complete & (dense[key] is True or dense[key] | _used(old))
+            kept[key] = jnp.where(added & (rest == 0), -0.0, rest)  # See `_used`.
         for name, value in fuser.split(kept).items():
             write(sums[name], value)
-        rows, totals = {}, fuser.split(gradients) if step.rows else {}
+
+        rows, used = {}, {}
         for name, variable in variables.items():
-            if name in step.rows:
-                counter = slots.slot(variable, "accumulated_rows", step.rows[name])
-                # An earlier micro-batch may have been dense.
-                dense = (totals[name] != 0).reshape(len(variable), -1).any(1)
-                rows[name] = self._add_to(counter, step.rows[name]) + dense
-            elif current_frame().find(counter_name := slots.name_of(name, "accumulated_rows")):
-                self._add_to(handle_for(counter_name), 1)
-        return Step(gradients, rows, self._complete, {})
+            if name in step.rows or current_frame().find(slots.name_of(name, _ROWS)):
+                counter = slots.slot(variable, _ROWS, jax.ShapeDtypeStruct((len(variable),), "f4"))
+                counts = self._add_to(counter, step.rows.get(name, float(name not in absent)))
+                if name in step.rows or name in absent:
+                    rows[name] = counts + _used(before[name]).reshape(len(variable), -1).any(1)
+            if name in absent:
+                used[name] = (rows[name] > 0 if name in rows else _used(before[name])).any()
+        return Step(gradients, rows, self._complete, {}, used)
 
     def loss(self, loss: jax.Array, *, per_replica: bool) -> jax.Array:
         """The loss of the micro-batches so far, combined as their gradients are."""
@@ -104,6 +117,15 @@ class Accumulator:
         total, kept = self._add(read(variable), amount)
         write(variable, kept)
         return total
+
+
+def _used(sums: jax.Array) -> jax.Array:
+    """Which elements of an accumulator have been given a gradient, even one of zero.
+
+    A rule may move those, and must leave the others. An empty sum is 0.0, and one that came to
+    zero is kept as -0.0, which takes no memory and changes no result.
+    """
+    return (sums != 0) | (1 / sums.real < 0)  # Unlike `signbit`, this can run on shards.
 
 
 def pending(slots: Slots) -> list[str]:

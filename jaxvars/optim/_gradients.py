@@ -79,7 +79,7 @@ class Gradients:
             gradients[name], counts = _rows.densify(rows, length, repeats=False)
             if plan.lazy:
                 touched[name] = counts
-        return Step(gradients, touched, None, ids)
+        return Step(gradients, touched, None, ids, {})
 
     def _add_rows(self, spec: Spec, rows: Rows, plan: Plan) -> None:
         if plan.exchanged:

@@ -275,10 +275,10 @@ class Optimizer:
         variables = gradients.variables
         default = "the loss does not look up its rows" if of else "its gradient is a dense array"
         current_frame().record.why_dense.update(dict.fromkeys(variables, default), **why_dense)
-        if self._accumulate > 1:
-            for variable in map(handle_for, pending(self._slots)):
-                if variable.trainable and variable.name not in variables:
-                    gradients.add_zeros(variable)
+        earlier = map(handle_for, pending(self._slots) if self._accumulate > 1 else ())
+        absent = {v.name: v for v in earlier if v.trainable and v.name not in variables}
+        for variable in absent.values():
+            gradients.add_zeros(variable)
         fuser = Fuser(map(spec_of, variables.values()), fuse=self._gains_from_fusing())
         counts_once = of and self._sums_over_replicas() and is_whole_loss(of.staged, of.handles)
         how = "mean" if counts_once else self._aggregation
@@ -294,7 +294,7 @@ class Optimizer:
             weight = weight._replace(amount=marked(Mark.PUSH, "", jnp.float32(weight.amount)))
             by = None if self._aggregation == "sum" else weight
             accumulator = Accumulator(self._slots, self._accumulate, by, step.applies)
-            step = accumulator.step(step, variables, fuser)
+            step = accumulator.step(step, variables, fuser, absent)
 
         iterations = self.iterations
         offer = functools.partial(_loss_keywords, of, how, accumulator) if of else None

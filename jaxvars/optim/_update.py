@@ -88,6 +88,7 @@ def update(
     def keep(variable: Variable, owner: str | None, new: jax.Array, old: jax.Array) -> None:
         # Selected, not branched on, so that a rule or a constraint may hold collectives.
         new = new if step.applies is None else jnp.where(step.applies, new, old)
+        new = jnp.where(step.used[owner], new, old) if owner in step.used else new
         if owner in step.ids:
             write_rows(variable, step.ids[owner], new)
         else:
@@ -106,10 +107,7 @@ def _decayed(decays: Callable[[str], bool] | None, fuser: Fuser) -> dict[str, An
     """For each of the fuser's arrays: whether it decays, or which of its elements do."""
     if decays is None:
         return {}
-    masks: dict[str, Any] = {}
-    for key, block in fuser.blocks.items():
-        flags, sizes = [bool(decays(name)) for name in block.index], np.diff(block.starts)
-        masks[key] = np.repeat(flags, sizes) if len(set(flags)) > 1 else flags[0]
+    masks = fuser.masks(decays)
     if not any(map(np.any, masks.values())):
         warnings.warn(
             "decay_match selects none of the variables that are updated, such as "

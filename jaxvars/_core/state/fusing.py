@@ -1,8 +1,9 @@
 """Joining small variables' arrays, so that one collective and one update serve them all."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import jax
+import numpy as np
 
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.blocks import Block, plan_blocks
@@ -30,6 +31,14 @@ class Fuser:
             key: block.join([arrays[name] for name in block.index]) if block.packed else arrays[key]
             for key, block in self.blocks.items()
         }
+
+    def masks(self, selects: Callable[[str], bool]) -> dict[str, bool | np.ndarray]:
+        """For each block: whether `selects` holds for its variables, or for which elements."""
+        masks: dict[str, bool | np.ndarray] = {}
+        for key, block in self.blocks.items():
+            flags, sizes = [bool(selects(name)) for name in block.index], np.diff(block.starts)
+            masks[key] = np.repeat(flags, sizes) if len(set(flags)) > 1 else flags[0]
+        return masks
 
     def split(self, joined: Mapping[str, jax.Array], *, rejoined: bool = True) -> Arrays:
         """The inverse of `join`. `rejoined` says that the parts will only be joined again."""
