@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import optax
 
 import jaxvars._api as jv
+from jaxvars._core.support.convert import widened
+from jaxvars._core.support.promotion import usual_promotion
 from jaxvars.optim._optimizer import Optimizer
 
 #: One dict from name to array for each player.
@@ -51,7 +53,7 @@ class _TwoPlayers:
                 "its real and imaginary parts as two variables."
             )
         # Norms and products of gradients would overflow or vanish in half precision.
-        weights = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, "float32")), stored)
+        weights = jax.tree.map(widened, stored)
         if shared := sorted(weights[0].keys() & weights[1].keys()):
             raise ValueError(f"Both players would move {shared}. Give each variable to one.")
 
@@ -60,7 +62,8 @@ class _TwoPlayers:
             out = call({name: x.astype(dtypes[name]) for name, x in at.items()})
             return (out[0] if has_aux else out)[player]
 
-        self._move(lambda at: [jax.grad(loss)(at[p], at, p) for p in range(2)], weights)
+        with usual_promotion():
+            self._move(lambda at: [jax.grad(loss)(at[p], at, p) for p in range(2)], weights)
         return call.result
 
     def _move(self, gradients: Callable[[Pair], Pair], weights: Pair) -> None:

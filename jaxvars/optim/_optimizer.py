@@ -18,6 +18,7 @@ from jaxvars._core.frames.naming import full_name
 from jaxvars._core.frames.staging import StagingFrame
 from jaxvars._core.state.fusing import Arrays, Fuser
 from jaxvars._core.support.convert import widened
+from jaxvars._core.support.promotion import usual_promotion
 from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._core.transforms.grad import Differentiated, VarList, check_loss, differentiate
 from jaxvars._core.transforms.row_gradients import Use
@@ -220,6 +221,7 @@ class Optimizer:
         twin._aggregation = "none"
         return twin
 
+    @usual_promotion()
     def scale_loss(self, loss: Any) -> jax.Array:
         """`loss` times the loss scale, for gradients that you give to `apply_gradients`."""
         scale = self._scale()
@@ -249,6 +251,7 @@ class Optimizer:
         parts = (v.name.removeprefix(f"{self._name}/").rpartition("/") for v in self.variables())
         return sorted({slot for owner, _, slot in parts if owner and exists(owner)})
 
+    @usual_promotion()
     def _apply(
         self,
         given: Mapping[Any, Any],
@@ -304,7 +307,7 @@ class Optimizer:
             write(counter, read(counter) + (1 if step.applies is None else step.applies))
         if context.current().workers:
             self._slots.keep_scalars_with_local(variables)
-        return functools.partial(optax.tree.norm, step.gradients)
+        return functools.partial(usual_promotion()(optax.tree.norm), step.gradients)
 
     def _plan(
         self, variable: Variable, count: int, *, looked_up: bool, constrain: bool = True

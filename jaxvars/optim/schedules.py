@@ -16,6 +16,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxvars._core.support.promotion import usual_promotion
+
 __all__ = [
     "cosine_decay",
     "cosine_decay_restarts",
@@ -63,6 +65,7 @@ def polynomial_decay(
     """Falls to `end_learning_rate` at `decay_steps`, or with `cycle` at its next multiple."""
     _check_positive(decay_steps=decay_steps)
 
+    @usual_promotion()
     def schedule(step: Any) -> jax.Array:
         step = jnp.asarray(step)
         end = decay_steps * jnp.maximum(1, -(-step // decay_steps)) if cycle else decay_steps
@@ -100,10 +103,10 @@ def cosine_decay(
         raise ValueError("A warm-up needs `warmup_target`, and `warmup_steps` of at least 0.")
     peak = learning_rate if warmup_target is None else warmup_target
     cosine = optax.cosine_decay_schedule(peak, decay_steps, alpha)
-    if not warmup_steps:
-        return cosine
-    rise = optax.linear_schedule(learning_rate, peak, warmup_steps)
-    return optax.join_schedules([rise, cosine], [warmup_steps])
+    if warmup_steps:
+        rise = optax.linear_schedule(learning_rate, peak, warmup_steps)
+        cosine = optax.join_schedules([rise, cosine], [warmup_steps])
+    return usual_promotion()(cosine)
 
 
 def cosine_decay_restarts(
@@ -119,6 +122,7 @@ def cosine_decay_restarts(
     def start_of(cycle: jax.Array) -> jax.Array:
         return first_decay_steps * (1 - t_mul**cycle) / (1 - t_mul)
 
+    @usual_promotion()
     def schedule(step: Any) -> jax.Array:
         step = jnp.asarray(step)
         if t_mul == 1:
@@ -137,7 +141,7 @@ def cosine_decay_restarts(
 
 def _periods(decay_steps: int, staircase: bool) -> _Schedule:
     _check_positive(decay_steps=decay_steps)
-    divide = jnp.floor_divide if staircase else jnp.divide
+    divide = usual_promotion()(jnp.floor_divide if staircase else jnp.divide)
     return lambda step: divide(step, decay_steps).astype(float)
 
 
