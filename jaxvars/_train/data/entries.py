@@ -1,6 +1,6 @@
 """Rows that are the entries of a sparse matrix: a row's ID, a column's ID and a value."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import jax
 import numpy as np
@@ -24,9 +24,16 @@ def as_entries(rows: Rows) -> Table:
     return Table(rows.source, list(columns), places[0] + 1)
 
 
-def named_columns(table: Table, config: DataConfig) -> DataConfig:
-    """`config`, in which `row`, `column` and `label` default to the table's other columns."""
+def named_columns(table: Table, config: DataConfig, saved: object = None) -> DataConfig:
+    """`config`, in which `row`, `column` and `label` default to the table's other columns.
+
+    If those have the names that `saved` features know, they are matched by name and not by place.
+    """
     given = {"row": config.row, "column": config.column, "label": config.label}
+    if isinstance(saved, EntryFeatures):
+        names = [*(ids.name for ids in saved.columns), saved.label]
+        if all(map(table.find, names)):
+            given = {key: given[key] or name for key, name in zip(given, names, strict=True)}
     wanted = filter(None, [*given.values(), *config.ignore])
     taken = {table.require(name, "which the config names").name for name in wanted}
     others = [column.name for column in table.columns if column.name not in taken]
@@ -48,6 +55,7 @@ class EntryFeatures(pydantic.BaseModel):
     columns: list[Identifier]
     #: The column of values.
     label: str
+    scales: ClassVar[bool] = False
 
     @classmethod
     def learn(cls, table: Table, config: DataConfig) -> "EntryFeatures":

@@ -2,10 +2,11 @@
 
 import collections
 import functools
+import math
 import re
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +15,11 @@ import pydantic
 
 from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.data import narrowing
-from jaxvars._train.data.kinds import Kind, kinds_of
+from jaxvars._train.data.kinds import Kind, inputs, kinds_of
 from jaxvars._train.reading.cells import Cells
 from jaxvars._train.reading.files import Arrays, Rows, arrays_of
 from jaxvars._train.reading.limits import Limit
-from jaxvars._train.reading.table import Column, Table
+from jaxvars._train.reading.table import Column, Table, folded
 from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
 
@@ -71,6 +72,7 @@ def index_finder(names: Sequence[str]) -> Callable[[str], int]:
 class Number(pydantic.BaseModel):
     """A column of numbers. A missing one becomes the mean, and is flagged if training saw any."""
 
+    kind: ClassVar[str] = "numbers"
     name: str
     mean: float
     shift: float
@@ -81,13 +83,17 @@ class Number(pydantic.BaseModel):
     def width(self) -> int:
         return 1 + self.flags_missing
 
+    @property
+    def scales(self) -> bool:
+        return (self.shift, self.scale) != (0, 1)
+
     def encode(self, cells: Cells, column: Column) -> np.ndarray:
         values = cells.numbers(column)
-        if (self.shift, self.scale) == (0, 1):
+        if not self.scales:
             narrowing.note_if_rounded(f"Column {self.name!r}", values)
         missing = np.isnan(values)
         scaled = (np.where(missing, self.mean, values) - self.shift) / self.scale
-        if cells.config.scale:
+        if self.scales:
             note_if_far(self.name, scaled)
         return np.stack([scaled, missing][: self.width], 1, dtype=np.float32)
 
@@ -95,6 +101,7 @@ class Number(pydantic.BaseModel):
 class Category(pydantic.BaseModel):
     """A one-hot column. Missing counts as a category, and an unknown value gives all zeros."""
 
+    kind: ClassVar[str] = "categories"
     name: str
     categories: list[str]
 
@@ -115,21 +122,34 @@ class Category(pydantic.BaseModel):
 class TableFeatures(pydantic.BaseModel):
     kind: Literal["table"] = "table"
     columns: list[Number | Category]
+    #: The inputs from which nothing could be learnt.
+    unused: list[str] = []
 
     @classmethod
     def learn(cls, cells: Cells, rows: np.ndarray) -> "TableFeatures":
-        table, scales = cells.table, cells.config.scale
-        columns: list[Number | Category] = []
-        for column, kind in kinds_of(cells, rich=False):
-            if kind is Kind.NUMBERS:
-                columns.append(_number(column.name, cells.numbers(column)[rows], scales))
-            elif category := _category(column.name, cells.categories(column)[rows]):
-                columns.append(category)
-        if not columns:
-            raise ConfigError(f"{table.source} has no column to learn from. {table.listing()}")
+        table, learnt = cells.table, cls.encodings(cells, rows, inputs(cells))
+        if not (columns := list(filter(None, learnt.values()))):
+            raise nothing_to_learn(table)
         if texts := [column.name for column in columns if isinstance(column, Category)]:
             note(f"Read as categories, not as numbers: {', '.join(texts):.400}")
-        return cls(columns=columns)
+        return cls(columns=columns, unused=[name for name in learnt if learnt[name] is None])
+
+    @staticmethod
+    def encodings(cells: Cells, rows: np.ndarray, columns: Sequence[Column]) -> dict[str, Any]:
+        """What each column's `rows` make of it, which is None if it is of no use."""
+
+        def learn(column: Column, kind: Kind) -> Number | Category | None:
+            if kind is Kind.IDENTIFIERS:
+                return None
+            if kind is Kind.NUMBERS:
+                return _number(column.name, cells.numbers(column)[rows], cells.config.scale)
+            return _category(column.name, cells.categories(column)[rows])
+
+        return {x.name: learn(x, kind) for x, kind in kinds_of(cells, columns, rich=False)}
+
+    @property
+    def scales(self) -> bool:
+        return any(isinstance(column, Number) and column.scales for column in self.columns)
 
     @property
     def shape(self) -> list[int]:
@@ -140,6 +160,13 @@ class TableFeatures(pydantic.BaseModel):
 
     def on_device(self, x: jax.Array) -> jax.Array:
         return x
+
+
+def nothing_to_learn(table: Table) -> ConfigError:
+    return ConfigError(
+        f"{table.source} has no column to learn from. {table.listing()} To use one that counts "
+        "the rows, list it in data.numeric."
+    )
 
 
 def encode_columns(
@@ -194,23 +221,35 @@ class ArrayFeatures(pydantic.BaseModel):
     on_host: bool = False
 
     @classmethod
-    def learn(cls, x: np.ndarray, scales: bool, version: int) -> "ArrayFeatures":
+    def learn(cls, x: np.ndarray, scales: bool) -> "ArrayFeatures":
         """Pixels are divided by 255. Other rows are standardised: by column, if they are flat."""
         shape = list(x.shape[1:])
         if not scales or (x.dtype == np.uint8 and x.ndim > 2):
             return cls(shape=shape, scale=[255.0 if scales else 1.0])
-        measure = moments if version == 1 else _wide_moments
-        shift, scale = (np.ravel(a) for a in measure(x, 0 if x.ndim == 2 else None))
-        on_host = version > 1 and _needs_float64(x, scale)
+        shift, scale = (np.ravel(a) for a in _wide_moments(x, 0 if x.ndim == 2 else None))
+        on_host = _needs_float64(x, scale)
         return cls(shape=shape, shift=shift.tolist(), scale=scale.tolist(), on_host=on_host)
+
+    @property
+    def scales(self) -> bool:
+        return (self.shift, self.scale) != ([0], [1])
+
+    def takes(self, shape: Sequence[int]) -> bool:
+        """Whether rows of this shape are these, perhaps flattened, and not with other axes."""
+        own, other = ([size for size in x if size > 1] for x in (self.shape, shape))
+        is_flat = min(len(own), len(other)) <= 1
+        return own == other or (is_flat and math.prod(own) == math.prod(other))
 
     def encode(self, rows: Rows, config: DataConfig) -> np.ndarray:
         if isinstance(rows, Table):  # One column for each element, in order.
-            cells, label = Cells(rows, config), config.label and rows.find(config.label)
-            numbers = [cells.numbers(column) for column in rows.columns if column is not label]
+            cells, unused = (
+                Cells(rows, config),
+                {*map(folded, [config.label or "", *config.ignore])},
+            )
+            numbers = [cells.numbers(x) for x in rows.columns if folded(x.name) not in unused]
             rows = arrays_of(rows.source, np.stack(numbers, 1))
         x = rows.features
-        if x[0].size != np.prod(self.shape):
+        if not self.takes(x.shape[1:]):
             raise ConfigError(
                 f"The model takes rows of shape {self.shape}, but those of {rows.source} have "
                 f"shape {list(x.shape[1:])}."
@@ -224,7 +263,7 @@ class ArrayFeatures(pydantic.BaseModel):
         if self.on_host:
             parts = ((part - self.shift) / self.scale for part in narrowing.in_float64(x))
             return np.concat([part.astype(np.float32) for part in parts])
-        if (self.shift, self.scale) == ([0], [1]):
+        if not self.scales:
             narrowing.note_if_rounded(rows.source, x)
         if x.itemsize < 8:
             return x

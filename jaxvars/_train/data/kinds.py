@@ -2,9 +2,11 @@
 
 import enum
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
+from jaxvars._train.data.identifiers import why_left_out, words_of_name
 from jaxvars._train.reading.cells import Cells
 from jaxvars._train.reading.dates import are_dates
 from jaxvars._train.reading.table import Column, folded
@@ -27,6 +29,8 @@ class Kind(enum.Enum):
     CODES = enum.auto()
     DATES = enum.auto()
     TEXT = enum.auto()
+    #: A counter, an ID or a path, which is left out.
+    IDENTIFIERS = enum.auto()
 
 
 def inputs(cells: Cells) -> list[Column]:
@@ -36,18 +40,31 @@ def inputs(cells: Cells) -> list[Column]:
     return [column for column in cells.table.columns if column.name not in unused]
 
 
-def kinds_of(cells: Cells, *, rich: bool) -> list[tuple[Column, Kind]]:
-    """Each input, with its kind. Plain features know no dates, and take any number for one."""
+def unnamed_inputs(cells: Cells) -> list[Column]:
+    """The inputs whose kind the config does not give."""
+    listed = set(map(folded, [*cells.config.categorical, *cells.config.numeric]))
+    return [column for column in inputs(cells) if folded(column.name) not in listed]
+
+
+def kinds_of(cells: Cells, columns: Sequence[Column], *, rich: bool) -> list[tuple[Column, Kind]]:
+    """Each column, with its kind. Plain features know no dates, and take any number for one."""
     config = cells.config
     listed = {
         cells.table.require(name, f"of data.{key}").name: kind
         for key, kind in (("categorical", Kind.CODES), ("numeric", Kind.NUMBERS))
         for name in getattr(config, key)
     }
-    return [(x, listed.get(x.name) or _kind(cells, x, rich)) for x in inputs(cells)]
+    return [(x, listed.get(x.name) or _kind(cells, x, rich)) for x in columns]
 
 
 def _kind(cells: Cells, column: Column, rich: bool) -> Kind:
+    if (why := why_left_out(cells, column)) and not (rich and are_dates(cells, column)):
+        key = "numeric" if cells.is_numeric(column) else "categorical"
+        note(
+            f"Column {column.name!r} is not used: it {why}, which can give the label away. If it "
+            f"is a real input, list it in data.{key}."
+        )
+        return Kind.IDENTIFIERS
     is_numeric, there = cells.is_numeric(column), ~cells.missing(column)
     parsed = cells.parsed(column)[there]
     numbers = parsed[~np.isnan(parsed)]
@@ -76,16 +93,14 @@ def _kind(cells: Cells, column: Column, rich: bool) -> Kind:
     is_one_length = len(set(map(len, texts))) == 1
     if are_bracketed := all(map(_BRACKETED.fullmatch, texts)):
         example = texts[0]
+    has_code_name = bool(_CODE_NAME.fullmatch(words_of_name(column.name)))
+    are_codes = has_code_name or (example and (is_one_length or are_bracketed))
     # As categories, numbers that hardly recur would be of no use.
-    if example and rich and (is_one_length or are_bracketed) and 2 * len(texts) <= len(cells.table):
+    if rich and are_codes and 2 * len(texts) <= len(cells.table):
+        example = example or texts[0]
         note(f"{name} has codes like {example!r}, so it is read as categories. {_IF_NUMBERS}")
         return Kind.CODES
-    if _counts_rows(cells.parsed(column)[column.codes]):
-        note(
-            f"{name} counts the rows. If they are sorted by the label, it gives the label away, "
-            "and the score means nothing. Unless it is a real input, list it in data.ignore."
-        )
-    elif example or _CODE_NAME.fullmatch(folded(re.sub("(?<=[a-z])(?=[A-Z])", " ", column.name))):
+    if example or has_code_name:
         note(
             f"{name} looks like codes, such as {example or texts[0]!r}, but is read as quantities. "
             "If they are codes, list it in data.categorical or data.ignore."
@@ -109,10 +124,3 @@ def _are_codes(words: np.ndarray, distinct: int) -> bool:
     """Whether enough of a column's distinct values mix digits with letters."""
     codes = sum(bool(re.search(r"\d", x)) and not _MEASUREMENT.fullmatch(x) for x in words)
     return codes >= max(3, min(20, distinct / 10), len(words) / 2)
-
-
-def _counts_rows(numbers: np.ndarray) -> bool:
-    """Whether the numbers only rise or only fall, or are a shuffled count."""
-    steps = np.diff(numbers)
-    is_count = (np.diff(np.sort(numbers)) == 1).all()
-    return len(numbers) >= 10 and bool((steps > 0).all() or (steps < 0).all() or is_count)

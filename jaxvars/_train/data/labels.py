@@ -134,7 +134,7 @@ class Classes(pydantic.BaseModel):
         )
         return numbers[codes]
 
-    def check_were_seen(self, known: np.ndarray, held_out: np.ndarray, *, refuses: bool) -> None:
+    def check_were_seen(self, known: np.ndarray, held_out: np.ndarray) -> None:
         """Report held-out classes that no training row has. Refuse them if most rows have one."""
         if not (is_new := ~np.isin(held_out, known)).any():
             return
@@ -147,7 +147,7 @@ class Classes(pydantic.BaseModel):
             f"{is_new.sum()} of the {len(held_out)} held-out rows have a label that no training "
             f"row has: {', '.join(listed)}{', ...' * (len(new) > 10)}."
         )
-        if refuses and is_new.mean() > 0.5:
+        if is_new.mean() > 0.5:
             raise ConfigError(
                 f"{found} The model could never predict them. Spell each label in one way, or "
                 "set data.task=regression if they are quantities."

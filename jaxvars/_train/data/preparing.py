@@ -1,5 +1,6 @@
 """Splitting a run's rows, and learning its preprocessing from the training ones."""
 
+import functools
 import zlib
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
@@ -16,6 +17,7 @@ from jaxvars._train.data.features import ArrayFeatures, TableFeatures, check_fin
 from jaxvars._train.data.labels import Classes, Quantity, read_labels
 from jaxvars._train.data.raw import Numbered, RawFeatures
 from jaxvars._train.data.rich import RichFeatures
+from jaxvars._train.data.starting import Features, Start, Target
 from jaxvars._train.reading.cells import Cells
 from jaxvars._train.reading.files import Arrays, Parts, Rows, with_integers_rounded
 from jaxvars._train.reading.table import Table
@@ -25,12 +27,12 @@ from jaxvars._train.support.errors import ConfigError
 
 #: The format of a new run. Version 1 rounded some inputs before scaling them. Its runs are still
 #: read that way, because their models were trained on the rounded inputs. Version 3 adds rich
-#: features, and metrics that the curve of an earlier run does not have.
-VERSION = 3
+#: features, and metrics that the curve of an earlier run does not have. Version 4 leaves out
+#: rows of totals.
+VERSION = 4
 
 _ALL = slice(None)
 _BY_KIND = pydantic.Field(discriminator="kind")
-Features = TableFeatures | RichFeatures | ArrayFeatures | EntryFeatures | RawFeatures
 
 
 class Batch(NamedTuple):
@@ -43,7 +45,7 @@ class Preprocessing(pydantic.BaseModel):
 
     version: Annotated[int, pydantic.Field(ge=1, le=VERSION)]
     features: Annotated[Features, _BY_KIND]
-    target: Annotated[Classes | Quantity | Numbered, _BY_KIND] | None
+    target: Annotated[Target, _BY_KIND] | None
     #: The values of `precision` that cannot hold the unscaled features.
     too_narrow: list[str] = []
     #: The CRC-32 of the encoded training rows, to notice when a run is resumed on other data.
@@ -89,74 +91,94 @@ def prepare_for(
 ) -> Prepared:
     """The rows of a run, read and encoded as that `version` of the format has them.
 
-    `start` is the preprocessing of the weights that the run starts from, or goes on with.
+    `start` is the preprocessing of the weights that the run starts from, or goes on with. The rows
+    are encoded by it, so that those weights keep their meaning.
     """
-    data, model, earlier = config.data, config.model, start.features if start else None
+    data, model = config.data, config.model
+    saved = None
+    if start:  # No new run has an earlier format.
+        ages = {"is_own": version < VERSION, "is_older": start.version < version}
+        saved = Start(config, start.features, start.target, **ages)
     if data.is_raw:
-        return _prepare_raw(config, version)
+        return _prepare_raw(config, version, saved)
     if model.name == "wals":
         # If unobserved entries have no weight, centre the values, so that the baseline is the mean.
-        return _prepare_entries(data, version, centres=not model.unobserved_weight)
+        return _prepare_entries(data, version, saved, centres=not model.unobserved_weight)
     if data.features == "auto":
         # A user's code, and weights from elsewhere, were made for the inputs that they always had.
-        is_new = earlier is None and not config.init.checkpoint
+        is_new = start is None and not config.init.checkpoint
         is_ours = model.name == "mlp" and not model.step and data.scale
-        is_rich = is_ours and (is_new or isinstance(earlier, RichFeatures))
+        is_rich = is_ours and (is_new or (start is not None and start.features.kind == "rich"))
         data = data.model_copy(update={"features": "rich" if is_rich else "plain"})
-    return prepare(data, version, earlier, supervised=model.name not in RECIPES)
+    prepared = prepare(data, version, saved, supervised=model.name not in RECIPES)
+    if start and (learnt := prepared.preprocessing).features == start.features:
+        learnt.too_narrow = sorted({*learnt.too_narrow, *start.too_narrow})
+    return prepared
 
 
 def prepare(
     config: DataConfig,
     version: int = VERSION,
-    earlier: Features | None = None,
+    start: Start | None = None,
     *,
     supervised: bool = True,
 ) -> Prepared:
     """The encoded rows. Their split is stratified where it can be, and the same for every seed."""
     rows, test = _read(config, version, config.label)
-    labels = read_labels(rows, config) if supervised else None
+    parts = [read_labels(x, config) for x in (rows, test) if x is not None] if supervised else []
+    labels = parts[0] if parts else None
     rows = labels.rows if labels else rows
-    target: Classes | Quantity | None = None
-    y = None
-    if labels and labels.are_classes(config.task):
-        target = Classes.learn(labels, *([] if test is None else [read_labels(test, config)]))
-        y = target.encode(labels)
+
+    def classes() -> Classes | None:
+        return Classes.learn(*parts) if parts[0].are_classes(config.task) else None
+
+    target = labels and (start.target_for(parts, classes) if start else classes())
+    y = target.encode(labels) if labels and isinstance(target, Classes) else None
     count = len(rows) if isinstance(rows, Table) else len(rows.features)
     train, held = _split(count, y, config) if test is None else (_ALL, None)
 
-    features: TableFeatures | RichFeatures | ArrayFeatures
-    if isinstance(rows, Table):
-        cells = labels.cells if labels else Cells(rows, config)
-        kind = RichFeatures if config.features == "rich" else TableFeatures
-        # An embedding's rows and a number's bins mean something only with their own features.
-        if kind is RichFeatures and isinstance(earlier, RichFeatures) and earlier.fits(cells):
-            features = earlier
-        else:
-            features = kind.learn(cells, np.arange(count)[train])
-        x = features.encode(rows, config, cells)
-    else:
+    if isinstance(rows, Arrays):
         check_finite(rows)
-        if config.name == "digits" and config.scale:
-            features = ArrayFeatures(shape=[64], scale=[16.0])
-        else:
-            features = ArrayFeatures.learn(rows.features[train], config.scale, version)
-        x = features.encode_checked(rows)
-    if labels and target is None:
-        target = Quantity.learn(labels.numbers()[train])
+    given = rows if isinstance(rows, Arrays) else labels.cells if labels else Cells(rows, config)
+    learn = functools.partial(_learn_features, given, train, config)
+    features = start.features_for(given, np.arange(count)[train], learn) if start else learn()
+    x = _encoded(features, given, config)
+    if labels and y is None:
+        target = target or Quantity.learn(labels.numbers()[train])
         y = target.encode(labels)
 
     learnt = Preprocessing(version=version, features=features, target=target)
     data = _as_prepared(Batch(x, y), (train, held), test, learnt, config)
-    if isinstance(target, Classes) and data.holdout:
+    # Saved weights may know a class that these training rows lack.
+    if isinstance(target, Classes) and data.holdout and not (start and target is start.target):
         known, held_out = (np.asarray(part.labels) for part in (data.train, data.holdout))
-        target.check_were_seen(known, held_out, refuses=version >= 3)
-    if version > 1 and supervised and not config.scale:
+        target.check_were_seen(known, held_out)
+    if version > 1 and supervised and not features.scales:
         inputs = [part.features for part in (data.train, data.holdout) if part]
         for precision in ("bfloat16", "float16"):
             if not all(narrowing.holds(precision, x) for x in inputs):
                 learnt.too_narrow.append(precision)
     return data
+
+
+def _learn_features(rows: Cells | Arrays, train: Any, config: DataConfig) -> Any:
+    if isinstance(rows, Cells):
+        kind = RichFeatures if config.features == "rich" else TableFeatures
+        return kind.learn(rows, np.arange(len(rows.table))[train])
+    if config.name == "digits" and config.scale:
+        return ArrayFeatures(shape=[64], scale=[16.0])
+    return ArrayFeatures.learn(rows.features[train], config.scale)
+
+
+def _encoded(features: Features, rows: Cells | Arrays, config: DataConfig) -> np.ndarray:
+    """Like `features.encode`, without parsing or checking the rows a second time."""
+    if isinstance(rows, Arrays):
+        if isinstance(features, ArrayFeatures) and features.takes(rows.features.shape[1:]):
+            return features.encode_checked(rows)
+        return features.encode(rows, config)
+    if isinstance(features, TableFeatures | RichFeatures):
+        return features.encode(rows.table, config, rows)
+    return features.encode(rows.table, config)
 
 
 def _read(config: DataConfig, version: int, *columns: str | None) -> Parts:
@@ -166,7 +188,7 @@ def _read(config: DataConfig, version: int, *columns: str | None) -> Parts:
     return Parts(with_integers_rounded(main), None if test is None else with_integers_rounded(test))
 
 
-def _prepare_raw(config: Config, version: int) -> Prepared:
+def _prepare_raw(config: Config, version: int, start: Start | None) -> Prepared:
     """Of a stream, this has only the first batch, to show the model its form."""
     data = config.data
     if data.stream:
@@ -182,6 +204,7 @@ def _prepare_raw(config: Config, version: int) -> Prepared:
     if data.task != "regression":
         classes = data.classes or max(2, *(int(y.max(initial=0)) + 1 for _, y in parts))
         target = Numbered(outputs=classes, per_position=data.task == "sequence")
+    target = start.raw_target(target) if start else target
     learnt = Preprocessing(version=version, features=features, target=target)
     if data.stream:
         return Prepared(main, None, learnt)
@@ -194,14 +217,18 @@ def _prepare_raw(config: Config, version: int) -> Prepared:
     return prepared
 
 
-def _prepare_entries(config: DataConfig, version: int, *, centres: bool) -> Prepared:
+def _prepare_entries(
+    config: DataConfig, version: int, start: Start | None, *, centres: bool
+) -> Prepared:
     rows, test = _read(config, version, config.row, config.column, config.label)
-    config = named_columns(table := as_entries(rows), config)
+    config = named_columns(table := as_entries(rows), config, start and start.features)
     labels = read_labels(table, config)
     features, values = EntryFeatures.learn(labels.table, config), labels.numbers()
     train, held = _split(len(values), None, config) if test is None else (_ALL, None)
     mean = float(np.nanmean(values[train])) if centres else 0.0
     target = Quantity(mean=mean, scale=float(np.sqrt(np.nanmean((values[train] - mean) ** 2))) or 1)
+    if start:
+        features, target = start.entries_for(features, target)
     whole = Batch(features.encode(labels.table, config), target.encode(labels))
     if not centres:
         _check_pairs_differ(whole.features, labels.table)
@@ -235,7 +262,7 @@ def _split(count: int, classes: np.ndarray | None, config: DataConfig) -> Sequen
     """The rows to train on, and those to hold out, if any."""
     if not config.holdout:
         return _ALL, None
-    if classes is not None and np.bincount(classes).min() < 2:
+    if classes is not None and np.unique(classes, return_counts=True)[1].min() < 2:
         note("A class has only one row, so the held-out rows are not stratified.")
         classes = None
 

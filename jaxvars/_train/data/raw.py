@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ class RawFeatures(pydantic.BaseModel):
     kind: Literal["raw"] = "raw"
     shape: list[int]
     dtype: Literal["int32", "float32"]
+    scales: ClassVar[bool] = False
 
     @classmethod
     def like(cls, x: np.ndarray) -> "RawFeatures":

@@ -6,8 +6,8 @@ is the numbers of its words. `RichFeatures.expand` widens those on the device, i
 
 import collections
 import re
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -23,14 +23,14 @@ from jaxvars._train.data.features import (
     index_finder,
     moments,
     note_if_far,
+    nothing_to_learn,
 )
 from jaxvars._train.data.kinds import Kind
 from jaxvars._train.reading.cells import Cells
 from jaxvars._train.reading.dates import read_dates
 from jaxvars._train.reading.files import Rows
-from jaxvars._train.reading.table import Column, folded
+from jaxvars._train.reading.table import Column
 from jaxvars._train.support.console import note
-from jaxvars._train.support.errors import ConfigError
 
 #: The most bins of one number, and of all together. Each is an input of the model.
 _BINS, _ALL_BINS = 32, 2048
@@ -233,14 +233,28 @@ class RichFeatures(pydantic.BaseModel):
     columns: list[_Encoding]
     #: The inputs from which nothing could be learnt.
     unused: list[str]
+    scales: ClassVar[bool] = True
 
     @classmethod
     def learn(cls, cells: Cells, rows: np.ndarray) -> "RichFeatures":
-        found = kinds.kinds_of(cells, rich=True)
+        learnt = cls.encodings(cells, rows, kinds.inputs(cells))
+        if not (columns := list(filter(None, learnt.values()))):
+            raise nothing_to_learn(cells.table)
+        for kind in ("dates", "categories", "words"):
+            if names := [column.name for column in columns if column.kind == kind]:
+                note(f"Read as {kind}: {', '.join(names):.400}")
+        return cls(columns=columns, unused=[name for name in learnt if learnt[name] is None])
+
+    @staticmethod
+    def encodings(cells: Cells, rows: np.ndarray, columns: Sequence[Column]) -> dict[str, Any]:
+        """What each column's `rows` make of it, which is None if it is of no use."""
+        found = kinds.kinds_of(cells, columns, rich=True)
         scaled = sum(kind in (Kind.NUMBERS, Kind.DATES) for _, kind in found)
         bins = min(_BINS, _ALL_BINS // max(1, scaled))
 
         def learn(column: Column, kind: Kind) -> Any:
+            if kind is Kind.IDENTIFIERS:
+                return None
             if kind is Kind.NUMBERS:
                 scale = Scale.learn(cells.numbers(column)[rows], bins)
                 return Numbers(name=column.name, scale=scale)
@@ -248,22 +262,7 @@ class RichFeatures(pydantic.BaseModel):
                 return Times.learn(cells, column, rows, bins)
             return _from_text(column.name, cells.categories(column)[rows], kind is Kind.TEXT)
 
-        learnt = {column.name: learn(column, kind) for column, kind in found}
-        if not (columns := list(filter(None, learnt.values()))):
-            table = cells.table
-            raise ConfigError(f"{table.source} has no column to learn from. {table.listing()}")
-        for kind in ("dates", "categories", "words"):
-            if names := [column.name for column in columns if column.kind == kind]:
-                note(f"Read as {kind}: {', '.join(names):.400}")
-        return cls(columns=columns, unused=[name for name in learnt if learnt[name] is None])
-
-    def fits(self, cells: Cells) -> bool:
-        """Whether the table's inputs are these columns, and the config gives none another kind."""
-        own = {folded(column.name): column.kind for column in self.columns}
-        listed = {"categories": cells.config.categorical, "numbers": cells.config.numeric}
-        agrees = all(own.get(folded(x), kind) == kind for kind in listed for x in listed[kind])
-        inputs = {folded(column.name) for column in kinds.inputs(cells)}
-        return agrees and inputs == {*own, *map(folded, self.unused)}
+        return {column.name: learn(column, kind) for column, kind in found}
 
     @property
     def shape(self) -> list[int]:

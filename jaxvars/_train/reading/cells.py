@@ -72,6 +72,16 @@ class Cells:
         numbers = self._reading(column).numbers
         return np.where(np.isnan(numbers["."]), numbers[","], numbers["."])
 
+    def likely_numbers(self, column: Column) -> np.ndarray:
+        """Like `parsed`, with the one decimal mark that is likeliest. This never raises."""
+        numbers = self._reading(column).numbers
+        if self.config.decimal or np.array_equal(numbers["."], numbers[","], equal_nan=True):
+            return numbers[self.config.decimal or "."]
+        fit = {
+            mark: ((~np.isnan(x)).sum(), mark == self._usual_mark) for mark, x in numbers.items()
+        }
+        return numbers[max(fit, key=fit.__getitem__)]
+
     def is_numeric(self, column: Column) -> bool:
         """Whether most of the values that are there are numbers."""
         missing, parsed = self.missing(column), ~np.isnan(self.parsed(column))

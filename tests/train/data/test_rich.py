@@ -82,7 +82,7 @@ def test_respelt_dates_give_the_same_predictions_or_a_message(tmp_path):
 @pytest.mark.parametrize(
     ("name", "label", "column", "kind", "notice"),
     [
-        ("row_id.csv", "kind", "id", "numbers", "'id' counts the rows"),
+        ("row_id.csv", "kind", "id", None, "'id' is not used: it counts the rows"),
         ("zip_codes.csv", "kind", "postcode", "categories", "'postcode' has codes like '01234'"),
         ("bracket_codes.csv", "kind", "phone_area", "categories", "codes like '(212)'"),
         ("mixed_codes.csv", "kept", "voucher", None, "'voucher' has values like 'QX 900'"),
