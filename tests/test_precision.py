@@ -222,13 +222,16 @@ def test_an_int64_that_the_function_does_not_use_may_be_of_any_size():
     assert jv.function(lambda x, ids: x + 1)(1, LONG) == 2
 
 
-def test_a_batch_may_carry_a_column_of_long_ids_that_the_step_ignores(strategy):
+def test_long_ids_in_a_batch_are_refused_unless_the_step_is_known_to_ignore_them(strategy):
     def total(batch):
         return strategy.reduce("sum", strategy.run(lambda rows: rows["x"], (batch,)), axis=0)
 
     batch = {"x": np.arange(4), "id": LONG}
     assert jv.function(lambda batch: total(strategy.distribute_batch(batch)))(batch) == 6
-    with pytest.warns(RuntimeWarning, match="4294967303 does not fit"):
-        assert total(strategy.distribute_batch(batch)) == 6
-    with pytest.warns(RuntimeWarning, match="4294967303 does not fit"):
-        assert total(next(jv.train.Dataset(batch, 4).once(strategy))[0]) == 6
+    for convert in (
+        strategy.distribute_batch,
+        lambda batch: jv.train.Dataset(batch, 4),
+        lambda batch: jv.scan(lambda _, row: (None, row), None, batch),
+    ):
+        with pytest.raises(OverflowError, match="4294967303 does not fit"):
+            convert(batch)

@@ -1,13 +1,11 @@
 """Turning what users pass into arrays of a variable's dtype, without silent truncation."""
 
-import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvars._core.support.errors import library_depth
 from jaxvars._core.support.trees import is_handle
 
 _KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
@@ -48,34 +46,25 @@ def as_floats(value: Any) -> jax.Array:
     return jnp.asarray(array.astype(canonical_dtype(wide(array.dtype))))
 
 
-def check_fits(value: Any, *, used: bool = True) -> Any:
-    """`value`, unless it holds NumPy integers that JAX would wrap round by keeping 32 bits.
-
-    If the program may never have `used` them, they get a warning in place of the error.
-    """
+def check_fits(value: Any) -> Any:
+    """`value`, unless it holds NumPy integers that JAX would wrap round by keeping 32 bits."""
     if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "iu":
         return value
     dtype = canonical_dtype(value.dtype)
     for end in (value.max(), value.min()) if dtype != value.dtype and value.size else ():
-        if np.iinfo(dtype).min <= end <= np.iinfo(dtype).max:
-            continue
-        message = (
-            f"JAX takes this {value.dtype} data as {dtype}, and {end} does not fit in one. "
-            "Renumber the values, convert them with `.astype(...)`, leave them out, or turn on "
-            "64-bit dtypes with `jax.config.update('jax_enable_x64', True)`."
-        )
-        if used:
-            raise OverflowError(message)
-        warnings.warn(message, RuntimeWarning, stacklevel=library_depth())
-        break
+        if not np.iinfo(dtype).min <= end <= np.iinfo(dtype).max:
+            raise OverflowError(
+                f"JAX takes this {value.dtype} data as {dtype}, and {end} does not fit in one. "
+                "Renumber the values, convert them with `.astype(...)`, leave them out, or turn on "
+                "64-bit dtypes with `jax.config.update('jax_enable_x64', True)`."
+            )
     return value
 
 
 def check_batch_fits(batch: Any) -> Any:
-    """`check_fits` for a pytree. Of several arrays, one may be a column of ids that goes unused."""
-    leaves = jax.tree.leaves(batch, is_leaf=is_handle)
-    for leaf in leaves:
-        check_fits(leaf, used=len(leaves) == 1)
+    """`check_fits` for a pytree."""
+    for leaf in jax.tree.leaves(batch, is_leaf=is_handle):
+        check_fits(leaf)
     return batch
 
 
