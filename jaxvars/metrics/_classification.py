@@ -4,20 +4,62 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxvars._core.state.state import State
+from jaxvars._core.support.convert import is_traced
 from jaxvars.metrics._base import Metric, check_same_shape, ratio, refuse_outside
 from jaxvars.metrics._means import Averaged, averaged, weighted_sum
 from jaxvars.metrics._totals import histogram
 
 
 class Accuracy(Averaged):
-    """How often predictions equal labels: `update(labels, predictions, weights=None)`."""
+    """How often predictions equal labels: `update(labels, predictions, weights=None)`.
+
+    A prediction is a class, or the probability of class 1, which counts as 1 if it is above 0.5.
+    """
 
     def measure(
         self, labels: jax.Array, predictions: jax.Array, weights: jax.Array
     ) -> dict[str, Any]:
         check_same_shape(self, labels, predictions)
-        return averaged(labels == predictions, weights)
+        if not jnp.issubdtype(predictions.dtype, jnp.floating):
+            return averaged(labels == predictions, weights)
+        is_class = ~_is_fraction(labels)
+        rounds = is_class & (predictions > 0) & (predictions < 1)
+        totals = averaged(labels == jnp.where(rounds, predictions > 0.5, predictions), weights)
+        return _spoilt(totals, is_class & _is_score(predictions), weights)
+
+    def result(self, state: State | None = None) -> Any:
+        return _unless_spoilt(self, super().result(state))
+
+
+def _is_fraction(values: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        return jnp.zeros(values.shape, bool)
+    return jnp.isfinite(values) & (values != jnp.round(values))
+
+
+def _is_score(predictions: jax.Array) -> jax.Array:
+    """Which predictions are neither a class nor a probability, as logits are not."""
+    return _is_fraction(predictions) & ((predictions < 0) | (predictions > 1))
+
+
+def _spoilt(totals: dict[str, Any], is_score: jax.Array, weights: jax.Array) -> dict[str, Any]:
+    """`totals`, as NaN if a prediction was a score. A step cannot raise, so the result will."""
+    if not jnp.issubdtype(weights.dtype, jnp.floating):
+        return totals  # Counts in integers only refine those in floats.
+    return {field: jnp.where(is_score.any(), jnp.nan, total) for field, total in totals.items()}
+
+
+def _unless_spoilt(metric: Metric, result: Any) -> Any:
+    if not is_traced(result) and np.isnan(result).any():
+        raise ValueError(
+            f"{metric.name!r} needs classes or probabilities, but got other predictions, such as "
+            "logits, or a weight that is not finite. Pass `logits > 0` or `logits.argmax(-1)`, and "
+            "reset the metric."
+        )
+    return result
 
 
 class ConfusionMatrix(Metric):
@@ -61,7 +103,11 @@ class _Outcomes(Metric):
             "true_negatives": ~actual & ~predicted,
             "false_negatives": actual & ~predicted,
         }
-        return {field: weighted_sum(outcomes[field], weights) for field in self._fields()}
+        totals = {field: weighted_sum(outcomes[field], weights) for field in self._fields()}
+        return _spoilt(totals, _is_score(predictions), weights)
+
+    def result(self, state: State | None = None) -> Any:
+        return _unless_spoilt(self, super().result(state))
 
 
 class TruePositives(_Outcomes):

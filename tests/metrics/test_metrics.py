@@ -168,3 +168,27 @@ def test_a_result_keeps_the_leading_axes_of_a_state():
     t = jv.transform(total.update)
     states = jax.vmap(t.apply, (None, 0))(t.init(KEY, 0.0), jnp.arange(3.0))[1]
     assert total.result(states).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("labels", [LABELS, LABELS.astype(int), LABELS.astype(np.float32)])
+def test_accuracy_takes_a_probability_above_a_half_for_class_one(labels):
+    accuracy = jv.metrics.Accuracy()
+    accuracy.update(labels, SCORES)
+    assert accuracy.result() == sklearn.metrics.accuracy_score(LABELS, SCORES > 0.5)
+
+
+def test_accuracy_compares_floats_that_are_classes_or_that_the_labels_hold_too():
+    accuracy = jv.metrics.Accuracy()
+    accuracy.update([2.0, 3.0, 0.5, 1.5, 1.0], [2.0, 1.0, 0.5, 1.5, np.nan])
+    assert accuracy.result() == 3 / 5
+
+
+@pytest.mark.parametrize("kind", [jv.metrics.Accuracy, jv.metrics.F1, jv.metrics.TruePositives])
+def test_logits_are_refused_unless_their_weight_is_zero(kind, strategy):
+    metric, labels, logits = kind(), np.array([1, 0, 0, 0]), np.float32([0.75, 0, 0, -2.5])
+    strategy.run(metric.update, strategy.distribute_batch((labels, logits, logits >= 0)))
+    assert metric.result() == 1
+    strategy.run(metric.update, strategy.distribute_batch((labels, logits)))
+    with pytest.raises(ValueError, match="needs classes or probabilities"):
+        metric.result()
+    assert np.isnan(jv.function(metric.result)())
