@@ -1,7 +1,6 @@
 """The bridge to Flax Linen."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -23,7 +22,6 @@ from jaxvars._core.specs.placement import model_size
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.state import State, layout_of
 from jaxvars._core.support.convert import is_traced
-from jaxvars._core.support.errors import library_depth
 from jaxvars._core.support.trees import is_array, partition, values_of
 from jaxvars._core.variables.keys import key_for, next_key
 from jaxvars._core.variables.lookup import handle_for
@@ -77,7 +75,7 @@ class LinenModel(FlaxModel):
         unreturned = {kind: after[kind] for kind in after if not _selects(returned, kind)}
         made = [path for path in flatten_dict(unreturned) if path not in declared]
         if unknown := [path for path in made if not sown.is_within(path, not_state)]:
-            self._warn_unless_sown(unknown, apply, method, list(after))
+            self._check_are_sown(unknown, apply, method, list(after))
         if scales := [v.name for path, v in declared.items() if path[0] == FP8_SCALES]:
             out = _without_gradient(out, scales[0])
         if returned is False:
@@ -183,16 +181,15 @@ class LinenModel(FlaxModel):
                 paths[spec.name] = (kinds[0], *(key.replace(">", "/") for key in keys))
         return paths
 
-    def _warn_unless_sown(
+    def _check_are_sown(
         self, paths: list[Path], apply: Callable[..., Any], method: Any, kinds: list[str]
     ) -> None:
         marks = self._sown_by(apply, method, kinds)
         if lost := [self._name_of(path[1:]) for path in paths if not sown.is_within(path, marks)]:
-            warnings.warn(
-                f"The call made {lost}, which the module's initial variables lack, so each call "
-                "starts them anew. To keep them, make them in `init` too, or include them in "
-                "`from_flax(..., variables=)`.",
-                stacklevel=library_depth(),
+            raise ValueError(
+                f"The call made {lost}, which the module's initial variables lack, so their values "
+                "would be lost. To keep them, make them in `init` too, or include them in "
+                "`from_flax(..., variables=)`. To get them back instead, pass `mutable=`."
             )
 
 

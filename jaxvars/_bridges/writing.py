@@ -1,6 +1,5 @@
 """Assigning the values that a Flax module changed to their variables."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,7 +13,6 @@ from jaxvars._core.specs.spec import Aggregation, Synchronization
 from jaxvars._core.state.fusing import Fuser
 from jaxvars._core.support.collectives import COMBINERS
 from jaxvars._core.support.convert import is_key, wide
-from jaxvars._core.support.errors import library_depth
 from jaxvars._core.variables.variable import Variable, spec_of
 
 
@@ -65,10 +63,9 @@ def _check_fits(variable: Any, value: jax.Array) -> None:
             raise TypeError(f"{problem}, so part of it would be cut off. {fix}")
     # A weakly typed value, such as a Python number, has no width of its own.
     if not (jax.typeof(value).weak_type or _holds(dtype, value.dtype)):
-        warnings.warn(
-            f"{problem}, so it is narrowed, where plain Flax would widen the variable. Small "
-            f"updates may be lost. {fix}",
-            stacklevel=library_depth(),
+        raise TypeError(
+            f"{problem}, so small updates would be lost, where plain Flax would widen the "
+            f"variable. {fix}"
         )
 
 

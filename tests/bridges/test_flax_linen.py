@@ -1,7 +1,5 @@
 """Linen's collections and lifted transformations, side by side with plain Flax."""
 
-import warnings
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -261,6 +259,7 @@ def writing(start, value):
     ("start", "value", "error", "message"),
     [
         (0, jnp.mean, TypeError, "'model/v' a float32 value, but it holds int32"),
+        (jnp.bfloat16(0), jnp.mean, TypeError, "'model/v' a float32 value, but it holds bfloat16"),
         (0.0, lambda x: x.sum() * 1j, TypeError, "'model/v' a complex64 value"),
         (np.zeros((2, 1)), lambda x: x[0], ValueError, r"'model/v' a value of shape \(2,\)"),
         ((0.0, 0.0), lambda x: (1.0, 1.0), TypeError, "'model/v' is not one array"),
@@ -271,31 +270,29 @@ def test_a_write_that_does_not_fit_is_refused(start, value, error, message, stra
         strategy.run(writing(start, value), (strategy.distribute_batch(X),))
 
 
-def test_a_narrowed_statistic_warns_and_is_averaged_before_it_is_rounded(strategy, store):
-    rows = np.float32([1025, -1024, 1025, -1024])
-    with pytest.warns(UserWarning, match="'model/v' a float32 value, but it holds bfloat16"):
-        strategy.run(writing(jnp.bfloat16(0), jnp.mean), (strategy.distribute_batch(rows),))
-    assert store.state["model/v"] == rows.mean()
+def test_a_half_precision_statistic_is_averaged_before_it_is_rounded(strategy, store):
+    rows = np.array([256, 1, 1, -256], jnp.bfloat16)
+    strategy.run(writing(jnp.bfloat16(0), jnp.mean), (strategy.distribute_batch(rows),))
+    assert store.state["model/v"] == rows.astype(float).mean()
 
 
-def test_float64_statistics_stay_exact_and_narrowing_them_warns(store):
+def test_float64_statistics_stay_exact_and_narrowing_them_is_refused(store):
     with jax.enable_x64():
         x = jnp.asarray([1 + 1e-12])
-        with warnings.catch_warnings(action="error", category=UserWarning):
-            writing(np.float64(0), jnp.mean)(x)
+        writing(np.float64(0), jnp.mean)(x)
         assert store.state["model/v"] == x[0]
-        with jv.Store(), pytest.warns(UserWarning, match="float64 value, but it holds float32"):
+        with jv.Store(), pytest.raises(TypeError, match="float64 value, but it holds float32"):
             writing(np.float32(0), jnp.mean)(x)
 
 
-def test_state_that_init_does_not_make_is_reported():
+def test_state_that_init_does_not_make_is_refused():
     def body(m):
         m.variable("stats", "kept", jnp.zeros, ())
         if not m.is_initializing():
             m.sow("stats", "sown", 1.0)
             m.variable("stats", "late", jnp.zeros, ()).value += 1
 
-    with pytest.warns(UserWarning, match=r"made \['model/late'\]"):
+    with pytest.raises(ValueError, match=r"made \['model/late'\]"):
         jv.from_flax(Compact(body))()
 
 
