@@ -1,7 +1,6 @@
 """Low-rank adaptation."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +14,6 @@ from jaxvars._core.jaxprs.low_rank import LowRank, low_rank_p
 from jaxvars._core.specs.spec import is_bookkeeping
 from jaxvars._core.state.state import State, spec_in
 from jaxvars._core.support.convert import wide
-from jaxvars._core.support.errors import library_depth
 from jaxvars._core.support.matching import Match, is_adapter, selects
 from jaxvars._core.variables.declare import get_variable
 from jaxvars.creators._support import Derived, Selector, frozen, is_weight
@@ -105,12 +103,11 @@ class LoRA:
     def _check_own(self, name: str, rank: int) -> None:
         """The scale is not stored with the factors, so only the creator that made them knows it."""
         if not self._selects.matches(name):
-            warnings.warn(
-                f"{name!r} has LoRA factors, but this LoRA does not match it. They are merged with "
-                f"its scale, {self._scale:g}. If theirs differs, merge a dict without them.",
-                stacklevel=library_depth(),
+            raise ValueError(
+                f"{name!r} has LoRA factors, but this LoRA does not match it, so its scale may not "
+                "be theirs. Merge with the LoRA of the training, or merge a dict without them."
             )
-        elif rank != self._rank:
+        if rank != self._rank:
             raise ValueError(
                 f"The factors of {name!r} have rank {rank}, but this LoRA has rank {self._rank}, "
                 "so its scale may not be theirs. Merge with the `rank` and `alpha` of the training."

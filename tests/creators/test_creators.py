@@ -204,7 +204,7 @@ def test_lora_merges_only_with_the_scale_that_it_knows():
     state = jv.transform(jv.with_creator(two_parts, jv.creators.LoRA(2, alpha=8))).init(KEY)
     with pytest.raises(ValueError, match=r"'decoder/w' have rank 2.*rank 7"):
         jv.creators.LoRA(7).merge(state)
-    with pytest.warns(UserWarning, match=r"'decoder/w' has LoRA factors.*does not match"):
+    with pytest.raises(ValueError, match=r"'decoder/w' has LoRA factors.*does not match"):
         jv.creators.LoRA(2, match="encoder").merge(state)
 
 
