@@ -13,6 +13,12 @@ def in_scope(name: str, scope: str) -> bool:
     return f"{name}/".startswith(scope.removesuffix("/") + "/")
 
 
+def scopes_of(names: Iterable[str]) -> list[str]:
+    """The names, and every scope that one lies under."""
+    paths = [name.split("/") for name in names]
+    return sorted({"/".join(path[:end]) for path in paths for end in range(1, len(path) + 1)})
+
+
 def is_adapter(name: str) -> bool:
     """Whether a variable is one of LoRA's factors."""
     return name.endswith(("/lora_a", "/lora_b"))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._core.support.convert import as_array, check_fits
@@ -64,7 +65,11 @@ class ArrayLike(Handle):
     def __getitem__(self, index: Any) -> jax.Array:
         index = jax.tree.map(check_fits, index)
         check_in_range(self.name, self.shape, index)
-        return self.read_value()[index]
+        value = self.read_value()
+        if jnp.issubdtype(value.dtype, jnp.number) and any(map(_is_unseen, jax.tree.leaves(index))):
+            # Plain indexing would give the nearest row for an id outside the table.
+            return value.at[index].get(mode="fill")
+        return value[index]
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise TypeError(
@@ -123,6 +128,11 @@ def check_in_range(name: str, shape: tuple[int, ...], index: Any) -> None:
                     "say what it should give with `jnp.take(variable, ids, axis, mode=...)`."
                 )
         axis += len(shape) - sum(map(width, items)) if item is ... else width(item)
+
+
+def _is_unseen(item: Any) -> bool:
+    """Whether `item` holds integers that `check_in_range` cannot look at."""
+    return isinstance(item, jax.Array) and item.dtype.kind in "iu" and not is_local(item)
 
 
 def _on_values(fn: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:

@@ -9,7 +9,8 @@ from jaxvars._core.frames.frame import Search
 from jaxvars._core.specs.spec import collection_meant
 from jaxvars._core.support.convert import widened
 from jaxvars._core.support.errors import user_line
-from jaxvars._core.support.matching import matcher
+from jaxvars._core.support.matching import matcher, scopes_of
+from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._core.variables.declare import library_variable
 from jaxvars._core.variables.variable import Variable, latest_handle, spec_of
 
@@ -41,7 +42,11 @@ def regularization_loss(scope: str | None = None) -> jax.Array:
     """
     frame, inside, total = current_frame(), matcher(scope or None), jnp.zeros(())
     regularizers = frame.record.regularizers
-    for name in sorted(spec.name for spec in frame.specs(Search.BY_USER)):
+    names = sorted(spec.name for spec in frame.specs(Search.BY_USER))
+    # A scope may well be empty, but one that nearly names another is misspelt.
+    if scope and not any(map(inside, names)) and (hint := did_you_mean(scope, scopes_of(names))):
+        raise ValueError(f"No variable is under {scope!r}, so it would have no penalty.{hint}")
+    for name in names:
         if name in regularizers and inside(name):
             penalty = regularizers[name](widened(handle_for(name).read_value()))
             total += 0 if penalty is None else jnp.sum(penalty)

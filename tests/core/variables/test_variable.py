@@ -222,3 +222,19 @@ def test_an_initializer_depends_on_the_seed_and_the_name_alone():
     assert draw(1, "a")["a"] not in (draw(2, "a")["a"], draw(1, "b")["b"])
     state = jv.transform(lambda: jv.get_variable("a", (3,))).init(jax.random.key(1))
     assert state["a"].tolist() == draw(1, "a")["a"]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.int32])
+@pytest.mark.parametrize("ids", [np.array([1, -1, 5, -6]), np.int32(5), np.int32(-2)], ids=str)
+def test_a_traced_id_outside_a_table_reads_what_take_gives(dtype, ids):
+    values = np.arange(10).reshape(5, 2).astype(dtype)
+    table, expected = jv.variable(values), jnp.take(values, ids, axis=0).astype(float)
+    rows, column = jv.function(lambda ids: (table[ids], table[ids, 1]))(ids)
+    np.testing.assert_array_equal(rows.astype(float), expected)
+    np.testing.assert_array_equal(column.astype(float), expected[..., 1])
+
+
+def test_a_penalty_of_a_misspelt_scope_is_refused():
+    jv.get_variable("encoder/w", (), regularizer=abs)
+    with pytest.raises(ValueError, match=r"under 'encodr'.*Did you mean 'encoder'"):
+        jv.regularization_loss("encodr")
