@@ -1,5 +1,6 @@
 """What the command keeps between runs, so that a repeated run starts sooner."""
 
+import atexit
 import contextlib
 import hashlib
 import importlib.metadata
@@ -15,8 +16,8 @@ import platformdirs
 
 from jaxvars._core.support.files import write_whole
 
-#: When the compiled programs take more bytes than this, those that went unused longest are dropped.
-_PROGRAM_BYTES = 2**29
+#: Beyond this many bytes or files of compiled programs, those that went unused longest are dropped.
+_PROGRAM_BYTES, _PROGRAM_FILES = 2**29, 2**12
 #: The most bytes of one of scikit-learn's results. At most 256 are kept.
 _RESULT_BYTES = 2**20
 
@@ -36,8 +37,27 @@ def turn_on() -> None:
     _folder = folder
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(folder / "programs"))
-        jax.config.update("jax_compilation_cache_max_size", _PROGRAM_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        # Given a limit of its own, JAX would go over every entry each time that it adds one.
+        prune(folder / "programs")
+        atexit.register(prune, folder / "programs")
+
+
+def prune(folder: Path) -> None:
+    """Drop the programs that are beyond the limits. Other commands may be doing the same."""
+    found = []
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(OSError):
+                status = entry.stat()
+                found.append((max(status.st_atime, status.st_mtime), status.st_size, entry.path))
+    count = total = 0
+    for _, size, path in sorted(found, reverse=True):
+        if count < _PROGRAM_FILES and total + size <= _PROGRAM_BYTES:
+            count, total = count + 1, total + size
+        else:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
 
 
 def from_sklearn(call: Callable[[], Sequence[np.ndarray]], *inputs: bytes) -> Sequence[np.ndarray]:

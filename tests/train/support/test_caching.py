@@ -1,7 +1,9 @@
 """The command starts without what it does not need, and what it keeps changes no result."""
 
+import os
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -48,6 +50,33 @@ def test_a_repeated_run_compiles_nothing_and_gives_the_same_result(tmp_path):
     assert (first, second) == (True, False)
     assert programs == programs_after != set()
     assert read(tmp_path / "first") == read(tmp_path / "second")
+
+
+@pytest.mark.parametrize(("size", "files", "kept"), [(35, 9, "345"), (99, 2, "45")])
+def test_the_oldest_programs_are_dropped_at_both_ends_of_a_command_and_not_by_jax(
+    tmp_path, monkeypatch, size, files, kept
+):
+    def add(numbers):
+        for number in numbers:
+            (path := programs / str(number)).write_bytes(bytes(10))
+            os.utime(path, (number, number))
+
+    values, at_exit = {"jax_enable_compilation_cache": True, "jax_compilation_cache_dir": None}, []
+    config = types.SimpleNamespace(values=values, update=values.__setitem__)
+    monkeypatch.setattr(caching, "jax", types.SimpleNamespace(config=config))
+    monkeypatch.setattr(caching.atexit, "register", lambda *call: at_exit.append(call))
+    monkeypatch.setattr(caching.platformdirs, "user_cache_path", lambda _: tmp_path)
+    for name, value in {"_folder": None, "_PROGRAM_BYTES": size, "_PROGRAM_FILES": files}.items():
+        monkeypatch.setattr(caching, name, value)
+    (programs := tmp_path / "programs").mkdir()
+    add(range(6))
+    caching.turn_on()
+    assert sorted(os.listdir(programs)) == list(kept)
+    assert "jax_compilation_cache_max_size" not in values  # Each write would scan the folder.
+    add([6])
+    ((function, folder),) = at_exit
+    function(folder)
+    assert sorted(os.listdir(programs)) == [*kept[1:], "6"]
 
 
 def test_a_result_is_kept_only_for_its_own_inputs_and_while_it_is_whole(tmp_path, monkeypatch):
