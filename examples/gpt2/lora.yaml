@@ -1,6 +1,5 @@
 # jaxvars train examples/gpt2/lora.yaml data.options.path=my.txt --out runs/gpt2
 steps: 100
-replicas: 2
 batch_size: 4
 log_every: 10
 model:

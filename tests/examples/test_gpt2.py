@@ -47,6 +47,7 @@ def train(folder, **keys):
         "optimizer.name": "sgd",
         "optimizer.learning_rate": 0.1,
         "optimizer.warmup": 0,
+        "replicas": 2,
         "steps": 6,
         "log_every": 1,
     }
