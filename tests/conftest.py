@@ -2,10 +2,19 @@
 
 import contextlib
 import functools
+import os
+import tempfile
 
 import jax
 import jax.numpy as jnp
 import pytest
+
+
+def pytest_configure(config):
+    # A run is signed with a secret that lies in the user's folder for state.
+    folder = tempfile.TemporaryDirectory()
+    config.add_cleanup(folder.cleanup)
+    os.environ["XDG_STATE_HOME"] = folder.name
 
 
 @pytest.fixture(params=["function", "apply", "jit"])

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from jaxvars._train.config import loading
 from jaxvars._train.config.schema import keys_of
+from jaxvars._train.runs.trust import config_to_train
 from jaxvars._train.support.errors import ConfigError, tell
 from jaxvars._version import __version__
 
@@ -31,7 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             _presets(arguments)
             return 0
         if arguments.command == "train":
-            arguments.settings = loading.load(arguments.config, arguments.overrides)
+            arguments.settings = config_to_train(
+                arguments.config, arguments.overrides, arguments.trust
+            )
         with _uncollected() if argv is None else contextlib.nullcontext():
             from jaxvars._train import commands
         return commands.execute(arguments)
@@ -69,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     presets = ", ".join(loading.presets())
     train.add_argument("config", metavar="CONFIG", help=f"a YAML file, or a preset: {presets}")
     train.add_argument(
-        "overrides", nargs="*", default=[], metavar="key=value", help="such as replicas=4"
+        "overrides", nargs="*", default=[], metavar="key=value", help="such as steps=100"
     )
     train.add_argument(
         "--out", type=_folder, metavar="DIR", help="by default, a new folder in runs/"
@@ -97,6 +100,12 @@ def _parser() -> argparse.ArgumentParser:
     for command in (evaluate, predict):
         command.add_argument(
             "overrides", nargs="*", default=[], metavar="key=value", help="such as data.decimal=,"
+        )
+    for command in (train, evaluate, predict, export):
+        command.add_argument(
+            "--trust",
+            action="store_true",
+            help="import the code that a run's folder names, even if you did not train that run",
         )
 
     listing = commands.add_parser("presets", help="list the presets, or print one to start from")

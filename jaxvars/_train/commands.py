@@ -48,7 +48,10 @@ def execute(arguments: argparse.Namespace) -> int:
     except Exception as error:
         in_cluster = jax.distributed.is_initialized()
         if in_cluster and cluster.is_lost_peer(error):
-            tell(f"error: another process has stopped, or cannot be reached. {cluster.RESUME}")
+            tell(
+                f"error: another process has stopped, or cannot be reached. {cluster.RESUME} "
+                f"The cause: {error}"
+            )
         elif _is_failed_allocation(error):
             tell(f"error: memory ran out. Use a smaller model, batch or data set. {error}")
         elif isinstance(error, _FAILURES):
@@ -84,7 +87,11 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     file, overrides = arguments.file, arguments.overrides
     if file and "=" in file and not Path(file).exists():
         file, overrides = None, [file, *overrides]
-    print(json.dumps(trained.evaluate(arguments.run, file, overrides), indent=2))
+    print(
+        json.dumps(
+            trained.evaluate(arguments.run, file, overrides, trust=arguments.trust), indent=2
+        )
+    )
 
 
 def _predict(arguments: argparse.Namespace) -> None:
@@ -92,7 +99,13 @@ def _predict(arguments: argparse.Namespace) -> None:
     if out and out.exists() and Path(arguments.file).exists() and out.samefile(arguments.file):
         raise ConfigError(f"--out would overwrite the data in {out}. Choose another file.")
     text = spreadsheet.as_csv(
-        trained.predict(arguments.run, arguments.file, arguments.overrides, keep=arguments.keep)
+        trained.predict(
+            arguments.run,
+            arguments.file,
+            arguments.overrides,
+            keep=arguments.keep,
+            trust=arguments.trust,
+        )
     )
     if out is None:
         sys.stdout.write(text)
@@ -101,7 +114,8 @@ def _predict(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    trained.export(arguments.run, out := arguments.out or arguments.run / "export")
+    out = arguments.out or arguments.run / "export"
+    trained.export(arguments.run, out, trust=arguments.trust)
     print(f"Wrote {out}")
 
 

@@ -10,8 +10,9 @@ from typing import Any
 import yaml
 
 from jaxvars._core.support.spelling import did_you_mean
-from jaxvars._train.config.schema import Config, keys_of, validate
+from jaxvars._train.config.schema import Config, keys_of, parse_keys, validate
 from jaxvars._train.config.section import is_reference
+from jaxvars._train.config.user_code import named_by
 from jaxvars._train.support.errors import ConfigError
 from jaxvars._train.support.text import encoding_of
 
@@ -122,8 +123,13 @@ def _nested(given: Mapping[Any, Any]) -> dict[str, Any]:
     return values
 
 
-def build(values: dict[str, Any], home: Path | None, overrides: Overrides = ()) -> Config:
-    """The config that `values` describe. Its paths may be relative to its file's folder, `home`."""
+def build(
+    values: dict[str, Any], home: Path | None, overrides: Overrides = (), *, whole: bool = True
+) -> Config:
+    """The config that `values` describe. Its paths may be relative to its file's folder, `home`.
+
+    Unless it is `whole`, its keys need not be enough to train with.
+    """
     _resolve_paths(values, home)
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_pair, overrides)
     for key, value in pairs:
@@ -131,10 +137,8 @@ def build(values: dict[str, Any], home: Path | None, overrides: Overrides = ()) 
     _resolve_paths(values, None)
     values = _with_copies(values)
     _resolve_paths(values, home)
-    config = validate(values)
-    names = (config.data.name, config.model.name, config.optimizer.name, config.model.step or "")
-    starts = (config.init.checkpoint, str(config.init.rename))
-    if config.hooks or any(":" in name for name in names) or any(map(is_reference, starts)):
+    config = validate(values) if whole else parse_keys(values)
+    if named_by(config):
         # Record where the user's modules are, so that the run can be evaluated from any folder.
         folders = [*config.python_path, *([] if config.python_path else filter(None, [home, "."]))]
         paths = list(dict.fromkeys(os.path.abspath(folder) for folder in folders))
@@ -253,6 +257,6 @@ def _set(values: dict[Any, Any], key: str, value: Any, *, replace: bool) -> None
     values[last] = list(value) if isinstance(value, tuple) else value
 
 
-def as_yaml(config: Config) -> str:
-    """Every key's value, as a file that `load` reads back."""
-    return yaml.dump(config.model_dump(), Dumper=_Dumper, sort_keys=False)
+def as_yaml(config: Config, keys: Any = None) -> str:
+    """The value of every key, or of some as Pydantic's `include` lists them, as a config file."""
+    return yaml.dump(config.model_dump(include=keys), Dumper=_Dumper, sort_keys=False)

@@ -142,12 +142,17 @@ class Config(Section):
     ps: ServersConfig = ServersConfig()
 
 
-def validate(values: dict[Any, Any]) -> Config:
-    """`values` as a config, or an error with a line for each mistake."""
+def parse_keys(values: dict[Any, Any]) -> Config:
+    """`values` as a config, or an error with a line for each key that is wrong by itself."""
     try:
-        config = Config.model_validate(values)
+        return Config.model_validate(values)
     except pydantic.ValidationError as error:
         raise ConfigError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
+
+
+def validate(values: dict[Any, Any]) -> Config:
+    """Like `parse_keys`, but the keys must also fit together."""
+    config = parse_keys(values)
     if conflicts := list(_conflicts(config)):
         raise ConfigError("\n".join(conflicts))
     if config.data.path and config.data.name == "digits":  # A file replaces the default data set.

@@ -9,7 +9,23 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jaxvars._core.support.spelling import did_you_mean
+from jaxvars._train.config.schema import Config
+from jaxvars._train.config.section import is_reference
 from jaxvars._train.support.errors import ConfigError
+
+
+def named_by(config: Config) -> dict[str, str]:
+    """The functions that `config` names, by key."""
+    values = {
+        "data.name": config.data.name,
+        "model.name": config.model.name,
+        "model.step": config.model.step,
+        "optimizer.name": config.optimizer.name,
+        "init.checkpoint": config.init.checkpoint,
+        "init.rename": config.init.rename,
+    }
+    named = {key: x for key, x in values.items() if isinstance(x, str) and is_reference(x)}
+    return named | ({"hooks": ", ".join(config.hooks)} if config.hooks else {})
 
 
 @contextlib.contextmanager

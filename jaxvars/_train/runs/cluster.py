@@ -4,6 +4,7 @@ import collections
 import contextlib
 import os
 import signal
+import subprocess
 import sys
 import threading
 from typing import Any, NoReturn
@@ -23,6 +24,17 @@ _LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 MAX_CPU_REPLICAS = 256
 #: The seconds of silence after which a process counts as dead.
 _HEARTBEAT = 30
+#: What Gloo, NCCL and JAX's coordinator say of a process that has gone. JAX has no type for it.
+_SIGNS_OF_LOSS = (
+    "connection closed",
+    "connection reset",
+    "socket closed",
+    "socket unexpectedly closed",
+    "broken pipe",
+    "remote process exited",
+    "heartbeat",
+)
+_COUNT_DEVICES = "import jax; print(jax.default_backend(), jax.local_device_count())"
 
 RESUME = "To resume, run the same command with --out set to the run's folder."
 
@@ -58,12 +70,39 @@ def devices_for(config: Config) -> list[Any]:
     for device in devices:
         by_process[device.process_index].append(device)
     if min(map(len, by_process.values())) < share:
-        raise ConfigError(
-            f"{_asked(config)}, but there are only {len(devices)} {devices[0].platform} "
-            "device(s). Lower it. To run on CPU devices, set JAX_PLATFORMS=cpu, and in Python call "
-            f"`jax.config.update('jax_num_cpu_devices', {share})` before JAX first computes."
-        )
+        raise _too_few(config, len(devices), devices[0].platform)
     return [device for process in sorted(by_process) for device in by_process[process][:share]]
+
+
+def check_host_has(count: int, config: Config) -> None:
+    """Refuse processes that would take more of this host's GPUs than it has."""
+    if (gpus := _gpus_on_host()) and gpus < count:
+        raise _too_few(config, gpus, "gpu")
+
+
+def _gpus_on_host() -> int:
+    """Another process counts them, since one that has started JAX holds memory on each."""
+    if (platforms := jax.config.values["jax_platforms"] or "").startswith("cpu"):
+        return 0
+    environment = {**os.environ, "JAX_PLATFORMS": platforms}
+    environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    command = [sys.executable, "-P", "-c", _COUNT_DEVICES]
+    said = subprocess.run(command, env=environment, capture_output=True, text=True).stdout.split()
+    return int(said[-1]) if said[-2:-1] == ["gpu"] else 0
+
+
+def _too_few(config: Config, count: int, platform: str) -> ConfigError:
+    share, needed = _devices_per_process(config), config.replicas * config.tensor_parallel
+    fewer = [f"replicas={max(count // config.tensor_parallel, 1)}"]
+    fewer += ["tensor_parallel=1"] * (count < config.tensor_parallel)
+    fewer += ["processes=1"] * (config.processes > 1)
+    on_cpu = f"call `jax.config.update('jax_num_cpu_devices', {share})` before JAX first computes"
+    if platform != "cpu":
+        on_cpu = f"set JAX_PLATFORMS=cpu to run on the CPU. In Python, also {on_cpu}"
+    return ConfigError(
+        f"{_asked(config)} needs {needed} devices, but JAX finds only {count} {platform} "
+        f"device(s). Set {' '.join(fewer)}, which trains on the same batches. Or {on_cpu}."
+    )
 
 
 def _devices_per_process(config: Config) -> int:
@@ -86,6 +125,8 @@ def join(config: Config) -> None:
         threading.Thread(target=_end_with_launcher, daemon=True).start()
     else:
         devices = _own_gpus(address, process, share)
+        if devices and (address or config.cluster.detect) and not jax.distributed.is_initialized():
+            check_host_has(devices[-1] + 1, config)
     if jax.distributed.is_initialized() or (address is None and not config.cluster.detect):
         return
     terminate = signal.getsignal(signal.SIGTERM)
@@ -133,9 +174,9 @@ def _device_ids(rank: int, share: int) -> list[int]:
 
 def is_lost_peer(error: Exception) -> bool:
     """Whether `error` is what a collective raises when another process has gone."""
-    # JAX has no type for this. A test pins the text on CPU (Gloo), by killing a real process.
-    signs = ("Gloo", "NCCL", "UNAVAILABLE", "heartbeat", "Connection closed")
-    return isinstance(error, ValueError | RuntimeError) and any(s in str(error) for s in signs)
+    # A test pins the text on CPU, by killing a real process.
+    text = str(error).lower()
+    return isinstance(error, ValueError | RuntimeError) and any(x in text for x in _SIGNS_OF_LOSS)
 
 
 def exit_now(status: int) -> NoReturn:

@@ -14,7 +14,8 @@ from typing import IO
 
 from jaxvars._train.config.loading import as_yaml, is_preset
 from jaxvars._train.config.schema import Config
-from jaxvars._train.runs.cluster import RESUME, ROLE
+from jaxvars._train.runs import migrations
+from jaxvars._train.runs.cluster import RESUME, ROLE, check_host_has
 from jaxvars._train.support import memory, signals
 
 
@@ -27,6 +28,7 @@ def must_launch(config: Config) -> bool:
 def launch(config: Config, source: str, overrides: Sequence[str], out: Path | None) -> int:
     """Train in local processes, and return the status. `source` and `overrides` gave `config`."""
     memory.check_processes(config.processes)
+    check_host_has(config.replicas * config.tensor_parallel, config)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     workers: list[subprocess.Popen[bytes]] = []
@@ -39,8 +41,15 @@ def launch(config: Config, source: str, overrides: Sequence[str], out: Path | No
         if not is_preset(source):  # It may be a pipe, which can be read only once.
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             source, overrides = os.path.join(folder, f"{Path(source).stem}.yaml"), []
-            Path(source).write_text(as_yaml(config), encoding="utf-8")
-        arguments = ["train", source, *overrides, *([] if out is None else [f"--out={out}"])]
+            Path(source).write_text(migrations.stamped(as_yaml(config)), encoding="utf-8")
+        # This process has already checked whether the config may be trusted.
+        arguments = [
+            "train",
+            source,
+            *overrides,
+            "--trust",
+            *([] if out is None else [f"--out={out}"]),
+        ]
         logs = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(config.processes)]
         for process, log in enumerate(logs):
             worker = subprocess.Popen(

@@ -74,6 +74,11 @@ def stamped(text: str) -> str:
     return _STAMP.format(max(FORMATS)) + text
 
 
+def is_stored(text: str) -> bool:
+    """Whether a run wrote the text of a config, going by the comments that it begins with."""
+    return re.match(r"# (crc32|signature): \w{8}|# format: \d", text) is not None
+
+
 def config_values(text: str, origin: str) -> dict[str, Any]:
     """The keys of a stored config, as today's schema has them."""
     stamp = re.search("^" + _STAMP.format(r"(\d{1,9})\r?"), text, re.MULTILINE)

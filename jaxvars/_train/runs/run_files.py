@@ -11,13 +11,15 @@ import pydantic
 
 from jaxvars._core.support.files import write_whole
 from jaxvars._train.config import loading
+from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.config.schema import Config
 from jaxvars._train.data.preparing import VERSION, Preprocessing
-from jaxvars._train.runs import migrations
+from jaxvars._train.runs import migrations, trust
 from jaxvars._train.support.damage import DamagedFile
+from jaxvars._train.support.errors import ConfigError
 from jaxvars.checkpoint._format import LaterFormat
 
-CONFIG, RESULT, PREPROCESSING = "config.resolved.yaml", "result.json", "preprocessing.json"
+CONFIG, RESULT, PREPROCESSING = trust.CONFIG, "result.json", "preprocessing.json"
 
 #: A seal is a first line with the CRC-32 of the rest of its file. In JSON, it opens the object.
 #: A checkpoint's seal is laid out differently, and stored runs depend on these exact bytes.
@@ -26,12 +28,49 @@ JSON_SEAL = b'{"crc32": "%08x",\n'
 
 _RESTORE = "Restore it from a copy, or train again in another folder."
 
+#: The keys that `predict` needs beside an export. The other `data` keys say how to read a file.
+_TO_PREDICT = {
+    "precision": True,
+    "data": DataConfig.model_fields.keys() - {"name", "path", "test_path", "holdout", "options"},
+    "eval": {"batch_size"},
+}
+
 
 def write_config(folder: Path, config: Config) -> None:
-    write_whole(folder / CONFIG, sealed(YAML_SEAL, migrations.stamped(loading.as_yaml(config))))
+    text = trust.signed(migrations.stamped(loading.as_yaml(config)))
+    write_whole(folder / CONFIG, sealed(YAML_SEAL, text))
 
 
-def read_config(folder: Path, overrides: loading.Overrides = ()) -> Config:
+def write_assets(folder: Path, config: Config, preprocessing: Preprocessing) -> dict[str, Path]:
+    """Write what an export needs of a run's files, and no more, since it is for handing on."""
+    text = migrations.stamped(loading.as_yaml(config, _TO_PREDICT))
+    write_whole(folder / CONFIG, sealed(YAML_SEAL, text))
+    write_preprocessing(folder, preprocessing.model_copy(update={"checksum": 0}))
+    return {name: folder / name for name in (PREPROCESSING, CONFIG)}
+
+
+def read_assets(folder: Path, overrides: loading.Overrides) -> tuple[Config, Preprocessing]:
+    if not (folder / CONFIG).is_file():
+        raise ConfigError(
+            f"{folder.parent} is not a run's export: it has no {CONFIG}. Use `jv.export.load`."
+        )
+    return config_in(config_text(folder), folder, overrides, whole=False), read_preprocessing(
+        folder
+    )
+
+
+def read_config(folder: Path) -> Config:
+    return config_in(config_text(folder), folder)
+
+
+def config_in(
+    text: str, folder: Path, overrides: loading.Overrides = (), *, whole: bool = True
+) -> Config:
+    values = migrations.config_values(text, str(folder / CONFIG))
+    return loading.build(values, folder, overrides, whole=whole)
+
+
+def config_text(folder: Path) -> str:
     path = folder / CONFIG
     data = path.read_bytes()
     advice = f"{_RESTORE} If you edited it on purpose, delete its first line."
@@ -41,8 +80,7 @@ def read_config(folder: Path, overrides: loading.Overrides = ()) -> Config:
             f"{path} is damaged: it was cut short. {_RESTORE} If you removed its last section on "
             "purpose, end the file with the line `cluster: {}`."
         )
-    values = migrations.config_values(loading.read(str(path)), str(path))
-    return loading.build(values, folder, overrides)
+    return loading.read(str(path))
 
 
 def write_preprocessing(folder: Path, preprocessing: Preprocessing) -> None:

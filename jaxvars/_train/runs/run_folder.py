@@ -79,8 +79,9 @@ def opened(
             stack.enter_context(lock_folder(folder))
             if _has_checkpoints(folder) and _resumes(folder, config, preprocessing):
                 notice = f"Resuming the run in {folder}"
-                if _saved_step(folder) < config.steps:
-                    stack.enter_context(_result_withdrawn(folder))
+                stack.enter_context(_undone_on_failure(folder))
+                if _saved_step(folder) < config.steps:  # More steps outdate the result.
+                    (folder / RESULT).unlink(missing_ok=True)
             else:
                 notice = _move_earlier_run(folder)
                 run_files.write_preprocessing(folder, preprocessing)
@@ -104,8 +105,8 @@ def opened(
 
 
 @contextlib.contextmanager
-def _result_withdrawn(folder: Path) -> Iterator[None]:
-    """Remove the result, which more steps outdate. Restore it if the run fails before saving."""
+def _undone_on_failure(folder: Path) -> Iterator[None]:
+    """Put the config and the result back, if the resumed run fails before it saves a model."""
 
     def models() -> dict[Path, bytes]:
         manifests = [
@@ -116,7 +117,6 @@ def _result_withdrawn(folder: Path) -> Iterator[None]:
 
     kept = {path: path.read_bytes() for path in (folder / CONFIG, folder / RESULT) if path.exists()}
     before = models()
-    (folder / RESULT).unlink(missing_ok=True)
     try:
         yield
     except BaseException:

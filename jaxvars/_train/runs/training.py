@@ -10,10 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import jaxvars._api as jv
 from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._distribute.strategy import Strategy
-from jaxvars._train.config import loading, user_code
+from jaxvars._train.config import user_code
 from jaxvars._train.config.schema import Config
 from jaxvars._train.data.labels import Quantity
 from jaxvars._train.data.preparing import VERSION, Batch, Prepared, Preprocessing, prepare_for
@@ -21,10 +23,11 @@ from jaxvars._train.loop.dataset import Dataset
 from jaxvars._train.loop.evaluation import Evaluation, Evaluator
 from jaxvars._train.loop.fitting import fit
 from jaxvars._train.loop.progress import Hook, Progress
-from jaxvars._train.runs import migrations, notices, run_files, run_folder, scores, servers
+from jaxvars._train.runs import checks, migrations, run_files, run_folder, scores, servers
 from jaxvars._train.runs.cluster import devices_for
 from jaxvars._train.runs.streams import stream_for
-from jaxvars._train.runs.warm_start import has_start, starting_preprocessing, starting_values
+from jaxvars._train.runs.trust import config_to_train
+from jaxvars._train.runs.warm_start import Start
 from jaxvars._train.support.console import each_note_once, note, progress, say
 from jaxvars._train.support.errors import ConfigError
 from jaxvars._train.tasks import recipe_tasks
@@ -40,6 +43,7 @@ def run(
     *,
     out: str | os.PathLike[str] | None = None,
     hooks: Sequence[Hook] = (),
+    trust: bool = False,
 ) -> Progress:
     """Train from a config, as `jaxvars train` does, and return the final `Progress`.
 
@@ -50,9 +54,12 @@ def run(
         overrides: Keys to change, as a dict with dotted keys or as `key=value` strings.
         out: The run's folder. By default, a new one in `runs/`.
         hooks: Functions to call as `fit` does, after those that the config names.
+        trust: Whether to import the code that a run's `config.resolved.yaml` names, even if you
+            did not train that run.
     """
     name = "run" if isinstance(config, Mapping) else Path(config).stem
-    settings, before = loading.load(config, overrides), migrations.as_it_was(config, overrides)
+    settings = config_to_train(config, overrides, trust)
+    before = migrations.as_it_was(config, overrides)
     return train(settings, name, None if out is None else Path(out), hooks, before)
 
 
@@ -65,7 +72,8 @@ def train(
 ) -> Progress:
     """`before` is what the same command meant before its preset changed."""
     with user_code.importing_from(config.python_path):
-        started = time.monotonic()
+        started, start = time.monotonic(), Start(config)
+        checks.check_updates(config)
         devices = devices_for(config)
         strategy: Strategy = jv.MirroredStrategy(devices, tensor_parallel=config.tensor_parallel)
         replicas = f"{config.replicas} {devices[0].platform} replica(s)"
@@ -74,17 +82,16 @@ def train(
         if config.ps.workers:
             strategy, replicas = servers.strategy_for(config.ps), servers.describe(config.ps)
         with each_note_once():
-            config, data = _prepare(config, before, out)
+            config, data = _prepare(config, before, out, start)
         task = make_task(config, data.preprocessing)
         config_hooks = [user_code.checked("hooks", hook, "progress") for hook in config.hooks]
         held_out = rows_to_evaluate(config, data)
         evaluation = None if held_out is None else _evaluation(config, task, held_out, strategy)
-        batches = _batches(config, data)
-        start = functools.partial(starting_values, config) if has_start(config) else None
+        batches = _batches(config, data, task)
         with run_folder.opened(out, name, config, data.preprocessing) as (folder, notice):
             say(notice)
             say(f"{_describe(config, data)} with {replicas}, in {folder}")
-            notices.before_training(config, data, _batch_size(config, data))
+            checks.note_what_is_odd(config, data)
             with _preloading(), progress(config.steps) as show:
                 done = fit(
                     task.step,
@@ -92,7 +99,7 @@ def train(
                     config.steps,
                     strategy=strategy,
                     seed=config.seed,
-                    init=start,
+                    init=start.values if start.is_needed else None,
                     evaluation=evaluation,
                     hooks=[*task.hooks, *config_hooks, *hooks, lambda now: show(now.history[-1])],
                     log_every=config.log_every,
@@ -118,7 +125,9 @@ def train(
     return done
 
 
-def _prepare(config: Config, before: Config | None, out: Path | None) -> tuple[Config, Prepared]:
+def _prepare(
+    config: Config, before: Config | None, out: Path | None, start: Start
+) -> tuple[Config, Prepared]:
     """The config and its encoded rows. A run that resumes keeps all that it began with."""
     last = migrations.LAST_WITH_FORMER_PRESETS
     for candidate in filter(None, (before, config)):
@@ -130,11 +139,7 @@ def _prepare(config: Config, before: Config | None, out: Path | None) -> tuple[C
                     return candidate, data
     if before and run_folder.is_earlier_run_to_continue(out, before, last):
         config = before  # So that the refusal names only what the user has changed.
-    start = starting_preprocessing(config)
-    data = prepare_for(config, VERSION, start)
-    if start:
-        notices.if_start_differs(start, data.preprocessing)
-    return config, data
+    return config, prepare_for(config, VERSION, start.preprocessing())
 
 
 def make_task(config: Config, preprocessing: Preprocessing) -> Task:
@@ -143,6 +148,13 @@ def make_task(config: Config, preprocessing: Preprocessing) -> Task:
     from jaxvars._train.tasks.supervised import Supervised
 
     return Supervised(config, preprocessing)
+
+
+def example_row(preprocessing: Preprocessing) -> np.ndarray:
+    """A batch of one row, in the form that the model's task takes."""
+    features = preprocessing.features
+    dtype = getattr(features, "dtype", "int32" if features.kind == "entries" else "float32")
+    return np.zeros((1, *features.shape), dtype)
 
 
 def rows_to_evaluate(config: Config, data: Prepared) -> Batch | Iterable[Batch] | None:
@@ -189,14 +201,16 @@ def _preloading() -> Iterator[None]:
         yield
 
 
-def _batch_size(config: Config, data: Prepared) -> int:
-    return len(data.train.features) if config.batch_size == "all" else config.batch_size
-
-
-def _batches(config: Config, data: Prepared) -> Any:
+def _batches(config: Config, data: Prepared, task: Task) -> Any:
+    mixes_rows = functools.cache(lambda: task.mixes_rows(example_row(data.preprocessing)))
+    check = functools.partial(checks.check_padding, config, mixes_rows=mixes_rows)
+    rows = data.train
     if config.data.stream:
-        return stream_for(config, data.preprocessing, "train")
-    rows, size = data.train, _batch_size(config, data)
+        mixes_rows()  # Now, since a stream is read on another thread.
+        check(len(rows.features), len(rows.features))
+        return stream_for(config, data.preprocessing, "train", check)
+    size = len(rows.features) if config.batch_size == "all" else config.batch_size
+    check(size, size)
     if config.model.name in ("kmeans", "gmm") and config.model.k > min(size, len(rows.features)):
         raise ConfigError(f"model.k={config.model.k} is more than the rows in a batch. Lower it.")
     if config.model.name == "kmeans":  # Or rows would repeat, and count twice in the loss.

@@ -1,25 +1,30 @@
 """Starting a run from another's weights."""
 
+import dataclasses
+import functools
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import jaxvars._api as jv
-from jaxvars._core.specs.spec import is_bookkeeping
+from jaxvars._core.specs.spec import Spec, is_bookkeeping
 from jaxvars._core.state.state import layout_of
+from jaxvars._core.support.convert import wide
 from jaxvars._core.support.matching import is_adapter, selects
 from jaxvars._core.support.spelling import did_you_mean
-from jaxvars._export import ASSETS
+from jaxvars._export import ASSETS, WEIGHTS
+from jaxvars._export.swapping import locate
 from jaxvars._train.config import user_code
 from jaxvars._train.config.schema import Config
 from jaxvars._train.config.section import is_reference
 from jaxvars._train.data.preparing import Preprocessing
+from jaxvars._train.loop.fitting import BEST, CHECKPOINTS
 from jaxvars._train.runs import run_files
 from jaxvars._train.runs.checkpoints import find_checkpoint
 from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
-from jaxvars.checkpoint._format import MANIFEST
+from jaxvars.checkpoint._format import MANIFEST, Entry
 from jaxvars.checkpoint._matching import Matching, by_new_name, match, model_entries, starts_new
 from jaxvars.checkpoint._migrations import warn_of_dropped
 from jaxvars.checkpoint._opening import open_source
@@ -27,22 +32,106 @@ from jaxvars.checkpoint._sharing import retrying
 from jaxvars.checkpoint._source import Source
 from jaxvars.checkpoint._stacks import restacked
 
-
-def has_start(config: Config) -> bool:
-    """Whether `starting_values` has anything to check or to load."""
-    return bool(config.init.checkpoint or config.lora.rank or any(_selectors(config).values()))
+#: The scope of the averages that a config's `average` keeps.
+_AVERAGES = "ema/"
 
 
-def starting_preprocessing(config: Config) -> Preprocessing | None:
-    """The preprocessing of the run or the export that `init.checkpoint` is in, if it is in one."""
-    given = config.init.checkpoint
-    if given is None or is_reference(given) or config.data.features == "plain":
-        return None
-    path = Path(given).parent if Path(given).name == MANIFEST else Path(given)
-    for folder in (path, *path.parents[:2], path.parent / ASSETS):
-        if (folder / run_files.PREPROCESSING).is_file():
-            return run_files.read_preprocessing(folder)
-    return None
+class Start:
+    """What `init.checkpoint` names. A run that resumes never looks for it."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        #: Whether `values` has anything to check or to load.
+        self.is_needed = bool(
+            config.init.checkpoint or config.lora.rank or any(_selectors(config).values())
+        )
+
+    @functools.cached_property
+    def _path(self) -> Path:
+        given: Any = self._config.init.checkpoint
+        if is_reference(given):
+            given = user_code.call("init.checkpoint", given, **self._config.init.options)
+            if not isinstance(given, str | os.PathLike):
+                raise ConfigError(f"init.checkpoint must return a path, not {given!r:.60}.")
+        path = Path(given).absolute()
+        folder, stamp = locate(path) if path.is_dir() else (path, None)
+        return path if stamp is None else folder / WEIGHTS
+
+    def _run_files(self) -> Path | None:
+        """Where the files of the run or the export are that the weights belong to, if to one."""
+        path = self._path.parent if self._path.name == MANIFEST else self._path
+        folders = [path]
+        if path.name in (BEST, CHECKPOINTS) or path.is_file():
+            folders.append(path.parent)
+        if path.parent.name == CHECKPOINTS:
+            folders.append(path.parent.parent)
+        if path.name == WEIGHTS:
+            folders.append(path.parent / ASSETS)
+        return next((x for x in folders if (x / run_files.PREPROCESSING).is_file()), None)
+
+    def preprocessing(self) -> Preprocessing | None:
+        """The preprocessing that the weights were trained with, if it is known."""
+        folder = self._run_files() if self._config.init.checkpoint else None
+        return folder and run_files.read_preprocessing(folder)
+
+    def values(self, state: jv.State) -> dict[str, Any]:
+        """The saved values of the model's variables in `state`. Slots and counters start anew."""
+        init = self._config.init
+        specs = {name: x for name, x in layout_of(state).specs.items() if not is_bookkeeping(x)}
+        _check_selectors(self._config, specs)
+        if init.checkpoint is None:
+            return {}
+        renamer = _renamer(init.rename) if isinstance(init.rename, str) else init.rename
+
+        def read() -> tuple[Source, Matching, dict[str, Any]]:
+            source = open_source(find_checkpoint(self._path, prefer_best=True))
+            if self._run_files():
+                source = restacked(source, _as_scored(source.entries), ())
+            try:
+                entries = by_new_name(source, renamer or None)
+            except ValueError as error:
+                raise ConfigError(f"init.rename: {error}") from None
+            entries = {name: _narrowed(x, specs.get(name)) for name, x in entries.items()}
+            source = restacked(source, model_entries(entries), specs.values())
+            wanted = (spec for spec in specs.values() if not starts_new(spec, source.entries))
+            matching = match(source.entries, wanted)
+            return source, matching, source.load(matching.found)
+
+        # The run that it comes from may still be saving.
+        source, (found, skipped, dropped), values = retrying(read)
+        warn_of_dropped(path := source.path, dropped)
+        source.warn_of_not_numbers()
+        if skipped and not found:
+            raise ConfigError(
+                f"No weight in {path} matches the model, so there is nothing to start from:\n"
+                f"{skipped}\nSet init.rename if the names differ, or remove init.checkpoint."
+            )
+        if skipped and not init.partial:
+            raise ConfigError(
+                f"{path} does not match the model:\n{skipped}\nSet init.rename if the names "
+                "differ, or init.partial=true to skip these."
+            )
+        if skipped:
+            note(f"Starting from {path}, but for:\n{skipped}")
+        return values
+
+
+def _as_scored(entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    """A run's entries, with each average in its weight's place. An export has only the averages."""
+    result = dict(entries)
+    for name, entry in entries.items():
+        if name.startswith(_AVERAGES) and entry.spec.belongs_to("moving_average"):
+            spec = dataclasses.replace(entry.spec, collections=("global",))
+            result[name.removeprefix(_AVERAGES)] = dataclasses.replace(result.pop(name), spec=spec)
+    return result
+
+
+def _narrowed(entry: Entry, weight: Spec | None) -> Entry:
+    """The average of a half-precision weight is saved in float32, and fits it all the same."""
+    is_average = entry.spec.name.startswith(_AVERAGES)
+    if weight is None or not is_average or entry.spec.dtype != wide(weight.dtype):
+        return entry
+    return dataclasses.replace(entry, spec=dataclasses.replace(entry.spec, dtype=weight.dtype))
 
 
 def _selectors(config: Config) -> dict[str, list[str]]:
@@ -82,41 +171,3 @@ def _renamer(reference: str) -> Callable[[str], str | None]:
         return new
 
     return rename
-
-
-def starting_values(config: Config, state: jv.State) -> dict[str, Any]:
-    """The saved values of the model's variables in `state`. Slots and counters start anew."""
-    specs = {name: x for name, x in layout_of(state).specs.items() if not is_bookkeeping(x)}
-    _check_selectors(config, specs)
-    if config.init.checkpoint is None:
-        return {}
-    given, rename = config.init.checkpoint, config.init.rename
-    if is_reference(given):
-        given = user_code.call("init.checkpoint", given, **config.init.options)
-        if not isinstance(given, str | os.PathLike):
-            raise ConfigError(f"init.checkpoint must return a path, not {given!r:.60}.")
-    renamer = _renamer(rename) if isinstance(rename, str) else rename
-
-    def read() -> tuple[Source, Matching, dict[str, Any]]:
-        source = open_source(find_checkpoint(Path(given), prefer_best=True))
-        try:
-            entries = by_new_name(source, renamer or None)
-        except ValueError as error:
-            raise ConfigError(f"init.rename: {error}") from None
-        source = restacked(source, model_entries(entries), specs.values())
-        wanted = (spec for spec in specs.values() if not starts_new(spec, source.entries))
-        matching = match(source.entries, wanted)
-        return source, matching, source.load(matching.found)
-
-    # The run that it comes from may still be saving.
-    source, (_, skipped, dropped), values = retrying(read)
-    warn_of_dropped(path := source.path, dropped)
-    source.warn_of_not_numbers()
-    if skipped and not config.init.partial:
-        raise ConfigError(
-            f"{path} does not match the model:\n{skipped}\nSet init.rename if the names differ, or "
-            "init.partial=true to skip these."
-        )
-    if skipped:
-        note(f"Starting from {path}, but for:\n{skipped}")
-    return values

@@ -20,6 +20,7 @@ from jaxvars._train.data.preparing import Batch, Preprocessing
 from jaxvars._train.data.raw import Numbered
 from jaxvars._train.data.rich import RichFeatures
 from jaxvars._train.support.errors import ConfigError
+from jaxvars._train.tasks import tracing
 from jaxvars._train.tasks.class_metrics import BalancedAccuracy, ExactAUC
 from jaxvars._train.tasks.models import make_model
 from jaxvars._train.tasks.optimizers import make_optimizer
@@ -146,6 +147,20 @@ class Supervised(Task):
 
     def can_evaluate(self) -> bool:
         return self._called
+
+    def mixes_rows(self, features: np.ndarray) -> bool:
+        if ":" not in self._config.model.name:  # The built-in models treat each row alone.
+            return False
+        # A model may be traceable only as its own step calls it. That step is given the mask.
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            return tracing.sums_over_rows(lambda x: self._bare(x, train=True), features)
+        return False
+
+    def _bare(self, features: jax.Array, *, train: bool) -> Any:
+        """The model's result in float32, without the creators that the config asks for."""
+        x = self._features.on_device(features)
+        x = self._features.expand(x) if isinstance(self._features, RichFeatures) else x
+        return self._model(x if self._input_dtype == "int32" else x.astype(jnp.float32), train)
 
     def ignores_model(self, features: np.ndarray) -> bool:
         if not self._own_step:

@@ -52,6 +52,10 @@ class Task(abc.ABC):
         """Whether the traced training step called the model. A user's `model.step` may not."""
         return True
 
+    def mixes_rows(self, features: np.ndarray) -> bool:
+        """Whether the model, training on rows like these, sums over them without the mask."""
+        return False
+
     def ignores_model(self, features: np.ndarray) -> bool:
         """Whether the training step, traced on rows like these, is seen never to call the model."""
         return False

@@ -90,14 +90,3 @@ def test_rows_that_no_longer_fit_a_runs_features_count_as_changed(tmp_path, caps
     said = capsys.readouterr().err
     assert "the training rows have changed" in said
     assert said.count("Read as dates") == 1
-
-
-def test_a_start_for_other_features_or_classes_is_warned_of(tmp_path, capsys):
-    source = TABLES.parent / "run-v3"
-    rows = pd.read_csv(source / "rows.csv", dtype=str).replace({"kind": {"b": "B"}})
-    rows.to_csv(path := tmp_path / "rows.csv", index=False)
-    options = [f"init.checkpoint={source}", "init.partial=true", "data.categorical=size", "steps=0"]
-    assert train_table(tmp_path / "run", path, "kind", *options, "model.hidden=[4]") == 0
-    said = capsys.readouterr().err
-    assert "the features are learnt anew" in said
-    assert "classes ['a', 'b'], but those of this run for ['B', 'a']" in said

@@ -23,7 +23,7 @@ def next_format(monkeypatch):
 
 
 def test_every_format_has_its_entry():
-    assert set(range(2, VERSION + 1)) <= set(migrations.FORMATS)
+    assert list(migrations.FORMATS) == list(range(2, VERSION + 1))
 
 
 def test_a_stored_config_outlives_a_removed_and_a_renamed_key(tmp_path, next_format):

@@ -15,6 +15,7 @@ import pytest
 import jaxvars as jv
 from jaxvars._core.support.files import write_whole
 from jaxvars._train.cli import main
+from jaxvars._train.data.preparing import VERSION
 from jaxvars._train.runs import run_files, training
 from jaxvars._train.runs.run_files import JSON_SEAL, sealed
 from jaxvars._train.support.damage import DamagedFile
@@ -78,7 +79,7 @@ def test_a_stored_run_predicts_from_the_inputs_that_it_was_trained_on(name, dtyp
     assert predicted == pytest.approx(scores.max(1) / scores.sum(1), rel=1e-5)
 
 
-def test_a_run_of_version_1_on_other_rows_is_refused_or_starts_anew_in_version_3(
+def test_a_run_of_version_1_on_other_rows_is_refused_or_starts_anew_in_todays(
     tmp_path, capsys, monkeypatch
 ):
     run = copied("run-v1-times", tmp_path)
@@ -91,7 +92,7 @@ def test_a_run_of_version_1_on_other_rows_is_refused_or_starts_anew_in_version_3
     monkeypatch.setattr(training, "fit", lambda *_, **__: jv.train.Progress(0, None, []))
     assert resume(run, "checkpoint.every=null") == 0
     versions = [run_files.read_preprocessing(x).version for x in (run / "previous", run)]
-    assert versions == [1, 3]
+    assert versions == [1, VERSION]
 
 
 @pytest.mark.parametrize(
@@ -139,8 +140,8 @@ def test_a_config_may_be_edited_once_its_seal_is_deleted(run):
 
 
 def test_a_later_format_is_told_from_damage(run):
-    (run / "preprocessing.json").write_bytes(sealed(JSON_SEAL, '"version": 4}'))
-    with pytest.raises(ValueError, match=r"version 4.*Upgrade jaxvars"):
+    (run / "preprocessing.json").write_bytes(sealed(JSON_SEAL, '"version": 99}'))
+    with pytest.raises(ValueError, match=r"version 99.*Upgrade jaxvars"):
         jv.train.predict(run, np.ones((1, 1)))
 
 

@@ -233,6 +233,7 @@ def test_a_steps_own_model_is_not_taken_for_the_built_in_one_of_the_same_shapes(
 def test_frozen_statistics_stay_as_they_start(holds, tmp_path):
     keys = {key: x for key, x in config(tmp_path).items() if key[:4] not in ("init", "lora")}
     keys |= {"model.name": f"{HERE}:normalised", "steps": 1, "eval": {}}
+    keys |= {"replicas": 1, "batch_size": 13}  # No padding.
     keys["init"] = {"freeze": "model/BatchNorm_0", "freeze_statistics": holds}
     state = jv.train.run(keys, out=tmp_path).state
     assert np.all(np.asarray(state["model/BatchNorm_0/mean"]) == 0) == holds

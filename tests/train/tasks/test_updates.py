@@ -30,24 +30,52 @@ def notices(tmp_path, capsys, monkeypatch):
     return said
 
 
-def test_padding_that_could_enter_a_models_statistics_gets_a_notice(notices):
-    model = f"model.name={__name__}:Normalised"
-    notice = notices(model, "replicas=4", "batch_size=5")
-    assert "3 copies of its last row are added as padding" in notice
-    assert "batch_size=8" in notice
+def centred(outputs):
+    """It keeps no statistics, and hides the batch's axis in a longer one."""
+    return lambda x: (x - x.reshape(-1, 8).mean(0).sum()) @ jv.get_variable("w", (64, outputs))
+
+
+def per_row(outputs):
+    return nn.Sequential([nn.LayerNorm(), nn.Dense(outputs)])
+
+
+def ragged(split, batch_size):
+    return [(np.ones((rows, 2), "f4"), np.zeros(rows, int)) for rows in (batch_size, 3)]
+
+
+@pytest.mark.parametrize("name", ["Normalised", "centred"])
+def test_padding_that_would_enter_a_models_statistics_is_refused(notices, tmp_path, capsys, name):
+    model = f"model.name={__name__}:{name}"
+    assert train(tmp_path, model, "replicas=4", "batch_size=5") == 2
+    assert "Set batch_size=8" in capsys.readouterr().err
     assert notices(model, "replicas=4", "batch_size=8") == ""
+
+
+def test_a_model_that_treats_each_row_alone_may_be_padded(notices):
+    assert notices(f"model.name={__name__}:per_row", "replicas=4", "batch_size=5") == ""
     assert notices("replicas=4", "batch_size=5") == ""
 
 
+def test_a_streams_short_batch_is_refused_if_its_padding_would_enter_statistics(tmp_path):
+    data = {"name": f"{__name__}:ragged", "stream": True, "classes": 2}
+    keys = {"data": data, "model.name": f"{__name__}:Normalised", "batch_size": 4, "steps": 2}
+    with pytest.raises(jv.train.ConfigError, match=r"3 rows .* leave out its short batches"):
+        jv.train.run(keys, out=tmp_path)
+
+
 @pytest.mark.parametrize(
-    ("steps", "notice"),
-    [(3, "the weights are never updated. Set steps=4"), (6, "last 2 step(s) are not applied")],
+    ("keys", "fix"),
+    [(["steps=3"], "Set steps=4"), (["eval.every=1", "eval.patience=2"], "Set eval.every=4")],
 )
-def test_steps_that_make_no_update_get_a_notice(notices, steps, notice):
-    said = notices(f"steps={steps}", "optimizer.accumulate=4")
-    assert notice in said
-    assert "optimizer.accumulate=4" in said
-    assert notices(f"steps={steps}", "optimizer.accumulate=3") == ""
+def test_a_run_that_would_end_for_want_of_an_update_is_refused(tmp_path, capsys, keys, fix):
+    assert train(tmp_path / "run", "optimizer.accumulate=4", *keys) == 2
+    assert fix in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+def test_steps_after_the_last_update_get_a_notice(notices):
+    assert "the last update is at step 4" in notices("steps=6", "optimizer.accumulate=4")
+    assert notices("steps=6", "optimizer.accumulate=3") == ""
 
 
 @pytest.mark.slow
