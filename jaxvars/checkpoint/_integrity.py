@@ -35,6 +35,11 @@ def unseal(file: Path, data: bytes) -> dict[str, Any]:
     return json.loads(data)
 
 
+def is_sealed(data: bytes) -> bool:
+    """Whether `data` begins as `seal` begins it, whatever its checksum."""
+    return data.startswith(b'{"crc32": "')
+
+
 def _first_field(body: bytes) -> bytes:
     # This is checked before the version is read, so no later format may change it.
     return b'{"crc32": "%08x", ' % zlib.crc32(body)

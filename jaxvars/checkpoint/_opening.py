@@ -10,6 +10,7 @@ import numpy as np
 from jaxvars._core.support.convert import is_key
 from jaxvars.checkpoint import _orbax, _safetensors
 from jaxvars.checkpoint._format import Entry, Manifest, PathLike, read_content, read_manifest
+from jaxvars.checkpoint._sharing import retrying
 from jaxvars.checkpoint._source import Source
 from jaxvars.checkpoint._tensorflow.locating import find_prefix
 
@@ -26,7 +27,9 @@ def open_source(path: PathLike) -> Source:
 def metadata(path: PathLike) -> dict[str, Any]:
     """The `metadata` that a checkpoint was saved with."""
     file = _safetensors.find_file(Path(path))
-    return _safetensors.read_metadata(file) if file else read_content(path)["metadata"]
+    if file is None:
+        return read_content(path)["metadata"]
+    return retrying(lambda: _safetensors.read_metadata(file))
 
 
 class _Checkpoint(Source):

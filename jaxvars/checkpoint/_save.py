@@ -95,8 +95,20 @@ def _plain(array: Any) -> np.ndarray:
     if is_traced(array) or isinstance(array, jax.ShapeDtypeStruct):
         raise TypeError("Cannot save a traced or abstract state. Save outside `jax.jit`.")
     if not isinstance(array, jax.Array):
-        return np.asarray(array)
+        return _native(np.asarray(array))
     return to_host(jax.random.key_data(array) if is_key(array.dtype) else array)
+
+
+def _native(array: np.ndarray) -> np.ndarray:
+    """`array` in this machine's byte order, which is all that a saved dtype's name tells."""
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def _lasting(array: Any) -> Any:
+    """A copy that outlives a donated `array`. It is on the host, if this process has all of it."""
+    if is_local(array) or array.is_fully_replicated:
+        return np.array(array)
+    return array.copy()
 
 
 def _as_json(metadata: Any) -> dict[str, Any]:
@@ -131,7 +143,8 @@ class Snapshot:
                 array = jax.random.key_data(array) if is_key(array.dtype) else array
                 if jax.process_count() > 1 and is_local(array):
                     array = np.asarray(array)  # Orbax then saves the first process's.
-                arrays[key] = array.copy() if copy else array
+                array = _native(array) if isinstance(array, np.ndarray) else array
+                arrays[key] = _lasting(array) if copy else array
         return cls(entries, arrays, _as_json(metadata))
 
     def write(self, path: Path, team: Team, counter: int | None = None) -> None:

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file, save_file
 import jaxvars as jv
 from jaxvars import checkpoint
 from jaxvars.checkpoint import _safetensors
+from jaxvars.checkpoint._integrity import seal
 from tests.checkpoint.programs import ODD, ROWS, assert_identical, odd, training
 from tests.helpers import KEY, as_lists, mirrored
 
@@ -217,17 +218,24 @@ DAMAGE = {
     "a shape": lambda data: data.replace(b"[5,3]", b"[3,5]"),
     "a name": lambda data: data.replace(b'"wte":', b'"wtf":'),
     "its metadata": lambda data: data.replace(b"crc32", b"crc33"),
+    "its metadata's name": lambda data: data.replace(b'"jaxvars":', b'"jaxvass":'),
+    "its version": lambda data: data.replace(rb"version\": 2", rb"version\": 3", 1),
+    "the user's metadata": lambda data: data.replace(b"12345", b"32345"),
     "git lfs pull": lambda data: b"version https://git-lfs.github.com/spec/v1\n",
 }
 
 
 @pytest.mark.parametrize("case", DAMAGE)
-def test_damage_is_named(file, case):
-    checkpoint.save(file, jv.transform(model).init(KEY))
+@pytest.mark.parametrize("saved", [lambda: jv.transform(model).init(KEY), lambda: WEIGHTS])
+def test_damage_is_named(file, case, saved):
+    checkpoint.save(file, saved(), metadata={"step": 12345})
     file.write_bytes(DAMAGE[case](file.read_bytes()))
     with pytest.raises(checkpoint.CorruptCheckpoint, match=r"model\.safetensors") as caught:
         checkpoint.load(file)
     assert ("lfs" in case) == ("git lfs pull" in str(caught.value))
+    if case != "a value":
+        with pytest.raises(checkpoint.CorruptCheckpoint):
+            checkpoint.metadata(file)
 
 
 def test_an_incomplete_folder_is_refused(tmp_path):
@@ -244,27 +252,93 @@ def test_an_incomplete_folder_is_refused(tmp_path):
         checkpoint.load(tmp_path)
 
 
-def test_a_dtype_that_cannot_be_read_is_left_out_with_a_warning(file):
-    save_file({"w": np.zeros(2, np.uint8), "b": np.ones(1)}, file)
-    data = file.read_bytes().replace(b'"U8"', b'"F8_E5M2"')
-    file.write_bytes(bytes([data[0] + 5]) + data[1:])
-    with pytest.warns(UserWarning, match=r"w \(F8_E5M2\)"):
-        assert checkpoint.load(file) == {"b": 1}
+def write_by_hand(file, dtype, shape, data):
+    header = json.dumps({"w": {"dtype": dtype, "shape": shape, "data_offsets": [0, len(data)]}})
+    file.write_bytes(len(header).to_bytes(8, "little") + header.encode() + data)
+
+
+def test_floats_of_8_bits_are_read_and_smaller_ones_are_refused(file):
+    write_by_hand(file, "F8_E4M3", [2], bytes([0b0_0111_100, 0b1_1000_000]))
+    like = jv.transform(lambda: jv.get_variable("w", (2,))).init(KEY)
+    assert checkpoint.restore(file, like)["w"].tolist() == [1.5, -2]
+    write_by_hand(file, "F4", [2], bytes(1))
+    with pytest.raises(ValueError, match="'w' as F4"):
+        checkpoint.load(file)
+
+
+@pytest.mark.parametrize("newer", ["file", "shards"])
+def test_a_file_beside_shards_of_its_name_is_refused_whichever_is_newer(file, newer):
+    writers = [lambda: write_shards(file.parent), lambda: checkpoint.save(file, {"wte": 1})]
+    for write in writers if newer == "file" else writers[::-1]:
+        write()
+    with pytest.raises(FileNotFoundError, match="two saves of one model"):
+        checkpoint.load(file.parent)
+    assert checkpoint.load(file) == {"wte": 1}
+    file.rename(file.with_name("consolidated.safetensors"))
+    assert_identical(checkpoint.load(file.parent), WEIGHTS)
+
+
+def test_an_index_of_one_whole_file_hides_none_of_its_tensors(file):
+    index = file.with_name("model.safetensors.index.json")
+    index.write_text(json.dumps({"weight_map": {"wte": file.name}}))
+    checkpoint.save(file, WEIGHTS)
+    assert_identical(checkpoint.load(file.parent), WEIGHTS)
+
+
+@pytest.mark.parametrize("name", ["index.fp16.json", "fp16.index.json"])
+def test_a_variants_index_is_read(tmp_path, name):
+    index = write_shards(tmp_path).rename(tmp_path / f"model.safetensors.{name}")
+    for path in (index, tmp_path):
+        assert_identical(checkpoint.load(path), WEIGHTS)
+    save_file(WEIGHTS, tmp_path / "model.safetensors")
+    with pytest.raises(FileNotFoundError, match="several models"):
+        checkpoint.load(tmp_path)
+
+
+def test_one_shard_of_several_is_not_taken_for_the_model(tmp_path):
+    save_file(WEIGHTS, tmp_path / "model-00001-of-00002.safetensors")
+    with pytest.raises(FileNotFoundError, match="one of 2 shards"):
+        checkpoint.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["folder", "model.safetensors"])
+def test_big_endian_arrays_keep_their_values(tmp_path, name):
+    like = jv.transform(lambda: jv.variable([1.0, 2.5], name="w")).init(KEY)
+    checkpoint.save(tmp_path / name, jax.tree.map(lambda x: np.array(2 * x, ">f4"), like))
+    assert checkpoint.restore(tmp_path / name, like)["w"].tolist() == [2, 5]
+
+
+def test_big_endian_arrays_that_the_first_version_saved_are_read():
+    values = checkpoint.load(DATA / "weights-v1-big-endian.safetensors")
+    assert (values["x"].tolist(), values["z"].tolist()) == ([0, 1, 2], [1 + 2j])
+
+
+@pytest.mark.parametrize("way", ["load", "restore", "on_create"])
+def test_each_files_header_is_parsed_once(tmp_path, monkeypatch, way):
+    write_shards(tmp_path)
+    opened, real = [], safetensors.safe_open
+    monkeypatch.setattr(safetensors, "safe_open", lambda *x: opened.append(x[0]) or real(*x))
+    getattr(checkpoint, way)(tmp_path, *[jv.transform(model).init(KEY)] * (way == "restore"))
+    assert len(opened) == len(set(opened)) == 2
 
 
 def first_version(scale=1):
-    """The program whose state is in `weights-v1.safetensors`."""
+    """The program whose state is in `weights-v1.safetensors` and `weights-v2.safetensors`."""
     jv.variable(jnp.bfloat16([1.5, -2]) * scale, name="net/w")
     jv.variable(3.0 * scale, name="optimizer/net/w/m", trainable=False, collections="optimizer")
     jv.variable(jax.random.key(7 * scale), name="key")
 
 
-def test_the_first_version_still_restores_and_a_later_one_is_refused(file):
-    first, like = DATA / "weights-v1.safetensors", jv.transform(first_version).init(KEY, 0)
-    state = checkpoint.restore(first, like)
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_still_restores(version):
+    path, like = DATA / f"weights-v{version}.safetensors", jv.transform(first_version).init(KEY, 0)
+    state = checkpoint.restore(path, like)
     assert (state["net/w"].tolist(), state["optimizer/net/w/m"]) == ([1.5, -2], 3)
-    assert (state["key"], checkpoint.metadata(first)) == (jax.random.key(7), {"step": 5})
-    assert checkpoint.on_create(first, weights_only=True).pending == ["key", "net/w"]
-    file.write_bytes(first.read_bytes().replace(rb"{\"version\": 1", rb"{\"version\": 2"))
+    assert (state["key"], checkpoint.metadata(path)) == (jax.random.key(7), {"step": 5})
+    assert checkpoint.on_create(path, weights_only=True).pending == ["key", "net/w"]
+
+
+def test_a_later_version_is_refused(file):
+    save_file(WEIGHTS, file, {"jaxvars": seal({"version": 3}).decode()})
     with pytest.raises(ValueError, match="Upgrade jaxvars"):
         checkpoint.load(file)
