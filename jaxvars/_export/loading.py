@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,6 @@ import numpy as np
 
 from jaxvars import checkpoint
 from jaxvars._core.support.convert import convert
-from jaxvars._core.support.errors import library_depth
 from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._export import ASSETS, MANIFEST, WEIGHTS
 from jaxvars._export.manifest import Manifest, check_weights, read_manifest
@@ -33,7 +31,7 @@ class Export(Mapping[str, Callable[..., Any]]):
 
     @property
     def assets(self) -> dict[str, Path]:
-        """The path of each asset file, by name. It warns if a later export has changed them."""
+        """The path of each asset file, by name. It raises if a later export has changed them."""
         folder, stamp = locate(self._path)
         names = self._manifest.assets
         if stamp != self._manifest.stamp:
@@ -41,11 +39,10 @@ class Export(Mapping[str, Callable[..., Any]]):
             try:
                 verify_files(folder, {file: self._manifest.files[file] for file in files})
             except (CorruptCheckpoint, OSError):
-                warnings.warn(
+                raise OSError(
                     f"{self._path} has been replaced since it was loaded, and its assets no longer "
-                    "belong to these functions. Load it again.",
-                    stacklevel=library_depth(),
-                )
+                    "belong to these functions. Load it again."
+                ) from None
         return {name: folder / ASSETS / name for name in names}
 
     def __getitem__(self, name: str) -> Callable[..., Any]:

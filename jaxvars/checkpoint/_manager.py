@@ -1,5 +1,6 @@
 """`Manager`: a numbered series of checkpoints in one folder."""
 
+import atexit
 import contextlib
 import operator
 import re
@@ -38,7 +39,7 @@ class Manager:
     Args:
         directory: The folder. It is made by the first save.
         max_to_keep: How many checkpoints to keep, or None for all.
-        background: Whether `save` returns before writing, having copied the state on its devices.
+        background: Whether `save` returns before writing, having copied the state to the host.
             A failure to write is then raised by the next use of the manager.
         timeout: As for `jv.checkpoint.save`.
 
@@ -65,8 +66,8 @@ class Manager:
         self._directory, self._max_to_keep = writable_path(directory), max_to_keep
         self._background, self._timeout = background, timeout
         self._saving: Future[None] | None = None
-        #: The checkpoints that this manager has saved, and those that it has found damaged.
-        self._own, self._damaged = set[Path](), set[Path]()
+        #: The checkpoints that this manager has found damaged.
+        self._damaged = set[Path]()
         self._restored: Path | None = None
 
     @property
@@ -115,17 +116,11 @@ class Manager:
         """Save a checkpoint, delete those past `max_to_keep`, and return its path.
 
         A `number` replaces the checkpoint that has it. By default the number is the save counter,
-        which steps over any checkpoint that this manager did not save.
+        which steps over the numbers that are in use.
         """
         if number is not None and (isinstance(number, bool) or operator.index(number) < 0):
             raise ValueError(f"A checkpoint's number must be 0 or more, not {number!r}.")
         self.wait()
-        if number is None and self._taken(counter := self._next_counter(number)):
-            warnings.warn(
-                f"The save counter has reached {self._path(counter)}, which was saved with an "
-                "explicit number, and replaces it. Number every save, or none.",
-                stacklevel=library_depth(),
-            )
         snapshot = Snapshot.of(state, metadata, copy=self._background)
         chosen = Future[Any]()
         if self._background:
@@ -203,13 +198,12 @@ class Manager:
             path = self._path(counter if number is None else operator.index(number))
             chosen.set_result(path)
             snapshot.write(path, team, counter)
-            self._own.add(path)
             self._damaged.discard(path)
             team.first(end)
 
     def _next_counter(self, number: int | None) -> int:
         counter = max(self._scan()[0].values(), default=0) + 1
-        while number is None and self._taken(counter) and self._path(counter) not in self._own:
+        while number is None and self._taken(counter):
             counter += 1
         return counter
 
@@ -270,8 +264,8 @@ def _in_background(task: Callable[[], None]) -> Future[None]:
 def _finish_all() -> None:
     for future in list(_unfinished):
         if error := future.exception():
-            advice = "Call `manager.wait()` before the program ends."
-            warnings.warn(f"A background save failed: {error}. {advice}", stacklevel=1)
+            error.add_note("A background save failed. Call `manager.wait()` to catch this.")
+            atexit.register(future.result)  # To raise here would keep other threads from ending.
 
 
 # A script may end without waiting. By the time of `atexit`, Orbax could no longer start threads.

@@ -60,28 +60,27 @@ def test_restore(case, store, tmp_path):
         assert state["v"].tolist() == expect["saved"]
 
 
-@pytest.mark.filterwarnings("ignore:The save counter has reached")
 @pytest.mark.parametrize("case", cases("retention"))
 def test_retention(case, store, tmp_path):
     if case["create_error"]:
         with pytest.raises(ValueError, match="max_to_keep"):
             jv.checkpoint.Manager(tmp_path, case["max_to_keep"])
         return
-    manager, inherited, follows = jv.checkpoint.Manager(tmp_path, case["max_to_keep"]), [], True
+    manager, follows = jv.checkpoint.Manager(tmp_path, case["max_to_keep"]), True
     for step in case["steps"]:
         before, counter = [path.name for path in manager.checkpoints], manager.save_counter
         expect = dict(step["expect"])
         if step["op"] == "reopen":
-            manager, inherited = jv.checkpoint.Manager(tmp_path, case["max_to_keep"]), before
+            manager = jv.checkpoint.Manager(tmp_path, case["max_to_keep"])
             # Unless it restores, TensorFlow counts from 0 again, and overwrites what is there.
             follows &= step["restore"]
             ours = {"kept": before, "latest": before[-1], "save_counter": counter}
         else:
             number, counter = step["checkpoint_number"], counter + 1
-            while number is None and f"ckpt-{counter}" in set(inherited).intersection(before):
+            # TensorFlow overwrites a checkpoint whose number its counter reaches.
+            while number is None and f"ckpt-{counter}" in before:
                 counter, follows = counter + 1, False
             name = f"ckpt-{counter if number is None else number}"
-            inherited = [other for other in inherited if other != name]
             kept = [*(other for other in before if other != name), name]
             kept = kept[-(case["max_to_keep"] or len(kept)) :]
             ours = {"kept": kept, "latest": name, "save_counter": counter}

@@ -98,16 +98,15 @@ def test_an_export_that_is_replaced_while_it_is_read_is_not_mixed(tmp_path, monk
     assert result(path) == 22
 
 
-def test_assets_that_a_later_export_changed_are_warned_of(tmp_path, recwarn):
+def test_assets_that_a_later_export_changed_are_refused(tmp_path):
     (words := tmp_path / "words").write_text("old")
     model = jv.export.load(export(tmp_path / "model", 1, assets={"words": words}))
     export(tmp_path / "model", 2, assets={"words": words})
     assert model.assets["words"].read_text() == "old"
-    assert not [x for x in recwarn if x.category is UserWarning]
     words.write_text("new")
     export(tmp_path / "model", 2, assets={"words": words})
-    with pytest.warns(UserWarning, match="Load it again"):
-        assert list(model.assets) == ["words"]
+    with pytest.raises(OSError, match="Load it again"):
+        model.assets["words"].read_text()
 
 
 def test_a_killed_export_leaves_a_whole_one_and_the_next_clears_up(tmp_path, monkeypatch):
