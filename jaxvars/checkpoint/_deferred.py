@@ -1,8 +1,7 @@
 """Restore on create: saved values that wait for their variables to be declared."""
 
 import dataclasses
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,18 +13,21 @@ from jaxvars._core.frames.frame import Loader
 from jaxvars._core.frames.layer import Stackable, spec_in_root
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.store import Store, StoreFrame, frame_of
-from jaxvars._core.specs.spec import Spec
-from jaxvars._core.support.errors import library_depth
+from jaxvars._core.specs.spec import Spec, counts_updates, is_bookkeeping
+from jaxvars._core.support.matching import in_scope
+from jaxvars._core.variables.waiting import Watcher, watch, watchers_of
 from jaxvars.checkpoint._format import Entry, PathLike
 from jaxvars.checkpoint._matching import (
     Partial,
     Rename,
     Skipped,
+    adapters_in,
     by_new_name,
     explained,
     is_expected,
     misfit,
     model_entries,
+    nothing_matches,
     report,
     starts_new,
 )
@@ -48,18 +50,29 @@ class Saved(Stackable):
     value: Any
     source: Source
     partial: Partial
+    weights_only: bool
+    #: Whether a declaration has asked for it, and whether it then fitted.
     taken: bool = False
+    used: bool = False
+    #: For each restore that came while this value waited: the variables that it gave values.
+    outdated_by: tuple[frozenset[str], ...] = ()
     #: If it was stacked from a value for each layer: those.
     layers: "tuple[Saved, ...]" = ()
 
     def __call__(self, target: Spec) -> Any:
         """The stored value for `target`, or None if it does not fit and may be skipped."""
+        sources = target.start.sources if target.start else ()
+        is_outdated = any(not given.isdisjoint(sources) for given in self.outdated_by)
+        # In a file that was saved from a dict, only its declaration shows a value to be a slot.
+        if is_outdated or (self.weights_only and is_bookkeeping(target)):
+            self.taken = True
+            return None
         why = miscounted(len(self.layers), target) if self.layers and target.shape else None
         if why := why or misfit(self.entry, target):
             report(Skipped(misshapen={target.name: why}), self.partial, self.source)
         for saved in (self, *self.layers):
-            saved.taken = True
-        return None if why else fitted(self.value, self.entry, target)
+            saved.taken, saved.used = True, not why
+        return None if why else fitted(self.value, self.entry, target, as_one=self.weights_only)
 
     @staticmethod
     def regroup(saved: dict[str, Loader], stack: Spec) -> None:
@@ -81,11 +94,11 @@ def _stacked(saved: Mapping[str, Loader], stack: Spec) -> Saved | None:
             entry = dataclasses.replace(first.entry, spec=spec)
             value = np.stack([x.value for x in layers], int(spec.placement.per_replica))
             spec = renamed(entry, stack.name)
-            return Saved(entry, spec, value, first.source, first.partial, layers=layers)
+            return dataclasses.replace(first, entry=entry, spec=spec, value=value, layers=layers)
     return None
 
 
-class Deferred:
+class Deferred(Watcher):
     """Saved values that variables take when they are created. It is a creator too.
 
     `on_create` returns one, and so does a `restore` into a store.
@@ -104,9 +117,15 @@ class Deferred:
         #: The store that was restored, and the names that it had then.
         self._store: tuple[StoreFrame, set[str]] | None = None
         self._saved = {
-            name: Saved(entries[name], renamed(entries[name], name), value, source, partial)
-            for name, value in values.items()
+            name: Saved(x, renamed(x, name), values[name], source, partial, weights_only)
+            for name, x in entries.items()
+            if name in values
         }
+        self._adapters = adapters_in(entries)
+        #: The saved weights, until one is known to be restored; and those that were wanted.
+        self._unused = list(model_entries(entries))
+        self._wanted: list[str] = []
+        self._created: set[str] = set()
 
     @property
     def pending(self) -> list[str]:
@@ -137,21 +156,54 @@ class Deferred:
 
     def _lacks(self, name: str, collections: Iterable[str] | None) -> bool:
         kinds = (collections,) if isinstance(collections, str) else tuple(collections or ())
-        if self._weights_only and starts_new(
-            Spec(name, (), None, collections=kinds), self._entries
-        ):
+        spec = Spec(name, (), None, collections=kinds)
+        if self._weights_only and starts_new(spec, self._adapters):
             return False
         has = name in self._saved or start_for(name, collections, self._entries)
         return not has and is_expected(name, self._entries)
 
-    def _wait_in(self, frame: StoreFrame) -> None:
+    def _wait_in(self, frame: StoreFrame, restored: Collection[str]) -> None:
         """Leave the values in a store, beside those of earlier restores that have other names."""
         kept = {name: x for name, x in frame.saved.items() if name not in self._saved}
+        given = frozenset((*restored, *self._saved))
+        for earlier in (x for x in kept.values() if isinstance(x, Saved)):
+            earlier.outdated_by += (given,)
         self._store = (frame, {*frame.known(), *kept})
+        # The restores whose values are all replaced have nothing left to watch.
+        sources = {x.source for x in kept.values() if isinstance(x, Saved)}
+        earlier_ones = [x for x in watchers_of(frame) if getattr(x, "_source", None) in sources]
         frame.saved = {**kept, **self._saved}
-        for name, hint in self._source.hints.items():
-            if name not in frame.known():  # A store reports a missing variable only on request.
-                warnings.warn(f"{self._source.path}: {hint}", stacklevel=library_depth())
+        for watcher in (*earlier_ones, self):
+            watch(frame, watcher)
+        if any(name in restored for name in self._unused):
+            self._unused.clear()
+        self._wanted += [name for name, spec in frame.known().items() if spec.trainable]
+
+    def _before_creating(self, spec: Spec) -> None:
+        # A file that was saved from a dict may hold only slots, which look like weights.
+        if counts_updates(spec) and spec.name not in self._unused:
+            self._check_used()
+        self._created.add(spec.name)
+        if self._store is None:
+            return  # As a creator, it is told of the variables in its scope.
+        if spec.trainable:
+            self._wanted.append(spec.name)
+        # A store may gain variables that were not saved. These were, but cannot be recovered.
+        is_lost = any(in_scope(spec.name, scope) for scope in self._source.hints)
+        if is_lost and self._lacks(spec.name, spec.collections):
+            report(Skipped(missing=(spec.name,)), self._partial, self._source)
+
+    def _after_init(self) -> None:
+        self._check_used()
+
+    def _check_used(self) -> None:
+        """Refuse to go on with a model that has none of the saved weights."""
+        saved = {name: self._saved[name] for name in self._unused if name in self._saved}
+        # A variable that was created without asking got its value from another restore.
+        if any(x.used or (name in self._created and not x.taken) for name, x in saved.items()):
+            self._unused.clear()
+        if self._unused and self._wanted:
+            raise nothing_matches(Skipped(tuple(self._wanted), tuple(self._unused)), self._source)
 
     def __call__(self, next_creator: Creator, **kwargs: Any) -> Any:
         """As a creator, give a new variable its saved value."""
@@ -159,7 +211,10 @@ class Deferred:
         if frame.find(name):
             return next_creator(**kwargs)
         frame.root.check_can_create(name)
+        watch(frame.root, self)
         spec = Spec(name, tuple(kwargs["shape"] or ()), None, beside=context.current().beside)
+        if kwargs["trainable"]:
+            self._wanted.append(name)
         if name not in self._saved and (stack := _stacked(self._saved, spec_in_root(frame, spec))):
             frame.root.saved.setdefault(name, stack)
         elif self._lacks(name, kwargs["collections"]):

@@ -103,9 +103,16 @@ def model_entries(entries: Mapping[str, Entry]) -> dict[str, Entry]:
     return {spec.name: entries[spec.name] for spec in specs if not is_bookkeeping(spec)}
 
 
-def starts_new(spec: Spec, entries: Mapping[str, Entry]) -> bool:
-    """Whether a variable keeps its initial value when only a model's weights are restored."""
-    return is_bookkeeping(spec) or (is_adapter(spec.name) and not any(map(is_adapter, entries)))
+def starts_new(spec: Spec, saved: Iterable[str]) -> bool:
+    """Whether a variable needs no saved value when only a model's weights are restored.
+
+    Of the `saved` names, those that `adapters_in` gives are enough.
+    """
+    return is_bookkeeping(spec) or (is_adapter(spec.name) and not any(map(is_adapter, saved)))
+
+
+def adapters_in(names: Iterable[str]) -> list[str]:
+    return list(filter(is_adapter, names))
 
 
 def is_expected(name: str, entries: Mapping[str, Entry]) -> bool:
@@ -130,6 +137,18 @@ def report(skipped: Skipped, partial: Partial, source: Source) -> None:
         )
 
 
+def nothing_matches(skipped: Skipped, source: Source) -> ValueError:
+    """The error for a restore that may skip some variables, but would skip the whole model."""
+    few = Skipped(
+        skipped.missing[:5], skipped.extra[:5], dict(itertools.islice(skipped.misshapen.items(), 5))
+    )
+    return ValueError(
+        f"None of the weights in {source.path} matches a variable, so the model would keep its "
+        f"initial values. For example:\n{explained(few, source)}\n"
+        "Check the path, or pass `rename=` if the names differ."
+    )
+
+
 def explained(skipped: Skipped, source: Source) -> str:
     """What is skipped, followed by what is known about why."""
     hints = [
@@ -137,11 +156,7 @@ def explained(skipped: Skipped, source: Source) -> str:
         for scope, hint in source.hints.items()
         if any(in_scope(name, scope) for name in skipped.missing)
     ]
-    ends = {
-        name.split("/", n)[-1]: name
-        for name in source.entries
-        for n in range(1, name.count("/") + 1)
-    }
+    ends = source.by_ending
     for name in skipped.missing:
         scope, saved = name.rpartition("/")[0], ends.get(name, "").rpartition("/")[0]
         if scope and saved and name not in source.entries:
@@ -193,13 +208,18 @@ def _by_scope(source: Source, names: Mapping[str, str | None]) -> Callable[[str]
         if new is not None
     }
     left_out = [old for old, new in names.items() if new is None]
+    patterns = [old for old in left_out if "*" in old]
+    left_scopes = {old.removesuffix("/") for old in left_out if "*" not in old}
+    saved = {scope for name in source.entries for scope in _scopes_of(name)}
     for old in scopes:
-        if not any(in_scope(name, old) for name in source.entries):
+        if old not in saved:
             raise ValueError(f"`rename` names {old!r}, but {source.path} has nothing under it.")
 
     def direct(name: str) -> str | None:
-        old = max((scope for scope in scopes if in_scope(name, scope)), key=len, default=None)
-        if any(selects(x, name) and not in_scope(old or "", x) for x in left_out):
+        around = _scopes_of(name)
+        old = next((scope for scope in around if scope in scopes), None)
+        leaving = (*left_scopes.intersection(around), *(x for x in patterns if selects(x, name)))
+        if any(not in_scope(old or "", x) for x in leaving):
             return None
         return name if old is None else scopes[old] + name.removeprefix(old)
 
@@ -214,3 +234,9 @@ def _by_scope(source: Source, names: Mapping[str, str | None]) -> Callable[[str]
         return direct(name)
 
     return rename
+
+
+def _scopes_of(name: str) -> list[str]:
+    """`name` and the scopes that it is in, from the innermost outwards."""
+    parts = name.split("/")
+    return ["/".join(parts[:end]) for end in range(len(parts), 0, -1)]

@@ -15,8 +15,13 @@ import numpy as np
 def _handler() -> Any:
     import orbax.checkpoint as ocp
 
+    # By default each replica writes a slice, which it first copies on its device.
+    handlers = ocp.type_handlers.create_type_handler_registry(
+        (jax.Array, ocp.type_handlers.ArrayHandler(use_replica_parallel=False)),
+        (np.ndarray, ocp.type_handlers.NumpyHandler()),
+    )
     # Trained weights hardly compress, and trying takes most of a save's time.
-    return ocp.PyTreeCheckpointHandler(use_compression=False)
+    return ocp.PyTreeCheckpointHandler(use_compression=False, type_handler_registry=handlers)
 
 
 def write(folder: Path, arrays: Mapping[str, Any]) -> None:

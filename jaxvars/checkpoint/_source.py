@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxvars._core.specs.spec import Spec
+from jaxvars._core.specs.spec import Aggregation, Spec
 from jaxvars._core.state.moving import moved, plain_value
 from jaxvars._core.support.convert import is_key
 from jaxvars._core.support.errors import library_depth
@@ -38,6 +39,12 @@ class Source(abc.ABC):
         self.not_numbers: list[str] = []
         #: For a name or a scope that it lacks, though its files seem to have it: why.
         self.hints: dict[str, str] = {}
+
+    @functools.cached_property
+    def by_ending(self) -> dict[str, str]:
+        """Saved names, by what is left of them without some of their outer scopes."""
+        depths = ((name, n) for name in self.entries for n in range(1, name.count("/") + 1))
+        return {name.split("/", n)[-1]: name for name, n in depths}
 
     @abc.abstractmethod
     def verify(self) -> None:
@@ -75,7 +82,13 @@ def renamed(entry: Entry, name: str) -> Spec:
     return dataclasses.replace(whole, name=name)
 
 
-def fitted(stored: Any, entry: Entry, target: Spec) -> Any:
-    """A value that `Source.read` gave, as `target` stores it."""
+def fitted(stored: Any, entry: Entry, target: Spec, *, as_one: bool = False) -> Any:
+    """A value that `Source.read` gave, as `target` stores it.
+
+    With `as_one`, replicas that had trained their own copies all get the mean of those.
+    """
     spec = dataclasses.replace(renamed(entry, target.name), shape=shape_for(entry, target))
-    return moved(upgraded(stored, entry, target), spec, target)
+    stored = upgraded(stored, entry, target)
+    if as_one and spec.placement.per_replica and spec.aggregation is Aggregation.MEAN:
+        stored, spec = plain_value(spec, stored), spec.placed(None)
+    return moved(stored, spec, target)

@@ -98,7 +98,8 @@ class MovingAverage:
                 )
             for shadow in shadows:
                 variable = handle_for(shadow.name.removeprefix(self._prefix))
-                shadow.assign(shadow + jnp.asarray(share, shadow.dtype) * (variable - shadow))
+                gap = variable.astype(shadow.dtype) - shadow
+                shadow.assign(shadow + jnp.asarray(share, shadow.dtype) * gap)
 
         atomic(move)
 

@@ -175,8 +175,9 @@ class ElasticAveraging(_Copies):
 
         def pulled(*args: Any) -> tuple[jax.Array, Any]:
             out = loss_fn(*args)
-            distance = sum(((x - cached) ** 2).sum() for x, _, cached in self._groups())
-            return (out[0] if has_aux else out) + self._pull() / 2 * distance, out
+            with jax.numpy_dtype_promotion("standard"):  # The weights' dtypes may differ.
+                distance = sum(((x - cached) ** 2).sum() for x, _, cached in self._groups())
+                return (out[0] if has_aux else out) + self._pull() / 2 * distance, out
 
         step = functools.partial(self._optimizer.minimize, pulled, *args, has_aux=True, **options)
         out = self._step(step)

@@ -11,8 +11,11 @@ import optax
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
+from jaxvars._core.frames.staging import outside_replicas
+from jaxvars._core.jaxprs.program import cut, one_by_one
 from jaxvars._core.specs.operations import Write
 from jaxvars._core.specs.spec import Aggregation, Synchronization
+from jaxvars._core.specs.start import Start
 from jaxvars._core.state.blocks import is_small
 from jaxvars._core.support.convert import wide, widened
 from jaxvars._core.support.errors import user_line
@@ -110,6 +113,7 @@ class Slots:
             values = {name: widened(v.initialized_value()) for name, v in variables.items()}
             return self.flatten(tx.init(values), variables)
 
+        starts = functools.cache(lambda: self._starts(tx, variables))
         shapes = {
             name: jax.ShapeDtypeStruct(v.shape, wide(v.dtype)) for name, v in variables.items()
         }
@@ -117,12 +121,33 @@ class Slots:
         for place, like in self.flatten(jax.eval_shape(tx.init, shapes), variables).items():
             owner, field = place
             start = functools.partial(lambda place: initial()[place], place)
+            find = functools.partial(lambda place: starts()[place], place)
             if owner is None:
                 name = f"{self._name}/{field}"
-                declared[place] = _declare(name, like.shape, like.dtype, start)
+                declared[place] = _declare(name, like.shape, like.dtype, start, find_start=find)
             else:
-                declared[place] = self.slot(variables[owner], field, like, start)
+                declared[place] = self.slot(variables[owner], field, like, start, find_start=find)
         return declared
+
+    def _starts(
+        self, tx: optax.GradientTransformation, variables: Mapping[str, Variable]
+    ) -> dict[Place, Start | None]:
+        """How each leaf of the first state follows from the weights. One trace serves them all."""
+        names, places = list(variables), list[Place]()
+
+        def leaves(values: list[jax.Array]) -> list[Any]:
+            state = tx.init(dict(zip(names, map(widened, values), strict=True)))
+            places.extend(flat := self.flatten(state, variables))
+            return list(flat.values())
+
+        shapes = [jax.ShapeDtypeStruct(v.shape, v.dtype) for v in variables.values()]
+        with outside_replicas(current_frame()):
+            trace = jax.make_jaxpr(leaves)(shapes)
+        programs = one_by_one(cut(trace, range(len(places)), initial=True))
+        return {
+            place: Start.of(program, [names[position] for position in program.positions])
+            for place, program in zip(places, programs, strict=True)
+        }
 
     def flatten(self, state: Any, names: Container[str]) -> dict[Place, Any]:
         """The leaves of an Optax state, in order. A slot is named after the field that holds it.

@@ -198,3 +198,9 @@ def test_the_first_format_still_opens():
     assert state["key"] == jax.random.key(7)
     assert_identical(checkpoint.load(path), state.to_dict())
     assert checkpoint.metadata(path) == {"step": 3}
+
+
+def test_a_managers_counter_steps_over_a_number_that_was_given(tmp_path):
+    manager = checkpoint.Manager(tmp_path, None)
+    paths = [manager.save(model(w=7.0), 2), manager.save(model(w=1.0))]
+    assert {path.name: checkpoint.load(path)["w"] for path in paths} == {"ckpt-2": 7, "ckpt-3": 1}

@@ -155,14 +155,14 @@ RULES = {
 OPTIMIZERS = recorded("optimizers", "continue.json")
 
 
-def dense_step(optimizer):
+def dense_loss():
     x, y = np.float32(OPTIMIZERS["x"]), np.float32(OPTIMIZERS["y"])
+    kernel, bias = jv.get_variable("dense/kernel", (3, 2)), jv.get_variable("dense/bias", 2)
+    return ((x @ kernel + bias - y) ** 2).mean()
 
-    def loss():
-        kernel, bias = jv.get_variable("dense/kernel", (3, 2)), jv.get_variable("dense/bias", 2)
-        return ((x @ kernel + bias - y) ** 2).mean()
 
-    return jv.transform(lambda: optimizer.minimize(loss))
+def dense_step(optimizer):
+    return jv.transform(lambda: optimizer.minimize(dense_loss))
 
 
 @pytest.mark.parametrize(
@@ -188,9 +188,11 @@ def test_what_cannot_be_recovered_is_never_started_anew_in_silence(case, rule, m
     like, path = dense_step(RULES[rule]()).init(KEY), DATA / "optimizers" / case
     with pytest.raises(ValueError, match=message):
         jv.checkpoint.restore(path, like)
-    for target, partial in [(like, True), (store, False)]:
-        with pytest.warns(UserWarning, match=message):
-            jv.checkpoint.restore(path, target, partial=partial)
+    with pytest.warns(UserWarning, match=message):
+        jv.checkpoint.restore(path, like, partial=True)
+    jv.checkpoint.restore(path, store)  # A store that only predicts needs no optimizer.
+    with pytest.raises(ValueError, match=message):
+        RULES[rule]().minimize(dense_loss)
 
 
 @pytest.mark.parametrize("betas", [(0.9, 0.999), (0.5, 0.999), (0.0, 0.9), (0.9, 0.98)])

@@ -42,6 +42,7 @@ def trained():
         ("file", "state"),
         ("file", "store"),
         ("dict", "state"),
+        ("dict", "on_create"),
     ],
 )
 @pytest.mark.slow_after_first

@@ -3,8 +3,7 @@
 import dataclasses
 import enum
 import math
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -17,8 +16,8 @@ from jaxvars._core.specs.placement import (
     model_size,
     replica_count,
 )
+from jaxvars._core.specs.start import Start
 from jaxvars._core.support.convert import is_key
-from jaxvars._core.support.errors import library_depth
 
 #: The collection of an optimizer's accumulators that count each micro-batch by its rows.
 WEIGHED_BY_ROWS = "optimizer/by_rows"
@@ -95,6 +94,8 @@ class Spec:
     frozen: bool = False
     #: The variable that it stays with, as a slot does with its weight.
     beside: str | None = dataclasses.field(default=None, compare=False)
+    #: For a slot or an average whose initial value is computed from other variables: how.
+    start: Start | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
     def size(self) -> int:
@@ -163,18 +164,9 @@ def partitioned_axis(name: str, shape: tuple[int, ...], partition: Any) -> int |
     return entries.index(MODEL_AXIS)
 
 
-def collection_meant(name: str, specs: Iterable[Spec]) -> str:
+def collection_meant(name: str, *_: object) -> str:
     """The collection that one of TensorFlow's keys stands for, or else `name`."""
-    if name not in _TENSORFLOW_KEYS:
-        return name
-    if not any(name in spec.collections for spec in specs):
-        return _TENSORFLOW_KEYS[name]
-    warnings.warn(
-        f"Some variables were declared in a collection named {name!r}, so only those are listed. "
-        f"To declare one in TensorFlow's collection of that name, use {_TENSORFLOW_KEYS[name]!r}.",
-        stacklevel=library_depth(),
-    )
-    return name
+    return _TENSORFLOW_KEYS.get(name, name)
 
 
 def check_modes(spec: Spec) -> None:
@@ -238,6 +230,11 @@ def is_bookkeeping(spec: Spec) -> bool:
     """Whether a variable serves training, and is neither a weight nor a statistic of a model."""
     kinds = {"optimizer", "local", "global_step", "moving_average"}
     return spec.name.startswith("_") or not kinds.isdisjoint(spec.collections)
+
+
+def counts_updates(spec: Spec) -> bool:
+    """Whether a variable is an optimizer's count of the updates that it has applied."""
+    return spec.belongs_to("optimizer") and spec.name.endswith("/iterations") and not spec.shape
 
 
 def is_statistic(spec: Spec) -> bool:

@@ -20,6 +20,8 @@ class Layout:
         self.blocks = tuple(plan_blocks(self.specs.values()))
         self.places = {name: block for block in self.blocks for name in block.index}
         self.mesh = mesh or mesh_of(self.blocks)
+        #: The slots and averages that start from other variables.
+        self.with_start = [spec for spec in self.specs.values() if spec.start]
         self._contents = (tuple(block.specs for block in self.blocks), self.mesh)
         self._hash = hash(self._contents)
         self._identity = object()

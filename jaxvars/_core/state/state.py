@@ -1,6 +1,7 @@
 """`State`: the values of all variables, as an immutable mapping and a pytree."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -8,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._core.specs import rules
-from jaxvars._core.specs.spec import Spec, collection_meant, is_bookkeeping
+from jaxvars._core.specs.spec import Spec, collection_meant, counts_updates, is_bookkeeping
 from jaxvars._core.state.blocks import Block, Buffers
 from jaxvars._core.state.display import Tabulated
 from jaxvars._core.state.layout import Layout
 from jaxvars._core.state.moving import extract, place, plain_value, replace_array, stored_value
-from jaxvars._core.support.convert import is_key
+from jaxvars._core.state.restarting import check_can_restart, followers_of, restart
+from jaxvars._core.support.convert import is_key, is_traced
 from jaxvars._core.support.hosts import to_host
 from jaxvars._core.support.matching import Match, matcher
 from jaxvars._core.support.spelling import did_you_mean
@@ -80,7 +82,7 @@ class State(Tabulated, Mapping[str, jax.Array]):
 
     def collection(self, name: str) -> dict[str, jax.Array]:
         """One collection as a plain dict: trainable, global, local, metric or your own."""
-        name = collection_meant(name, self._layout.specs.values())
+        name = collection_meant(name)
         return {s.name: self[s.name] for s in self._layout.specs.values() if s.belongs_to(name)}
 
     def select(self, match: Match) -> "State":
@@ -115,13 +117,17 @@ class State(Tabulated, Mapping[str, jax.Array]):
         return State(chosen, [copied(block) for block in chosen.blocks])
 
     def replace(self, values: Mapping[str, Any]) -> "State":
-        """A new state with copies of `values`, each as if assigned in cross-replica context."""
+        """A new state with copies of `values`, each as if assigned in cross-replica context.
+
+        If the state's optimizers have made no update yet, the values are starting values. A slot
+        or a moving average that starts from one of them then starts from the new value.
+        """
         buffers = buffers_of(self)
         for name, value in values.items():
             spec, block = spec_in(self, name), self._layout.places[name]
             leading = self._by_block()[block].shape[: -len(block.shape) or None]
             buffers.written[name] = stored_value(spec, value, leading)
-        return with_writes(self, buffers)
+        return _followed(with_writes(self, buffers), values)
 
     def to_dict(self) -> dict[str, np.ndarray]:
         """NumPy copies of all values, which `replace` and `init_from` accept.
@@ -140,6 +146,22 @@ class State(Tabulated, Mapping[str, jax.Array]):
         if self._table is None:
             self._table = dict(zip(self._layout.blocks, self._arrays, strict=True))
         return self._table
+
+
+def _followed(state: State, given: Collection[str]) -> State:
+    """`state`, in which the variables that start from those `given` do so again, if untrained."""
+    layout = state._layout
+    followers = followers_of(given, layout.with_start)
+    counts = [state[x.name] for x in layout.specs.values() if followers and counts_updates(x)]
+    if not counts:  # Then `replace` may well be how the weights are trained.
+        return state
+    untrained = functools.reduce(jnp.logical_and, (count == 0 for count in counts))
+    if not (is_traced(untrained) or untrained.any()):
+        return state
+    check_can_restart(followers, state)
+    arrays, always = dict(state._by_block()), not is_traced(untrained) and untrained.all()
+    restart(followers, arrays, layout.mesh, only_if=None if always else untrained)
+    return State(layout, tuple(arrays.values()))
 
 
 # The rest of jaxvars looks into a state through these, so that `State` has no such public methods.

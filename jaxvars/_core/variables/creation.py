@@ -1,7 +1,7 @@
 """The end of the creator chain: finding the variable that a declaration names, or creating it."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from jaxvars._core.frames import context
@@ -16,14 +16,18 @@ from jaxvars._core.specs.spec import (
     check_modes,
     check_same_replicas,
     check_same_variable,
+    collection_meant,
     parse_modes,
     partitioned_axis,
 )
+from jaxvars._core.specs.start import Start
 from jaxvars._core.support.convert import as_array, canonical_dtype, convert, is_key
 from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._core.variables.keys import keys_for
 from jaxvars._core.variables.scopes import initial_value_scope
+from jaxvars._core.variables.starts import may_follow, traced_start
 from jaxvars._core.variables.variable import Constraint, Regularizer, Variable
+from jaxvars._core.variables.waiting import watchers_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Request:
     sharded: bool | None = None
     #: Whether the declaration was trainable before any creator saw it.
     trainable: bool = False
+    #: Gives the `Start` of a slot or an average, in place of a trace of its initial value.
+    find_start: Callable[[], Start | None] | None = None
 
 
 def find_or_create(
@@ -69,7 +75,8 @@ def find_or_create(
         if fn is not None and not callable(fn):
             raise TypeError(f"The {role} of {name!r} must be a function, not {fn!r}.")
     mode, how = parse_modes(synchronization, aggregation)
-    groups = {collections} if isinstance(collections, str) else collections
+    named = [collections] if isinstance(collections, str) else collections
+    groups = {"global"} if named is None else set(map(collection_meant, named))
     with frame.lock:
         existing = frame.find(name)
         _check_request(frame, request, name, exists=existing is not None)
@@ -82,7 +89,7 @@ def find_or_create(
             bool(trainable),
             Synchronization.ON_WRITE if mode is Synchronization.AUTO else mode,
             how,
-            ("global",) if groups is None else tuple(sorted(set(groups) - {"trainable"})),
+            tuple(sorted(groups - {"trainable"})),
             slot=request.slot,
             frozen=request.trainable and not trainable,
             beside=context.current().beside,
@@ -173,7 +180,13 @@ def _create(frame: Frame, request: Request, spec: Spec, initial_value: Any) -> N
             f"{template}. Every call must share the first call's trainables: declare it there too, "
             "and give it a name."
         )
+    if may_follow(spec) and request.find_start:
+        spec = dataclasses.replace(spec, start=request.find_start())
+    elif may_follow(spec) and callable(initial_value):
+        spec = dataclasses.replace(spec, start=traced_start(initial_value, name))
     stack_saved_layers(frame, spec)
+    for watcher in watchers_of(frame.root):
+        watcher._before_creating(spec)
     value = frame.saved_initial(spec)
     if value is None:
         with initial_value_scope(keys_for(frame, name)):
@@ -191,7 +204,7 @@ def _create(frame: Frame, request: Request, spec: Spec, initial_value: Any) -> N
 def _find(frame: Frame, request: Request, spec: Spec, existing: Spec) -> Spec:
     check_same_variable(existing, spec)
     if spec.name not in frame.record.declared_at:
-        frame.redeclare(spec)
+        frame.redeclare(dataclasses.replace(spec, start=existing.start))
     existing = frame.require(spec.name)
     # A mirrored variable of no strategy can be shared with one, but not be redefined as its own.
     if spec.placement.mesh is not None and not (request.reuse and existing.placement.mesh is None):

@@ -14,11 +14,13 @@ from jaxvars._core.frames.context import Creator
 from jaxvars._core.frames.current import current_frame, current_settings, take_name
 from jaxvars._core.frames.naming import Reuse, Settings, full_name
 from jaxvars._core.specs.spec import Synchronization, parse_modes
+from jaxvars._core.specs.start import Start
 from jaxvars._core.support.convert import as_array, canonical_dtype, convert, convert_unmoved
 from jaxvars._core.support.errors import user_line
 from jaxvars._core.variables.creation import Request, find_or_create
 from jaxvars._core.variables.keys import key_for, keys_for
 from jaxvars._core.variables.scopes import initial_value_scope
+from jaxvars._core.variables.starts import traced_start
 from jaxvars._core.variables.variable import Constraint, Variable, latest_handle, resolve
 
 
@@ -74,6 +76,9 @@ def variable(
     keywords = _keywords(dtype, trainable, synchronization, aggregation, collections, constraint)
     reuse: Reuse = "auto" if now.sharing else None
     request = Request(user_line(), reuse, always_new, trainable=keywords["trainable"])
+    if callable(initial_value):  # Creators see only what it has returned.
+        find_start = functools.partial(traced_start, initial_value, wanted)
+        request = dataclasses.replace(request, find_start=find_start)
     if regularizer is not ...:
         keywords["regularizer"] = regularizer
     if name is None:
@@ -174,11 +179,13 @@ def library_variable(
     slot: tuple[str, str] | None = None,
     beside: Variable | None = None,
     always_sharded: bool = False,
+    find_start: Callable[[], Start | None] | None = None,
     **modes: Any,
 ) -> Variable:
     """Declare a variable of jaxvars' own: by absolute name, shared, and zero by default.
 
-    It is placed as the variable that it is `beside` is, but for `always_sharded`.
+    It is placed as the variable that it is `beside` is, but for `always_sharded`. `find_start` is
+    as in `Request`.
     """
     now = context.current()
     current_frame().check_trace(name)
@@ -186,7 +193,8 @@ def library_variable(
     keywords = _keywords(dtype, False, "auto", "none", None, None)
     keywords.update(name=name, shape=shape, **modes)
     keywords["initial_value"] = initial_value or (lambda: jnp.zeros(shape, dtype))
-    request = Request(user_line(), "auto", slot=slot)
+    find_start = find_start if initial_value else lambda: None
+    request = Request(user_line(), "auto", slot=slot, find_start=find_start)
     if beside is None:
         return _through_creators(now.creators, request, **keywords)
     owner = resolve(beside)[1].placement

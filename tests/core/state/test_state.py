@@ -217,3 +217,13 @@ def test_a_stores_state_is_a_snapshot(store):
     before = store.state
     v.assign(2.0)
     assert (float(before["v"]), float(store.state["v"])) == (1, 2)
+
+
+def test_a_variable_may_be_declared_under_one_of_tensorflows_keys():
+    def declare():
+        jv.variable(0, name="theirs", collections="local_variables")
+        jv.variable(0, name="ours", collections="local")
+
+    state = jv.transform(declare).init(jax.random.key(0))
+    for key in ("local", "local_variables"):
+        assert sorted(state.collection(key)) == ["ours", "theirs"]
