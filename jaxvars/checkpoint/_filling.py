@@ -160,7 +160,7 @@ class Filling:
     def _spans_all_processes(self, block: Block) -> bool:
         old = self._old[block]
         meant = sharding_of(block, old.ndim, self._mesh)
-        where = old.sharding if isinstance(old, jax.Array) else meant
+        where: Any = old.sharding if isinstance(old, jax.Array) else meant
         processes = {device.process_index for device in where.device_set} if where else ()
         return len(processes) == jax.process_count()
 

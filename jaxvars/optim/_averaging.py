@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxvars._api as jv
+from jaxvars._core.support.promotion import usual_promotion
 from jaxvars.optim._optimizer import Optimizer
 
 
@@ -175,7 +176,7 @@ class ElasticAveraging(_Copies):
 
         def pulled(*args: Any) -> tuple[jax.Array, Any]:
             out = loss_fn(*args)
-            with jax.numpy_dtype_promotion("standard"):  # The weights' dtypes may differ.
+            with usual_promotion():  # The weights' dtypes may differ.
                 distance = sum(((x - cached) ** 2).sum() for x, _, cached in self._groups())
                 return (out[0] if has_aux else out) + self._pull() / 2 * distance, out
 

@@ -79,7 +79,7 @@ class SafetensorsSource(Source):
             raise corrupt(file, f"does not match the checksum of {spec.name!r}")
         if is_key(spec.dtype):
             impl = jax.random.key_impl(jnp.zeros((), spec.dtype))
-            return jax.random.wrap_key_data(value, impl=impl)
+            return jax.random.wrap_key_data(jnp.asarray(value), impl=impl)
         return value
 
     def _reading(self, file: Path) -> contextlib.AbstractContextManager[None]:
