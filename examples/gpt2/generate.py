@@ -28,6 +28,9 @@ def merged_weights(run: Path) -> tuple[str, dict[str, jax.Array]]:
     if not saved.exists():
         saved = jv.checkpoint.Manager(run / "checkpoints").latest
     state = jv.checkpoint.restore(saved, like, weights_only=True)
+    if config["average"] is not None:  # The run was scored on its moving averages.
+        values = jv.checkpoint.load(saved)
+        state = state.replace({x: values[f"ema/{x}"] for x in state if f"ema/{x}" in values})
     return name, lora.merge(state) if lora else dict(state)
 
 

@@ -106,6 +106,13 @@ def test_the_perplexities_are_those_of_the_base_and_of_the_merged_file(example, 
     assert jv.checkpoint.load(tmp_path / "merged").keys() == jv.checkpoint.load(TINY).keys()
 
 
+@pytest.mark.slow
+def test_a_run_with_moving_averages_is_merged_as_it_was_scored(example, tmp_path):
+    scored = train(tmp_path, average=0.9, replicas=1).metrics["perplexity"]
+    example.save_for_transformers(*example.merged_weights(tmp_path / "run"), tmp_path / "merged")
+    assert scored == pytest.approx(perplexity(example, str(tmp_path / "merged")), rel=1e-5)
+
+
 @pytest.mark.parametrize(
     "keys",
     [
