@@ -72,7 +72,7 @@ class Start:
     def preprocessing(self) -> Preprocessing | None:
         """The preprocessing that the weights were trained with, if it is known."""
         folder = self._run_files() if self._config.init.checkpoint else None
-        return folder and run_files.read_preprocessing(folder)
+        return None if folder is None else run_files.read_preprocessing(folder)
 
     def values(self, state: jv.State) -> dict[str, Any]:
         """The saved values of the model's variables in `state`. Slots and counters start anew."""

@@ -10,7 +10,6 @@ import pytest
 
 import jaxvars as jv
 from jaxvars._train.cli import main
-from jaxvars._train.runs.saved_run import SavedRun
 
 KEYS = {"data.label": "y", "model.hidden": [], "optimizer.learning_rate": 0.1}
 
@@ -78,9 +77,20 @@ def wide(outputs):
     return model
 
 
-def test_a_saved_model_is_put_on_the_device_once(tmp_path):
+def test_a_saved_model_is_put_on_the_device_once(tmp_path, monkeypatch):
+    def counting(function):
+        def counted(*args, **kwargs):
+            result = function(*args, **kwargs)
+            gc.collect()
+            large = (x for x in jax.live_arrays() if x.shape == (64, 1031) and not x.is_deleted())
+            copies.append(len({x.unsafe_buffer_pointer() for x in large}))
+            return result
+
+        return counted
+
     metrics = jv.train.run({"model.name": f"{__name__}:wide", "steps": 1}, out=tmp_path).metrics
-    with SavedRun(tmp_path).model():
-        gc.collect()
-        assert sum(x.shape == (64, 1031) for x in jax.live_arrays()) == 1
+    copies = []
+    monkeypatch.setattr(jv.checkpoint.Manager, "restore", counting(jv.checkpoint.Manager.restore))
     assert jv.train.evaluate(tmp_path) == pytest.approx(metrics)
+    assert main(["export", str(tmp_path)]) == 0
+    assert copies == [1, 1]
