@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -10,6 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxvars._api as jv
+
+
+@contextlib.contextmanager
+def usual_promotion() -> Iterator[None]:
+    """A decorator. JAX's flags that forbid implicit promotion are for the caller's arithmetic."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 class Recipe:

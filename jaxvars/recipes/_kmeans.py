@@ -18,6 +18,7 @@ from jaxvars.recipes._base import (
     gather,
     quotient,
     total,
+    usual_promotion,
 )
 from jaxvars.recipes._seeding import nearest, plus_plus, random_rows
 
@@ -62,6 +63,7 @@ class KMeans(Recipe):
         self._k, self._init, self._starts = k, init, starts
         self._cosine, self._mini_batch = distance == "cosine", mini_batch
 
+    @usual_promotion()
     def step(self, x: Any, mask: Any = None) -> jax.Array:
         """Move the centres for all replicas' rows, and return the inertia from before the move.
 
@@ -95,11 +97,13 @@ class KMeans(Recipe):
         self._track(quotient(inertia, weight), *((0.9, 10) if self._mini_batch else ()))
         return inertia.min()
 
+    @usual_promotion()
     def predict(self, x: Any) -> tuple[jax.Array, jax.Array]:
         """Each row's cluster, and its distance from that cluster's centre."""
         x = self._projected(checked_rows(x)[0])
         return self._nearest(x, self._best_centres(x))
 
+    @usual_promotion()
     def scores(self, x: Any) -> jax.Array:
         """Each row's distance from every centre, with shape `[rows, k]`."""
         x = self._projected(checked_rows(x)[0])

@@ -19,6 +19,7 @@ from jaxvars.recipes._base import (
     gather,
     quotient,
     total,
+    usual_promotion,
 )
 from jaxvars.recipes._seeding import nearest, plus_plus
 
@@ -68,6 +69,7 @@ class GaussianMixture(Recipe):
         self._k, self._full = k, covariance == "full"
         self._init, self._regularization = init, regularization
 
+    @usual_promotion()
     def step(self, x: Any, mask: Any = None) -> jax.Array:
         """Iterate on all replicas' rows. Returns the mean negative log-likelihood before that."""
         x, weights = checked_rows(x, mask)
@@ -85,11 +87,13 @@ class GaussianMixture(Recipe):
         self._track(loss)
         return loss
 
+    @usual_promotion()
     def predict(self, x: Any) -> tuple[jax.Array, jax.Array]:
         """For each row, the probability of each component, and the log-likelihood."""
         joint = self.scores(x)
         return jax.nn.softmax(joint), jax.nn.logsumexp(joint, 1)
 
+    @usual_promotion()
     def scores(self, x: Any) -> jax.Array:
         """For each row and component, the log of the component's weight times its density there."""
         x = checked_rows(x)[0]

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 import jaxvars._api as jv
-from jaxvars.recipes._base import Recipe, check_counts, quotient, total
+from jaxvars.recipes._base import Recipe, check_counts, quotient, total, usual_promotion
 
 _SIDES = ("row", "column")
 
@@ -61,6 +61,7 @@ class WALS(Recipe):
         self._regularization, self._unobserved = regularization, unobserved_weight
         self._weights = list(map(_checked, _SIDES, shape, (row_weights, column_weights)))
 
+    @usual_promotion()
     def step(self, rows: Any, columns: Any, values: Any, mask: Any = None) -> jax.Array:
         """Solve for all row factors and then all column factors, and return the loss after that.
 
@@ -70,10 +71,10 @@ class WALS(Recipe):
         if len({jnp.shape(x) for x in (rows, columns, values)}) != 1 or jnp.ndim(rows) != 1:
             raise ValueError("rows, columns and values must be vectors of one length.")
         for side, size, given in zip(_SIDES, self._shape, (rows, columns), strict=True):
-            known = np.asarray(
-                0 if isinstance(given, jax.core.Tracer) or mask is not None else given
-            )
-            if ((known < 0) | (known >= size)).any():
+            if any(isinstance(x, jax.core.Tracer) for x in (given, mask)):
+                continue
+            known = np.asarray(given)
+            if (((known < 0) | (known >= size)) & np.asarray(mask is None or mask, bool)).any():
                 raise IndexError(f"A {side} index is outside the matrix, of shape {self._shape}.")
         indices, counts = self._inside(rows, columns)
         counts &= True if mask is None else jnp.asarray(mask, bool)
@@ -96,6 +97,7 @@ class WALS(Recipe):
         self._track(loss)
         return loss
 
+    @usual_promotion()
     def predict(self, rows: Any, columns: Any) -> jax.Array:
         """The entries of `U Vᵀ` at these places: 0 for one outside the matrix."""
         (u, v), ((rows, columns), inside) = self._factors(), self._inside(rows, columns)

@@ -217,3 +217,35 @@ def test_the_algorithms_use_the_public_api_alone():
                 assert public or node.module.startswith("jaxvars.recipes"), path
             if isinstance(node, ast.Attribute) and node.attr[0] == "_" != node.attr[1]:
                 assert ast.unparse(node.value) == "self", (path, node.attr)
+
+
+def test_a_mask_excuses_only_the_indices_that_it_hides():
+    wals, inside, outside = jv.recipes.WALS((2, 2), 1), np.array([0, 1]), np.array([0, 2])
+    with pytest.raises(IndexError, match="column index is outside"):
+        wals.step(inside, outside, np.ones(2), np.array([False, True]))
+    step = jv.transform(lambda: wals.step(inside, outside, np.ones(2), np.array([True, False])))
+    assert "wals/loss" in jax.eval_shape(step.init, jax.random.key(0))
+
+
+POINTS, PLACES = np.arange(12, dtype="f4").reshape(6, 2), np.arange(6, dtype="i4") % 3
+
+
+@pytest.mark.parametrize(
+    ("recipe", "batch"),
+    [
+        (jv.recipes.KMeans(2, starts=2), (POINTS,)),
+        (jv.recipes.KMeans(2, init="random", distance="cosine", mini_batch=True), (POINTS,)),
+        (jv.recipes.GaussianMixture(2), (POINTS,)),
+        (jv.recipes.WALS((3, 3), 2, row_weights=[1, 2, 3]), (PLACES, PLACES, POINTS[:, 0])),
+    ],
+)
+@pytest.mark.slow_after_first
+def test_strict_promotion_leaves_a_recipe_as_it_is(recipe, batch):
+    def traced():
+        train = jv.transform(lambda *x: (recipe.step(*x), recipe.predict(*x[:2])))
+        state = jax.eval_shape(train.init, jax.random.key(0), *batch)
+        return jax.jit(train.apply).lower(state, *batch).as_text()
+
+    expected = traced()
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert traced() == expected
