@@ -18,6 +18,7 @@ from jaxvars._distribute.replica import get_replica_context, recording_means
 from jaxvars.optim._slots import ACCUMULATOR, Slots, read, write
 
 _ROWS = "accumulated_rows"
+_PER_REPLICA: dict[str, Any] = {"synchronization": "on_read", "aggregation": "mean"}
 
 
 class Step(NamedTuple):
@@ -36,11 +37,13 @@ class Step(NamedTuple):
 
 
 class Weight(NamedTuple):
-    """What a micro-batch weighs, over all replicas."""
+    """What a micro-batch weighs."""
 
     amount: Any
-    #: Whether it is the number of rows that the replicas were given.
-    by_rows: bool = False
+    #: If it is the number of rows that the replicas were given: the number of replicas.
+    replicas: int | None = None
+    #: Whether it may differ between replicas. Otherwise it is that of all of them.
+    is_own: bool = False
 
 
 class Accumulator:
@@ -55,14 +58,9 @@ class Accumulator:
         seen = slots.scalar("micro_steps", jnp.int32)
         self._complete = self._counts & (read(seen) + 1 >= count)
         self._add_to(seen, 1)
-        self._weight = None if weight is None else jnp.float32(weight.amount)
-        marks = (WEIGHED_BY_ROWS,) if weight and weight.by_rows else ()
+        marks = (WEIGHED_BY_ROWS,) if weight and weight.replicas else ()
         self._collections = ("global", "optimizer", *marks)
-        self._divisor: Any = 1
-        if weight is not None:
-            so_far = slots.scalar("accumulated_weight", jnp.float32, collections=self._collections)
-            total = self._add_to(so_far, self._weight)
-            self._divisor = jnp.where(total == 0, 1, total)
+        self._weight, self._divisor = (None, 1) if weight is None else self._weigh(weight)
 
     def step(
         self, step: Step, variables: Mapping[str, Variable], fuser: Fuser, absent: Container[str]
@@ -99,9 +97,22 @@ class Accumulator:
 
     def loss(self, loss: jax.Array, *, per_replica: bool) -> jax.Array:
         """The loss of the micro-batches so far, combined as their gradients are."""
-        modes: Any = {"synchronization": "on_read", "aggregation": "mean"} if per_replica else {}
+        modes = _PER_REPLICA if per_replica else {}
         so_far = self._slots.scalar("accumulated_loss", jnp.float32, **modes)
         return self._add_to(so_far, self._weighted(loss)) / self._divisor
+
+    def _weigh(self, weight: Weight) -> tuple[jax.Array, jax.Array]:
+        """What to multiply this micro-batch by, and what to divide the sums by."""
+        options = {"collections": self._collections, **(_PER_REPLICA if weight.is_own else {})}
+        so_far = self._slots.scalar("accumulated_weight", jnp.float32, **options)
+        amount, sign = weight.amount, jnp.float32(1)
+        if weight.replicas:
+            # Some checkpoints count one replica's rows, and do not say how many replicas there
+            # were. Restoring negates their count, and that one update is finished in their unit.
+            sign = jnp.where(read(so_far) < 0, -sign, sign)
+            amount = jnp.where(sign < 0, amount / weight.replicas, amount)
+        total = sign * self._add_to(so_far, sign * amount)
+        return amount, jnp.where(total == 0, 1, total)
 
     def _weighted(self, value: jax.Array) -> jax.Array:
         if self._weight is None:
@@ -167,12 +178,10 @@ def _rows(args: Sequence[Any]) -> Weight:
     rows = {len(x) for x in arrays if (x.shape, x.dtype) != ((2,), jnp.uint32)}  # Not a raw key.
     if len(rows) > 1:
         raise _ambiguous(f"takes arrays with different numbers of rows, {sorted(rows)}")
-    replica, frame = get_replica_context(), current_frame()
-    # Under the caller's own axis, a checkpoint does not say how many replicas there were. Those of
-    # version 1, which counted one replica's rows, could then not be converted.
-    if not rows or replica is None or (frame.axis is not None and frame.mesh is None):
+    replica = get_replica_context()
+    if not rows or replica is None:
         return Weight(rows.pop() if rows else 1)
-    return Weight(rows.pop() * replica.num_replicas_in_sync, by_rows=True)
+    return Weight(rows.pop() * replica.num_replicas_in_sync, replica.num_replicas_in_sync)
 
 
 def _ambiguous(why: str) -> ValueError:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
@@ -47,6 +48,8 @@ class Gradients:
         for key, gradient in given.items():
             variable = key if isinstance(key, Variable) else handle_for(key)
             spec, looked_up = _updatable(variable), isinstance(gradient, Rows)
+            if spec.name in self.variables:
+                raise ValueError(f"There are two gradients for {spec.name!r}. Give their sum.")
             self.variables[spec.name] = variable
             gradient = _one_value(gradient, aggregation)
             if isinstance(gradient, IndexedSlices):
@@ -127,6 +130,12 @@ def _checked_array(spec: Spec, gradient: Any) -> jax.Array:
 def open_replica_axis() -> str | None:
     """The axis over which gradients are still to be combined, if there is one."""
     return None if context.current().merging else current_frame().axis
+
+
+def replica_count() -> int:
+    """The number of replicas whose gradients are still to be combined."""
+    axis = open_replica_axis()
+    return 1 if axis is None else lax.axis_size(axis)
 
 
 def over_replicas(how: str, tree: Any) -> Any:

@@ -8,11 +8,14 @@ With `lazy=True`, it changes only the rows of a table that the loss looks up, an
 import dataclasses
 import functools
 import numbers
+from collections.abc import Collection
 from typing import Any
 
 import optax
 
+from jaxvars._core.frames.current import current_frame
 from jaxvars._core.support.matching import Match, matcher
+from jaxvars._core.support.spelling import did_you_mean
 from jaxvars.optim._optimizer import Optimizer
 from jaxvars.optim._transformations import (
     Scheduled,
@@ -48,6 +51,9 @@ class _Named(Optimizer):
         _check_scheduled("learning_rate", rate)
         if weight_decay is None and decay_match is not None:
             raise ValueError("decay_match selects the weights to decay, so it needs weight_decay.")
+        if not (decay_match is None or isinstance(decay_match, str) or callable(decay_match)):
+            decay_match = list(decay_match)
+        self._decay_match = decay_match
         steps = (*steps, scale_by_rate(rate), then or optax.identity())
         if weight_decay is not None:
             _check_scheduled("weight_decay", weight_decay)
@@ -59,6 +65,21 @@ class _Named(Optimizer):
     @property
     def learning_rate(self) -> Scheduled:
         return self._rate
+
+    def _check_variables(self, names: Collection[str]) -> None:
+        match = self._decay_match
+        for entry in match if isinstance(match, list) else [match]:
+            if any(map(matcher(entry), names)):
+                continue
+            # An update may be of a part of the model, which has nothing to decay.
+            model = [x.name for x in current_frame().specs() if not x.belongs_to("optimizer")]
+            if not any(map(matcher(entry), model)):
+                hint = did_you_mean(entry, model) if isinstance(entry, str) else ""
+                raise ValueError(
+                    f"decay_match has {entry!r}, which selects no variable, so it would decay "
+                    f"nothing.{hint} A pattern must fit the whole name, as '*/kernel' does, and "
+                    f"the names are like {min(names)!r}. Correct it, or leave it out."
+                )
 
 
 def _check_scheduled(name: str, value: Any) -> None:

@@ -3,19 +3,17 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.marks import Mark, marked
 from jaxvars._core.frames.naming import full_name
-from jaxvars._core.frames.staging import StagingFrame
 from jaxvars._core.state.fusing import Arrays, Fuser
 from jaxvars._core.support.convert import widened
 from jaxvars._core.support.promotion import usual_promotion
@@ -25,7 +23,7 @@ from jaxvars._core.transforms.row_gradients import Use
 from jaxvars._core.variables.lookup import claim, collection, exists, handle_for
 from jaxvars._core.variables.variable import Variable, resolve, spec_of
 from jaxvars.optim._accumulation import Accumulator, Weight, differentiate_and_weigh, pending
-from jaxvars.optim._gradients import Gradients, open_replica_axis, over_replicas
+from jaxvars.optim._gradients import Gradients, open_replica_axis, over_replicas, replica_count
 from jaxvars.optim._loss_scale import (
     LossScale,
     adjust_scale,
@@ -35,7 +33,7 @@ from jaxvars.optim._loss_scale import (
 )
 from jaxvars.optim._rows import Plan, plan_for
 from jaxvars.optim._slots import Slots, read, write
-from jaxvars.optim._summed import check_gradients, is_whole_loss
+from jaxvars.optim._summed import check_gradients, forget_loss, with_shares
 from jaxvars.optim._update import Traits, update
 
 
@@ -151,6 +149,10 @@ class Optimizer:
         def loss() -> Any:
             return check_loss(loss_fn(*args), has_aux)
 
+        def share() -> tuple[jax.Array, Any]:
+            (own,), out = with_shares(loss, [0])
+            return own, out
+
         def as_rows(variable: Variable, use: Use) -> bool:
             plan = self._plan(variable, use.rows, looked_up=True)
             why = use.whole and f"the loss needs it whole, for the {use.whole}"
@@ -162,18 +164,19 @@ class Optimizer:
 
         def run() -> Any:
             claim(self._name, self)
+            summed, total = self._sums_over_replicas(), self._given_weight(weight)
             if weight is None and self._accumulate > 1 and self._aggregation != "sum":
                 result, total = differentiate_and_weigh(gradients_of, loss, has_aux, args)
             else:
-                result, total = gradients_of(loss, has_aux), self._total_weight(weight)
-            if isinstance(frame := current_frame(), StagingFrame):
-                frame.differentiated = None  # It concerns no later `apply_gradients`.
+                result = gradients_of(share, True) if summed else gradients_of(loss, has_aux)
+            forget_loss()
             # JAX's gradient for a complex weight is the conjugate of the way up.
             conjugates = jax.tree.map(jnp.conj, result.gradients)
             gradients = {result.handles[name]: gradient for name, gradient in conjugates.items()}
             norm = self._apply(gradients, total, global_step, result.overwritten, of=result)
             current_frame().record.why_dense.update(why_dense)
-            return (result.out, norm()) if return_norm else result.out
+            out = result.out[1] if summed else result.out
+            return (out, norm()) if return_norm else out
 
         return atomic(run)
 
@@ -202,12 +205,12 @@ class Optimizer:
 
         frame = current_frame()
         overwritten, frame.overwritten = frame.overwritten, {}
-        if isinstance(frame, StagingFrame) and frame.differentiated and self._sums_over_replicas():
-            check_gradients(*frame.differentiated)
+        if self._sums_over_replicas():
+            check_gradients([getattr(key, "name", key) for key in gradients])
 
         def run() -> jax.Array | None:
             claim(self._name, self)
-            total = self._total_weight(weight)
+            total = self._given_weight(weight)
             norm = self._apply(
                 gradients, total, global_step, overwritten, extra=extra_args, constrain=constrain
             )
@@ -276,6 +279,7 @@ class Optimizer:
 
         gradients = Gradients(given, self._aggregation, plan)
         variables = gradients.variables
+        self._check_variables(variables)
         default = "the loss does not look up its rows" if of else "its gradient is a dense array"
         current_frame().record.why_dense.update(dict.fromkeys(variables, default), **why_dense)
         earlier = map(handle_for, pending(self._slots) if self._accumulate > 1 else ())
@@ -283,8 +287,7 @@ class Optimizer:
         for variable in absent.values():
             gradients.add_zeros(variable)
         fuser = Fuser(map(spec_of, variables.values()), fuse=self._gains_from_fusing())
-        counts_once = of and self._sums_over_replicas() and is_whole_loss(of.staged, of.handles)
-        how = "mean" if counts_once else self._aggregation
+        how = self._aggregation
         step, accumulator = gradients.combined(fuser, how, self._scale()), None
         if self._loss_scale is not None:
             finite = jnp.stack([jnp.isfinite(g).all() for g in step.gradients.values()]).all()
@@ -294,8 +297,10 @@ class Optimizer:
             keep_statistics_finite(overwritten, finite)
             step = step._replace(applies=finite)
         if self._accumulate > 1:
-            weight = weight._replace(amount=marked(Mark.PUSH, "", jnp.float32(weight.amount)))
-            by = None if self._aggregation == "sum" else weight
+            local = how == "none" and all(
+                v.synchronization == "on_read" for v in variables.values()
+            )
+            by = None if how == "sum" else _over_replicas(weight, local=local)
             accumulator = Accumulator(self._slots, self._accumulate, by, step.applies)
             step = accumulator.step(step, variables, fuser, absent)
 
@@ -309,12 +314,14 @@ class Optimizer:
             self._slots.keep_scalars_with_local(variables)
         return functools.partial(usual_promotion()(optax.tree.norm), step.gradients)
 
+    def _check_variables(self, names: Collection[str]) -> None:
+        """Refuse an update of these variables, if the options cannot have been meant for them."""
+
     def _plan(
         self, variable: Variable, count: int, *, looked_up: bool, constrain: bool = True
     ) -> Plan:
         """What to do with a gradient that has `count` rows on each replica."""
-        axis = None if self._aggregation == "none" else open_replica_axis()
-        replicas = 1 if axis is None else lax.axis_size(axis)
+        replicas = 1 if self._aggregation == "none" else replica_count()
         obstacle = None
         if self._accumulate > 1:
             obstacle = "its gradients are accumulated"
@@ -331,18 +338,26 @@ class Optimizer:
         return self._traits.elementwise or exchanged or checked or self._accumulate > 1
 
     def _sums_over_replicas(self) -> bool:
-        return self._aggregation == "sum" and open_replica_axis() is not None
+        return self._aggregation == "sum" and replica_count() > 1
 
     def _scale(self) -> jax.Array | None:
         return None if self._loss_scale is None else current_scale(self._loss_scale, self._slots)
 
-    def _total_weight(self, weight: Any) -> Weight:
+    def _given_weight(self, weight: Any) -> Weight:
         if weight is not None and (self._accumulate == 1 or self._aggregation == "sum"):
             raise ValueError(
                 "`weight` weighs the micro-batches of an accumulated mean, and would do nothing "
                 "here. To weigh rows or replicas, compute the loss with `jv.global_mean`."
             )
-        return Weight(1.0 if weight is None else over_replicas("sum", jnp.float32(weight)))
+        return Weight(1.0) if weight is None else Weight(jnp.float32(weight), is_own=True)
+
+
+def _over_replicas(weight: Weight, *, local: bool) -> Weight:
+    """The weight that replicas accumulate by. If their updates are `local`, each has its own."""
+    local, amount = local and not context.current().workers, weight.amount
+    if weight.is_own:
+        amount = amount * replica_count() if local else over_replicas("sum", amount)
+    return weight._replace(amount=marked(Mark.PUSH, "", jnp.float32(amount)), is_own=local)
 
 
 def _loss_keywords(of: Differentiated, how: str, accumulator: Accumulator | None) -> dict[str, Any]:

@@ -1,104 +1,129 @@
 """What `gradient_aggregation="sum"` means for a loss that is already combined over replicas.
 
-Summing assumes that each replica's loss is its own share of the whole. A `global_mean` is the
-whole, on every replica, so summing its gradients would count it once for each.
+Summing assumes that each replica's loss is its own *share* of the whole. A `global_mean` is the
+whole, on every replica, so summing its gradients would count it once for each. Its share is one
+N-th of it.
 """
 
-import warnings
-from collections.abc import Container, Iterable
-from typing import Any, Literal
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
 
-import numpy as np
-from jax import lax
+import jax
 from jax.extend import core
 
-from jaxvars._core.frames.staging import Staged
+from jaxvars._core.frames.current import current_frame
+from jaxvars._core.frames.staging import StagingFrame, stage
 from jaxvars._core.jaxprs import walk
 from jaxvars._core.jaxprs.program import variables_in
-from jaxvars._core.support.convert import is_traced
-from jaxvars._core.support.errors import library_depth
-from jaxvars._distribute.agreement import input_spreads, may_be_split
-from jaxvars._distribute.uniformity import Spread, follow, unifies
+from jaxvars._distribute.shares import NO_SHARE, NOTHING, Facts, Is, facts_of, union
 
 
-def is_whole_loss(loss: Staged, trainables: Container[str]) -> bool:
-    """Whether to count a staged loss once, and not once for each replica. In doubt, this warns."""
-    kind = _kind(loss, trainables)
-    if kind == "mixed":
-        _warn("A part of this loss is already combined over the replicas, and a part may not be")
-    if kind == "divided":
-        _warn(f"This loss is combined over the replicas, and then divided by {_replicas(loss)}")
-    return kind == "whole"
+def with_shares(fn: Callable[[], Any], positions: Iterable[int]) -> tuple[list[jax.Array], Any]:
+    """Call `fn`. Returns this replica's shares of the losses among its outputs, and its result.
+
+    Raises:
+        ValueError: If a loss does not say what the share is.
+    """
+    staged = stage(current_frame(), fn)
+    staged.create()
+    program, jaxpr = staged.main, staged.main.jaxpr
+    reads: dict[str, Any] = staged.frame.record.reads
+    facts = facts_of(staged, {name for name, handle in reads.items() if handle.trainable})
+    losses = [jaxpr.outvars[position] for position in positions]
+    sums = [_sum_that_makes(loss, jaxpr, facts) for loss in losses]
+    operands = [*losses, *(atom for eqns in sums for eqn in eqns for atom in eqn.invars)]
+    wider = jaxpr.replace(outvars=[*jaxpr.outvars, *operands])
+    outputs = dataclasses.replace(program, jaxpr=wider)(staged.inputs())
+    out, writes = staged.unflatten(outputs[: len(jaxpr.outvars)])
+    staged.commit(writes)
+    values = dict(zip(map(id, wider.outvars), outputs, strict=True))
+
+    def share_of(loss: Any, eqns: Sequence[core.JaxprEqn]) -> jax.Array:
+        shares: dict[int, jax.Array] = {}
+
+        def share(atom: Any) -> jax.Array:
+            value = shares.get(id(atom), values[id(atom)])
+            return value if facts[atom] & Is.OWN else value / facts.replicas
+
+        for eqn in eqns:
+            terms = _terms(eqn, facts)
+            given = [share(x) if x in terms else values[id(x)] for x in eqn.invars]
+            shares[id(eqn.outvars[0])] = walk.bind(eqn, *given)
+        return share(loss) if facts[loss] & NO_SHARE else values[id(loss)]
+
+    return list(map(share_of, losses, sums)), out
 
 
-def check_gradients(loss: Staged, trainables: Container[str]) -> None:
-    """Warn if gradients that the user took of this loss should not be summed."""
-    if _kind(loss, trainables) != "share":
-        _warn("These gradients may be those of a loss that is already combined over the replicas")
+def check_gradients(names: Collection[str]) -> None:
+    """Refuse to sum gradients that the user took of a loss which is not a replica's share."""
+    frame = current_frame()
+    if not isinstance(frame, StagingFrame) or frame.differentiated is None:
+        return
+    loss, trainables = frame.differentiated
+    if facts_of(loss, set(names) & set(trainables))[loss.main.jaxpr.outvars[0]] & NO_SHARE:
+        raise _refusal(
+            "these are the gradients of a loss that is already combined over the replicas, as a "
+            "`global_mean` is, and would count once for each replica",
+            "Give the loss to `minimize`",
+        )
 
 
-def _kind(
-    loss: Staged, trainables: Container[str]
-) -> Literal["share", "whole", "divided", "mixed"]:
-    """Whether the loss is a replica's share, the whole, the whole over N, or a bit of each."""
-    program, jaxpr, axis = loss.main, loss.main.jaxpr, loss.frame.axis or ""
-    if _replicas(loss) == 1 or not _unifies(walk.all_equations(jaxpr), axis):
-        return "share"
-    inputs = input_spreads(loss, program, (), lambda x: may_be_split(x, loss.frame.parent))
-    spreads: dict[Any, Spread] = dict(zip(jaxpr.invars, inputs, strict=True))
-    constants = dict(zip(jaxpr.invars, program.consts, strict=False))
-    keyed = zip(jaxpr.invars[len(program.consts) :], program.keys, strict=True)
-    trained = {var for var, key in keyed if key in trainables}  # Values that have a gradient.
-    combined: set[core.Var] = set()  # Those that went through a collective, and are now equal.
-    divided: set[core.Var] = set()  # Those of them that were then divided by N.
-    mixed: set[core.Var] = set()  # What a replica makes of one, other than by using it on its rows.
-    for eqn in jaxpr.eqns:
-        marks = [Spread.EQUAL if isinstance(x, core.Literal) else spreads[x] for x in eqn.invars]
-        operands = set(variables_in(eqn.invars))
-        try:
-            spreads.update(zip(eqn.outvars, follow(eqn, marks, axis), strict=True))
-        except ValueError:  # A collective under a captured condition. `run` knows if it may hang.
-            spreads.update(dict.fromkeys(eqn.outvars, Spread.DIFFERENT))
-            mixed.update(eqn.outvars)
-        if not operands & trained:
-            continue
-        trained.update(eqn.outvars)
-        inner = (e for body in walk.bodies(eqn) for e in walk.all_equations(body))
-        if operands & combined or _unifies([eqn, *inner], axis):
-            combined.update(x for x in eqn.outvars if spreads[x] is not Spread.DIFFERENT)
-        if operands & divided or (
-            operands & combined and _divides(eqn, constants, _replicas(loss))
-        ):
-            divided.update(combined.intersection(eqn.outvars))
-        own = [x for x in operands - mixed if spreads[x] is Spread.DIFFERENT]
-        if (operands & combined or operands & mixed) and all(walk.aval(x).size == 1 for x in own):
-            mixed.update(x for x in eqn.outvars if x not in combined)
-    result = set(variables_in(jaxpr.outvars[:1]))
-    if result & combined:
-        return "divided" if result & divided else "whole"
-    return "mixed" if result & mixed else "share"
+def forget_loss() -> None:
+    """Say that the last function differentiated concerns no later `apply_gradients`."""
+    if isinstance(frame := current_frame(), StagingFrame):
+        frame.differentiated = None
 
 
-def _replicas(loss: Staged) -> int:
-    return lax.axis_size(loss.frame.axis)
+def _terms(eqn: core.JaxprEqn, facts: Facts) -> list[Any]:
+    """The operands that `eqn` adds up, or the one that it scales, if it does either."""
+    name, own = eqn.primitive.name, [x for x in eqn.invars if facts[x] & Is.OWN]
+    if name in ("add", "sub", "neg", "convert_element_type"):
+        return list(eqn.invars)
+    return (
+        own if (name == "mul" and len(own) == 1) or (name, own) == ("div", eqn.invars[:1]) else []
+    )
 
 
-def _unifies(equations: Iterable[core.JaxprEqn], axis: str) -> bool:
-    return any(unifies(eqn, axis) for eqn in equations)
+def _sum_that_makes(loss: Any, jaxpr: core.Jaxpr, facts: Facts) -> list[core.JaxprEqn]:
+    """The equations, in order, that add up a loss from shares and terms that are whole."""
+    if not facts[loss] & NO_SHARE:
+        return []
+    # For each term: whether the loss divides it by the number of replicas.
+    eqns, terms, used = [], {loss: False}, facts[loss]
+    for eqn in reversed(jaxpr.eqns):
+        result = next(iter(eqn.outvars), None)
+        if result in terms and facts[result] & Is.OWN and (parts := _terms(eqn, facts)):
+            eqns.append(eqn)
+            divided = terms.pop(result) or _divides(eqn, facts)
+            terms.update({x: divided or terms.get(x, False) for x in variables_in(parts)})
+            used |= union(facts[x] for x in eqn.invars)
+    own = [facts[term] for term in terms if facts[term] & Is.OWN]
+    if any(fact & (Is.MIXED | Is.FROM_ROWS) != Is.FROM_ROWS for fact in own):
+        raise _refusal(
+            "this loss joins a value that is already combined over the replicas, as a "
+            "`global_mean` is, with a number that may be each replica's own, so there is no "
+            "telling what a replica's share of it is",
+            "Combine that number too, with `all_reduce`",
+        )
+    whole = [term for term in terms if facts[term] & (Is.OWN | Is.TRAINED) == Is.TRAINED]
+    if used & Is.DIVIDED or any(terms[term] for term in whole):
+        raise _refusal(
+            "this loss has a part that is already combined over the replicas, as a `global_mean` "
+            f"is, and a part that is divided by {facts.replicas}. That may be the number of "
+            "replicas, to make up for the sum, or a constant of the loss",
+            "If it is the number of replicas, leave the division out",
+        )
+    return eqns[::-1]
 
 
-def _divides(eqn: core.JaxprEqn, constants: dict[core.Var, Any], count: int) -> bool:
-    """Whether `eqn` divides a scalar by the number `count`, or multiplies it by the inverse."""
-    wanted = {"div": count, "mul": 1 / count}.get(eqn.primitive.name)
-    if wanted is None or walk.aval(eqn.outvars[0]).shape:
-        return False
-    values = (x.val if isinstance(x, core.Literal) else constants.get(x) for x in eqn.invars)
-    return any(x is not None and not is_traced(x) and np.isclose(x, wanted) for x in values)
+def _divides(eqn: core.JaxprEqn, facts: Facts) -> bool:
+    by = {"div": Is.COUNT, "mul": Is.INVERSE}.get(eqn.primitive.name, NOTHING)
+    return any(facts[x] & by for x in eqn.invars)
 
 
-def _warn(cause: str) -> None:
-    warnings.warn(
-        f"{cause}. With gradient_aggregation='sum', the combined part counts once for each "
-        "replica. Make the whole loss a plain mean, and use gradient_aggregation='mean'.",
-        stacklevel=library_depth(),
+def _refusal(cause: str, fix: str) -> ValueError:
+    return ValueError(
+        f"gradient_aggregation='sum' adds up the replicas' gradients, but {cause}. {fix}, or "
+        "make the whole loss a mean and use gradient_aggregation='mean'."
     )

@@ -1,19 +1,16 @@
 """Running an Optax transformation on variables, and writing what it gives."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from jaxvars._core.jaxprs.lookups import take_rows
 from jaxvars._core.state.fusing import Arrays, Fuser
 from jaxvars._core.support.convert import widened
-from jaxvars._core.support.errors import library_depth
 from jaxvars._core.variables.variable import Variable
 from jaxvars.optim._accumulation import Step
 from jaxvars.optim._slots import Place, Slots, read, write, write_rows
@@ -66,7 +63,8 @@ def update(
     state = {place: current(variable, place[0]) for place, variable in declared.items()}
     if traits.elementwise:
         joined = fuser.join(weights), _by_slot(fuser.join, state)
-        keywords = {"step": iterations, "decayed": _decayed(traits.decays, fuser)}
+        decayed = fuser.masks(traits.decays) if traits.decays else {}
+        keywords = {"step": iterations, "decayed": decayed}
         new_weights, new_state = _run(tx, slots, step.gradients, *joined, keywords)
         new_weights, new_state = fuser.split(new_weights), _by_slot(fuser.split, new_state)
     else:
@@ -101,21 +99,6 @@ def update(
     for place, variable in declared.items():
         new = touched_rows(place[0] if traits.lazy_slots else None, new_state[place], state[place])
         keep(variable, place[0], new, state[place])
-
-
-def _decayed(decays: Callable[[str], bool] | None, fuser: Fuser) -> dict[str, Any]:
-    """For each of the fuser's arrays: whether it decays, or which of its elements do."""
-    if decays is None:
-        return {}
-    masks = fuser.masks(decays)
-    if not any(map(np.any, masks.values())):
-        warnings.warn(
-            "decay_match selects none of the variables that are updated, such as "
-            f"{min(masks)!r}, so no weight decays. A pattern must fit the whole name, as "
-            "'*/kernel' does.",
-            stacklevel=library_depth(),
-        )
-    return masks
 
 
 def _run(

@@ -1,12 +1,15 @@
 """An accumulated update is that of one batch with the rows of all its micro-batches."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
 import jaxvars as jv
-from tests.helpers import mirrored
+from tests.helpers import KEY, devices, mirrored
 
 ROWS = 6
 
@@ -73,3 +76,43 @@ def test_a_skipped_micro_batch_uses_nothing():
     for gradients in ({a: np.inf}, {b: 0.0}, {b: 0.0}):
         optimizer.apply_gradients(gradients)
     assert (a, b) == (1, 0.5)
+
+
+def test_replicas_that_train_apart_weigh_their_own_micro_batches():
+    strategy, optimizer = mirrored(2), jv.optim.SGD(1.0, accumulate=2).local()
+    with strategy.scope():
+        w = jv.variable(0.0, synchronization="on_read", aggregation="mean", trainable=True)
+    step = jv.function(
+        lambda *given: strategy.run(lambda x, n: optimizer.minimize(lambda: w * x, weight=n), given)
+    )
+    values, weights = np.array([[4.0, 8.0], [8.0, 16.0]]), np.array([[1.0, 3.0], [3.0, 1.0]])
+    for given in zip(values, weights, strict=True):
+        step(*(strategy.distribute_values(list(x)) for x in given))
+    np.testing.assert_allclose(strategy.local_results(w), -np.average(values, 0, weights))
+
+
+def under_own_axis():
+    """A transformed step, and a function that takes it on so many replicas."""
+    optimizer = jv.optim.SGD(1.0, accumulate=3)
+
+    def loss(x):
+        return (jv.get_variable("w", (), initializer=0.0) * x).mean()
+
+    train = jv.transform(lambda x: optimizer.minimize(loss, x), axis_name="d")
+
+    def step(state, replicas, x):
+        options = {"mesh": Mesh(np.array(devices(replicas)), ("d",)), "out_specs": P()}
+        apply = jax.shard_map(lambda *a: train.apply(*a)[1], in_specs=(P(), P("d")), **options)
+        return jax.device_get(jax.jit(apply)(state, x))
+
+    return train.init(KEY, np.zeros(2, "f4")), step
+
+
+BATCHES = [np.arange(8, dtype="f4"), np.full(4, 9, "f4"), np.full(12, -1, "f4")]
+
+
+def test_your_own_axis_may_change_its_size_half_way():
+    state, step = under_own_axis()
+    for replicas, x in zip([4, 1, 2], BATCHES, strict=True):
+        state = step(state, replicas, x)
+    assert state["w"] == pytest.approx(-np.concat(BATCHES).mean())

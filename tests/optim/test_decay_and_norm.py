@@ -145,8 +145,18 @@ def test_a_decay_that_would_do_nothing_is_reported():
         jv.optim.SGD(0.1, decay_match="w")
     with pytest.raises(TypeError, match="weight_decay must be a number"):
         jv.optim.SGD(0.1, weight_decay="1e-2")
-    with pytest.warns(UserWarning, match="decay_match selects none"):
-        jv.optim.AdamW(decay_match="kernel").minimize(loss, IDS[0])
+    for match in ("kernel", ["*/kernel", "tabel"], lambda name: name.endswith("/m")):
+        with pytest.raises(ValueError, match=r"decay_match has .* selects no variable"):
+            jv.optim.AdamW(decay_match=match).minimize(loss, IDS[0])
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_update_may_leave_out_all_that_decays():
+    kernel, bias = jv.variable(1.0, name="kernel"), jv.variable(1.0, name="bias")
+    optimizer = jv.optim.SGD(0.5, weight_decay=1.0, decay_match=iter(["kernel"]))
+    optimizer.apply_gradients({bias: 1.0})
+    optimizer.apply_gradients({kernel: 0.0})
+    assert (kernel, bias) == (0.5, 0.5)
 
 
 def test_the_norm_of_half_complex_and_sparse_gradients_does_not_overflow_or_count_twice():

@@ -247,10 +247,11 @@ def test_adamw_anneals_its_decay_with_its_rate():
 
 
 def test_bad_input_is_explained_and_changes_nothing(store):
-    jv.variable([1.0], name="w"), jv.variable(1.0, name="frozen", trainable=False)
+    w, _ = jv.variable([1.0], name="w"), jv.variable(1.0, name="frozen", trainable=False)
     for gradients, message in [
         ({"w": [1.0], "v": 1.0}, "no variable 'v'"),
         ({"w": [1.0, 2.0]}, r"'w' has shape \(2,\)"),
+        ({"w": [1.0], w: [2.0]}, "two gradients for 'w'"),
         ({"frozen": 1.0}, "not trainable"),
         ([(1.0, "w")], "a dict from variable name"),
     ]:

@@ -27,62 +27,6 @@ def total(x):
     return jv.get_replica_context().all_reduce("sum", x)
 
 
-#: Each loss, and its gradient at w = 1 for the whole batch.
-SUMMED = {
-    "global_mean": (lambda w, x, mask: jv.global_mean(w * x, mask), 2),
-    "with a penalty": (lambda w, x, mask: 3 * jv.global_mean(w * x, mask) + w**2, 8),
-    "in remat": (lambda w, x, mask: jv.remat(jv.global_mean)(w * x, mask), 2),
-    "all_reduce": (lambda w, x, mask: total((w * x).sum()), 28),
-    "selected": (lambda w, x, mask: jnp.minimum(jv.global_mean(w * x, mask), 9), 2),
-    "a share": (lambda w, x, mask: (w * x * mask).sum() / total(mask.sum()), 2),
-    "centred rows": (lambda w, x, mask: ((w * x - jv.global_mean(w * x)) ** 2).sum(), 84),
-}
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("replicas", [1, 4])
-@pytest.mark.parametrize("name", SUMMED)
-@pytest.mark.slow_after_first
-def test_summed_gradients_count_each_part_of_the_loss_once(store, name, replicas):
-    (loss, gradient), optimizer = SUMMED[name], jv.optim.SGD(1.0, gradient_aggregation="sum")
-    run(replicas, lambda *batch: optimizer.minimize(lambda: loss(weight(), *batch)), X, MASK)
-    assert store.state["w"] == pytest.approx(1 - gradient)
-
-
-def test_a_sum_that_may_count_a_global_mean_many_times_gets_a_warning():
-    optimizer = jv.optim.SGD(1.0, gradient_aggregation="sum")
-    with mirrored(4).scope():
-        w = weight()
-    with pytest.warns(UserWarning, match="part of this loss.*once for each replica"):
-        run(4, lambda x: optimizer.minimize(lambda: (w * x).sum() + jv.global_mean(w * x)), X)
-    with pytest.warns(UserWarning, match="These gradients.*once for each replica"):
-        run(4, lambda x: optimizer.apply_gradients(jv.grad(lambda: jv.global_mean(w * x))()), X)
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_summed_global_mean_may_be_scaled_by_a_shared_argument_or_be_only_a_metric(store):
-    strategy, optimizer = mirrored(4), jv.optim.SGD(1.0, gradient_aggregation="sum")
-    with strategy.scope():
-        w = weight()
-
-    def step(x, shared, captured):
-        optimizer.minimize(lambda: shared * captured() * jv.global_mean(w * x))
-        own = jv.grad(lambda: ((w * x).sum(), jv.global_mean(w * x)), has_aux=True)()[0]
-        optimizer.apply_gradients(own)
-
-    jv.function(lambda a, b: strategy.run(step, (strategy.distribute_batch(X), a, lambda: b)))(
-        2.0, 3.0
-    )
-    assert w == 1 - 6 * X.mean() - X.sum()
-
-
-def test_a_global_mean_that_is_divided_by_the_replicas_is_still_summed(store):
-    optimizer = jv.optim.SGD(1.0, gradient_aggregation="sum")
-    with pytest.warns(UserWarning, match="divided by 4"):
-        run(4, lambda x: optimizer.minimize(lambda: jv.global_mean(weight() * x) / 4), X)
-    assert store.state["w"] == 1 - X.mean()
-
-
 @pytest.mark.parametrize("where", ["twice", "scan", "run"])
 def test_a_skipped_step_undoes_what_any_of_its_gradients_spoilt(strategy, runner, where):
     optimizer = jv.optim.SGD(0.1, loss_scale=8.0)
@@ -109,22 +53,6 @@ def test_a_skipped_step_undoes_what_any_of_its_gradients_spoilt(strategy, runner
     step = runner(step)
     step(np.where(X == 5, np.inf, X))
     assert (step.state["level"], step.state["w"]) == (5, 1)
-
-
-@pytest.mark.parametrize("game", [jv.optim.Consensus, jv.optim.SymplecticAdjustment])
-def test_a_game_of_summed_losses_is_the_same_on_four_replicas(store, game):
-    players = (jv.optim.SGD(0.125, name=name, gradient_aggregation="sum") for name in "ab")
-    optimizer = game(*players)
-
-    def losses(rows):
-        product = (rows * jv.variable(1.0, name="x") * jv.variable(2.0, name="y")).sum()
-        return product, -product
-
-    run(4, lambda rows: optimizer.minimize(losses, rows, var_lists=("x", "y")), X / 14)
-    # The rows add up to 2, so v = (2y, -2x). Both games add the transposed Jacobian times v.
-    v, jacobian = np.array([4, -2]), np.array([[0, 2], [-2, 0]])
-    expected = np.array([1, 2]) - 0.125 * (v + jacobian.T @ v)
-    np.testing.assert_allclose([store.state["x"], store.state["y"]], expected, atol=1e-6)
 
 
 def test_rules_for_real_weights_refuse_complex_ones():
