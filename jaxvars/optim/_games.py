@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,12 +11,17 @@ import jax.numpy as jnp
 import optax
 
 import jaxvars._api as jv
+from jaxvars._core.jaxprs.wide_sums import with_wide_sums
 from jaxvars._core.support.convert import widened
 from jaxvars._core.support.promotion import usual_promotion
+from jaxvars.optim._gradients import replica_count
 from jaxvars.optim._optimizer import Optimizer
+from jaxvars.optim._summed import forget_loss, with_shares
 
 #: One dict from name to array for each player.
 Pair = list[dict[str, jax.Array]]
+#: A player's gradient times its loss scale, as a function of the player and of all weights.
+Gradient = Callable[[int, Pair], dict[str, jax.Array]]
 
 
 class _TwoPlayers:
@@ -39,13 +45,26 @@ class _TwoPlayers:
             var_lists: Each player's variables, as a `var_list`.
             has_aux: Whether `losses_fn` returns a pair of the losses and more.
         """
-        call = jv.record(losses_fn, *args)
-        losses = call.result[0] if has_aux else call.result
-        if not isinstance(losses, Sequence) or [jnp.shape(loss) for loss in losses] != [(), ()]:
-            raise TypeError(f"Expected two scalar losses, one for each player, not {losses!r}.")
+        summed = [p for p in range(2) if self._optimizers[p].gradient_aggregation == "sum"]
+
+        def checked() -> Any:
+            out = losses_fn(*args)
+            losses = out[0] if has_aux else out
+            if not isinstance(losses, Sequence) or list(map(jnp.shape, losses)) != [(), ()]:
+                raise TypeError(f"Expected two scalar losses, one for each player, not {losses!r}.")
+            return list(map(jnp.asarray, losses)), out
+
+        def to_differentiate() -> Any:
+            if not summed or replica_count() == 1:
+                return checked()
+            shares, (losses, out) = with_shares(checked, summed)
+            return [shares.pop(0) if p in summed else losses[p] for p in range(2)], out
+
+        call = jv.record(to_differentiate)
         if isinstance(var_lists, str) or len(var_lists) != 2:
             raise ValueError(f"var_lists needs one var_list for each player, not {var_lists!r}.")
         stored = [call.weights(var_list) for var_list in var_lists]
+        forget_loss()
         dtypes = {name: x.dtype for own in stored for name, x in own.items()}
         for name in (name for name, dtype in dtypes.items() if dtype.kind == "c"):
             raise TypeError(
@@ -57,35 +76,108 @@ class _TwoPlayers:
         if shared := sorted(weights[0].keys() & weights[1].keys()):
             raise ValueError(f"Both players would move {shared}. Give each variable to one.")
 
-        def loss(own: Any, weights: Pair, player: int) -> jax.Array:
-            at = {**weights[1 - player], **own}
-            out = call({name: x.astype(dtypes[name]) for name, x in at.items()})
-            return (out[0] if has_aux else out)[player]
+        scales = [optimizer.scale_loss(1.0) for optimizer in self._optimizers]
+
+        def scaled_gradient(player: int, at: Pair) -> Any:
+            def loss(own: Any) -> jax.Array:
+                values = {**at[1 - player], **own}
+                losses, _ = call({name: x.astype(dtypes[name]) for name, x in values.items()})
+                return widened(losses[player]) * scales[player]
+
+            return jax.grad(loss)(at[player])
 
         with usual_promotion():
-            self._move(lambda at: [jax.grad(loss)(at[p], at, p) for p in range(2)], weights)
-        return call.result
+            directions = functools.partial(self._directions, scaled_gradient, scales)
+            self._move(with_wide_sums(directions, weights), weights)
+        return call.result[1]
 
-    def _move(self, gradients: Callable[[Pair], Pair], weights: Pair) -> None:
-        """Take a step, given the players' own gradients as a function of all weights."""
-        raise NotImplementedError
+    def _directions(self, scaled_gradient: Gradient, scales: Sequence[Any], at: Pair) -> Pair:
+        """What the optimizers get for gradients."""
+        return [optax.tree.scale(1 / scales[p], scaled_gradient(p, at)) for p in range(2)]
+
+    def _move(self, directions: Pair, weights: Pair) -> None:
+        self._apply(directions)
 
     def _apply(self, gradients: Pair, **options: Any) -> None:
         for optimizer, own in zip(self._optimizers, gradients, strict=True):
             optimizer.apply_gradients(jax.tree.map(optimizer.scale_loss, own), **options)
 
-    def _over_replicas(self, shares: Pair) -> Pair:
+
+class _Field:
+    """The players' gradients `v` on this replica, and products with their Jacobian `J`.
+
+    The products are linear in the replica's own Jacobian, so the optimizers' aggregate of them is
+    the whole batch's.
+    """
+
+    def __init__(
+        self, scaled_gradient: Gradient, scales: Sequence[Any], at: Pair, how: Sequence[str]
+    ) -> None:
+        self._scales, self._how = scales, how
+        found = [jax.vjp(functools.partial(scaled_gradient, p), at) for p in range(2)]
+        self._transposes = [transpose for _, transpose in found]
+        self.own: Pair = [optax.tree.scale(1 / scales[p], found[p][0]) for p in range(2)]
+
+    def over_replicas(self, parts: Pair) -> Pair:
         """The whole batch's gradients, as each player's optimizer would aggregate them."""
-        replica = jv.get_replica_context()
-        if replica is None or replica.strategy.num_async_workers:
-            return shares
-        return [
-            replica.all_reduce("sum" if optimizer.gradient_aggregation == "sum" else "mean", own)
-            for optimizer, own in zip(self._optimizers, shares, strict=True)
-        ]
+        return list(map(_all_reduce, self._how, parts))
+
+    def transposed_times(self, vector: Pair) -> Pair:
+        # A player's gradients may be summed over the replicas, and the other's averaged.
+        counts = [replica_count() if how == "sum" else 1 for how in self._how]
+        total = optax.tree.zeros_like(vector)
+        for p, transpose in enumerate(self._transposes):
+            (part,) = self._unscaled(p, transpose, vector[p])
+            total = [optax.tree.add_scale(total[q], counts[p] / counts[q], part[q]) for q in (0, 1)]
+        return total
+
+    def times(self, vector: Pair) -> Pair:
+        # Transposing again gives this without forward mode, which a `custom_vjp` would refuse.
+        straight = [jax.vjp(self._transposes[p], vector[p])[1] for p in range(2)]
+        return [self._unscaled(p, straight[p], (vector,))[0] for p in range(2)]
+
+    def _unscaled(self, player: int, linear: Callable[[Any], Any], vector: Any) -> Any:
+        """`linear(vector)` without the loss scale. A small vector would vanish in float16."""
+        sizes = [abs(x).max(initial=0) for x in jax.tree.leaves(vector)]
+        size = _all_reduce("max", jnp.stack(sizes).max())
+        size = jnp.where(size == 0, 1, size)
+        image = linear(jax.tree.map(lambda x: (x / size).astype(x.dtype), vector))
+        return jax.tree.map(lambda x: (x / self._scales[player] * size).astype(x.dtype), image)
 
 
-class Consensus(_TwoPlayers):
+def _all_reduce(how: str, tree: Any) -> Any:
+    replica = jv.get_replica_context()
+    if replica is None or replica.strategy.num_async_workers or how == "none":
+        return tree
+    return replica.all_reduce(how, tree)
+
+
+class _Adjusted(_TwoPlayers):
+    """Adds to each player's gradient a term that depends on both players' gradients."""
+
+    def __init__(self, first: Optimizer, second: Optimizer) -> None:
+        super().__init__(first, second)
+        kind = type(self).__name__
+        if max(first._accumulate, second._accumulate) > 1:
+            raise ValueError(
+                f"{kind} multiplies two derivatives of the whole batch's losses, which a sum over "
+                "micro-batches does not give. Leave `accumulate` at 1."
+            )
+        if (first._loss_scale is None) != (second._loss_scale is None):
+            raise ValueError(
+                f"Under {kind}, a gradient that overflows spoils both players' steps, and only an "
+                "optimizer with a `loss_scale` would skip its own. Give one to both, or to neither."
+            )
+
+    def _directions(self, scaled_gradient: Gradient, scales: Sequence[Any], at: Pair) -> Pair:
+        how = [optimizer.gradient_aggregation for optimizer in self._optimizers]
+        return self._adjusted(_Field(scaled_gradient, scales, at, how))
+
+    def _adjusted(self, field: _Field) -> Pair:
+        raise NotImplementedError
+
+
+class Consensus(_Adjusted):
     """Consensus optimization (Mescheder, Nowozin and Geiger, 2017).
 
     With `v` the players' gradients and `J` its Jacobian, the optimizers are given
@@ -102,14 +194,12 @@ class Consensus(_TwoPlayers):
         super().__init__(first, second)
         self._gamma = gamma
 
-    def _move(self, gradients: Callable[[Pair], Pair], weights: Pair) -> None:
-        own, transposed = jax.vjp(gradients, weights)
-        # Linear in the replica's own Jacobian, so the optimizers' aggregate is the whole batch's.
-        (descent,) = transposed(self._over_replicas(own))
-        self._apply(optax.tree.add_scale(own, self._gamma, descent))
+    def _adjusted(self, field: _Field) -> Pair:
+        descent = field.transposed_times(field.over_replicas(field.own))
+        return optax.tree.add_scale(field.own, self._gamma, descent)
 
 
-class SymplecticAdjustment(_TwoPlayers):
+class SymplecticAdjustment(_Adjusted):
     """Symplectic gradient adjustment (Balduzzi and others, 2018), used as `Consensus` is.
 
     The optimizers are given `v + strength * Aᵀv`, where `A` is the antisymmetric part of `J`. With
@@ -126,18 +216,16 @@ class SymplecticAdjustment(_TwoPlayers):
         super().__init__(first, second)
         self._strength, self._align = strength, align
 
-    def _move(self, gradients: Callable[[Pair], Pair], weights: Pair) -> None:
-        own, transposed = jax.vjp(gradients, weights)
-        whole = self._over_replicas(own)
-        # Transposing again gives Jv without forward mode, which a `custom_vjp` would refuse.
-        (descent,), straight = jax.vjp(transposed, whole)
-        turn = jax.tree.map(lambda a, b: (a - b) / 2, descent, straight((whole,))[0])
+    def _adjusted(self, field: _Field) -> Pair:
+        whole = field.over_replicas(field.own)
+        descent = field.transposed_times(whole)
+        turn = jax.tree.map(lambda a, b: (a - b) / 2, descent, field.times(whole))
         sign: Any = 1
         if self._align:
-            descent, whole_turn = map(self._over_replicas, (descent, turn))
+            descent, whole_turn = map(field.over_replicas, (descent, turn))
             product = optax.tree.vdot(whole, descent) * optax.tree.vdot(whole_turn, descent)
             sign = jnp.sign(product / optax.tree.size(whole) + 0.1)
-        self._apply(optax.tree.add_scale(own, sign * self._strength, turn))
+        return optax.tree.add_scale(field.own, sign * self._strength, turn)
 
 
 class GigaWolf(_TwoPlayers):
@@ -153,10 +241,10 @@ class GigaWolf(_TwoPlayers):
         super().__init__(first, second)
         self._slow_copy = jv.template(name, _slow_copy)
 
-    def _move(self, gradients: Callable[[Pair], Pair], weights: Pair) -> None:
+    def _move(self, directions: Pair, weights: Pair) -> None:
         variables = {variable.name: variable for variable in jv.collection("trainable")}
         slow = {name: self._slow_copy(variables[name]) for own in weights for name in own}
-        self._apply(gradients(weights), constrain=False)
+        self._apply(directions, constrain=False)
 
         def pull(strategy: Any = None) -> None:
             for before in weights:
