@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -42,6 +43,7 @@ class SummaryWriter:
         self._flush_secs, self._lock = flush_secs, threading.RLock()
         self._timer: threading.Timer | None = None
         self._file, self._closed = None, False
+        self._not_finite = set[str]()
         if jax.process_index() == 0:
             (folder := Path(directory).absolute()).mkdir(parents=True, exist_ok=True)
             # TensorBoard reads files in the order of their names, which count whole seconds.
@@ -61,17 +63,35 @@ class SummaryWriter:
             self.scalar(tag, value, step)
 
     def histogram(self, tag: str, values: Any, step: int, bins: int = 30) -> None:
-        """Add a histogram named `tag` at `step`, of the finite `values`, with so many `bins`."""
-        array = np.asarray(values).astype(float)
-        self._write(step, summary=self._make.histogram(tag, array[np.isfinite(array)], bins))
+        """Add a histogram named `tag` at `step`, of the finite `values`, with so many `bins`.
+
+        The others are counted in the curve `<tag>/not_finite`, from the first time there are any.
+        """
+        array = _real(tag, values).ravel()
+        finite = array[np.isfinite(array)]
+        name = self._make.scalar(tag, 0).value[0].tag  # Without the characters that a tag bars.
+        self._write(step, summary=self._make.histogram_raw(name, **_binned(finite, bins)))
+        if len(finite) < len(array) or tag in self._not_finite:
+            self._not_finite.add(tag)
+            self.scalar(f"{tag}/not_finite", len(array) - len(finite), step)
 
     def image(self, tag: str, image: Any, step: int) -> None:
         """Add an `image` named `tag` at `step`.
 
-        Its shape is `[height, width]` or `[height, width, channels]`, of bytes or floats in [0, 1].
+        Its shape is `[height, width]`, or `[height, width, channels]` with 1, 3 or 4 channels.
+        Integers run from 0 to 255, and floats and booleans from 0 to 1. A value beyond either end
+        is shown as that end, and NaN as 0.
         """
         array = np.asarray(image)
-        self._write(step, summary=self._make.image(tag, array, dataformats="HWC"[: array.ndim]))
+        if array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,), (4,)) or not array.size:
+            raise ValueError(
+                f"The image {tag!r} has shape {array.shape}. It must be [height, width] or "
+                "[height, width, channels], with 1, 3 or 4 channels and at least one pixel."
+            )
+        white = 255 if jnp.issubdtype(array.dtype, jnp.integer) else 1
+        shares = np.nan_to_num(_real(tag, array)).clip(0, white) / white
+        pixels = (255 * shares).round().astype(np.uint8)
+        self._write(step, summary=self._make.image(tag, pixels, dataformats="HWC"[: array.ndim]))
 
     def text(self, tag: str, text: str, step: int) -> None:
         """Add the Markdown `text` under the name `tag`, at `step`."""
@@ -113,3 +133,30 @@ class SummaryWriter:
                 self._timer = threading.Timer(self._flush_secs, self.flush)
                 self._timer.daemon = True
                 self._timer.start()
+
+
+def _real(tag: str, values: Any) -> np.ndarray:
+    array = np.asarray(values)
+    if array.dtype.kind == "c":
+        raise TypeError(f"The values of {tag!r} are complex. Pass `abs(values)`, or each part.")
+    return array.astype(float)
+
+
+def _binned(values: np.ndarray, bins: Any) -> dict[str, Any]:
+    """The fields of a histogram. tensorboardX's own fails on no values, and on large equal ones."""
+    low, high = (values.min(), values.max()) if values.size else (0.0, 0.0)
+    if isinstance(bins, int | np.integer):
+        if bins < 1:
+            raise ValueError(f"bins must be a positive integer, not {bins!r}.")
+        bins = np.linspace(low, high, bins + 1)
+    counts, edges = np.histogram(values, bins)
+    return {
+        "min": low,
+        "max": high,
+        "num": values.size,
+        "sum": values.sum(),
+        "sum_squares": values @ values,
+        # Only right edges are stored, so an empty bucket stands before the first.
+        "bucket_limits": edges.tolist(),
+        "bucket_counts": [0, *counts.tolist()],
+    }
