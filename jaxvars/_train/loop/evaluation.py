@@ -1,6 +1,7 @@
 """`Evaluator` computes metrics over a data set, and `Evaluation` says when `fit` does so."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,10 +9,17 @@ import jax
 import numpy as np
 
 import jaxvars._api as jv
+from jaxvars._core.jaxprs.program import cut
+from jaxvars._core.state.blocks import Block
+from jaxvars._core.state.layout import Layout, assemble
+from jaxvars._core.state.state import arrays_of, layout_of, stored_in
 from jaxvars._distribute.strategy import Strategy, get_strategy
 from jaxvars._train.loop.dataset import Dataset
 from jaxvars._train.loop.feeds import check_is_stream, each_once
 from jaxvars._train.support import memory
+
+#: Some arrays of a state, by the numbers of their blocks.
+_Arrays = dict[int, jax.Array]
 
 
 class Evaluator:
@@ -45,29 +53,112 @@ class Evaluator:
             chosen.run(measure if isinstance(data, Dataset) else measure_block, batch)
 
         self._transformed = jv.transform(evaluate)
-        self._apply = jax.jit(self._transformed.apply, donate_argnums=0)
+        self._start = jax.jit(self._own_blocks)
+        self._apply = jax.jit(self._writes, static_argnums=0, donate_argnums=1)
         self._is_known_to_fit = False
 
     def __call__(self, state: jv.State) -> dict[str, float]:
-        """Return each metric's value for `state`, which is not changed."""
+        """Return each metric's value for `state`, which is neither changed nor copied."""
         data, strategy = self._data, self._strategy
         batches = data.once(strategy) if isinstance(data, Dataset) else each_once(data, strategy)
-        for number, batch in enumerate(batches):
-            if not number:
-                trained, state = state, self._transformed.init_from(state, jax.random.key(0), batch)
-                for metric in self._metrics:  # Reset any that training also updates.
-                    if any(name.startswith(f"{metric.name}/") for name in trained):
-                        state = metric.reset(state)
-            if not self._is_known_to_fit:
-                memory.check_program(
-                    self._apply.trace(state, batch),
-                    len(self._strategy.local_replica_ids),
-                    f"Evaluating {getattr(data, 'batch_size', 'a batch of')} rows at once",
-                    "Lower eval.batch_size, or the batch size of the evaluator's data.",
-                )
-                self._is_known_to_fit = True
-            _, state = jax.block_until_ready(self._apply(state, batch))
+        first = next(batches)
+        layout, own, borrowed = self._begin(state, first)
+        if not self._is_known_to_fit:
+            memory.check_program(
+                self._apply.trace(layout, own, borrowed, first),
+                len(self._strategy.local_replica_ids),
+                f"Evaluating {getattr(data, 'batch_size', 'a batch of')} rows at once",
+                "Lower eval.batch_size, or the batch size of the evaluator's data.",
+            )
+            self._is_known_to_fit = True
+        for batch in itertools.chain([first], batches):
+            own, written = jax.block_until_ready(self._apply(layout, own, borrowed, batch))
+            borrowed |= written
+        state = _joined(layout, own | borrowed)
         return {metric.name: float(np.asarray(metric.result(state))) for metric in self._metrics}
+
+    def _begin(self, state: jv.State, batch: Any) -> tuple[Layout, _Arrays, _Arrays]:
+        """The state to evaluate: its layout, its own arrays, and those that `state` lends it."""
+        start = layout_of(self._start.eval_shape(state, batch))
+        if start.mesh != layout_of(state).mesh:
+            moved = self._started(self._without_unread_slots(state, batch), batch)
+            return layout_of(moved), dict(enumerate(jax.tree.leaves(moved))), {}
+        made, places = arrays_of(self._start(state, batch)), layout_of(state).places
+        own, borrowed = {}, {}
+        for number, (block, array) in enumerate(made.items()):
+            if array is None:
+                borrowed[number] = arrays_of(state)[places[block.specs[0].name]]
+            else:
+                own[number] = array
+        return start, own, borrowed
+
+    def _started(self, state: jv.State, batch: Any) -> jv.State:
+        """A copy of `state`, with the variables that `measure` adds and its metrics at zero."""
+        started = self._transformed.init_from(state, jax.random.key(0), batch)
+        for metric in self._metrics:  # Reset any that training also updates.
+            if any(name.startswith(f"{metric.name}/") for name in state):
+                started = metric.reset(started)
+        return started
+
+    def _own_blocks(self, state: jv.State, batch: Any) -> jv.State:
+        """Like `_started`, with None for each array that `state` has. Compiled, it copies none."""
+        started, trained = self._started(state, batch), layout_of(state)
+        if layout_of(started).mesh != trained.mesh:
+            return started
+        scopes = tuple(f"{metric.name}/" for metric in self._metrics)
+        specs, kept = dict(layout_of(started).specs), set()
+        for name, old in trained.specs.items():
+            was, wanted = old.placement, specs[name].placement
+            if was.mesh is not None and not (was.per_replica or wanted.per_replica):
+                # `measure` may not ask for the sharding that training did. It computes the same.
+                specs[name] = dataclasses.replace(specs[name], placement=was)
+            if specs[name].placement == was and not name.startswith(scopes):
+                kept.add(name)
+        layout = Layout(specs.values(), trained.mesh)
+
+        def stored(name: str) -> jax.Array:
+            return stored_in(state if name in kept else started, name)
+
+        def array(block: Block) -> Any:
+            names = block.index
+            if kept.issuperset(names) and trained.places[block.specs[0].name].index == names:
+                return None
+            return assemble(block, stored, layout.mesh)
+
+        return jv.State(layout, list(map(array, layout.blocks)))
+
+    def _without_unread_slots(self, state: jv.State, batch: Any) -> jv.State:
+        """What is worth moving to other devices. It shares the arrays of `state`."""
+
+        def evaluate(state: jv.State) -> list[jax.Array]:
+            _, after = self._transformed.apply(self._started(state, batch), batch)
+            return [
+                after[x.name] for x in layout_of(after).specs.values() if x.belongs_to("metric")
+            ]
+
+        trace = jax.make_jaxpr(evaluate)(state)
+        read = set(cut(trace, range(len(trace.out_avals)), initial=False).positions)
+        kept = {
+            block: array
+            for number, (block, array) in enumerate(arrays_of(state).items())
+            if number in read or not all(spec.belongs_to("optimizer") for spec in block.specs)
+        }
+        by_first = {block.specs[0].name: array for block, array in kept.items()}
+        layout = Layout((spec for block in kept for spec in block.specs), layout_of(state).mesh)
+        return jv.State(layout, [by_first[block.specs[0].name] for block in layout.blocks])
+
+    def _writes(
+        self, layout: Layout, own: _Arrays, borrowed: _Arrays, batch: Any
+    ) -> tuple[_Arrays, _Arrays]:
+        """The own arrays after a batch, and new ones for the borrowed that it writes."""
+        _, after = self._transformed.apply(_joined(layout, own | borrowed), batch)
+        new = jax.tree.leaves(after)
+        written = {number: new[number] for number, x in borrowed.items() if new[number] is not x}
+        return {number: new[number] for number in own}, written
+
+
+def _joined(layout: Layout, arrays: _Arrays) -> jv.State:
+    return jv.State(layout, [arrays[number] for number in range(len(arrays))])
 
 
 @dataclasses.dataclass(frozen=True)
