@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxvars._core.support.convert import check_batch_fits
+from jaxvars._core.support.convert import check_fits
 from jaxvars._distribute.batches import count_rows
 from jaxvars._distribute.strategy import Strategy, distribute_stack, get_strategy
 
@@ -38,10 +38,7 @@ class Dataset:
             raise ValueError("A Dataset needs at least one row, but its arrays have none.")
         if not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise ValueError(f"batch_size must be a positive integer, not {batch_size!r}.")
-        for array in jax.tree.leaves(self._arrays):
-            if array.dtype.kind in "OSUM":
-                raise TypeError(f"A Dataset holds numbers, not {array.dtype}. Encode them first.")
-        check_batch_fits(self._arrays)
+        check_numbers(self._arrays, "A Dataset")
         self._batch_size, self._seed, self._shuffle = int(batch_size), seed, shuffle
         self._epoch = (-1, np.arange(0))
 
@@ -103,6 +100,26 @@ class Dataset:
         rows = jax.tree.map(lambda array: np.take(array, chosen, axis=0), self._arrays)
         stacks = (rows, (mask & (places < real)).reshape(shape)[own])
         return jax.tree.map(lambda stack: distribute_stack(strategy, stack), stacks)
+
+
+def check_numbers(arrays: Any, what: str) -> None:
+    """Refuse arrays that would not reach a step as they are."""
+    for array in jax.tree.leaves(arrays):
+        if array.dtype.kind in "OSUMm":
+            raise TypeError(f"{what} holds numbers, not {array.dtype}. Encode them first.")
+        check_fits(array)
+
+
+def arrays_in(data: Dataset) -> Any:
+    return data._arrays
+
+
+def order_of(data: Dataset) -> dict[str, Any]:
+    """What decides which rows each step gets, as JSON data."""
+    return {
+        "batch_size": data.batch_size,
+        "data's seed": str(data._seed if data._shuffle else None),
+    }
 
 
 def stack_batches(data: Dataset, strategy: Strategy, start: int, steps: int) -> tuple[Any, Any]:

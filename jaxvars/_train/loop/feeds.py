@@ -3,7 +3,10 @@
 import collections
 import contextlib
 import functools
+import json
+import math
 import warnings
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
@@ -11,17 +14,18 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from jaxvars._core.support.convert import check_batch_fits
 from jaxvars._distribute.batches import count_rows
 from jaxvars._distribute.strategy import Strategy, distribute_stack
-from jaxvars._train.loop import positions
+from jaxvars._train.loop import dataset, positions
 from jaxvars._train.loop.dataset import Dataset, batch_bytes, has_one_batch, stack_batches
+from jaxvars._train.loop.sketches import Tally, alike, sketch
 from jaxvars._train.support import memory
 
 #: A block holds at most this many steps and bytes.
 _STEPS, _BYTES = 100, 2**24
 #: A stream is read this many batches ahead.
 _AHEAD = 2
+_END = object()
 
 
 class Feed(Protocol):
@@ -29,26 +33,47 @@ class Feed(Protocol):
 
     length: int
     batch_size: int
+    #: Whether all the rows are at hand, so that a run which resumes has the same `sample`.
+    is_fixed: bool
 
     def example(self) -> Any:
         """A block, to trace the step with."""
 
+    def sample(self, count: int) -> Any:
+        """So many rows, on the host. `example` must have been called."""
+
+    def expect(self, steps: float) -> None:
+        """Take note of how many more steps there are."""
+
     def block(self, number: int) -> Any:
         """The block that comes next, which has this number. None if there are no more."""
 
-    def position(self) -> Any:
-        """JSON data for `resume`, beyond the number of the step."""
+    def has_ended(self) -> bool: ...
 
-    def resume(self, position: Any) -> None: ...
+    def settings(self) -> dict[str, Any]:
+        """What decides the order of the rows, by name."""
+
+    def position(self) -> Any:
+        """JSON data for `resume`: where the data stands, beyond the number of the step."""
+
+    def seen(self) -> dict[str, Any]:
+        """JSON data for `resume`: which rows these are."""
+
+    def resume(self, step: int, position: Any, seen: Mapping[str, Any], *, trains: bool) -> bool:
+        """Go to the batch after `step`. False if these are not the rows that were `seen`."""
 
     def close(self) -> None: ...
 
 
 def feed_for(data: Dataset | Iterable[Any], strategy: Strategy) -> Feed:
-    return _Rows(data, strategy) if isinstance(data, Dataset) else Stream(data, strategy)
+    if isinstance(data, Dataset):
+        return _Rows(data, strategy)
+    return (_Listed if type(data) in (list, tuple) else Stream)(data, strategy)
 
 
 class _Rows:
+    is_fixed = True
+
     def __init__(self, data: Dataset, strategy: Strategy) -> None:
         self._data, self._strategy, self.batch_size = data, strategy, data.batch_size
         self.length = max(1, min(_STEPS, _BYTES // max(1, batch_bytes(data))))
@@ -61,6 +86,12 @@ class _Rows:
     def example(self) -> Any:
         return self.block(0)
 
+    def sample(self, count: int) -> Any:
+        return _spread(dataset.arrays_in(self._data), count)
+
+    def expect(self, steps: float) -> None:
+        pass
+
     def block(self, number: int) -> Any:
         stack = functools.partial(stack_batches, self._data, self._strategy)
         wanted = (0,) if has_one_batch(self._data) else (number, number + 1)
@@ -70,19 +101,33 @@ class _Rows:
         }
         return self._blocks[wanted[0]].result()
 
+    def has_ended(self) -> bool:
+        return False
+
+    def settings(self) -> dict[str, Any]:
+        return dataset.order_of(self._data)
+
     def position(self) -> None:
         return None
 
-    def resume(self, position: Any) -> None:
-        pass
+    def seen(self) -> dict[str, Any]:
+        return {"arrays": self._sketch}
+
+    def resume(self, step: int, position: Any, seen: Mapping[str, Any], *, trains: bool) -> bool:
+        return not seen or ("arrays" in seen and alike(seen["arrays"], self._sketch))
 
     def close(self) -> None:
         self._loader.shutdown(cancel_futures=True)
 
+    @functools.cached_property
+    def _sketch(self) -> dict[str, Any]:
+        return sketch(dataset.arrays_in(self._data))
+
 
 class _Loaded(NamedTuple):
-    """A block, with the source's position and the most rows in a batch once it was read."""
+    """A batch and its block, with the source's position and the most rows in a batch so far."""
 
+    batch: Any
     block: Any
     position: Any
     batch_size: int
@@ -92,16 +137,23 @@ class Stream:
     """Any iterable of global batches. With `repeats`, it is started again whenever it ends."""
 
     length = 1
+    is_fixed = False
 
     def __init__(self, source: Iterable[Any], strategy: Strategy, *, repeats: bool = True) -> None:
         check_is_stream(source)
         self._source, self._strategy = source, strategy
-        self._pass = positions.Pass(source, self._distributed)
+        self._pass = positions.Pass(source)
         self._repeats = repeats and not isinstance(source, Iterator)
         self.batch_size = 0
-        self._taken = _Loaded(None, self._pass.get_state(), 0)
+        self._start = self._pass.get_state()
+        self._taken = _Loaded(None, None, self._start, 0)
         self._loader = ThreadPoolExecutor(1)
         self._ahead = collections.deque[Future[_Loaded]]()
+        self._expected: float = 0
+        self._first: Any = None
+        #: The rows of a whole pass, and until one has ended, those of this pass so far.
+        self._whole: list[float] | None = None
+        self._tally = Tally() if self._repeats else None
 
     def example(self) -> Any:
         if (block := self._next().block) is None:
@@ -109,68 +161,151 @@ class Stream:
                 "The data has no batch. A generator is used up after one pass: to be read again, "
                 "the data must be a list, or an object whose `__iter__` starts anew."
             )
+        self._first = self._next().batch if self._first is None else self._first
         return block
+
+    def sample(self, count: int) -> Any:
+        return _spread(self._first, count)
+
+    def expect(self, steps: float) -> None:
+        self._expected = steps
 
     def block(self, number: int = 0) -> Any:
         if (loaded := self._next()).block is not None:
             self._taken = loaded._replace(block=None)
             self._ahead.popleft()
+            self._expected -= 1
         return loaded.block
 
+    def has_ended(self) -> bool:
+        return self._next().block is None
+
+    def settings(self) -> dict[str, Any]:
+        return {}
+
     def position(self) -> Any:
-        _, position, batch_size = self._taken
+        *_, position, batch_size = self._taken
         if position is None:
             return None
         try:
             return {"source": positions.encoded(position), "batch_size": batch_size}
         except TypeError as error:
             warnings.warn(
-                f"The data's position cannot be saved, since {error}. It may hold numbers, text, "
-                "bytes, NumPy arrays, lists, tuples and dicts.",
+                f"The data's position cannot be saved, since {error}. To resume, the run must "
+                "read its batches again up to there. A position may hold numbers, text, bytes, "
+                "NumPy arrays, lists, tuples and dicts.",
                 stacklevel=1,
             )
             return None
 
-    def resume(self, position: Any) -> None:
-        if position is None or self._next().position is None:
+    def seen(self) -> dict[str, Any]:
+        batch, *_, batch_size = self._taken
+        last = {"last": sketch(batch), "batch_size": batch_size}
+        return {**self._origin, **last, "pass": self._whole}
+
+    def resume(self, step: int, position: Any, seen: Mapping[str, Any], *, trains: bool) -> bool:
+        if seen and "first" not in seen:
+            return False
+        is_same = not seen or alike(seen["first"], self._origin["first"])
+        seeks = position is not None and self._next().position is not None
+        self._whole = seen.get("pass")
+        if not is_same and self._begins_so_always(seen, seeks):
+            return False
+        if not (is_same or trains) and self._holds_other_rows():
+            return False
+        self._origin = {key: seen.get(key, own) for key, own in self._origin.items()}
+        if seeks:
+            self._seek(position)
+        elif is_same:
+            last = self._skip(step, seen.get("batch_size", 0))
+            return last is not _END and (not seen or alike(seen["last"], sketch(last)))
+        elif isinstance(self._source, Iterator):
+            if not trains:
+                return False
             warnings.warn(
-                "The data did not save its position, so it is read from its first batch again. To "
-                "resume exactly, give it `state_dict` and `load_state_dict`, or give its iterator "
-                "`get_state` and `set_state`.",
+                "The iterator does not begin with the run's first batch, so training goes on from "
+                "its next batch, and skips none.",
                 stacklevel=1,
             )
-            return
-        while self._ahead:
-            self._ahead.popleft().result()
-        self.batch_size = position["batch_size"]
-        self._taken = _Loaded(None, positions.decoded(position["source"]), self.batch_size)
-        self._pass.set_state(positions.decoded(position["source"]))
+        return True
 
     def close(self) -> None:
         self._loader.shutdown(cancel_futures=True)
 
+    @functools.cached_property
+    def _origin(self) -> dict[str, Any]:
+        """What `seen` says of the start of the run."""
+        return {"first": sketch(self._first), "start": _checksum(self._start)}
+
+    def _begins_so_always(self, seen: Mapping[str, Any], seeks: bool) -> bool:
+        """Whether the source is at its start, and gives the same first batch if it starts again.
+
+        One that shuffles or augments without a seed does not, so its batches prove nothing.
+        """
+        if seeks and seen["start"] == self._origin["start"]:
+            self._pass.set_state(self._start)
+        elif not seeks and self._repeats:
+            self._pass = positions.Pass(self._source)
+        else:
+            return False
+        self._ahead.clear()
+        self._tally = self._tally and Tally()
+        return alike(self._origin["first"], sketch(self._next().batch))
+
+    def _holds_other_rows(self) -> bool:
+        """Whether two passes have the same rows, in any order, and the run's passes had others."""
+        if not (self._repeats and self._whole):
+            return False
+        first = _tally(self._source)
+        return not first.equals(self._whole) and first.equals(_tally(self._source).sums)
+
+    def _seek(self, position: Mapping[str, Any]) -> None:
+        self._ahead.clear()
+        self._tally = None  # This pass is not whole.
+        self.batch_size = position["batch_size"]
+        self._taken = _Loaded(None, None, positions.decoded(position["source"]), self.batch_size)
+        self._pass.set_state(positions.decoded(position["source"]))
+
+    def _skip(self, count: int, batch_size: int) -> Any:
+        """Pass over the first `count` batches, and return the last of them, or `_END`."""
+        batch = self._ahead.popleft().result().batch
+        for _ in range(count - 1):
+            # In the loader's thread, like every read, but singly, so that Ctrl-C need not wait.
+            if (batch := self._loader.submit(self._read).result()) is _END:
+                break
+        self.batch_size = max(self.batch_size, batch_size)
+        return batch
+
     def _next(self) -> _Loaded:
-        while len(self._ahead) < _AHEAD:
+        # Not beyond the last step, so that an iterator loses no batch between two runs.
+        while len(self._ahead) < min(_AHEAD, max(1, self._expected)):
             self._ahead.append(self._loader.submit(self._load))
         return self._ahead[0].result()
 
+    def _read(self) -> Any:
+        batch = next(self._pass, _END)
+        if batch is _END and self._repeats:
+            self._whole = self._whole or (self._tally.sums if self._tally else None)
+            self._pass, self._tally = positions.Pass(self._source), Tally()
+            batch = next(self._pass, _END)
+        if batch is _END:
+            return batch
+        # Copied, since a source may fill the same arrays again.
+        batch = jax.tree.map(lambda x: np.asarray(x).copy(), batch)
+        dataset.check_numbers(batch, "A batch")
+        if self._tally and not self._whole:
+            self._tally.add(batch)
+        return batch
+
     def _load(self) -> _Loaded:
-        block = next(self._pass, None)
-        if block is None and self._repeats:
-            self._pass = positions.Pass(self._source, self._distributed)
-            block = next(self._pass, None)
-        position = None if block is None else self._pass.get_state()
-        return _Loaded(block, position, self.batch_size)
+        if (batch := self._read()) is _END:
+            return _Loaded(None, None, None, self.batch_size)
+        self.batch_size = max(self.batch_size, count_rows(batch), 1)
+        return _Loaded(batch, self._distributed(batch), self._pass.get_state(), self.batch_size)
 
     def _distributed(self, batch: Any) -> Any:
         """A short batch is padded to the longest so far, so that the step is not compiled anew."""
         strategy, replicas = self._strategy, self._strategy.num_replicas_in_sync
-        # Copied, since a source may fill the same arrays again.
-        batch = jax.tree.map(lambda x: np.asarray(x).copy(), batch)
-        for array in jax.tree.leaves(batch):
-            if array.dtype.kind in "OSUM":
-                raise TypeError(f"A batch holds numbers, not {array.dtype}. Encode them first.")
-        self.batch_size = max(self.batch_size, count_rows(check_batch_fits(batch)), 1)
         rows, mask = strategy.pad_batch(batch, -(-self.batch_size // replicas) * replicas)
 
         def split(x: np.ndarray, *steps: int) -> Any:
@@ -178,6 +313,49 @@ class Stream:
             return distribute_stack(strategy, stack[list(strategy.local_replica_ids)])
 
         return jax.tree.map(lambda x: split(x, 1), rows), split(mask)
+
+
+class _Listed(Stream):
+    """A list of batches, all of which can be compared with those of a run that it resumes."""
+
+    is_fixed = True
+    _source: Any
+
+    def seen(self) -> dict[str, Any]:
+        return {**super().seen(), "batches": len(self._source), "all": self._sketch}
+
+    def resume(self, step: int, position: Any, seen: Mapping[str, Any], *, trains: bool) -> bool:
+        if count := seen.get("batches"):
+            # Batches may be added to a list whose first pass the run has not left.
+            fits = count == len(self._source) or step <= count
+            if not (fits and alike(seen["all"], sketch(self._source[:count]))):
+                return False
+        return super().resume((step - 1) % len(self._source) + 1, position, seen, trains=trains)
+
+    @functools.cached_property
+    def _sketch(self) -> dict[str, Any]:
+        return sketch(self._source)
+
+
+def _spread(arrays: Any, count: int) -> Any:
+    """So many evenly spaced rows of `arrays`, or zeros if they have none."""
+    if not (rows := count_rows(arrays)):
+        return jax.tree.map(lambda x: np.zeros((count, *x.shape[1:]), x.dtype), arrays)
+    return jax.tree.map(lambda x: x[np.arange(count) * rows // count], arrays)
+
+
+def _tally(batches: Iterable[Any]) -> Tally:
+    tally = Tally()
+    for batch in batches:
+        tally.add(batch)
+    return tally
+
+
+def _checksum(position: Any) -> int | None:
+    try:
+        return zlib.crc32(json.dumps(positions.encoded(position)).encode())
+    except TypeError:
+        return None
 
 
 def check_is_stream(source: Any) -> None:
@@ -194,6 +372,7 @@ def check_is_stream(source: Any) -> None:
 def each_once(source: Iterable[Any], strategy: Strategy) -> Iterator[tuple[Any, Any]]:
     """The blocks of one pass over a stream."""
     with contextlib.closing(Stream(source, strategy, repeats=False)) as stream:
+        stream.expect(math.inf)
         stream.example()
         while (block := stream.block()) is not None:
             yield block

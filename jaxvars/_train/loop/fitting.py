@@ -10,22 +10,25 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-
 import jaxvars._api as jv
 from jaxvars import checkpoint
+from jaxvars._core.state.state import layout_of
+from jaxvars._core.support.hosts import to_host
 from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._distribute.strategy import Strategy, get_strategy
 from jaxvars._train.loop.asynchronous import Asynchronous, AsyncStepper
 from jaxvars._train.loop.dataset import Dataset
 from jaxvars._train.loop.evaluation import Evaluation, check_positive
+from jaxvars._train.loop.fingerprint import KEY, AnotherRun, Fingerprint
 from jaxvars._train.loop.journal import Journal
 from jaxvars._train.loop.locking import lock_folder
-from jaxvars._train.loop.progress import Hook, Progress
+from jaxvars._train.loop.progress import Hook, Progress, Stamp
 from jaxvars._train.loop.stepper import Step, Stepper
 from jaxvars._train.support import signals
 from jaxvars._train.support.errors import ConfigError, Diverged
 from jaxvars.checkpoint._format import MANIFEST
+from jaxvars.checkpoint._matching import match
+from jaxvars.checkpoint._opening import open_source
 
 CHECKPOINTS, BEST = "checkpoints", "best"
 #: The fields of `Progress` that a checkpoint's metadata holds.
@@ -49,8 +52,9 @@ def fit(
 ) -> Progress:
     """Train until `steps` steps are taken, and return the final `Progress`.
 
-    If `out` holds a checkpoint, training resumes from it. Ctrl-C and SIGTERM save first, and then
-    raise `KeyboardInterrupt` or `SystemExit`. A loss that is not finite raises `Diverged`.
+    If `out` holds a checkpoint, training resumes from it. If that is of another model or of other
+    rows, this raises `ConfigError`. Ctrl-C and SIGTERM save first, and then raise
+    `KeyboardInterrupt` or `SystemExit`. A loss that is not finite raises `Diverged`.
 
     Args:
         step: `step(rows, mask)` takes one step on one replica's rows, and returns the scalar loss.
@@ -93,7 +97,7 @@ def fit(
         stack.callback(stepper.close)
         loop = _Loop(stepper, evaluation, hooks, log_every, folder, checkpoint_every, max_to_keep)
         stack.callback(loop.journal.close)
-        loop.begin(init, jax.random.key(seed))
+        loop.begin(init, seed, steps)
         return loop.run(steps)
 
 
@@ -118,30 +122,52 @@ class _Loop:
         self.saved_step: int | None = None
         self.evaluated_step: int | None = None
         self.resumed = False
-        #: Where the data stood at the checkpoint that the run resumes from.
-        self.position: Any = None
 
-    def begin(self, init: Any, key: jax.Array) -> None:
-        resumes = self.manager and any(self.manager.directory.glob(f"*/{MANIFEST}"))
-        state = self.stepper.init({} if resumes or callable(init) else init or {}, key)
-        saved: dict[str, Any] = {"step": 0}
-        if resumes and self.manager:
-            state = self.manager.restore(state)
-            saved = checkpoint.metadata(self.manager.restored or "")
-            if "window" not in saved:
-                raise ConfigError(f"{self.manager.restored} is not a run's. Choose another folder.")
-            self.saved_step, self.unlogged = saved["step"], tuple(saved["window"])
-            self.sums = saved.get("sums", {})
-            self.position = saved.get("position")
-        elif callable(init):
-            state = self.stepper.init(init(state), key)
-        self.journal.open(saved)
+    def begin(self, init: Any, seed: int, steps: int) -> None:
+        self.resumed = bool(self.manager and any(self.manager.directory.glob(f"*/{MANIFEST}")))
+        state, saved = self.restore() if self.resumed else (self.stepper.start(init, seed), {})
         fields = {field: saved[field] for field in _SAVED_FIELDS if field in saved}
-        self.now = Progress(state=state, history=self.journal.records, **fields)
-        self.resumed = bool(resumes)
+        self.now = Progress(**{"step": 0, "state": state, "history": [], **fields})
+        if self.folder:
+            self.fingerprint = Fingerprint(self.stepper, state, steps, seed, saved.get(KEY, {}))
+            if self.now.step:
+                self.check_continues(self.folder, saved, steps)
+        self.journal.open(saved)
+        self.now.history = self.journal.records
         # A run's final evaluation follows its final checkpoint, so `best/` may be more recent.
-        if resumes and (best := self.stored_best()) and best["step"] <= self.now.step:
+        if self.resumed and (best := self.stored_best()) and best["step"] <= self.now.step:
             self.now.best_step, self.now.best_metrics = best["step"], best["metrics"]
+
+    def restore(self) -> tuple[jv.State, dict[str, Any]]:
+        """The state and the metadata of the last checkpoint."""
+        assert self.manager
+        like = self.stepper.template()
+        try:
+            state = self.manager.restore(like)
+        except ValueError:
+            entries = open_source(self.manager.latest or "").entries
+            if skipped := match(entries, layout_of(like).specs.values()).skipped:
+                why = "the model's or the optimizer's variables have changed"
+                raise AnotherRun(self.manager.directory.parent, why, f"\n{skipped}") from None
+            raise
+        saved = checkpoint.metadata(self.manager.restored or "")
+        if "window" not in saved:
+            raise ConfigError(f"{self.manager.restored} is not a run's. Choose another folder.")
+        self.saved_step, self.unlogged = saved["step"], tuple(saved["window"])
+        self.sums = saved.get("sums", {})
+        return state, saved
+
+    def check_continues(self, folder: Path, saved: Mapping[str, Any], steps: int) -> None:
+        """Bring the data to where the checkpoint left it, or refuse a run that is not the same."""
+        now, feed = self.now, self.stepper.feed
+        trains = now.step < steps and not now.stopped
+        seen = saved.get(KEY, {}).get("rows", {})
+        if trains or seen:
+            if not feed.resume(now.step, saved.get("position"), seen, trains=trains):
+                raise AnotherRun(folder, "the training rows, or their order, have changed")
+            trains = trains and not feed.has_ended()
+        if why := self.fingerprint.change(trains=trains):
+            raise AnotherRun(folder, why)
 
     def stored_best(self) -> dict[str, Any] | None:
         """The step and the metrics of the model in `best/`, if there is one."""
@@ -171,8 +197,7 @@ class _Loop:
 
     def run(self, steps: int) -> Progress:
         now, pace = self.now, 1
-        if 0 < now.step < steps and not now.stopped:
-            self.stepper.feed.resume(self.position)
+        self.stepper.feed.expect(steps - now.step)
         if self.evaluation and self.evaluation.at_start and not (now.step or now.history):
             self.record_start(self.evaluation)
         with signals.deferred() as received:
@@ -196,6 +221,9 @@ class _Loop:
                 pace = self.stepper.pace(len(values), time.monotonic() - started)
                 self.add_values(values)
                 self.do_what_is_due()
+            has_ended = now.step and not now.stopped and (now.step >= steps or not received)
+            if has_ended and (why := _never_updated(now.state)):
+                raise ConfigError(f"After {now.step} steps, {why}")
             # Save before the final record and evaluation, which a longer run would not make here.
             self.save()
         if received and now.step < steps:
@@ -280,17 +308,45 @@ class _Loop:
         if sign * now.metrics[plan.metric] < sign * to_beat:
             now.best_step, now.best_metrics = now.step, now.metrics
             if plan.keep_best and self.folder:
-                best = {"step": now.step, "metrics": now.metrics}
+                best = {"step": now.step, "metrics": now.metrics, **self.stamps()}
                 checkpoint.save(self.folder / BEST, now.state, metadata=best)
-        elif plan.patience and not last:
+        elif plan.patience and not last and not _never_updated(now.state):
             now.stopped |= now.step - (now.best_step or 0) >= plan.patience * plan.every
 
     def save(self) -> None:
         now = self.now
         if self.manager and self.saved_step != now.step:
             saved = {field: getattr(now, field) for field in _SAVED_FIELDS}
-            saved.update(window=self.unlogged, **self.journal.sync())
+            saved.update(window=self.unlogged, **self.journal.sync(), **self.stamps())
+            saved[KEY] = self.fingerprint.of(now.state)
             more = {"sums": self.sums, "position": self.stepper.feed.position()}
             saved.update({key: value for key, value in more.items() if value})
             self.manager.save(now.state, now.step, metadata=saved)
             self.saved_step = now.step
+
+    def stamps(self) -> dict[str, Any]:
+        return {x.key: x.of(self.now.state) for x in self.hooks if isinstance(x, Stamp)}
+
+
+def _never_updated(state: jv.State) -> str | None:
+    """If an optimizer was given gradients but has applied none: why, and the fix."""
+    specs = layout_of(state).specs.values()
+    names = [spec.name for spec in specs if spec.belongs_to("optimizer") and not spec.shape]
+
+    def with_nonzero(field: str) -> set[str]:
+        own = (name.rpartition("/") for name in names if name.endswith(f"/{field}"))
+        return {parts[0] for parts in own if to_host(state["".join(parts)])}
+
+    # The second pair of counters is that of `optax.MultiSteps`.
+    for gathered, applied in (("micro_steps", "iterations"), ("mini_step", "gradient_step")):
+        if (owners := with_nonzero(gathered)) and (waiting := owners - with_nonzero(applied)):
+            return (
+                f"{min(waiting)!r} has not updated the weights: it accumulates the gradients of "
+                "more steps than that. Train for more steps, or lower `accumulate`."
+            )
+    if (scaled := with_nonzero("loss_scale")) and not with_nonzero("iterations"):
+        return (
+            f"{min(scaled)!r} has not updated the weights: it skipped every step, as the scaled "
+            "gradients overflowed. Train for more steps, or start from a lower loss scale."
+        )
+    return None

@@ -14,7 +14,7 @@ _METHODS = (("get_state", "set_state"), ("state_dict", "load_state_dict"))
 class Pass(Iterator[Any]):
     """One pass over `source`, which applies `prepare` to each batch and shares its position."""
 
-    def __init__(self, source: Iterable[Any], prepare: Callable[[Any], Any]) -> None:
+    def __init__(self, source: Iterable[Any], prepare: Callable[[Any], Any] = lambda x: x) -> None:
         self._source, self._batches, self._prepare = source, iter(source), prepare
 
     def __next__(self) -> Any:

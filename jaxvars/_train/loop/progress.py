@@ -32,3 +32,14 @@ class Progress:
 
 
 Hook = Callable[[Progress], object]
+
+
+@dataclasses.dataclass(frozen=True)
+class Stamp:
+    """A hook that puts `of(state)` under `key` in the metadata of each checkpoint, and the best."""
+
+    key: str
+    of: Callable[[jv.State], Any]
+
+    def __call__(self, now: Progress) -> None:
+        pass

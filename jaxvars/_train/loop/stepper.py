@@ -11,6 +11,8 @@ import numpy as np
 import jaxvars._api as jv
 from jaxvars._core.jaxprs.walk import all_equations
 from jaxvars._core.state.state import layout_of
+from jaxvars._core.support.convert import is_key
+from jaxvars._core.support.hosts import to_host
 from jaxvars._distribute.mirrored import devices_per_replica
 from jaxvars._distribute.strategy import Strategy, distribute_stack
 from jaxvars._train.loop.dataset import Dataset
@@ -32,7 +34,7 @@ class Stepper:
     """Runs any range of steps with one compiled program, so results never depend on the ranges."""
 
     def __init__(self, step: Step, data: Dataset | Iterable[Any], strategy: Strategy) -> None:
-        self._step, self._strategy, self.feed = step, strategy, feed_for(data, strategy)
+        self._step, self.strategy, self.feed = step, strategy, feed_for(data, strategy)
         self._own_replicas = len(strategy.local_replica_ids)
         self._own_devices = self._own_replicas * devices_per_replica(strategy)
         #: The names of the values that the step returns, the loss first. Tracing it sets them.
@@ -41,6 +43,26 @@ class Stepper:
         self._transformed = jv.transform(self._many_steps)
         self._many = jax.jit(self._transformed.apply, donate_argnums=0)
         self._uses_loop: bool | None = None
+
+    def start(self, init: Any, seed: int) -> jv.State:
+        """The state before the first step, given the `init` of `fit`."""
+        key = jax.random.key(seed)
+        if not callable(init):
+            return self.init(init or {}, key)
+        # Each of the three states is let go before the next one is made, or as it is.
+        values = init(default := self.init({}, key))
+        layout = layout_of(default)
+        del default
+        if not isinstance(values, jv.State):
+            values = {name: _off_device(value) for name, value in values.items()}
+        elif layout_of(values) == layout:
+            arrays = jax.tree.leaves(values)[::-1]
+            del values
+            # Copied, since the first step donates them, and the caller may still hold them.
+            return jv.State(
+                layout, [arrays.pop().copy().block_until_ready() for _ in layout.blocks]
+            )
+        return self.init(values, key)
 
     def init(self, values: Any, key: jax.Array) -> jv.State:
         arguments = (key, self.feed.example(), 0, 0)
@@ -55,8 +77,25 @@ class Stepper:
                 return jax.block_until_ready(traced.lower().compile()(*arguments))
         return self._transformed.init_from(values, *arguments)
 
+    def template(self) -> jv.State:
+        """The state's shapes and placements, without arrays."""
+        like = jax.eval_shape(self._transformed.init, jax.random.key(0), self.feed.example(), 0, 0)
+        memory.check_variables(layout_of(like).specs.values())
+        return like
+
+    def trace(self, state: jv.State) -> Any:
+        """The traced program of the first steps. JAX keeps it, so `run` does not trace it again."""
+        if self.feed.length > 1:
+            return self._many.trace(state, self.feed.example(), 0, 0)
+        return self._one.trace(state, self.feed.example(), 0)
+
+    def loss(self, rows: Any, mask: jax.Array) -> jax.Array:
+        """One replica's step, and of what it returns only the loss."""
+        out = self._step(rows, mask)
+        return jnp.asarray(out["loss"] if isinstance(out, Mapping) else out, jnp.float32)
+
     def min_over_processes(self, value: int) -> int:
-        strategy, own = self._strategy, self._own_replicas
+        strategy, own = self.strategy, self._own_replicas
         if own == strategy.num_replicas_in_sync:
             return value
         values = distribute_stack(strategy, np.full(own, value, np.int32))
@@ -123,7 +162,7 @@ class Stepper:
         def step(stack: Any, mask: jax.Array) -> jax.Array:
             return self._values(jax.tree.map(lambda x: x[index], stack), mask)
 
-        return self._strategy.reduce("mean", self._strategy.run(step, block))
+        return self.strategy.reduce("mean", self.strategy.run(step, block))
 
     def _many_steps(self, block: Any, first: Any, end: Any) -> Any:
         def body(carry: Any) -> Any:
@@ -134,6 +173,10 @@ class Stepper:
         table = jnp.zeros((self.feed.length, _MOST_VALUES), jnp.float32)
         start = (jnp.int32(first), table, jnp.bool_(True))
         return jv.while_loop(lambda carry: (carry[0] < end) & carry[2], body, start)[:2]
+
+
+def _off_device(value: Any) -> Any:
+    return to_host(value) if isinstance(value, jax.Array) and not is_key(value.dtype) else value
 
 
 def _is_fast_in_a_loop(jaxpr: Any) -> bool:

@@ -1,5 +1,6 @@
 """`Dataset`, `fit` and the summary writer, from Python."""
 
+import io
 import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import jaxvars as jv
@@ -121,6 +124,76 @@ def test_the_summary_writer_flushes_by_itself_to_files_of_its_own(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
     with pytest.raises(ValueError, match="closed"):
         first.scalar("x", 1, 4)
+
+
+def test_a_histogram_counts_what_is_not_finite_and_takes_any_range(tmp_path):
+    cases = [[], [np.nan, -np.inf], [1e20, 1e20], jnp.array([-3, 0, 1, np.inf], jnp.bfloat16)]
+    with train.SummaryWriter(tmp_path) as writer:
+        for step, values in enumerate(cases):
+            writer.histogram("my h", values, step, bins=2)
+        with pytest.raises(TypeError, match="complex"):
+            writer.histogram("z", [1j], 0)
+    events = EventAccumulator(str(tmp_path), {"histograms": 0}).Reload()
+    found = [x.histogram_value for x in events.Histograms("my_h")]
+    expected = [(0, 0, 0), (0, 0, 0), (2, 1e20, 1e20), (3, -3, 1)]
+    assert [(sum(x.bucket), x.min, x.max) for x in found] == expected
+    assert (found[3].bucket_limit, found[3].bucket) == ([-3, -1, 1], [0, 1, 2])
+    assert scalars(tmp_path, "my_h/not_finite") == [(1, 2), (2, 0), (3, 1)]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        (np.array([1.01, -0.2, 0.999, np.nan, np.inf, -np.inf]), [255, 0, 255, 0, 255, 0]),
+        (np.array([1, 0.25, 2], jnp.bfloat16), [255, 64, 255]),
+        (np.array([-1, 1, 200, 300], np.int32), [0, 1, 200, 255]),
+        (np.arange(256, dtype=np.uint8), list(range(256))),
+        (np.array([True, False]), [255, 0]),
+    ],
+)
+def test_an_image_is_clipped_and_never_wraps(row, expected, tmp_path):
+    with train.SummaryWriter(tmp_path) as writer:
+        writer.image("i", row[None], 0)
+        for shape in ((0, 3), (3,), (3, 8, 8), (1, 2, 2, 3)):
+            with pytest.raises(ValueError, match="height, width"):
+                writer.image("i", np.zeros(shape), 1)
+    (event,) = EventAccumulator(str(tmp_path)).Reload().Images("i")
+    pixels = np.asarray(Image.open(io.BytesIO(event.encoded_image_string)))
+    assert pixels[0, :, 0].tolist() == expected
+
+
+def test_a_dataset_refuses_integers_that_would_be_cut_even_beside_other_arrays():
+    with pytest.raises(OverflowError, match="4294967296 does not fit"):
+        train.Dataset({"x": np.ones(2), "ids": np.array([0, 2**32])}, 2)
+
+
+#: It takes three halvings for a gradient of 2 to fit in float16.
+FROM_TOO_HIGH = jv.optim.DynamicLossScale(2.0**17, backoff_interval=1, down=0.5)
+
+
+def descent(optimizer, dtype=jnp.float32):
+    def loss():
+        return (jv.variable(1.0, name="w").astype(dtype) ** 2).astype(jnp.float32)
+
+    return lambda x, mask: optimizer.minimize(loss)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: descent(jv.optim.SGD(0.25, accumulate=4)),
+        lambda: descent(jv.optim.Optimizer(optax.MultiSteps(optax.sgd(0.25), 4))),
+        lambda: descent(jv.optim.SGD(0.25, loss_scale=FROM_TOO_HIGH), jnp.float16),
+    ],
+)
+@pytest.mark.slow_after_first
+def test_a_run_that_ends_before_its_first_update_is_refused(make, tmp_path):
+    with pytest.raises(train.ConfigError, match="After 3 steps, 'optimizer' has not updated"):
+        train.fit(make(), DATA, 3, out=tmp_path)
+    assert not (tmp_path / "checkpoints").exists()
+    # Nor does patience run out on a model that could not yet improve.
+    plan = train.Evaluation(lambda state: {"loss": state["w"]}, every=1, patience=1)
+    assert train.fit(make(), DATA, 4, evaluation=plan).state["w"] == 0.5
 
 
 def test_a_folder_is_locked_against_other_threads_but_not_its_own(tmp_path):

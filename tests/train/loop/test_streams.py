@@ -127,18 +127,86 @@ def test_a_resumed_stream_is_padded_as_it_was(tmp_path):
     assert [record["rows"] for record in done.history] == [1, 1, 1, 3, 3, 3]
 
 
-def test_a_source_without_a_position_says_so_when_it_resumes(tmp_path):
-    fit(BATCHES, 2, out=tmp_path)
-    with pytest.warns(UserWarning, match="from its first batch again"):
-        done = fit(BATCHES, 4, out=tmp_path)
-    assert done.history == curve(BATCHES[:2], 4)
+class Epochs:
+    """Each pass has an order of its own, which depends on the passes before it."""
+
+    def __init__(self, rows=ROWS, seed=0):
+        self.rows, self.rng = rows, np.random.default_rng(seed)
+
+    def __iter__(self):
+        return iter(np.split(self.rng.permutation(self.rows), [5, 10]))
 
 
-def test_a_position_that_cannot_be_saved_is_reported_at_once(tmp_path):
+def two_epochs(source):
+    return [*source, *source]
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: BATCHES, Epochs, lambda: (x for x in two_epochs(Epochs()))]
+)
+@pytest.mark.slow_after_first
+def test_a_source_without_a_position_goes_on_after_the_batches_that_it_gave(make, tmp_path):
+    for steps, replicas in ((2, 2), (4, 1), (6, 2)):
+        done = fit(make(), steps, replicas=replicas, out=tmp_path)
+    assert done.history == curve(two_epochs(make()), 6)
+
+
+@pytest.mark.slow
+def test_one_iterator_loses_no_batch_between_two_runs(tmp_path):
+    batches = iter(every := ROWS[:10].reshape(5, 2))
+    fit(batches, 2, out=tmp_path)
+    with pytest.warns(UserWarning, match="goes on from its next batch"):
+        assert fit(batches, 5, out=tmp_path).history == curve(every, 5)
+
+
+@pytest.mark.slow
+def test_a_list_may_grow_while_the_run_is_in_its_first_pass(tmp_path):
+    fit(BATCHES[:2], 2, out=tmp_path)
+    assert fit(BATCHES, 4, out=tmp_path).history == curve(BATCHES, 4)
+    with pytest.raises(jv.train.ConfigError, match="rows"):
+        fit([*BATCHES, ROWS], 6, out=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("make", "changed"),
+    [
+        (list, 3),
+        (Resumable, 0),
+        (lambda batches: Epochs(np.concat(batches)), 0),
+        (lambda batches: iter(batches * 2), 0),
+        (lambda batches: iter(batches * 2), 2),
+    ],
+)
+@pytest.mark.slow
+def test_a_finished_run_on_a_stream_is_refused_other_rows(make, changed, tmp_path):
+    batches, steps = [*BATCHES, ROWS[:1]], 3 if changed else 4
+    first = fit(make(batches), steps, out=tmp_path)
+    assert fit(make(batches), steps, out=tmp_path).history == first.history
+    other = [x + (number == changed) for number, x in enumerate(batches)]
+    with pytest.raises(jv.train.ConfigError, match="rows, or their order, have changed"):
+        fit(make(other), steps, out=tmp_path)
+
+
+@pytest.mark.slow
+def test_a_source_that_shuffles_without_a_seed_resumes_but_not_with_another_model(tmp_path):
+    class Unseeded(Epochs):
+        rng = np.random.default_rng(0)  # Shared, so that no two passes are alike.
+
+        def __init__(self):
+            self.rows = ROWS
+
+    assert [fit(Unseeded(), steps, out=tmp_path).step for steps in (4, 4, 5)] == [4, 4, 5]
+    with pytest.raises(jv.train.ConfigError, match="model or its loss has changed"):
+        fit(Unseeded(), 6, lambda x, mask: step(2 * x, mask), out=tmp_path)
+
+
+@pytest.mark.slow
+def test_a_position_that_cannot_be_saved_is_reported_and_found_again(tmp_path):
     source = Resumable(BATCHES)
     source.state_dict = lambda: {"seen": {1, 2}}
     with pytest.warns(UserWarning, match="cannot be saved, since it holds a set"):
         fit(source, 1, out=tmp_path)
+    assert fit(Resumable(BATCHES), 3, out=tmp_path).history == curve(BATCHES, 3)
 
 
 def test_a_position_keeps_its_types():
@@ -156,6 +224,7 @@ def test_a_position_keeps_its_types():
         ([], ValueError, "no batch"),
         ([np.array(["a"])], TypeError, "holds numbers"),
         ([ROWS, np.array([2**40])], OverflowError, "int32"),
+        ([(ROWS[:1], np.array([2**40]))], OverflowError, "int32"),
         ([ROWS, (ROWS, ROWS[:2])], ValueError, "share their first axis"),
     ],
 )

@@ -1,0 +1,122 @@
+"""What a checkpoint keeps of its run, so that no other run is taken for its continuation."""
+
+import warnings
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+import jaxvars._api as jv
+from jaxvars._core.jaxprs.walk import all_equations, aval
+from jaxvars._train.loop.probe import Probe, differ, made_up
+from jaxvars._train.loop.stepper import Stepper
+from jaxvars._train.support.errors import ConfigError
+
+#: The key of a checkpoint's metadata that holds it. Checkpoints before run format 4 have none.
+KEY = "fingerprint"
+
+
+class AnotherRun(ConfigError):
+    """A folder holds a run of another model, or on other rows. Nothing in it was changed."""
+
+    def __init__(self, folder: Path, why: str, details: str = "") -> None:
+        super().__init__(folder, why, details)
+        self.folder, self.why, self.details = folder, why, details
+
+    def __str__(self) -> str:
+        return (
+            f"{self.folder} holds a run that this one cannot continue: {self.why}. Undo the "
+            "change, or choose another folder. A run there can start from these weights, with "
+            f"`init`.{self.details}"
+        )
+
+
+class Fingerprint:
+    """Describes a run of `steps` steps, and compares it with the one that `saved` describes."""
+
+    def __init__(
+        self, stepper: Stepper, state: jv.State, steps: int, seed: int, saved: Mapping[str, Any]
+    ) -> None:
+        self._saved, self._replicas = saved, stepper.strategy.num_replicas_in_sync
+        feed = stepper.feed
+        #: What a run may change as it goes, but which has no effect once it has finished.
+        self._recipe = {
+            "steps": steps,
+            "settings": {"seed": int(seed), **feed.settings()},
+            **_digests(stepper.trace(state).jaxpr),
+        }
+        # A step may suit only the shapes that it trains on, so the first run decides them.
+        rows = feed.sample(saved.get("count", -(-feed.batch_size // self._replicas)))
+        leaves, tree = jax.tree.flatten(rows)
+        self._count, self._shapes = len(leaves[0]), [list(x.shape) for x in leaves]
+        if feed.is_fixed:
+            # Labels are parted from their features. A loss near zero would be mostly rounding.
+            leaves = [np.roll(x, number, 0) for number, x in enumerate(leaves)]
+        else:
+            if list(map(len, saved.get("shapes", ()))) == list(map(len, self._shapes)):
+                self._shapes = saved["shapes"]
+            pairs = enumerate(zip(leaves, self._shapes, strict=True))
+            leaves = [made_up(shape, x.dtype, number) for number, (x, shape) in pairs]
+        arguments = (tree.unflatten(leaves), np.ones(self._count, bool))
+        self._probe = Probe(stepper.loss, arguments, stepper.strategy)
+        self._feed = feed
+        # This compiles it, which a checkpoint that a signal asks for could not wait for.
+        self._loss_at_start = self._probe(state)
+
+    def of(self, state: jv.State) -> dict[str, Any]:
+        """JSON data for the checkpoint of `state`."""
+        if (loss := self._probe(state)) is None:
+            warnings.warn(
+                "The step fails on a sample of rows, so this checkpoint cannot tell whether the "
+                "model has changed when the run resumes.",
+                stacklevel=1,
+            )
+        return {
+            "loss": loss,
+            "count": self._count,
+            "shapes": self._shapes,
+            "is_fixed": self._feed.is_fixed,
+            "replicas": self._replicas,
+            "rows": self._feed.seen(),
+            **self._recipe,
+        }
+
+    def change(self, *, trains: bool) -> str | None:
+        """Why this is not the run that was saved, if it is not. It has the same rows."""
+        saved, now = self._saved, self._recipe
+        if not saved:
+            return None
+        is_comparable = (saved["shapes"], saved["is_fixed"]) == (self._shapes, self._feed.is_fixed)
+        ratio = self._replicas / saved["replicas"]
+        if is_comparable and differ(saved["loss"], self._loss_at_start, ratio):
+            return "the model or its loss has changed, as the saved weights give another loss"
+        if trains:
+            return None
+        for name, value in now["settings"].items():
+            if (old := saved["settings"].get(name, value)) != value:
+                return f"it has finished, and its {name} was {old} but is now {value}"
+        is_same_form = all(saved[key] == now[key] for key in ("steps", "operations"))
+        if is_same_form and saved["numbers"] != now["numbers"]:
+            return "it has finished, and a number in its step has changed, such as a learning rate"
+        return None
+
+
+def _digests(trace: core.ClosedJaxpr) -> dict[str, int]:
+    """Checksums of the operations of a step, and of the numbers that they are given.
+
+    Another placement or version of a library changes the first. Only a change of the second alone
+    is sure to be the user's.
+    """
+    operations, scalars = [], [x for x in trace.consts if not np.ndim(x)]
+    for eqn in all_equations(trace.jaxpr):
+        operations.append((eqn.primitive.name, [getattr(aval(x), "shape", 0) for x in eqn.outvars]))
+        scalars += [x.val for x in eqn.invars if isinstance(x, core.Literal) and not np.ndim(x.val)]
+    numeric = (x for x in scalars if jnp.issubdtype(getattr(x, "dtype", type(x)), jnp.number))
+    numbers = [f"{complex(np.asarray(x)):.6g}" for x in numeric]
+    texts = {"operations": repr(operations), "numbers": repr(numbers)}
+    return {name: zlib.crc32(text.encode()) for name, text in texts.items()}
