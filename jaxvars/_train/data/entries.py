@@ -7,6 +7,7 @@ import numpy as np
 import pydantic
 
 from jaxvars._train.config.data_keys import DataConfig
+from jaxvars._train.data.features import Reader
 from jaxvars._train.reading.cells import Cells
 from jaxvars._train.reading.files import Rows
 from jaxvars._train.reading.table import Column, Table
@@ -55,6 +56,7 @@ class EntryFeatures(pydantic.BaseModel):
     columns: list[Identifier]
     #: The column of values.
     label: str
+    reader: Reader = 1
     scales: ClassVar[bool] = False
 
     @classmethod
@@ -67,14 +69,14 @@ class EntryFeatures(pydantic.BaseModel):
                 table.refuse(column, column.values_in(blank), "is no ID.")
             ordered = sorted(set(ids), key=lambda x: (len(x) if x.isdecimal() else np.inf, x))
             columns.append(Identifier(name=column.name, values=ordered))
-        return cls(columns=columns, label=config.label or "")
+        return cls(columns=columns, label=config.label or "", reader=2)
 
     @property
     def shape(self) -> list[int]:
         return [2]
 
     def encode(self, rows: Rows, config: DataConfig) -> np.ndarray:
-        table, found = as_entries(rows), []
+        table, found = as_entries(rows).as_read_by(self.reader), []
         cells = Cells(table, config.model_copy(update={"missing": []}))
         for ids in self.columns:
             numbers = {value: number for number, value in enumerate(ids.values)}

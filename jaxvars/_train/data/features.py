@@ -1,11 +1,9 @@
 """How rows become a model's inputs. It is learnt from the training rows, and saved as JSON."""
 
-import collections
-import functools
+import dataclasses
 import math
-import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -16,10 +14,13 @@ import pydantic
 from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.data import narrowing
 from jaxvars._train.data.kinds import Kind, inputs, kinds_of
+from jaxvars._train.data.spellings import count_spellings, index_finder
+from jaxvars._train.data.units import Unit, quantities
 from jaxvars._train.reading.cells import Cells
 from jaxvars._train.reading.files import Arrays, Rows, arrays_of
 from jaxvars._train.reading.limits import Limit
 from jaxvars._train.reading.table import Column, Table, folded
+from jaxvars._train.reading.totals import find_totals
 from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
 
@@ -29,6 +30,8 @@ MAX_CATEGORIES = 100
 _TOLERATED_ROUNDING = 1e-3
 #: How many standard deviations from the mean of training suggest that a column is misread.
 _FAR = 20
+#: Which reader of files a model was trained with. See `Table.first_reading`.
+Reader = Literal[1, 2]
 
 
 def moments(values: np.ndarray, axis: int | None = None) -> tuple[Any, Any]:
@@ -59,16 +62,6 @@ def note_if_far(name: str, standardised: np.ndarray) -> None:
         )
 
 
-def index_finder(names: Sequence[str]) -> Callable[[str], int]:
-    """A function from a text to its index in `names`, or -1. Case and a final `.0` may differ."""
-
-    def loosely(text: str) -> str:
-        return re.sub(r"^(-?\d+)[.,]0*$", r"\1", text.casefold())
-
-    exact, loose = ({key(x): i for i, x in enumerate(names)} for key in (str, loosely))
-    return functools.cache(lambda text: exact.get(text, loose.get(loosely(text), -1)))
-
-
 class Number(pydantic.BaseModel):
     """A column of numbers. A missing one becomes the mean, and is flagged if training saw any."""
 
@@ -78,6 +71,7 @@ class Number(pydantic.BaseModel):
     shift: float
     scale: float
     flags_missing: bool
+    unit: Unit | None = None
 
     @property
     def width(self) -> int:
@@ -88,7 +82,7 @@ class Number(pydantic.BaseModel):
         return (self.shift, self.scale) != (0, 1)
 
     def encode(self, cells: Cells, column: Column) -> np.ndarray:
-        values = cells.numbers(column)
+        values = quantities(cells, column, self.unit)
         if not self.scales:
             narrowing.note_if_rounded(f"Column {self.name!r}", values)
         missing = np.isnan(values)
@@ -124,6 +118,7 @@ class TableFeatures(pydantic.BaseModel):
     columns: list[Number | Category]
     #: The inputs from which nothing could be learnt.
     unused: list[str] = []
+    reader: Reader = 1
 
     @classmethod
     def learn(cls, cells: Cells, rows: np.ndarray) -> "TableFeatures":
@@ -132,7 +127,9 @@ class TableFeatures(pydantic.BaseModel):
             raise nothing_to_learn(table)
         if texts := [column.name for column in columns if isinstance(column, Category)]:
             note(f"Read as categories, not as numbers: {', '.join(texts):.400}")
-        return cls(columns=columns, unused=[name for name in learnt if learnt[name] is None])
+        return cls(
+            columns=columns, unused=[name for name in learnt if learnt[name] is None], reader=2
+        )
 
     @staticmethod
     def encodings(cells: Cells, rows: np.ndarray, columns: Sequence[Column]) -> dict[str, Any]:
@@ -142,7 +139,7 @@ class TableFeatures(pydantic.BaseModel):
             if kind is Kind.IDENTIFIERS:
                 return None
             if kind is Kind.NUMBERS:
-                return _number(column.name, cells.numbers(column)[rows], cells.config.scale)
+                return _number(cells, column, rows)
             return _category(column.name, cells.categories(column)[rows])
 
         return {x.name: learn(x, kind) for x, kind in kinds_of(cells, columns, rich=False)}
@@ -156,7 +153,7 @@ class TableFeatures(pydantic.BaseModel):
         return [sum(column.width for column in self.columns)]
 
     def encode(self, rows: Rows, config: DataConfig, cells: Cells | None = None) -> np.ndarray:
-        return encode_columns(self.columns, self.shape[0], rows, config, cells)
+        return encode_columns(self, rows, config, cells)
 
     def on_device(self, x: jax.Array) -> jax.Array:
         return x
@@ -170,30 +167,55 @@ def nothing_to_learn(table: Table) -> ConfigError:
 
 
 def encode_columns(
-    columns: Sequence[Any], width: int, rows: Rows, config: DataConfig, cells: Cells | None
+    features: Any, rows: Rows, config: DataConfig, cells: Cells | None
 ) -> np.ndarray:
-    """The encodings of a table's `columns` side by side, which take `width` values for each row."""
+    """The encodings of the columns of plain or rich `features`, side by side."""
+    columns = features.columns
     if not isinstance(rows, Table):
         names = ", ".join(column.name for column in columns)
         raise ConfigError(f"The model takes a table, but {rows.source} is not one: {names}.")
-    Limit(rows.source, config).check(4 * len(rows) * width, "encoded")
-    cells, why = cells or Cells(rows, config), "which the model was trained on"
-    return np.concat([c.encode(cells, rows.require(c.name, why)) for c in columns], 1)
+    Limit(rows.source, config).check(4 * len(rows) * features.shape[0], "encoded")
+    cells = cells or Cells(rows.as_read_by(features.reader), config)
+
+    def encoded(cells: Cells) -> np.ndarray:
+        why = "which the model was trained on"
+        return np.concat([x.encode(cells, cells.table.require(x.name, why)) for x in columns], 1)
+
+    try:
+        return encoded(cells)
+    except ConfigError:
+        # Rows to predict keep their totals, whose caption may stand in a column of numbers.
+        if not (totals := find_totals(cells)).any():
+            raise
+    quantitative = {folded(x.name) for x in columns if x.kind in ("numbers", "dates")}
+    blanked = [
+        _without_captions(cells, x, totals) if folded(x.name) in quantitative else x
+        for x in cells.table.columns
+    ]
+    return encoded(Cells(dataclasses.replace(cells.table, columns=blanked), config))
 
 
-def _number(name: str, values: np.ndarray, scales: bool) -> Number:
+def _without_captions(cells: Cells, column: Column, totals: np.ndarray) -> Column:
+    if isinstance(column.values, np.ndarray):
+        return column
+    is_caption = ~column.values_in(~totals) & np.isnan(cells.parsed(column))
+    return dataclasses.replace(column, values=np.where(is_caption, "", column.values).tolist())
+
+
+def _number(cells: Cells, column: Column, rows: np.ndarray) -> Number:
+    values = cells.quantities(column)[rows]
     mean, deviation = map(float, moments(values))
-    shift, scale = (mean, deviation) if scales else (0.0, 1.0)
-    missing = bool(np.isnan(values).any())
-    return Number(name=name, mean=mean, shift=shift, scale=scale, flags_missing=missing)
-
-
-def count_spellings(values: np.ndarray) -> collections.Counter[str]:
-    """Each value's count. "Red" and "red" are one value, but short codes like "a" and "A" not."""
-    counts, spellings = collections.Counter[str](), dict[str, str]()
-    for value, count in collections.Counter(values).most_common():
-        counts[spellings.setdefault(value.casefold() if len(value) > 2 else value, value)] += count
-    return counts
+    shift, scale = (mean, deviation) if cells.config.scale else (0.0, 1.0)
+    if not cells.config.scale:
+        narrowing.check_stay_apart(f"Column {column.name!r}", values)
+    return Number(
+        name=column.name,
+        mean=mean,
+        shift=shift,
+        scale=scale,
+        flags_missing=bool(np.isnan(values).any()),
+        unit=Unit.of(cells, column, values),
+    )
 
 
 def _category(name: str, values: np.ndarray) -> Category | None:
@@ -224,6 +246,8 @@ class ArrayFeatures(pydantic.BaseModel):
     def learn(cls, x: np.ndarray, scales: bool) -> "ArrayFeatures":
         """Pixels are divided by 255. Other rows are standardised: by column, if they are flat."""
         shape = list(x.shape[1:])
+        if not scales:
+            narrowing.check_stay_apart("The data", x)
         if not scales or (x.dtype == np.uint8 and x.ndim > 2):
             return cls(shape=shape, scale=[255.0 if scales else 1.0])
         shift, scale = (np.ravel(a) for a in _wide_moments(x, 0 if x.ndim == 2 else None))
@@ -242,11 +266,9 @@ class ArrayFeatures(pydantic.BaseModel):
 
     def encode(self, rows: Rows, config: DataConfig) -> np.ndarray:
         if isinstance(rows, Table):  # One column for each element, in order.
-            cells, unused = (
-                Cells(rows, config),
-                {*map(folded, [config.label or "", *config.ignore])},
-            )
-            numbers = [cells.numbers(x) for x in rows.columns if folded(x.name) not in unused]
+            cells, names = Cells(rows, config), filter(None, [config.label, *config.ignore])
+            unused = {column.name for column in map(rows.find, names) if column}
+            numbers = [cells.numbers(x) for x in rows.columns if x.name not in unused]
             rows = arrays_of(rows.source, np.stack(numbers, 1))
         x = rows.features
         if not self.takes(x.shape[1:]):

@@ -1,15 +1,18 @@
 """How labels become a model's targets, and its outputs become labels again."""
 
+import collections
 import difflib
 import re
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
 import pydantic
 
 from jaxvars._train.config.data_keys import DataConfig
-from jaxvars._train.data.features import index_finder, moments
+from jaxvars._train.data.features import moments
+from jaxvars._train.data.spellings import count_spellings, index_finder
+from jaxvars._train.data.units import Unit, quantities
 from jaxvars._train.reading.cells import Cells
 from jaxvars._train.reading.files import Rows
 from jaxvars._train.reading.table import EXACT_IN_FLOAT64, Column, Table, number_text
@@ -35,6 +38,12 @@ class Labels:
                     f"Set data.label to what {rows.source} is to predict. {rows.listing()}"
                 )
             self.table, self.column = rows, rows.require(config.label, "which data.label names")
+        elif rows.labels is None and rows.names:
+            wanted = f"{config.label!r}, which data.label names" if config.label else "'y'"
+            raise ConfigError(
+                f"{rows.source} has no labels: it has no array {wanted}. Its arrays are: "
+                f"{', '.join(rows.names):.300}."
+            )
         elif rows.labels is None:
             raise ConfigError(
                 f"{rows.source} has no labels. Set data.label to the name of their array, or to "
@@ -48,7 +57,10 @@ class Labels:
         self.cells = Cells(self.table, config)
         values = self.column.values
         codes = not isinstance(values, np.ndarray) and any(re.fullmatch(r"0\d+", x) for x in values)
-        listed = any(self.table.find(name) is self.column for name in config.categorical)
+        #: Whether the config says that each spelling of a short code is a class.
+        self.is_listed = listed = any(
+            self.table.find(name) is self.column for name in config.categorical
+        )
         self.numeric = not (codes or listed) and self.cells.is_numeric(self.column)
         if config.task == "classification":
             self.numeric = self.numeric and self.cells.all_numbers(self.column)
@@ -113,13 +125,23 @@ class Classes(pydantic.BaseModel):
 
     @classmethod
     def learn(cls, *parts: Labels) -> "Classes":
-        names = parts[0].names()[0]
-        find = index_finder(names)
-        names += [name for part in parts[1:] for name in part.names()[0] if find(name) < 0]
+        texts, codes = parts[0].names()
+        kept = count_spellings(np.array(texts, object)[codes])
+        names = [text for text in texts if text in kept]
+        for part in parts[1:]:
+            find = index_finder(names)
+            names += count_spellings(name for name in part.names()[0] if find(name) < 0)
         if len(names) < 2:
             raise ConfigError(f"Every label in {parts[0].table.source} is {names[0]!r}.")
-        if len({name.casefold() for name in names}) < len(names):
-            note("Some labels differ only in letter case. They are separate classes.")
+        counts = collections.Counter(name.casefold() for name in names)
+        twins = [name for name in names if counts[name.casefold()] > 1]
+        is_alphabet = sum(len(name) == 1 for name in twins) >= 20
+        if twins and not (is_alphabet or parts[0].is_listed):
+            raise ConfigError(
+                f"The labels {sorted(twins, key=str.casefold)!r:.200} of {parts[0].table.source} "
+                "differ only in letter case. If they are the same classes, spell each in one way. "
+                f"If not, list {parts[0].column.name!r} in data.categorical."
+            )
         return cls(names=names)
 
     @property
@@ -164,18 +186,21 @@ class Quantity(pydantic.BaseModel):
     kind: Literal["regression"] = "regression"
     mean: float
     scale: float
+    unit: Unit | None = None
 
     @classmethod
-    def learn(cls, values: np.ndarray) -> "Quantity":
+    def learn(cls, labels: Labels, rows: Any) -> "Quantity":
+        values = labels.cells.quantities(labels.column)[rows]
         mean, scale = map(float, moments(values))
-        return cls(mean=mean, scale=scale)
+        return cls(mean=mean, scale=scale, unit=Unit.of(labels.cells, labels.column, values))
 
     @property
     def outputs(self) -> int:
         return 1
 
     def encode(self, labels: Labels) -> np.ndarray:
-        labels.refuse(np.isnan(values := labels.numbers()), "is not a number.")
+        values = quantities(labels.cells, labels.column, self.unit)
+        labels.refuse(np.isnan(values), "is not a number.")
         return ((values - self.mean) / self.scale).astype(np.float32)
 
     def decode(self, outputs: jax.Array) -> dict[str, jax.Array]:

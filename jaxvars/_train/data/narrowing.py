@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._train.support.console import note
+from jaxvars._train.support.errors import ConfigError
 
 
 def in_float64(x: np.ndarray) -> Iterator[np.ndarray]:
@@ -28,6 +29,20 @@ def holds(dtype: str, x: np.ndarray) -> bool:
         if ((narrow != part) & ((part == np.trunc(part)) | np.isinf(narrow))).any():
             return False
     return True
+
+
+def check_stay_apart(what: str, x: np.ndarray) -> None:
+    """Refuse unscaled whole numbers, such as IDs or times, that float32 would make the same."""
+    if holds("float32", x):
+        return
+    large = np.unique(x[(np.abs(x.astype(float)) >= 2**24) & np.isfinite(rounded(x, "float32"))])
+    large = large[large == np.trunc(large)]
+    # A few of many amounts, such as populations, fall together without harm.
+    if 100 * (len(large) - len(np.unique(rounded(large, "float32")))) > len(large):
+        raise ConfigError(
+            f"{what} has whole numbers beyond 16,777,216 that float32 cannot tell apart, and "
+            "data.scale is false. Set data.scale=true, or number IDs from 0."
+        )
 
 
 def note_if_rounded(what: str, x: np.ndarray) -> None:

@@ -1,5 +1,6 @@
 """Splitting a run's rows, and learning its preprocessing from the training ones."""
 
+import dataclasses
 import functools
 import zlib
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from jaxvars._train.data.starting import Features, Start, Target
 from jaxvars._train.reading.cells import Cells
 from jaxvars._train.reading.files import Arrays, Parts, Rows, with_integers_rounded
 from jaxvars._train.reading.table import Table
+from jaxvars._train.reading.totals import without_totals
 from jaxvars._train.support import caching
 from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
@@ -63,7 +65,10 @@ class Preprocessing(pydantic.BaseModel):
         return "float32" if has_ids or precision in self.too_narrow else precision
 
     def encode(self, rows: Rows, config: DataConfig) -> Batch:
-        """Features, with labels if the model has any."""
+        """Features, with labels if the model has any, of all rows but those of totals."""
+        return self.encode_all(_data_rows(rows, config, self.features), config)
+
+    def encode_all(self, rows: Rows, config: DataConfig) -> Batch:
         assert not isinstance(self.target, Numbered)
         if self.target is None:
             return Batch(self.features.encode(rows, config), None)
@@ -124,7 +129,7 @@ def prepare(
     supervised: bool = True,
 ) -> Prepared:
     """The encoded rows. Their split is stratified where it can be, and the same for every seed."""
-    rows, test = _read(config, version, config.label)
+    rows, test = _read(config, version, start, config.label)
     parts = [read_labels(x, config) for x in (rows, test) if x is not None] if supervised else []
     labels = parts[0] if parts else None
     rows = labels.rows if labels else rows
@@ -132,7 +137,9 @@ def prepare(
     def classes() -> Classes | None:
         return Classes.learn(*parts) if parts[0].are_classes(config.task) else None
 
-    target = labels and (start.target_for(parts, classes) if start else classes())
+    target: Any = None
+    if supervised:
+        target = start.target_for(parts, classes) if start else classes()
     y = target.encode(labels) if labels and isinstance(target, Classes) else None
     count = len(rows) if isinstance(rows, Table) else len(rows.features)
     train, held = _split(count, y, config) if test is None else (_ALL, None)
@@ -144,7 +151,7 @@ def prepare(
     features = start.features_for(given, np.arange(count)[train], learn) if start else learn()
     x = _encoded(features, given, config)
     if labels and y is None:
-        target = target or Quantity.learn(labels.numbers()[train])
+        target = target or Quantity.learn(labels, train)
         y = target.encode(labels)
 
     learnt = Preprocessing(version=version, features=features, target=target)
@@ -181,11 +188,23 @@ def _encoded(features: Features, rows: Cells | Arrays, config: DataConfig) -> np
     return features.encode(rows.table, config)
 
 
-def _read(config: DataConfig, version: int, *columns: str | None) -> Parts:
-    main, test = parts = sources.read(config, list(filter(None, columns)))
-    if version > 1:
-        return parts
-    return Parts(with_integers_rounded(main), None if test is None else with_integers_rounded(test))
+def _read(config: DataConfig, version: int, start: Start | None, *columns: str | None) -> Parts:
+    def read(rows: Rows) -> Rows:
+        rows = with_integers_rounded(rows) if version == 1 else rows
+        return _data_rows(rows, config, start.features if start else None, keeps_totals=version < 4)
+
+    main, test = sources.read(config, list(filter(None, columns)))
+    return Parts(read(main), None if test is None else read(test))
+
+
+def _data_rows(
+    rows: Rows, config: DataConfig, features: Features | None, *, keeps_totals: bool = False
+) -> Rows:
+    """A table's rows as `features` know them, without totals."""
+    if not isinstance(rows, Table):
+        return rows
+    rows = dataclasses.replace(rows.as_read_by(getattr(features, "reader", 2)), first_reading=None)
+    return rows if keeps_totals else without_totals(Cells(rows, config))
 
 
 def _prepare_raw(config: Config, version: int, start: Start | None) -> Prepared:
@@ -220,15 +239,18 @@ def _prepare_raw(config: Config, version: int, start: Start | None) -> Prepared:
 def _prepare_entries(
     config: DataConfig, version: int, start: Start | None, *, centres: bool
 ) -> Prepared:
-    rows, test = _read(config, version, config.row, config.column, config.label)
+    rows, test = _read(config, version, start, config.row, config.column, config.label)
     config = named_columns(table := as_entries(rows), config, start and start.features)
     labels = read_labels(table, config)
-    features, values = EntryFeatures.learn(labels.table, config), labels.numbers()
-    train, held = _split(len(values), None, config) if test is None else (_ALL, None)
-    mean = float(np.nanmean(values[train])) if centres else 0.0
-    target = Quantity(mean=mean, scale=float(np.sqrt(np.nanmean((values[train] - mean) ** 2))) or 1)
+    features = EntryFeatures.learn(labels.table, config)
+    train, held = _split(len(labels.table), None, config) if test is None else (_ALL, None)
     if start:
-        features, target = start.entries_for(features, target)
+        features, target = start.entries_for(features)
+    else:
+        target = Quantity.learn(labels, train)
+        values = labels.cells.quantities(labels.column)[train]
+        target.mean = target.mean if centres else 0.0
+        target.scale = float(np.sqrt(np.nanmean((values - target.mean) ** 2))) or 1
     whole = Batch(features.encode(labels.table, config), target.encode(labels))
     if not centres:
         _check_pairs_differ(whole.features, labels.table)
@@ -255,7 +277,7 @@ def _as_prepared(
     assert train is not None
     for array in jax.tree.leaves(train):
         learnt.checksum = zlib.crc32(np.ascontiguousarray(array).data, learnt.checksum)
-    return Prepared(train, held if test is None else learnt.encode(test, config), learnt)
+    return Prepared(train, held if test is None else learnt.encode_all(test, config), learnt)
 
 
 def _split(count: int, classes: np.ndarray | None, config: DataConfig) -> Sequence[Any]:

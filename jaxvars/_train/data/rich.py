@@ -18,16 +18,18 @@ import jaxvars._api as jv
 from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.data import kinds
 from jaxvars._train.data.features import (
-    count_spellings,
+    Reader,
     encode_columns,
-    index_finder,
     moments,
     note_if_far,
     nothing_to_learn,
 )
 from jaxvars._train.data.kinds import Kind
+from jaxvars._train.data.spellings import count_spellings, index_finder
+from jaxvars._train.data.units import Unit, quantities
+from jaxvars._train.data.words import words_in
 from jaxvars._train.reading.cells import Cells
-from jaxvars._train.reading.dates import read_dates
+from jaxvars._train.reading.dates import POSIX_LAST_YEAR, read_dates
 from jaxvars._train.reading.files import Rows
 from jaxvars._train.reading.table import Column
 from jaxvars._train.support.console import note
@@ -40,8 +42,6 @@ _ROWS_PER_BIN, _ROWS_PER_VALUE = 50, 10
 _ONE_HOT, _EMBEDDING = 32, 16
 #: The most categories or words that a column keeps, and the most different words of one cell.
 _VOCABULARY, _WORDS = 100_000, 256
-#: Chinese and Japanese have no spaces, so each of their characters counts as a word.
-_WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\u3040-\u30ff\u4e00-\u9fff]+|[!?$€£%]")
 
 
 class Scale(pydantic.BaseModel):
@@ -83,12 +83,13 @@ class Numbers(pydantic.BaseModel):
     kind: Literal["numbers"] = "numbers"
     name: str
     scale: Scale
+    unit: Unit | None = None
 
     def inputs(self) -> list[int | None]:
         return self.scale.inputs()
 
     def encode(self, cells: Cells, column: Column) -> np.ndarray:
-        encoded = self.scale.encode(cells.numbers(column))
+        encoded = self.scale.encode(quantities(cells, column, self.unit))
         note_if_far(self.name, encoded[:, 0])
         return encoded
 
@@ -103,20 +104,34 @@ class Times(pydantic.BaseModel):
     trend: Scale
     #: The weekdays (0 is Monday), months and hours that training saw, of those that varied.
     seen: dict[Literal["weekday", "month", "hour"], list[int]]
+    #: The last of the hundred years that two digits stand for.
+    last_year: int = POSIX_LAST_YEAR
+    #: Whether a mistyped date counts as missing, instead of being refused.
+    skips_mistakes: bool = True
 
     @classmethod
     def learn(cls, cells: Cells, column: Column, rows: np.ndarray, most_bins: int) -> "Times":
-        times, order = read_dates(cells, column)
+        times, order, last_year = read_dates(cells, column)
         seconds, parts = _calendar(times[rows])
         seen: Any = {part: np.unique(x[x >= 0]).tolist() for part, x in parts.items()}
         seen = {part: values for part, values in seen.items() if len(values) > 1}
-        return cls(name=column.name, order=order, trend=Scale.learn(seconds, most_bins), seen=seen)
+        return cls(
+            name=column.name,
+            order=order,
+            trend=Scale.learn(seconds, most_bins),
+            seen=seen,
+            last_year=last_year,
+            skips_mistakes=False,
+        )
 
     def inputs(self) -> list[int | None]:
         return [*self.trend.inputs(), *[None] * sum(map(len, self.seen.values()))]
 
     def encode(self, cells: Cells, column: Column) -> np.ndarray:
-        seconds, parts = _calendar(read_dates(cells, column, self.order).times)
+        dates = read_dates(
+            cells, column, self.order, self.last_year, skips_mistakes=self.skips_mistakes
+        )
+        seconds, parts = _calendar(dates.times)
         hot = [parts[part][:, None] == values for part, values in self.seen.items()]
         for part, chosen in zip(self.seen, hot, strict=True):
             if (is_new := ~chosen.any(1) & (parts[part] >= 0)).any():
@@ -173,6 +188,8 @@ class Words(pydantic.BaseModel):
     values: list[str]
     #: The most words that one cell can have.
     slots: int
+    #: Whether a word goes on over a combining mark, such as a vowel sign of Hindi.
+    keeps_marks: bool = False
 
     def inputs(self) -> list[int | None]:
         return []
@@ -180,7 +197,8 @@ class Words(pydantic.BaseModel):
     def encode(self, cells: Cells, column: Column) -> np.ndarray:
         numbers = {word: number for number, word in enumerate(self.values)}
         texts = cells.texts(column)
-        known = [[numbers[word] for word in _words(text) if word in numbers] for text in texts]
+        words = (dict.fromkeys(words_in(text, keeps_marks=self.keeps_marks)) for text in texts)
+        known = [[numbers[word] for word in own if word in numbers] for own in words]
         encoded = np.full((len(known), self.slots), -1, np.float32)
         for row, own in zip(encoded, known, strict=True):
             row[: len(own)] = own[: self.slots]
@@ -192,22 +210,20 @@ class Words(pydantic.BaseModel):
         return encoded[column.codes]
 
 
-def _words(text: str) -> list[str]:
-    return list(dict.fromkeys(_WORD.findall(text.casefold())))
-
-
 def _from_text(name: str, texts: np.ndarray, may_be_words: bool) -> Categories | Words | None:
     counts = count_spellings(texts)
     there = {text: count for text, count in counts.items() if text}
     # The share of rows whose value occurs once is the chance that a later row's is new.
     novelty = sum(count == 1 for count in there.values()) / max(1, sum(there.values()))
-    words = [_words(text) for text in there] if may_be_words and novelty > 0.1 else []
+    words = [words_in(text) for text in there] if may_be_words and novelty > 0.1 else []
     proper = sum(not re.search(r"\d", word) for own in words for word in own)  # Not a UUID's parts.
     if len(there) > _ONE_HOT * (novelty < 0.5) and proper >= 2 * len(there):
+        words = [list(dict.fromkeys(own)) for own in words]
         vocabulary = collections.Counter(word for own in words for word in own)
         # Later texts may be longer than any so far.
         slots = min(_WORDS, len(vocabulary), max(32, 2 * max(map(len, words))))
-        return Words(name=name, values=_commonest(name, vocabulary, "words"), slots=slots)
+        values = _commonest(name, vocabulary, "words")
+        return Words(name=name, values=values, slots=slots, keeps_marks=True)
     if novelty > 0.95:  # Much like an ID, but for any values that are common.
         counts = collections.Counter({text: count for text, count in counts.items() if count > 2})
     if not any(counts):
@@ -233,6 +249,7 @@ class RichFeatures(pydantic.BaseModel):
     columns: list[_Encoding]
     #: The inputs from which nothing could be learnt.
     unused: list[str]
+    reader: Reader = 1
     scales: ClassVar[bool] = True
 
     @classmethod
@@ -243,7 +260,9 @@ class RichFeatures(pydantic.BaseModel):
         for kind in ("dates", "categories", "words"):
             if names := [column.name for column in columns if column.kind == kind]:
                 note(f"Read as {kind}: {', '.join(names):.400}")
-        return cls(columns=columns, unused=[name for name in learnt if learnt[name] is None])
+        return cls(
+            columns=columns, unused=[name for name in learnt if learnt[name] is None], reader=2
+        )
 
     @staticmethod
     def encodings(cells: Cells, rows: np.ndarray, columns: Sequence[Column]) -> dict[str, Any]:
@@ -256,8 +275,9 @@ class RichFeatures(pydantic.BaseModel):
             if kind is Kind.IDENTIFIERS:
                 return None
             if kind is Kind.NUMBERS:
-                scale = Scale.learn(cells.numbers(column)[rows], bins)
-                return Numbers(name=column.name, scale=scale)
+                values = cells.quantities(column)[rows]
+                unit = Unit.of(cells, column, values)
+                return Numbers(name=column.name, scale=Scale.learn(values, bins), unit=unit)
             if kind is Kind.DATES:
                 return Times.learn(cells, column, rows, bins)
             return _from_text(column.name, cells.categories(column)[rows], kind is Kind.TEXT)
@@ -273,7 +293,7 @@ class RichFeatures(pydantic.BaseModel):
         return [len(self._spread()[0]) + _EMBEDDING * len(list(self._embedded()))]
 
     def encode(self, rows: Rows, config: DataConfig, cells: Cells | None = None) -> np.ndarray:
-        return encode_columns(self.columns, self.shape[0], rows, config, cells)
+        return encode_columns(self, rows, config, cells)
 
     def on_device(self, x: jax.Array) -> jax.Array:
         return x

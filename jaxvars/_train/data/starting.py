@@ -15,11 +15,12 @@ from jaxvars._train.config import user_code
 from jaxvars._train.config.schema import RECIPES, Config
 from jaxvars._train.data import kinds
 from jaxvars._train.data.entries import EntryFeatures
-from jaxvars._train.data.features import ArrayFeatures, TableFeatures, index_finder
+from jaxvars._train.data.features import ArrayFeatures, TableFeatures
 from jaxvars._train.data.identifiers import why_left_out
 from jaxvars._train.data.labels import Classes, Labels, Quantity
 from jaxvars._train.data.raw import Numbered, RawFeatures
 from jaxvars._train.data.rich import RichFeatures
+from jaxvars._train.data.spellings import index_finder
 from jaxvars._train.reading.cells import Cells
 from jaxvars._train.reading.files import Arrays
 from jaxvars._train.reading.table import folded
@@ -166,7 +167,7 @@ class Start:
                     "Otherwise, train without init.checkpoint."
                 )
 
-    def entries_for(self, new: EntryFeatures, target: Quantity) -> tuple[EntryFeatures, Quantity]:
+    def entries_for(self, new: EntryFeatures) -> tuple[EntryFeatures, Quantity]:
         """A factorisation's IDs in their saved order, and the saved scale of its values."""
         old, scale = self.features, self.target
         if not (isinstance(old, EntryFeatures) and isinstance(scale, Quantity)):

@@ -1,40 +1,18 @@
 """What a table's cells mean: missing values, numbers in any convention, and categories."""
 
 import functools
-import re
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxvars._train.config.data_keys import DataConfig
+from jaxvars._train.reading.numerals import as_fractions, parse_number, units_of
 from jaxvars._train.reading.table import Column, Table, folded
 from jaxvars._train.support.console import note
 
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat", "?", "\\n")
 #: These are missing among numbers, but may be a category.
 _NO_NUMBER = frozenset(["none", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "."])
-
-_CURRENCY = r"(?:[$€£¥₹] ?)?"
-_NUMBER = {
-    mark: re.compile(
-        rf"(?P<open>\()?{_CURRENCY}(?P<sign>[-+\N{{MINUS SIGN}}])?{_CURRENCY}"
-        rf"(?P<whole>[1-9]\d{{0,2}}(?:[{group} '\u2019]\d{{3}})+|\d*)"
-        rf"(?:[{mark}](?P<fraction>\d*))?(?P<power>[eE][-+]?\d+)?"
-        r" ?(?:(?P<percent>%)|[$€£¥₹])?(?(open)\))"
-    )
-    for mark, group in (".,", ",.")
-}
-
-
-def parse_number(text: str, mark: str) -> float:
-    """The number that `text` is with this decimal mark, or NaN."""
-    match = _NUMBER[mark].fullmatch(text)
-    if match is None or not (match["whole"] or match["fraction"]):
-        return float("inf") if text.lstrip("+-").lower() in ("inf", "infinity") else np.nan
-    whole = match["whole"] if match["whole"].isdigit() else re.sub(r"\D", "", match["whole"])
-    value = float(f"0{whole}.{match['fraction'] or 0}{match['power'] or ''}")
-    negative = match["open"] or match["sign"] not in (None, "+")
-    return (-value if negative else value) / (100 if match["percent"] else 1)
 
 
 class _Reading(NamedTuple):
@@ -115,16 +93,49 @@ class Cells:
             self.table.refuse(column, huge, "is infinite or too large. Leave the cell empty.")
         return numbers[mark][column.codes]
 
+    def quantities(self, column: Column) -> np.ndarray:
+        """Like `numbers`, all in one unit, though only some cells may have its sign."""
+        numbers, units = self.numbers(column), self._units(column)
+        signs = np.unique(units[units != ""]).tolist()
+        if len(signs) > 1 and folded(column.name) not in map(folded, self.config.numeric):
+            self.table.refuse(
+                column,
+                units == min(signs, key=lambda sign: (units == sign).sum()),
+                f"has another unit than the others, which have {' and '.join(signs)}. Convert them "
+                "to one, or list the column in data.numeric to disregard the signs.",
+            )
+        if signs != ["%"]:
+            return numbers
+        is_bare = (units == "") & ~self.missing(column)
+        rows = is_bare[column.codes]
+        if (
+            fractions := as_fractions(numbers[rows], numbers[(units == "%")[column.codes]])
+        ) is None:
+            self.table.refuse(
+                column,
+                is_bare & (self.parsed(column) != 0),
+                "has no percent sign as others have, and may be a percentage or a fraction. Write "
+                "the sign in all cells or in none.",
+            )
+        numbers[rows] = fractions
+        return numbers
+
+    def has_percent(self, column: Column) -> bool:
+        return "%" in self._units(column)
+
+    def _units(self, column: Column) -> np.ndarray:
+        if isinstance(column.values, np.ndarray):
+            return np.full(len(column.values), "")
+        return np.where(self.missing(column), "", units_of(column.values))
+
     def _reading(self, column: Column) -> _Reading:
         if column.name not in self._readings:
-            values = column.values
+            values, numbers = column.values, column.numbers
             if isinstance(values, np.ndarray):
                 missing = np.isnan(values)
-                numbers = dict.fromkeys(".,", values)
             else:
                 blank = self._missing | _NO_NUMBER
                 missing = np.array([value.casefold() in blank for value in values])
-                numbers = {mark: np.array([parse_number(x, mark) for x in values]) for mark in ".,"}
             missing |= np.isin(numbers["."], self._missing_numbers)
             numbers = {mark: np.where(missing, np.nan, x) for mark, x in numbers.items()}
             self._readings[column.name] = _Reading(missing, numbers)

@@ -43,6 +43,8 @@ _RESPELT = [
     ]
 ]
 _ORDERS = ("dmy", "mdy", "ymd")
+#: The last year that two digits stand for in POSIX.
+POSIX_LAST_YEAR = 2068
 
 
 class Dates(NamedTuple):
@@ -50,6 +52,8 @@ class Dates(NamedTuple):
     times: np.ndarray
     #: How dates like 01/02/2024 were read, if there were any.
     order: str | None
+    #: The last of the hundred years that two digits stand for in this column.
+    last_year: int
 
 
 def are_dates(cells: Cells, column: Column) -> bool:
@@ -66,20 +70,71 @@ def are_dates(cells: Cells, column: Column) -> bool:
     return bool(valid.mean() >= 0.75 and alike <= allowed)
 
 
-def read_dates(cells: Cells, column: Column, usual_order: str | None = None) -> Dates:
-    """The column's dates. `usual_order` settles day and month if the dates themselves do not."""
-    table, texts = cells.table, column.texts()
-    order = _order(cells, column, texts, usual_order)
-    times = _parsed(texts, order or "dmy")
-    there = ~cells.missing(column)
+def read_dates(
+    cells: Cells,
+    column: Column,
+    usual_order: str | None = None,
+    last_year: int | None = None,
+    *,
+    skips_mistakes: bool = False,
+) -> Dates:
+    """The column's dates. `usual_order` settles day and month if the dates themselves do not.
+
+    Without a `last_year`, the column's own years show what two digits stand for.
+    """
+    table, texts, there = cells.table, column.texts(), ~cells.missing(column)
+    order = _order(cells, column, texts, usual_order, guesses=skips_mistakes)
+    times = _parsed(texts, order or "dmy", last_year or POSIX_LAST_YEAR)
+    if last_year is None:
+        last_year, changes = _last_year(cells, column, times, order or "dmy")
+        times = _parsed(texts, order or "dmy", last_year) if changes else times
     if (bad := np.isnat(times) & there).any():
-        if 2 * bad.sum() > there.sum():
-            table.refuse(column, bad, "is not a date or a time. Write it like 2024-01-31 13:30.")
+        # A word such as "unknown", or 0000-00-00, says that there is no date. 2021-02-30 meant one.
+        mistakes = bad & np.array([bool(re.search("[1-9]", text)) for text in texts])
+        if 2 * bad.sum() > there.sum() or (mistakes.any() and not skips_mistakes):
+            table.refuse(
+                column,
+                mistakes if mistakes.any() else bad,
+                "is not a date or a time. Write it like 2024-01-31 13:30, or name it in "
+                "data.missing.",
+            )
         note(f"{table.point_at(column, bad)} is not a date, and counts as missing.")
-    return Dates(np.where(there, times, np.datetime64("NaT", "s"))[column.codes], order)
+    return Dates(np.where(there, times, np.datetime64("NaT", "s"))[column.codes], order, last_year)
 
 
-def _order(cells: Cells, column: Column, texts: list[str], usual: str | None) -> str | None:
+def _last_year(cells: Cells, column: Column, times: np.ndarray, order: str) -> tuple[int, bool]:
+    """The end of the century around the column's years, and whether it changes any of `times`."""
+    texts, valid = np.array(column.texts(), object), ~np.isnat(times)
+    years = times.astype("M8[Y]").astype(int) + 1970
+    is_short = valid & np.array([not re.match(r"\d{4}", text) for text in texts])
+    is_short[is_short] = times[is_short] != _parsed(list(texts[is_short]), order, 1968)
+    short, full = np.unique(years[is_short]), np.unique(years[valid & ~is_short])
+    if len(full):  # Placeholders such as 1900 and 9999 are far from the rest.
+        full = full[np.abs(full - np.median(years[valid & ~is_short])) < 90]
+    if not len(both := np.unique(np.concat([short, full]) % 100)):
+        return POSIX_LAST_YEAR, False
+    # On a dial of a hundred years, the dates lie together, and the century ends in the widest gap.
+    gaps = np.diff(both, append=both[0] + 100)
+    end, gap = both[gaps.argmax()], gaps.max()
+    is_usual = (POSIX_LAST_YEAR - end) % 100 < gap
+    if len(short) and not is_usual and gap < 2 * np.sort(gaps)[-2:][0] and len(gaps) > 1:
+        cells.table.refuse(
+            column,
+            is_short,
+            "has a year of two digits, and the column's years do not show its century. Write them "
+            "with four digits.",
+        )
+    if not len(short):
+        return int(full[0] + full[-1]) // 2 + 50, False
+    # Its middle is near the years of four digits, or else between 1940 and 2039.
+    latest = (int(np.median(full)) if len(full) else 1990) + 99
+    last = int(latest - (latest - end - gap // 2) % 100)
+    return last, bool(short[0] <= last - 100 or short[-1] > last)
+
+
+def _order(
+    cells: Cells, column: Column, texts: list[str], usual: str | None, *, guesses: bool
+) -> str | None:
     matches = list(map(_UNORDERED.fullmatch, texts))
     if not (doubtful := [match for match in matches if match]):
         return None
@@ -91,6 +146,9 @@ def _order(cells: Cells, column: Column, texts: list[str], usual: str | None) ->
     firsts, lasts = ({int(match[part]) for match in doubtful} for part in (1, 4))
     # Days vary more than years, unless they are the first or the last of each month.
     ends_in_years = len(lasts) <= len(firsts) and not lasts <= {1, 28, 29, 30, 31}
+    # And years follow one another, as the 1st and the 15th do not.
+    is_clear = len(lasts) < len(firsts) and max(lasts) - min(lasts) < 3 * len(lasts)
+    ends_in_years &= is_clear or guesses or bool(given or usual)
     if "ymd" in fitting[1:] and ends_in_years and "ymd" not in (given, usual):
         fitting.remove("ymd")
         if not (given or usual):
@@ -124,28 +182,33 @@ def _order(cells: Cells, column: Column, texts: list[str], usual: str | None) ->
     )
 
 
-def _parsed(texts: list[str], order: str) -> np.ndarray:
-    return np.array([_time(_unambiguous(text, order)) for text in texts], "M8[s]")
+def _parsed(texts: list[str], order: str, last_year: int = POSIX_LAST_YEAR) -> np.ndarray:
+    century = _Century(last_year)
+    return np.array([_time(_unambiguous(x, order, century), century) for x in texts], "M8[s]")
 
 
-class _FixedCentury(parser.parserinfo):
+class _Century(parser.parserinfo):
+    """The hundred years up to a fixed one. By itself, dateutil goes by today's date."""
+
+    def __init__(self, last_year: int) -> None:
+        super().__init__()
+        self._last_year = last_year
+
     def convertyear(self, year: int, century_specified: bool = False) -> int:
-        """As in POSIX. By itself, dateutil goes by today's date."""
-        return year if year >= 100 or century_specified else year + (1900 if year >= 69 else 2000)
+        if year >= 100 or century_specified:
+            return year
+        return self._last_year - (self._last_year - year) % 100
 
 
-_CENTURY = _FixedCentury()
-
-
-def _time(text: str) -> datetime.datetime | None:
+def _time(text: str, century: _Century) -> datetime.datetime | None:
     with contextlib.suppress(ValueError):  # This is many times faster.
         return datetime.datetime.fromisoformat(text).replace(tzinfo=None)
     with contextlib.suppress(ValueError, OverflowError):
-        return parser.parse(text, _CENTURY, default=_EPOCH, ignoretz=True) if text else None
+        return parser.parse(text, century, default=_EPOCH, ignoretz=True) if text else None
     return None
 
 
-def _unambiguous(text: str, order: str) -> str:
+def _unambiguous(text: str, order: str, century: _Century) -> str:
     """`text` as dateutil reads it rightly, or nothing if it does not look like a date."""
     if len(text) > 80:
         return ""
@@ -153,7 +216,7 @@ def _unambiguous(text: str, order: str) -> str:
         text = pattern.sub(better, text)
     if match := _UNORDERED.fullmatch(text):
         year, month, day = (match.group(1, 3, 4)[order.index(part)] for part in "ymd")
-        year, rest = str(_CENTURY.convertyear(int(year))) if len(year) == 2 else year, match[5]
+        year, rest = str(century.convertyear(int(year))) if len(year) == 2 else year, match[5]
     elif match := _YEAR_FIRST.fullmatch(text):
         year, month, day, rest = match.groups()
     elif match := _COMPACT.fullmatch(text):

@@ -1,10 +1,13 @@
 """Columns of text that are separated by commas, tabs, spaces and the like."""
 
+import contextlib
 import csv
+import dataclasses
 import io
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.reading.limits import Limit
@@ -23,13 +26,49 @@ def read(source: str, text: str, config: DataConfig, expected: Collection[str]) 
     cells = len(re.findall(r"\S\s", text[: 2**20])) * max(1, len(text) // 2**20)
     Limit(source, config).check_text(text, cells if delimiter == " " else text.count(delimiter))
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
-    found = Records(source, list(_records(text, delimiter, source)), delimiter)
-    return found.table(config, expected)
+
+    def table(*, has_quoting: bool) -> Table:
+        records = list(_records(text, delimiter, source, has_quoting=has_quoting))
+        return Records(source, records, delimiter).table(config, expected)
+
+    if not _is_unquoted(text, delimiter):
+        return table(has_quoting=True)
+    unquoted = table(has_quoting=False)
+
+    def first_reading() -> Table:
+        with contextlib.suppress(ConfigError):
+            return table(has_quoting=True).as_read_by(1)
+        return unquoted
+
+    return dataclasses.replace(unquoted, first_reading=first_reading)
+
+
+def _is_unquoted(text: str, delimiter: str) -> bool:
+    """Whether each line is a whole row, which would be spoilt by taking its quotes for quoting.
+
+    Text seldom has tabs or bars, so many programs write fields between them as they are.
+    """
+    if delimiter not in "\t|" or '"' not in text:
+        return False
+    plain = [(x.line, len(x.cells)) for x in _records(text, delimiter, has_quoting=False)]
+    rows = list(itertools.dropwhile(lambda row: row[1] == 1, plain))  # Below any title.
+    if len({count for _, count in rows}) != 1:
+        return False
+    quoted = {(x.line, len(x.cells)) for x in _records(text, delimiter)}
+    if rows[0] not in quoted:  # The header has a line break in quotes.
+        return False
+    lines = io.StringIO(text, newline=None).readlines()
+    # A line of empty fields in quotes is blank only with quoting.
+    return any(row not in quoted and re.search(r'[^\s"|]', lines[row[0] - 1]) for row in rows)
 
 
 def _find_delimiter(text: str, expected: Collection[str]) -> str:
+    start = text[: 2**22]
+    lines = "".join(itertools.islice(io.StringIO(start, newline=None), SAMPLE))
+
     def fit(delimiter: str) -> Fit:
-        sample = itertools.islice(_records(text[: 2**22], delimiter), SAMPLE)
+        records = _records(start, delimiter, has_quoting=not _is_unquoted(lines, delimiter))
+        sample = itertools.islice(records, SAMPLE)
         return find_header(list(sample), expected)[0]
 
     fits = {delimiter: fit(delimiter) for delimiter in _DELIMITERS}
@@ -38,12 +77,15 @@ def _find_delimiter(text: str, expected: Collection[str]) -> str:
     return " " if not fits[best].has_columns and fit(" ")[:2] > fits[best][:2] else best
 
 
-def _records(text: str, delimiter: str, source: str | None = None) -> Iterator[Record]:
+def _records(
+    text: str, delimiter: str, source: str | None = None, *, has_quoting: bool = True
+) -> Iterator[Record]:
     """The records that are not blank. A bad quote raises if `source` is given, else ends them."""
     lines: Iterable[str] = io.StringIO(text, newline=None)
     if delimiter == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    quoting: Any = csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, quoting=quoting)
     line, width = 1, 1
     try:
         for cells in reader:

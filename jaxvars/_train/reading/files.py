@@ -27,6 +27,8 @@ class Arrays(NamedTuple):
     labels: np.ndarray | None
     #: See `Table.rounds_integers`.
     rounds_integers: bool = False
+    #: The names of all the source's arrays, if they have any.
+    names: tuple[str, ...] = ()
 
 
 Rows = Table | Arrays
@@ -41,6 +43,17 @@ class Parts(NamedTuple):
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _NUMPY = (unpacking.ZIP, b"\x93NUMPY")
+_IMAGE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II\*\0|MM\0\*|BM.{4}\0{4}|RIFF.{4}WEBP|.{4}ftyp(hei[cx]|avif)",
+    re.S,
+)
+#: Pickles, PDF, HDF5, SQLite, Arrow, Avro, Zstandard, 7-Zip, RAR, sound and video, and safetensors.
+_OTHER_BINARY = re.compile(
+    rb"\x80[\x02-\x05]|%PDF|\x89HDF|SQLite format 3\0|ARROW1\0|Obj\x01|\(\xb5/\xfd|"
+    rb"7z\xbc\xaf|Rar!\x1a|"
+    rb'RIFF.{4}(WAVE|AVI )|ID3[\x02-\x04]|OggS\0|fLaC\0|\0.{3}ftyp|.{4}\0{4}\{"',
+    re.S,
+)
 _FEATURES = ("x", "features", "data", "images", "inputs")
 _LABELS = ("y", "labels", "label", "target", "targets")
 
@@ -60,8 +73,9 @@ def with_integers_rounded(rows: Rows) -> Rows:
     """The rows as format version 1 read them, with each ID and label as the nearest float64."""
     if isinstance(rows, Arrays):
         return rows._replace(rounds_integers=True)
+    rows = rows.as_read_by(1)
     columns = [column.rounded() for column in rows.columns]
-    return dataclasses.replace(rows, columns=columns, rounds_integers=True)
+    return dataclasses.replace(rows, columns=columns, rounds_integers=True, first_reading=None)
 
 
 def _file(path: Path, config: DataConfig, expected: Collection[str]) -> Parts:
@@ -74,7 +88,12 @@ def _file(path: Path, config: DataConfig, expected: Collection[str]) -> Parts:
         return Parts(workbook.read(source, data, config, expected))
     if data.startswith(_NUMPY):
         return from_named(source, _arrays(source, data, config), config.label)
-    if data.startswith((b"\x80\4", b"\x80\5", b"%PDF", b"\x89PNG")):
+    if _IMAGE.match(data):
+        raise ConfigError(
+            f"{source} is an image, not a table. To train on images, save them in an .npz file as "
+            "one array `x` of shape [images, height, width, channels], with their labels as `y`."
+        )
+    if _OTHER_BINARY.match(data):
         raise _unsupported(source)
     if json_rows.is_json(text := _text(source, data, config)):
         return Parts(json_rows.read(source, text, config))
@@ -145,7 +164,7 @@ def _idx_folder(folder: Path, config: DataConfig) -> Parts:
     if (main := part("train")) is None:
         raise ConfigError(
             f"{folder} is a folder without IDX files like train-images-idx3-ubyte.gz. Set "
-            "data.path to a file."
+            "data.path to a table, or to an .npz file of images."
         )
     return Parts(main, part("t10k", "test"))
 
@@ -199,8 +218,10 @@ def from_named(source: str, named: Mapping[str, Any], label: str | None) -> Part
         )
     test = pick(features, "test")
     return Parts(
-        arrays_of(source, x, pick(labels, "train")),
-        None if test is None else arrays_of(source, test, pick(labels, "test")),
+        arrays_of(source, x, pick(labels, "train"))._replace(names=tuple(arrays)),
+        None
+        if test is None
+        else arrays_of(source, test, pick(labels, "test"))._replace(names=tuple(arrays)),
     )
 
 

@@ -16,11 +16,14 @@ _FORM = "Save one object for each row, as pandas' `to_json(orient='records', lin
 
 
 def is_json(text: str) -> bool:
-    return bool(re.match(r'\s*(\[\s*)?\{\s*"|\s*\[\s*\[\s*[-\d"]', text))
+    start = r"(?:\s*+(?:#|//)[^\r\n]*+)*+\s*+"
+    return bool(re.match(start + r'((\[\s*)?\{\s*"|\[\s*\[\s*[-\d"])', text))
 
 
 def read(source: str, text: str, config: DataConfig) -> Table:
     (limit := Limit(source, config)).check_text(text, 8 * text.count('":'))
+    # No JSON string holds a line end, so a line that starts like a comment is one.
+    text = re.sub(r"(?m)^[ \t]*+(#|//).*", "", re.sub(r"\r\n?", "\n", text))
     is_whole = bool(re.match(r"\s*(\[|\{\s*\n)", text))
     rows = dict(_objects(source, [text] if is_whole else text.split("\n"), config.decimal))
     if len(rows) == 1 and all(isinstance(x, dict | list) for x in rows[min(rows)].values()):

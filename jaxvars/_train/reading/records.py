@@ -1,22 +1,22 @@
 """Finding the table among the records of a text file or a sheet: its header, and its rows."""
 
 import collections
+import dataclasses
 import itertools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxvars._train.config.data_keys import DataConfig
-from jaxvars._train.reading.cells import parse_number
+from jaxvars._train.reading.numerals import parse_number
 from jaxvars._train.reading.table import NO_HEADER, Column, Table, folded, tidy
 from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
 
 #: How many records are looked at to find the header.
 SAMPLE = 200
-_TOTALS = ("total", "totals", "total:", "grand total", "sum", "summe", "gesamt")
 
 
 class Record(NamedTuple):
@@ -55,9 +55,30 @@ def find_header(sample: Sequence[Record], expected: Collection[str]) -> tuple[Fi
         return found, wide, bool(found) and record.filled >= fullest
 
     index = sample.index(header := max(sample, key=likeness))
+    if header.count_of(expected) == 1 and _is_data(sample, index, expected):
+        return find_header(sample, ())
     below = [len(record.cells) == len(header.cells) for record in sample[index + 1 :]]
     share = sum(below) / max(1, len(below))
     return Fit(header.count_of(expected), len(header.cells) > 1 and share > 0.5, share), index
+
+
+def _is_data(sample: Sequence[Record], index: int, expected: Collection[str]) -> bool:
+    """Whether a record has an expected name only as a value, below the real header."""
+    cells = sample[index].cells
+    above = [x.cells for x in sample[:index] if x.filled == len(x.cells) == len(cells)]
+    if not above or len(set(above[0])) < len(cells) or not np.isnan(_numbers(above[0])).all():
+        return False
+    place = next(i for i, cell in enumerate(cells) if folded(cell) in map(folded, expected))
+    below = [x.cells for x in sample[index + 1 :] if len(x.cells) == len(cells)]
+    numbers = _numbers(cells)
+    numbers = numbers[~np.isnan(numbers)]
+    # A header may have years, or number its columns from 0.
+    are_names = ((numbers >= 1900) & (numbers <= 2100)) | (numbers == np.arange(len(numbers)))
+    return not below or any(x[place] == cells[place] for x in below) or not are_names.all()
+
+
+def _numbers(cells: Sequence[str]) -> np.ndarray:
+    return np.fmin.reduce([[parse_number(tidy(cell), mark) for cell in cells] for mark in ".,"])
 
 
 def _usual_width(records: Sequence[Record]) -> int:
@@ -104,7 +125,24 @@ class Records(NamedTuple):
         if width == len(names) - 1:
             names = [name for name in names if folded(name) != folded(label or "")]
             note(f"{self.source} has a column fewer, so it is read as: {', '.join(names):.300}")
-        rows = list(itertools.dropwhile(lambda x: 2 * x.filled <= min(width, 3), self.records))
+
+        def is_sparse(record: Record) -> bool:
+            return 2 * record.filled <= min(width, 3)
+
+        def is_title(record: Record) -> bool:
+            first, count = record.cells[0], len(record.cells)
+            is_text = bool(first.strip()) and np.isnan(_numbers([first])[0])
+            return is_sparse(record) and (count != width or is_text)
+
+        def below(is_above: Callable[[Record], bool]) -> Table:
+            return self._rows_named(names, width, list(itertools.dropwhile(is_above, self.records)))
+
+        table = below(is_title)
+        if is_sparse(self.records[-len(table)]):
+            return dataclasses.replace(table, first_reading=lambda: below(is_sparse))
+        return table
+
+    def _rows_named(self, names: list[str], width: int, rows: list[Record]) -> Table:
         if width < len(names) or not rows or any(map(str.strip, rows[0].cells[len(names) :])):
             raise ConfigError(
                 f"data.columns has {len(names)} names, but {self.source} has {width} column(s)."
@@ -125,7 +163,7 @@ class Records(NamedTuple):
     ) -> None:
         """Refuse to take a row of data for the header, which would lose it and all above it."""
         cells = [tidy(cell) for cell in header.cells if cell.strip()]
-        numbers = np.fmin.reduce([[parse_number(cell, mark) for cell in cells] for mark in ".,"])
+        numbers = _numbers(cells)
         counts_up = len(cells) > 1 and (np.diff(numbers) == 1).all()  # As pandas names columns.
         unnamed = not (np.isnan(numbers).any() or counts_up or header.count_of(expected))
         least = max(3, header.filled - 1)
@@ -183,6 +221,3 @@ class Records(NamedTuple):
                 raise ConfigError(
                     f"{self._at(row)}: the header appears again. Remove it. {NO_HEADER}"
                 )
-        for position, cell in enumerate(rows[-1].cells[:width]):
-            if folded(cell) in _TOTALS and sum(row.cells[position] == cell for row in rows) == 1:
-                raise ConfigError(f"{self._at(rows[-1])}: this is a row of totals. Remove it.")

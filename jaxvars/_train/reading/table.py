@@ -4,12 +4,13 @@ import collections
 import dataclasses
 import functools
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import numpy as np
 
 from jaxvars._core.support.spelling import did_you_mean
+from jaxvars._train.reading.numerals import parse_number
 from jaxvars._train.support.errors import ConfigError
 
 #: The memory that one cell takes in a `Column`, however small it was in its file.
@@ -77,6 +78,13 @@ class Column:
             return list(self.values)
         return ["" if np.isnan(value) else number_text(value) for value in self.values]
 
+    @functools.cached_property
+    def numbers(self) -> dict[str, np.ndarray]:
+        """For each decimal mark, the number that each distinct value is with it, or NaN."""
+        if isinstance(self.values, np.ndarray):
+            return dict.fromkeys(".,", self.values)
+        return {mark: np.array([parse_number(x, mark) for x in self.values]) for mark in ".,"}
+
     def values_in(self, rows: np.ndarray) -> np.ndarray:
         """A mask of the distinct values that occur in the chosen `rows`."""
         return np.isin(np.arange(len(self.values)), self.codes[rows])
@@ -100,9 +108,17 @@ class Table:
     delimiter: str | None = None
     #: Whether long integers count as the nearest float, even as labels, as in format version 1.
     rounds_integers: bool = False
+    #: Reads the file as the reader of format versions 1 to 3 did, where that may differ. A model
+    #: that was trained on such a reading must go on getting it.
+    first_reading: Callable[[], "Table"] | None = None
 
     def __len__(self) -> int:
         return len(self.places)
+
+    def as_read_by(self, reader: int) -> "Table":
+        if reader > 1 or self.first_reading is None:
+            return self
+        return self.first_reading()
 
     def find(self, name: str) -> Column | None:
         alike = self._by_folded_name.get(folded(name), [])
@@ -123,7 +139,8 @@ class Table:
         if (column := self.find(name)) is not None:
             return column
         hint = did_you_mean(name, (column.name for column in self.columns))
-        offer = f" {NO_HEADER}" if self.delimiter and not hint else ""
+        has_header = hint or not self.delimiter or any(map(_is_named_by_a_word, self.columns))
+        offer = "" if has_header else f" {NO_HEADER}"
         raise ConfigError(
             f"{self.source} has no column {name!r}, {why}.{hint} {self.listing()}{offer}"
         )
@@ -154,4 +171,14 @@ class Table:
             known = column.values
             values = known[used] if isinstance(known, np.ndarray) else [known[i] for i in used]
             columns.append(dataclasses.replace(column, values=values, codes=codes))
-        return dataclasses.replace(self, columns=columns, places=self.places[kept])
+        return dataclasses.replace(
+            self, columns=columns, places=self.places[kept], first_reading=None
+        )
+
+
+def _is_named_by_a_word(column: Column) -> bool:
+    """Whether it has a word above numbers, which shows that the word is a header."""
+    is_word = all(np.isnan(parse_number(column.name, mark)) for mark in ".,")
+    return is_word and any(
+        (~np.isnan(x))[column.codes].mean() > 0.5 for x in column.numbers.values()
+    )

@@ -79,17 +79,37 @@ def test_dates_in_two_orders_are_refused():
         read_dates(*column_of(["13/01/2021", "14/01/2021", "01/15/2021"]))
 
 
-def test_a_mistake_among_dates_counts_as_missing_with_a_notice(capsys):
-    times = read_dates(*column_of(["2021-01-01", "", "2021-02-30", "2021-03-01"])).times
-    assert np.isnat(times).tolist() == [False, True, True, False]
-    assert "row 3: '2021-02-30' in column 'day' is not a date" in capsys.readouterr().err
+def test_a_word_among_dates_counts_as_missing_and_a_mistake_is_refused(capsys):
+    texts = ["2021-01-01", "", "unknown", "0000-00-00", "2021-03-01", "2021-03-02"]
+    assert np.isnat(read_dates(*column_of(texts)).times).nonzero()[0].tolist() == [1, 2, 3]
+    assert "row 3 (and 1 more): 'unknown' in column 'day' is not a date" in capsys.readouterr().err
+    with pytest.raises(ConfigError, match="row 7: '2021-02-30' in column 'day' is not a date"):
+        read_dates(*column_of([*texts, "2021-02-30"]))
 
 
 @pytest.mark.parametrize("spelling", ["%d-%b-%y", "%b %d, %y", "%d%b%y", "%d/%m/%y"])
-def test_a_short_year_has_one_century_in_every_spelling(spelling):
-    days = pd.to_datetime(["1969-08-23", "1973-08-03", "2005-01-31", "2068-12-14"])
-    found = read_dates(*column_of([day.strftime(spelling) for day in days])).times
-    np.testing.assert_array_equal(found, days)
+@pytest.mark.parametrize("years", [(1950, 1989), (1931, 2012), (1995, 2024), (1935, 1960)], ids=str)
+def test_short_years_lie_together_in_every_spelling(spelling, years):
+    days = pd.to_datetime([f"{year}-08-23" for year in range(years[0], years[1] + 1, 3)])
+    found = read_dates(*column_of([day.strftime(spelling) for day in days], date_order="dmy"))
+    np.testing.assert_array_equal(found.times, days)
+
+
+def test_short_years_follow_the_full_ones_and_those_of_training():
+    def years(texts, *learnt):
+        dates = read_dates(*column_of(texts, date_order="mdy"), *learnt)
+        return (dates.times.astype("M8[Y]").astype(int) + 1970).tolist(), dates.last_year
+
+    assert years(["1/15/1912", "1/15/15", "1/15/1921"])[0] == [1912, 1915, 1921]
+    trained = years(["1/15/1950", "1/15/1989", "12/31/9999"])[1]
+    assert years(["1/15/45", "1/15/95"], "mdy", trained)[0] == [1945, 1995]
+    with pytest.raises(ConfigError, match="do not show its century"):
+        years([f"1/15/{year:02}" for year in range(100)])
+
+
+def test_two_days_of_the_month_are_not_taken_for_years():
+    with pytest.raises(ConfigError, match="day and year"):
+        read_dates(*column_of([f"{y}/03/{d}" for y in range(13, 25) for d in ("01", "15")]))
 
 
 def test_the_first_of_each_month_is_not_taken_for_a_year():

@@ -71,6 +71,8 @@ SAVED = {
     "JSON Lines": FRAME.to_json(orient="records", lines=True),
     "JSON array": FRAME.to_json(orient="records", indent=2),
     "JSON Lines with a BOM": FRAME.to_json(orient="records", lines=True).encode("utf-8-sig"),
+    "JSON Lines with comments and CR": "# Sizes\r// by hand\r"
+    + FRAME.to_json(orient="records", lines=True).replace("\n", "\r # next\r"),
     "workbook": workbook(Data=ROWS),
     "workbook with a title and notes": workbook(Notes=[["By hand"]], Data=[["Sizes"], [], *ROWS]),
     "zip": zipped({"a/rows.csv": CLEAN, "__MACOSX/a/._rows.csv": "x", "README.txt": "About"}),
@@ -127,6 +129,9 @@ def test_columns_are_named_by_a_key_that_the_message_offers(tmp_path):
         (zipped({"a.csv": CLEAN * 10**5}), {"max_gb": 0.001}, "data.max_gb"),
         (gzip.compress(CLEAN)[:-9], {}, "Cannot read"),
         ('{"kind": 1}\n{"kind": 2\n', {}, "line 2 is not valid JSON"),
+        (b"\xff\xd8\xff\xe0\0\x10JFIF\0\x81", {}, "is an image"),
+        (b"GIF89a\1\0\1\0\x81", {}, "is an image"),
+        (b"SQLite format 3\0\x81", {}, "is not CSV"),
         (FRAME.to_json(), {}, "one object, not rows"),
         (FRAME.to_json(orient="split", indent=2), {}, "one object, not rows"),
     ],
@@ -135,6 +140,45 @@ def test_columns_are_named_by_a_key_that_the_message_offers(tmp_path):
 def test_a_file_that_is_unclear_or_damaged_is_refused(tmp_path, content, options, message):
     with pytest.raises(ConfigError, match=message):
         read(tmp_path, content, **options)
+
+
+@pytest.mark.parametrize("delimiter", "\t|")
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"an open quote', "plain", '"a closed one"', "plain"],
+        ['"opens here', 'and closes here"', "plain", "plain"],
+        ['"never closed, by far', "b c", "d e", "f g"],
+    ],
+)
+def test_a_file_without_quoting_keeps_its_rows_and_its_quotes(tmp_path, texts, delimiter):
+    frame = pd.DataFrame({"kind": list("abab"), "text": texts})
+    lines = map(delimiter.join, [list(frame), *frame.values])
+    assert_holds(read(tmp_path, "Reviews\n" + "\n".join(lines)), frame)
+
+
+def test_a_tsv_with_quoting_is_still_unquoted_by_it(tmp_path):
+    frame = pd.DataFrame({"kind": ["a", "b", "a"], "text": ['a "b"', "two\nlines", "a\ttab"]})
+    tidied = frame.assign(text=['a "b"', "two lines", "a tab"])
+    for rows in (1, 3):
+        cells = read(tmp_path, frame[:rows].to_csv(sep="\t", index=False))
+        assert cells.table.delimiter == "\t"
+        assert_holds(cells, tidied[:rows])
+    wrapped = read(tmp_path, '"size\n(m)"\tkind\n1\ta\n2\tb\n')
+    assert_holds(wrapped, pd.DataFrame({"size (m)": [1, 2], "kind": ["a", "b"]}))
+
+
+@pytest.mark.parametrize(
+    "rows", ["1,2,kind\n3,4,b\n" * 3, "p,q,a\nr,s,kind\n", "5,7,kind\n3,4,b\n"]
+)
+def test_a_value_that_is_spelt_like_the_missing_label_is_no_header(tmp_path, rows):
+    with pytest.raises(ConfigError, match=r"no column 'kind'.*columns are: u, v, w\."):
+        read(tmp_path, "u,v,w\n" + rows).table.require("kind", "which is the label")
+
+
+def test_a_first_row_with_gaps_is_no_title(tmp_path):
+    cells = read(tmp_path, "Sizes\n5,,\n1,2,a\n3,4,b\n", columns=["u", "v", "kind"])
+    assert cells.numbers(cells.table.columns[0]).tolist() == [5, 1, 3]
 
 
 def test_a_sheet_is_chosen_by_name_and_its_dates_are_dates(tmp_path):

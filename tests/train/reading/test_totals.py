@@ -1,0 +1,104 @@
+"""Rows of totals are found by their numbers, and rows of data are not."""
+
+import numpy as np
+import pytest
+
+from jaxvars._train.config.data_keys import DataConfig
+from jaxvars._train.reading import delimited, totals
+from jaxvars._train.reading.cells import Cells
+
+X = np.random.default_rng(0).uniform([1, 10], [9, 20], (40, 2)).round(1)
+DATA = [(f"shop{i % 4}", *row) for i, row in enumerate(X)]
+TOTAL, MEAN = ("Razem", *X.sum(0).round(1)), ("Průměr", *X.mean(0).round(2))
+GROUPS = np.split(X, [3, 4, 15, 17, 30])
+
+
+def found(rows, sep=",", mark="."):
+    lines = [[f"c{i}" for i in range(len(rows[0]))], *rows]
+    text = "\n".join(sep.join(map(str, line)).replace(".", mark) for line in lines)
+    table = delimited.read("rows", text, DataConfig(), ["c0"])
+    return np.flatnonzero(totals.find_totals(Cells(table, DataConfig()))).tolist()
+
+
+def grouped(*, above=False):
+    rows = []
+    for number, group in enumerate(GROUPS):
+        parts = [[(f"g{number}", *row) for row in group], [("Suma", *group.sum(0).round(1))]]
+        rows += parts[above] + parts[not above]
+    return rows
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [*DATA, TOTAL],
+        [TOTAL, *DATA],
+        [*DATA[:17], TOTAL, *DATA[17:]],
+        [*DATA, TOTAL, MEAN],
+        [*DATA, MEAN, TOTAL],
+        [MEAN, TOTAL, *DATA],
+        [*DATA, MEAN],
+        sorted([*DATA, TOTAL, MEAN], key=lambda row: row[2] % 1),
+        grouped(),
+        [*grouped(), TOTAL, MEAN],
+        [TOTAL, *grouped()],
+        [TOTAL, *grouped(above=True)],
+        [row[:2] for row in [*DATA, TOTAL]],
+        [(*row, 2024, number) for number, row in enumerate([*DATA, TOTAL])],
+        [*DATA, ("Razem", TOTAL[1], MEAN[2])],
+        [(name, round(x * 10.13), round(y * 10.13)) for name, x, y in [*DATA, TOTAL]],
+    ],
+    ids=range(16),
+)
+def test_totals_subtotals_and_means_are_found_wherever_they_are(rows):
+    expected = [i for i, row in enumerate(rows) if row[0] in ("Razem", "Průměr", "Suma")]
+    assert found(rows) == found(rows, ";", ",") == expected
+
+
+def test_a_total_needs_no_caption_and_a_small_one_is_known_by_its_caption():
+    assert found([row[1:] for row in [*DATA, TOTAL]]) == [40]
+    small = [("a", 1), ("b", 2), ("c", 1)]
+    assert (found([*small, ("d", 4)]), found([*small, ("Total 2024", 4)])) == ([], [3])
+
+
+_N = np.arange(1, 31)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        [_N, 2 * _N, 0.37 * _N],
+        [_N[:3], 2 * _N[:3]],
+        [_N[:9], _N[:9] * 1.8 + 32],
+        [_N, 2**_N // 2],
+        [[1, 1, 2, 3, 5, 8, 13, 21]],
+        [0 * _N, _N % 2],
+        [_N % 3 + 1, _N % 6 + 1],
+        [[*X[:, 0], X[:, 0].mean()], [*X[:, 1], 11.5], [*"ab" * 20, "rare"]],
+    ],
+    ids=["lines", "1 2 3", "degrees", "powers", "Fibonacci", "zeros", "cycles", "a gap filled in"],
+)
+def test_a_pattern_in_the_data_is_no_total(columns):
+    assert found(list(zip(*columns, strict=True))) == []
+
+
+def test_small_integers_are_not_dropped_by_chance():
+    random = np.random.default_rng(0)
+    for _ in range(80):
+        shape = random.choice([3, 4, 6, 12, 50]), random.integers(1, 4)
+        assert found(random.integers(random.choice([-3, 0, 1]), 6, shape).tolist()) == []
+
+
+def test_the_work_grows_with_the_rows(monkeypatch):
+    chances, looked_at = totals._Rows.chances, []
+    monkeypatch.setattr(
+        totals._Rows, "chances", lambda x, y: looked_at.append(len(x.values)) or chances(x, y)
+    )
+    work = []
+    for groups in (20, 200):
+        looked_at.clear()
+        x = np.random.default_rng(0).uniform(1, 99, (groups, 4, 2)).round(2)
+        rows = np.concat([x, x.sum(1, keepdims=True).round(2)], 1).reshape(-1, 2)
+        assert found(rows.tolist()) == list(range(4, 5 * groups, 5))
+        work.append(sum(looked_at))
+    assert work[1] < 12 * work[0]
