@@ -191,20 +191,23 @@ def _encoded(features: Features, rows: Cells | Arrays, config: DataConfig) -> np
 def _read(config: DataConfig, version: int, start: Start | None, *columns: str | None) -> Parts:
     def read(rows: Rows) -> Rows:
         rows = with_integers_rounded(rows) if version == 1 else rows
-        return _data_rows(rows, config, start.features if start else None, keeps_totals=version < 4)
+        return _data_rows(rows, config, start.features if start else None, is_early=version < 4)
 
     main, test = sources.read(config, list(filter(None, columns)))
     return Parts(read(main), None if test is None else read(test))
 
 
 def _data_rows(
-    rows: Rows, config: DataConfig, features: Features | None, *, keeps_totals: bool = False
+    rows: Rows, config: DataConfig, features: Features | None, *, is_early: bool = False
 ) -> Rows:
-    """A table's rows as `features` know them, without totals."""
+    """A table's rows as `features` know them. Only a run of an early format keeps totals."""
     if not isinstance(rows, Table):
         return rows
-    rows = dataclasses.replace(rows.as_read_by(getattr(features, "reader", 2)), first_reading=None)
-    return rows if keeps_totals else without_totals(Cells(rows, config))
+    known = rows.as_read_by(getattr(features, "reader", 2))
+    # Where the first reader lost rows, only a run that began without them must go on so.
+    rows = known if is_early or len(known) == len(rows) else rows
+    rows = dataclasses.replace(rows, first_reading=None)
+    return rows if is_early else without_totals(Cells(rows, config))
 
 
 def _prepare_raw(config: Config, version: int, start: Start | None) -> Prepared:

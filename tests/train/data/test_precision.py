@@ -68,13 +68,13 @@ def test_unscaled_token_ids_reach_the_model_exactly(tmp_path, capsys):
         assert jv.train.predict(tmp_path / model, ids)["prediction"].tolist() == ["0", "1"] * 20
 
 
-def test_inputs_stay_narrow_where_they_fit_and_larger_ones_get_a_notice(tmp_path, capsys):
+def test_inputs_stay_narrow_where_they_fit_and_larger_ones_stay_exact(tmp_path, capsys):
     ids = np.arange(257)[:, None]
     data = saved(tmp_path, x=ids, y=ids[:, 0] % 2)
     assert train(tmp_path / "run", data, *PARITY, "precision=bfloat16") == 0
     assert (read(tmp_path / "run")[0]["metrics"]["accuracy"], capsys.readouterr().err) == (1, "")
-    jv.train.predict(tmp_path / "run", ids + 1)
-    assert "bfloat16, which rounds some" in capsys.readouterr().err
+    predicted = jv.train.predict(tmp_path / "run", ids + 1)["prediction"]
+    assert predicted.astype(int).tolist() == ((ids[:, 0] + 1) % 2).tolist()
 
 
 def test_what_even_float32_cannot_hold_gets_a_notice_or_is_refused(tmp_path, capsys):
