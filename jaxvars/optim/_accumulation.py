@@ -60,7 +60,10 @@ class Accumulator:
         self._add_to(seen, 1)
         marks = (WEIGHED_BY_ROWS,) if weight and weight.replicas else ()
         self._collections = ("global", "optimizer", *marks)
-        self._weight, self._divisor = (None, 1) if weight is None else self._weigh(weight)
+        self._weight: jax.Array | None = None
+        self._divisor: Any = 1
+        if weight is not None:
+            self._weight, self._divisor = self._weigh(weight)
 
     def step(
         self, step: Step, variables: Mapping[str, Variable], fuser: Fuser, absent: Container[str]
