@@ -12,9 +12,10 @@ import optax
 
 import jaxvars._api as jv
 from jaxvars._core.jaxprs.wide_sums import with_wide_sums
+from jaxvars._core.support.collectives import varying
 from jaxvars._core.support.convert import widened
 from jaxvars._core.support.promotion import usual_promotion
-from jaxvars.optim._gradients import replica_count
+from jaxvars.optim._gradients import open_replica_axis, replica_count
 from jaxvars.optim._optimizer import Optimizer
 from jaxvars.optim._summed import forget_loss, with_shares
 
@@ -82,7 +83,7 @@ class _TwoPlayers:
             def loss(own: Any) -> jax.Array:
                 values = {**at[1 - player], **own}
                 losses, _ = call({name: x.astype(dtypes[name]) for name, x in values.items()})
-                return widened(losses[player]) * scales[player]
+                return varying(widened(losses[player]), open_replica_axis()) * scales[player]
 
             return jax.grad(loss)(at[player])
 
@@ -120,7 +121,8 @@ class _Field:
 
     def over_replicas(self, parts: Pair) -> Pair:
         """The whole batch's gradients, as each player's optimizer would aggregate them."""
-        return list(map(_all_reduce, self._how, parts))
+        whole = list(map(_all_reduce, self._how, parts))
+        return jax.tree.map(lambda x: varying(x, open_replica_axis()), whole)
 
     def transposed_times(self, vector: Pair) -> Pair:
         # A player's gradients may be summed over the replicas, and the other's averaged.

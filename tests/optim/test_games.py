@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
 import jaxvars as jv
 from jaxvars.optim import SGD, Consensus, GigaWolf, SymplecticAdjustment
-from tests.helpers import mirrored
+from tests.helpers import KEY, devices, mirrored
 
 
 def direction(kind, losses, at):
@@ -40,6 +42,24 @@ def test_a_game_is_the_same_on_four_replicas(store, kind, how):
     start = jnp.array([1.0, 2.0])
     found = [store.state["x"], store.state["y"]]
     np.testing.assert_allclose(found, start - direction(kind, losses, start), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_game_runs_under_your_own_shard_map():
+    game, rows = SymplecticAdjustment(SGD(1.0, name="a"), SGD(1.0, name="b")), jnp.arange(4.0)
+
+    def losses(x, y, rows=rows, mean=jnp.mean):
+        return (rows * x**2 * y).mean(), -mean(rows * x * y)
+
+    def declared(rows):
+        return losses(jv.variable(1.0, name="x"), jv.variable(2.0, name="y"), rows, jv.global_mean)
+
+    t = jv.transform(lambda x: game.minimize(declared, x, var_lists=("x", "y")), axis_name="d")
+    options = {"mesh": Mesh(np.array(devices(2)), ("d",)), "in_specs": (P(), P("d"))}
+    step = jax.jit(jax.shard_map(lambda *args: t.apply(*args)[1], out_specs=P(), **options))
+    state, start = step(t.init(KEY, rows[:2]), rows), jnp.array([1.0, 2.0])
+    expected = start - direction(SymplecticAdjustment, losses, start)
+    np.testing.assert_allclose([state["x"], state["y"]], expected, atol=1e-5)
 
 
 def test_replicas_that_keep_their_own_gradients_play_their_own_games():
