@@ -83,14 +83,14 @@ class Crew:
     def run(self, steps: int, stops: Callable[[], bool]) -> list[Any]:
         """Take the lowest `steps` steps that are not committed, and return their results.
 
-        Once `stops()` is true and a step has been committed, no more are begun.
+        Once `stops()` is true and a step has been committed, no new ones are begun.
         """
 
         def is_done() -> bool:
             if self._error:
                 raise self._error
             if self._results and stops():
-                self._to_begin = 0
+                self._wind_down()
             return not (self._to_begin or self._ledger.open)
 
         self.drain()
@@ -100,9 +100,13 @@ class Crew:
                 self._for_workers.notify_all()
             self.wait(is_done)
         finally:
-            with self._lock:
-                self._to_begin = 0
+            self._wind_down()
         return [self._results[step] for step in sorted(self._results)]
+
+    def _wind_down(self) -> None:
+        """Begin no new step. One that a lost worker had begun would leave a gap, so it is taken."""
+        with self._lock:
+            self._to_begin = min(self._to_begin, self._ledger.left)
 
     def wait_for(self, seats: Sequence[Seat], is_done: Callable[[Seat], bool]) -> None:
         """Wait until each of some new workers has got so far, or raise what stopped one."""
@@ -130,6 +134,7 @@ class Crew:
                 if is_done():
                     return
                 if self._closed or all(seat.is_lost for seat in self.seats):
+                    self._to_begin = 0
                     raise ConnectionError(
                         "All workers are lost. The servers keep the committed steps, so call "
                         "`add_worker()` and run again, or start again from the last checkpoint."
@@ -193,6 +198,7 @@ class Crew:
 
     def _fail(self, seat: Seat, attempt: Attempt, error: BaseException) -> None:
         with self._lock:
+            seat.attempt = None  # The caller may ask at once for the worker's own variables.
             if self._ledger.abandon(attempt):
                 error.add_note(f"This happened in step {attempt.step}, on {seat.actor.name}.")
                 self._error, self._to_begin = self._error or error, 0

@@ -40,6 +40,11 @@ class Ledger:
     def commits(self) -> int:
         return self._start + len(self._tickets)
 
+    @property
+    def left(self) -> int:
+        """The number of steps that were abandoned, and have not been begun again."""
+        return len(self._left)
+
     def log(self) -> Log:
         return Log(self._start, tuple(self._tickets), next(iter(self.open), self.begun))
 
