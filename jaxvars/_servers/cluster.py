@@ -4,7 +4,6 @@ import contextlib
 import numbers
 import threading
 import types
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
@@ -18,15 +17,17 @@ from jaxvars._core.state.layout import Layout
 from jaxvars._core.state.moving import moved, uncommitted
 from jaxvars._core.state.state import State, layout_of, stored_in
 from jaxvars._core.support.convert import widened
-from jaxvars._core.support.errors import library_depth
 from jaxvars._servers import numbering
 from jaxvars._servers.crew import Crew, Seat
 from jaxvars._servers.engines import Actor, Engine, InProcess, Lost
 from jaxvars._servers.ledger import Attempt, Ledger
-from jaxvars._servers.programs import plan, typed
+from jaxvars._servers.portable import typed
+from jaxvars._servers.programs import plan
 from jaxvars._servers.server import Server, Servers
 from jaxvars._servers.tracing import trace_step
 from jaxvars._servers.worker import Data, Worker
+
+_SERVER, _WORKER = "server {}", "worker {}"
 
 
 class ParameterServers:
@@ -84,18 +85,19 @@ class ParameterServers:
         self._layout, values = layout_of(state), state.to_dict()
         counts = numbering.counters(self._layout.specs, values) if start is None else {}
         self._start = next(iter(counts.values()), 0) if start is None else int(start)
-        self._data, self._stream = data, values.get(STREAM)
+        self._stream = values.get(STREAM)
         self._ledger = Ledger(self._start, max_staleness)
         #: The types of the first step's arguments, and then what each worker is to be loaded with.
         self._example, self._load = Future[Any](), Future[tuple[Any, ...]]()
         self._turn, self._is_open = threading.RLock(), True
         with contextlib.ExitStack() as stack, self._explaining_losses():
-            self._engine = _engine(client, workers + servers, stack)
+            self._engine = _engine(client, servers, workers, stack)
+            self._data = self._engine.packed(data)
             actors: list[Actor] = []
             self._crew = Crew(self._ledger, actors, timeout, self._take_step)
             stack.callback(self._crew.close, self._engine.close)
             stack.callback(self._load.cancel)
-            actors += [self._engine.spawn(Server, f"server {i}") for i in range(servers)]
+            actors += [self._engine.spawn(Server, _SERVER.format(i)) for i in range(servers)]
             seats = [self._seat_worker() for _ in range(workers)]
             # Only a worker may call `data`, so the trace waits for the first one's arguments.
             self._crew.wait_for(seats[:1], lambda _: self._example.done())
@@ -131,23 +133,23 @@ class ParameterServers:
         _check_counts(0, steps=steps)
         return run_until(self, steps, lambda: False)
 
-    def state(self) -> State:
+    def state(self, *, partial: bool = False) -> State:
         """The values after all committed steps. This first waits for the steps under way.
 
         Of a worker's own variable, it has the workers' mean if that is the variable's aggregation,
         and otherwise the first worker's copy.
+
+        Args:
+            partial: Whether to give a state that a fault has left incomplete, which is otherwise
+                refused. Resume from such a state with `start=cluster.next_step`.
         """
         with self._turn, self._explaining_losses():
             self._crew.drain()
             end, missing = self._ledger.progress()
-            if missing:
-                warnings.warn(
-                    f"This state lacks the steps {missing}, which failed, but has later ones. "
-                    f"`run` takes them next. To resume from it without them, pass start={end}.",
-                    stacklevel=library_depth(),
-                )
-            values = self._pull_all()
-            values |= {**self._collect_own(), STREAM: self._stream_at(end)}
+            own = self._collect_own()
+            if not partial:
+                self._check_is_complete(end, missing)
+            values = {**self._pull_all(), **own, STREAM: self._stream_at(end)}
         specs = self._layout.specs
         return State(self._layout, self._layout.pack(lambda x: typed(values[x], specs[x].dtype)))
 
@@ -174,12 +176,31 @@ class ParameterServers:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def _check_is_complete(self, end: int, missing: list[int]) -> None:
+        if missing:
+            raise RuntimeError(
+                f"The state lacks the steps {missing}, which failed, but has later ones. A run "
+                f"that resumed from it would skip those and repeat others. Call "
+                f"`run({len(missing)})` to take them. To give them up, call `state(partial=True)`, "
+                f"and resume with `start={end}`."
+            )
+        written = sorted(self._trace.own.intersection(self._trace.writes))
+        if written and (behind := self._ledger.commits - self._own_commits):
+            raise RuntimeError(
+                f"Each worker keeps its own {written[0]!r}, and none that has taken a step can be "
+                f"reached, so it lacks the last {behind} steps. Start again from the last "
+                "checkpoint, or call `state(partial=True)` to take it as it is."
+            )
+
     def _distribute(self, values: dict[str, np.ndarray], servers: list[Actor]) -> None:
         """Give the servers their variables and programs, and let the workers load theirs."""
-        self._homes, work, commits = plan(self._trace, len(servers), self._engine.platforms())
+        workers = [seat.actor for seat in self._crew.seats]
+        on_servers = [_platforms([server]) for server in servers]
+        self._homes, work, commits = plan(self._trace, _platforms(workers), on_servers)
         self._servers = Servers(servers, self._homes)
         self._servers.load(values, commits)
         self._own = {name: values[name] for name in self._trace.own}
+        self._own_commits = 0  # The number of commits when those values were collected.
         self._load.set_result((work, self._servers, self._example.result()))
 
     def _pull_all(self) -> dict[str, np.ndarray]:
@@ -191,7 +212,7 @@ class ParameterServers:
 
     def _seat_worker(self) -> Seat:
         index = len(self._crew.seats)
-        actor = self._engine.spawn(Worker, f"worker {index}")
+        actor = self._engine.spawn(Worker, _WORKER.format(index))
 
         def prepare() -> None:
             actor.start("open", self._data, index)()
@@ -222,7 +243,7 @@ class ParameterServers:
                 with contextlib.suppress(Lost):
                     copies.append(seat.actor.start("own")())
         if copies:
-            self._own = dict(copies[0])
+            self._own, self._own_commits = dict(copies[0]), self._ledger.commits
             for name, first in copies[0].items():
                 if self._layout.specs[name].aggregation is Aggregation.MEAN:
                     stack = widened(np.stack([copy[name] for copy in copies]))
@@ -248,18 +269,22 @@ def run_until(cluster: ParameterServers, steps: int, stops: Callable[[], bool]) 
         return cluster._crew.run(steps, stops)
 
 
-def _engine(client: Any, processes: int, stack: contextlib.ExitStack) -> Engine:
+def _platforms(actors: list[Actor]) -> list[str]:
+    return sorted({actor.platform for actor in actors if actor.platform})
+
+
+def _engine(client: Any, servers: int, workers: int, stack: contextlib.ExitStack) -> Engine:
     if client is None:
         return InProcess()
     if client != "processes" and not hasattr(client, "scheduler_info"):
         raise TypeError(f"client must be None, 'processes' or a Dask client, not {client!r}.")
     from jaxvars._servers import dask_engine
 
-    if client == "processes":
-        return dask_engine.Dask(
-            stack.enter_context(dask_engine.local_client(processes)), owned=True
-        )
-    return dask_engine.Dask(client, owned=False)
+    if client != "processes":
+        return dask_engine.Dask(client)
+    return dask_engine.Local(
+        [*map(_SERVER.format, range(servers))], [*map(_WORKER.format, range(workers))], stack
+    )
 
 
 def _on_one_device(state: State) -> State:

@@ -5,29 +5,41 @@ worker's write is lost. It goes back through the step as far as the worker's own
 loss, or what the model has made of the batch.
 """
 
+import collections
 import functools
+import itertools
 import operator
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax.extend import core
 from jax.extend.core import primitives
+from jax.interpreters import partial_eval
 
 from jaxvars._core.frames.marks import Mark
 from jaxvars._core.jaxprs import walk
-from jaxvars._core.jaxprs.program import cut, variables_in
+from jaxvars._core.jaxprs.program import variables_in
 from jaxvars._core.support.errors import library_depth
 from jaxvars._servers.tracing import Trace, is_mark, line_of, marks_inside
 
 _HEAVY = {primitives.dot_general_p, primitives.conv_general_dilated_p}
 
 
+class Need(NamedTuple):
+    """The write of each of some variables needs the current value of each of some others."""
+
+    writes: set[str]
+    values: set[str]
+
+
 class Cut(NamedTuple):
     #: The key of each value that workers push.
     messages: dict[core.Var, str]
-    #: For each shared variable that is written, those whose current values its write needs.
-    needs: dict[str, set[str]]
+    #: The shared variables that are written.
+    written: list[str]
+    needs: list[Need]
 
 
 class _Sources(NamedTuple):
@@ -48,7 +60,8 @@ class _Sources(NamedTuple):
 
 
 def cut_step(trace: Trace) -> Cut:
-    bits = {name: 1 << i for i, name in enumerate(filter(trace.is_shared, trace.writes))}
+    names = list(filter(trace.is_shared, trace.writes))
+    bits = {name: 1 << i for i, name in enumerate(names)}
     marks = (eqn for eqn in trace.jaxpr.eqns if is_mark(eqn, Mark.PUSH))
     weights = _union(bits.get(eqn.params["name"], 0) for eqn in marks)  # Those with a gradient.
     sources = _sources(trace, bits)
@@ -65,20 +78,51 @@ def cut_step(trace: Trace) -> Cut:
         fed = _union(feeds.get(var, 0) for var in eqn.outvars)
         if fed and _is_for_server(eqn, of := sources[eqn.outvars[0]], fed, weights):
             if of.batch and _is_heavy(eqn):
-                repeated = (_names(of.variables & fed, bits)[0], eqn)
+                repeated = (next(_members(of.variables & fed, names)), eqn)
             made_on_servers.update(eqn.outvars)
             add(eqn.invars, fed)
     if repeated:
         _warn_of_repeating(*repeated)
-    needs: dict[str, set[str]] = {name: set() for name in bits}
+    # Grouped, since under a norm of all updates there are as many pairs as variables squared.
+    values_for = collections.defaultdict[int, set[str]](set)
     messages: dict[core.Var, str] = {}
+    replaced = _union(bits.values())  # Those of which a server does not use the old value.
     for var, fed in feeds.items():
-        if trace.inputs.get(var) in bits:
-            for name in _names(fed, bits):
-                needs[name].add(trace.inputs[var])
+        if own := bits.get(trace.inputs.get(var, "")):
+            values_for[fed & ~own].add(trace.inputs[var])
+            replaced &= ~(fed & own)
         elif var not in made_on_servers:
             messages[var] = f":message{len(messages)}"
-    return Cut(messages, needs)
+    for eqn in filter(_is_push, trace.jaxpr.eqns):
+        for name in _members(_carried_through(eqn, sources, feeds, replaced), names):
+            raise ValueError(
+                f"The new value of {name!r} is made from its old one in the `{eqn.primitive}` at "
+                f"{line_of(eqn)}, which also computes a gradient. A worker does that on the value "
+                "that it pulled, so it would undo the others' writes. Compute only the change in "
+                "there, and apply it afterwards, as with `assign_add`."
+            )
+    needs = [Need(set(_members(fed, names)), values) for fed, values in values_for.items()]
+    return Cut(messages, names, needs)
+
+
+def _carried_through(
+    eqn: core.JaxprEqn, sources: dict[core.Var, _Sources], feeds: dict[core.Var, int], among: int
+) -> int:
+    """The variables whose old values go through `eqn` into their own writes, past its pushes."""
+    operands = list(dict.fromkeys(variables_in(eqn.invars)))
+    among &= _union(sources[var].variables for var in operands)
+    suspects = [(var, fed) for var in eqn.outvars if (fed := feeds.get(var, 0) & among)]
+    if not suspects or is_mark(eqn, Mark.PUSH):
+        return 0
+    alone = walk.bodies(eqn)[0].replace(
+        constvars=[], invars=operands, outvars=eqn.outvars, eqns=[eqn], effects=set()
+    )
+    alone = walk.rewrite(alone, lambda e: jnp.zeros_like if is_mark(e, Mark.PUSH) else None)
+    carried = 0
+    for result, fed in suspects:
+        used = inputs_needed(alone, [var is result for var in eqn.outvars])
+        carried |= fed & _union(sources[x].variables for x in itertools.compress(operands, used))
+    return carried
 
 
 def _is_for_server(eqn: core.JaxprEqn, of: _Sources, fed: int, weights: int) -> bool:
@@ -114,6 +158,8 @@ def _sources(trace: Trace, bits: dict[str, int]) -> dict[core.Var, _Sources]:
             of = of._replace(direct=0)
         if not any(walk.aval(var).shape for var in eqn.outvars):
             of = of._replace(arrays=frozenset())
+        elif len(of.arrays) > 1:  # Which ones does not matter, and the sets would keep growing.
+            of = of._replace(arrays=frozenset([None]))
         sources.update(dict.fromkeys(eqn.outvars, of))
     return sources
 
@@ -141,8 +187,15 @@ def _union(sets: Iterable[int]) -> int:
     return functools.reduce(operator.or_, sets, 0)
 
 
-def _names(variables: int, bits: dict[str, int]) -> list[str]:
-    return [name for name, bit in bits.items() if variables & bit]
+def _members(variables: int, names: Sequence[str]) -> Iterator[str]:
+    while variables:
+        yield names[(variables & -variables).bit_length() - 1]
+        variables &= variables - 1
+
+
+def inputs_needed(jaxpr: core.Jaxpr, wanted: Sequence[bool]) -> list[bool]:
+    """For each input, whether the wanted outputs depend on it. This sees into loops and refs."""
+    return partial_eval.dce_jaxpr(jaxpr, wanted)[1]
 
 
 def conditions(jaxpr: core.Jaxpr) -> dict[core.Var, list[Any]]:
@@ -152,12 +205,8 @@ def conditions(jaxpr: core.Jaxpr) -> dict[core.Var, list[Any]]:
     for eqn in reversed(jaxpr.eqns):
         needed = eqn.invars
         if isinstance(cond := walk.opened(eqn), walk.Cond):
-            wanted = [i for i, var in enumerate(eqn.outvars) if var in live]
-            false = core.ClosedJaxpr(cond.branches[0].jaxpr, cond.branches[0].consts)
-            needed = [
-                needed[0],
-                *(needed[1 + i] for i in cut(false, wanted, initial=True).positions),
-            ]
+            used = inputs_needed(cond.branches[0].jaxpr, [var in live for var in eqn.outvars])
+            needed = [needed[0], *itertools.compress(needed[1:], used)]
             for var in tests.keys() & variables_in(eqn.invars):
                 tests[var].append(eqn.invars[0])
         always.update(variables_in(needed))

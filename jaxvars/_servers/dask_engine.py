@@ -2,76 +2,37 @@
 
 import contextlib
 import dataclasses
-import logging
-import signal
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 from jax import export
 
-from jaxvars._servers.engines import Lost
+from jaxvars._servers.engines import Lost, scoped_settings, under
 
 try:
     import cloudpickle
-    import dask
     import distributed
+
+    from jaxvars._servers.local import devices
+    from jaxvars._servers.local.launcher import Launcher
+    from jaxvars._servers.local.script import WithNames
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "Parameter servers in other processes need Dask: pip install 'jaxvars[dask]'."
     ) from error
 
 _POLL_SECONDS = 0.25
-_QUIET = {
-    "distributed.scheduler.http.routes": [],
-    "distributed.worker.http.routes": [],
-    "distributed.diagnostics.nvml": False,
-    "distributed.worker.profile.enabled": False,
-}
 
 
 @contextlib.contextmanager
 def local_client(processes: int) -> Iterator[distributed.Client]:
-    """A client of new processes on this machine. They listen on loopback only, and require TLS.
-
-    By default Dask's HTTP servers listen on all interfaces, even without a dashboard, and anyone
-    who reaches one of its ports can run code.
-    """
-    x64 = str(int(jax.config.read("jax_enable_x64")))
-    with (
-        dask.config.set(_QUIET),
-        _without_logs(),
-        distributed.LocalCluster(
-            n_workers=processes,
-            threads_per_worker=1,
-            processes=True,
-            host="127.0.0.1",
-            protocol="tls://",
-            security=True,  # Temporary credentials.
-            scheduler_port=0,
-            dashboard_address="127.0.0.1:0",
-            worker_dashboard_address="127.0.0.1:0",
-            scheduler_kwargs={"dashboard": False},
-            memory_limit=0,
-            silence_logs=logging.CRITICAL,
-            env={"JAX_ENABLE_X64": x64, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
-        ) as cluster,
-        distributed.Client(cluster, direct_to_workers=True, set_as_default=False) as client,
-    ):
-        yield client
-
-
-@contextlib.contextmanager
-def _without_logs() -> Iterator[None]:
-    """Dask's own `silence_logs` leaves its lines to reach the root logger's handlers."""
-    logger = logging.getLogger("distributed")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
+    """A client of new processes on this machine's CPU, which can be used as any cluster can."""
+    with contextlib.ExitStack() as stack:
+        launcher = Launcher(stack)
+        launcher.start(dict.fromkeys(map(str, range(processes)), devices.ON_CPU))
+        yield launcher.client
 
 
 def remote_client(
@@ -87,60 +48,69 @@ def remote_client(
 
 
 class Dask:
-    """Gives each actor one of the client's processes to itself, in the order of their names.
+    """Gives each actor one of the client's processes to itself, in the order of their names."""
 
-    With `owned`, the cluster is one of `local_client`, and grows when it has no process free.
-    """
-
-    def __init__(self, client: distributed.Client, *, owned: bool) -> None:
-        self._client, self._owned = client, owned
+    def __init__(self, client: distributed.Client) -> None:
+        self._client, self._settings = client, scoped_settings()
         self._actors: dict[str, _Remote] = {}
 
-    def platforms(self) -> Sequence[str]:
-        found = self._client.run(_settings, workers=list(self._actors))
-        for address, (_, version, x64) in found.items():
-            if (version, x64) != (here := _settings()[1:]):
-                raise ValueError(
-                    f"{address} has JAX {version} with jax_enable_x64={x64}, but this process has "
-                    f"JAX {here[0]} with jax_enable_x64={here[1]}. Make them the same."
-                )
-        return sorted({platform for platform, *_ in found.values()})
-
     def spawn(self, kind: Callable[[], Any], name: str) -> "_Remote":
-        client = self._client
-        if self._owned and not self._free():
-            client.cluster.scale(count := len(client.nthreads()) + 1)
-            client.wait_for_workers(count, timeout=300)
-        if not (free := self._free()):
+        client, address = self._client, self._process_for(name)
+        platform, *there = client.run(_describe_jax, workers=[address])[address]
+        # Arrays are unpickled outside the actor's calls, where 32 bits would cut them.
+        if there != (here := [jax.__version__, self._settings["jax_enable_x64"]]):
             raise ValueError(
-                f"There is no Dask worker left for {name}: each server and each worker needs a "
-                f"process of its own, and {len(client.nthreads())} have joined. Start another."
+                f"{address} has JAX {there[0]} with jax_enable_x64={there[1]}, but this process "
+                f"has JAX {here[0]} with jax_enable_x64={here[1]}. Make them the same."
             )
-        if self._owned:  # Ctrl-C reaches all processes, but the caller may want the state first.
-            client.run(_ignore_interrupts, workers=free[:1])
-        future = client.submit(_Host, kind, actor=True, workers=free[:1], pure=False)
+        where = {"workers": [address], "actor": True, "pure": False}
+        future = client.submit(_Host, kind, self._settings, **where)
         future.result()
         with client.as_current():  # A handle uses the client that is current when it is made.
-            handle = distributed.Actor(_Host, free[0], future.key)
-        self._actors[free[0]] = actor = _Remote(handle, name, free[0], future)
+            handle = distributed.Actor(_Host, address, future.key)
+        self._actors[address] = actor = _Remote(handle, name, address, platform, future)
         return actor
+
+    def packed(self, data: Any) -> Any:
+        return data
 
     def close(self) -> None:
         futures = [actor.release() for actor in self._actors.values()]
         with contextlib.suppress(OSError):
             self._client.cancel(futures)
 
-    def _free(self) -> list[str]:
+    def _process_for(self, name: str) -> str:
         known = self._client.scheduler_info(n_workers=-1)["workers"]
-        return sorted(known.keys() - self._actors.keys(), key=lambda x: str(known[x]["name"]))
+        if not (free := known.keys() - self._actors.keys()):
+            raise ValueError(
+                f"There is no Dask worker left for {name}: each server and each worker needs a "
+                f"process of its own, and {len(known)} have joined. Start another."
+            )
+        return min(free, key=lambda address: str(known[address]["name"]))
 
 
-def _settings() -> tuple[str, str, bool]:
-    return export.default_export_platform(), jax.__version__, jax.config.read("jax_enable_x64")
+class Local(Dask):
+    """Starts a process on this machine for each actor. Any that is spawned later is a worker."""
+
+    def __init__(self, servers: list[str], workers: list[str], stack: contextlib.ExitStack) -> None:
+        places = dict.fromkeys(servers, devices.ON_CPU)
+        places.update(zip(workers, devices.for_workers(len(workers)), strict=True))
+        self._launcher = Launcher(stack)
+        super().__init__(self._launcher.client)
+        self._waiting = self._launcher.start(places)
+
+    def _process_for(self, name: str) -> str:
+        if name not in self._waiting:
+            (device,) = devices.for_workers(1, self._launcher.running().values())
+            self._waiting |= self._launcher.start({name: device})
+        return self._waiting.pop(name)
+
+    def packed(self, data: Any) -> Any:
+        return WithNames(data)
 
 
-def _ignore_interrupts() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _describe_jax() -> tuple[str, str, bool]:
+    return export.default_export_platform(), jax.__version__, jax.enable_x64.value
 
 
 @dataclasses.dataclass
@@ -154,12 +124,13 @@ class _Parcel:
 class _Host:
     """Returns its target's errors, so that any error that is raised is the connection's."""
 
-    def __init__(self, kind: Callable[[], Any]) -> None:
-        self._target = kind()
+    def __init__(self, kind: Callable[[], Any], settings: Mapping[str, Any]) -> None:
+        self._target, self._settings = kind(), settings
 
     def call(self, method: str, args: _Parcel) -> _Parcel:
         try:
-            return _Parcel(getattr(self._target, method)(*args.value))
+            with under(self._settings):
+                return _Parcel(getattr(self._target, method)(*args.value))
         except BaseException as error:
             text = "".join(traceback.format_exception(error))
             try:
@@ -173,9 +144,11 @@ class _Host:
 class _Remote:
     """An actor's handle. Only the caller's has its `future`, which fails if the process dies."""
 
-    def __init__(self, actor: Any, role: str, address: str, future: Any = None) -> None:
+    def __init__(
+        self, actor: Any, role: str, address: str, platform: str | None = None, future: Any = None
+    ) -> None:
         self._actor, self._role, self._address, self._future = actor, role, address, future
-        self.name, self._is_released = f"{role} ({address})", False
+        self.name, self.platform, self._is_released = f"{role} ({address})", platform, False
 
     def __reduce__(self) -> Any:
         return _Remote, (self._actor, self._role, self._address)

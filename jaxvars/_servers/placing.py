@@ -1,6 +1,7 @@
 """Which server holds each shared variable."""
 
 import dataclasses
+import itertools
 from collections.abc import Collection
 
 import jax
@@ -33,18 +34,22 @@ def place(trace: Trace, cut: Cut, count: int, pulled_whole: Collection[str]) -> 
     shared = list(filter(trace.is_shared, trace.specs))
     everywhere = _counters(trace, cut)
     groups = {name: {name} for name in shared if name not in everywhere}
-    ties = [*trace.beside.items(), *((a, b) for a, needs in cut.needs.items() for b in needs)]
+    ties = list(trace.beside.items())
+    for need in cut.needs:
+        writes, values = (names - everywhere for names in need)
+        ties += itertools.pairwise([*writes, *values] if writes and values else [])
     for a, b in ties:
         if a in groups and b in groups and groups[a] is not groups[b]:
-            joined = groups[a] | groups[b]
-            groups.update(dict.fromkeys(joined, joined))
+            smaller, larger = sorted((groups[a], groups[b]), key=len)
+            larger |= smaller
+            groups.update(dict.fromkeys(smaller, larger))
 
     def size(group: Collection[str]) -> int:
         return sum(trace.specs[name].size * trace.specs[name].dtype.itemsize for name in group)
 
     homes, share = Homes(count, {}, {}), size(shared) / count
     loads, every = [0.0] * count, tuple(range(count))
-    distinct = {min(group): group for group in groups.values()}.values()
+    distinct = {id(group): group for group in groups.values()}.values()
     for group in sorted(distinct, key=size, reverse=True):
         is_large = size(group) > share and group.isdisjoint(pulled_whole)
         if is_large and _can_split(trace, cut, group, count):
@@ -64,9 +69,11 @@ def _counters(trace: Trace, cut: Cut) -> set[str]:
     Each update needs them, so on one server they would tie all variables to it.
     """
     specs, tied = trace.specs, {*trace.beside, *trace.beside.values()}
-    scalars = {name for name in cut.needs if not (specs[name].shape or specs[name].trainable)}
+    scalars = {name for name in cut.written if not (specs[name].shape or specs[name].trainable)}
     scalars -= tied
-    while dependent := {name for name in scalars if not cut.needs[name] <= scalars}:
+    while dependent := {
+        name for need in cut.needs if not need.values <= scalars for name in need.writes & scalars
+    }:
         scalars -= dependent
     return scalars
 
@@ -78,7 +85,7 @@ def _can_split(trace: Trace, cut: Cut, group: set[str], count: int) -> bool:
         return False
     if len({x.shape[:1] for x in specs}) > 1 or not specs[0].shape or specs[0].shape[0] < count:
         return False
-    writes = [trace.writes[name] for name in group if name in cut.needs]
+    writes = [trace.writes[name] for name in cut.written if name in group]
     tables = {var for var, key in trace.inputs.items() if key in group}
     ids: set[core.Var] = set()
     for eqn in trace.program(writes, trace.inputs | cut.messages).jaxpr.eqns:

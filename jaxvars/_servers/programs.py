@@ -1,7 +1,9 @@
-"""The programs that workers and servers run, in a form that can be sent to another process."""
+"""The programs that workers and servers run."""
 
+import bisect
 import dataclasses
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -9,8 +11,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import export
 from jax.extend import core
 
 from jaxvars._core.frames.marks import Mark
@@ -18,59 +18,15 @@ from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.jaxprs import lookups, walk
 from jaxvars._core.jaxprs.program import Program
 from jaxvars._core.state.blocks import is_small
-from jaxvars._core.support.convert import convert, is_key
 from jaxvars._core.support.errors import library_depth
 from jaxvars._core.variables.keys import branch_stream
-from jaxvars._servers.cutting import Cut, conditions, cut_step
+from jaxvars._servers.cutting import Cut, conditions, cut_step, inputs_needed
 from jaxvars._servers.placing import Homes, own_ids, place
-from jaxvars._servers.tracing import Trace, is_mark, line_of
+from jaxvars._servers.portable import Portable, shapes_of
+from jaxvars._servers.tracing import Trace, check_can_be_sent, is_mark, line_of
 
 #: Is folded into each step's stream, so that its keys are none that a serial run splits off.
 _SALT = 0x7073
-
-
-@dataclasses.dataclass
-class Portable:
-    """A function of a dict of arrays, exported. PRNG keys go in and out as their data."""
-
-    data: bytes
-    #: The type of each input.
-    inputs: dict[str, jax.ShapeDtypeStruct]
-
-    @classmethod
-    def of(cls, fn: Callable[..., Any], types: Mapping[str, Any], on: Sequence[str]) -> "Portable":
-        def plain(values: dict[str, Any]) -> Any:
-            return untyped(fn({key: typed(x, types[key].dtype) for key, x in values.items()}))
-
-        shapes = {key: jax.ShapeDtypeStruct(x.shape, x.dtype) for key, x in types.items()}
-        inputs = jax.eval_shape(untyped, shapes)
-        return cls(bytes(export.export(jax.jit(plain), platforms=on)(inputs).serialize()), inputs)
-
-    @functools.cached_property
-    def _call(self) -> Callable[..., Any]:
-        call = export.deserialize(bytearray(self.data)).call
-        return jax.jit(lambda donated, kept: call({**donated, **kept}), donate_argnums=0)
-
-    def __call__(self, values: Mapping[str, Any], donated: Mapping[str, Any] = {}) -> Any:
-        return self._call(donated, {key: values[key] for key in self.inputs if key not in donated})
-
-    def zeros(self, key: str) -> np.ndarray:
-        """A stand-in for an input that this call will not use."""
-        return np.zeros(self.inputs[key].shape, self.inputs[key].dtype)
-
-    def __reduce__(self) -> Any:
-        return Portable, (self.data, self.inputs)
-
-
-def untyped(tree: Any) -> Any:
-    def data(x: Any) -> Any:
-        return jax.random.key_data(x) if isinstance(x, jax.Array) and is_key(x.dtype) else x
-
-    return jax.tree.map(data, tree)
-
-
-def typed(data: Any, dtype: Any) -> Any:
-    return convert(data, dtype, "a key", cast=True) if is_key(dtype) else data
 
 
 class Work(NamedTuple):
@@ -96,31 +52,41 @@ class Commit(NamedTuple):
     writes: list[str]
 
 
-def plan(trace: Trace, servers: int, on: Sequence[str]) -> tuple[Homes, Work, list[Commit]]:
-    """Where the variables go, and the programs, for the platforms `on`."""
+def plan(
+    trace: Trace, on: Sequence[str], servers: Sequence[Sequence[str]]
+) -> tuple[Homes, Work, list[Commit]]:
+    """Where the variables go, and the programs.
+
+    Args:
+        trace: The step.
+        on: The workers' platforms. There are none if they are in this process.
+        servers: The same for each server.
+    """
+    if on:
+        check_can_be_sent(trace)
     parts = cut_step(trace)
     own = [name for name in trace.writes if name in trace.own]
     outputs = [*trace.jaxpr.outvars, *(trace.writes[name] for name in own), *parts.messages]
     program = trace.program(outputs, trace.inputs)
     tables = _PulledRows(trace, program)
     whole = [key for key in program.keys if trace.is_shared(key) and key not in tables.names]
-    pulls = [name for name in whole if name in parts.needs]
-    homes = place(trace, parts, servers, whole)
-    commits = [_commit(trace, parts, homes, server, on) for server in range(servers)]
-    rare, tests = _rarely_needed(trace, parts, program, pulls)
+    pulls = [name for name in whole if name in trace.writes]
+    homes = place(trace, parts, len(servers), set(whole))
+    commits = [_commit(trace, parts, homes, i, there) for i, there in enumerate(servers)]
+    rare, tests = _rarely_needed(trace, parts, program, set(pulls))
     program = trace.program([*outputs, *tests], trace.inputs)
 
     def compute(values: dict[str, Any]) -> Any:
         flat = iter(tables.evaluate(program, _with_stream(values)))
         results = [next(flat) for _ in trace.jaxpr.outvars]
         kept, sent = ({key: next(flat) for key in keys} for keys in (own, parts.messages.values()))
-        return results, kept, sent, jnp.array([test != 0 for test in flat], bool).any()
+        return results, kept, sent, jnp.array([test.astype(bool) for test in flat], bool).any()
 
     work = Work(
         Portable.of(compute, _types(program) | tables.row_types(), on),
         tables.id_program(program, on),
         pulls,
-        [name for name in whole if name not in pulls],
+        [name for name in whole if name not in trace.writes],
         [[key for key in x.compute.inputs if key not in trace.specs] for x in commits],
         rare,
     )
@@ -128,7 +94,7 @@ def plan(trace: Trace, servers: int, on: Sequence[str]) -> tuple[Homes, Work, li
 
 
 def _commit(trace: Trace, parts: Cut, homes: Homes, server: int, on: Sequence[str]) -> Commit:
-    names = [name for name in parts.needs if server in homes.servers[name]]
+    names = [name for name in parts.written if server in homes.servers[name]]
     program = trace.program([trace.writes[x] for x in names], trace.inputs | parts.messages)
     types = _types(program) | {name: trace.specs[name] for name in names}
     for name in homes.split.keys() & types.keys():
@@ -145,10 +111,10 @@ def _commit(trace: Trace, parts: Cut, homes: Homes, server: int, on: Sequence[st
 
 
 def _rarely_needed(
-    trace: Trace, parts: Cut, worker: Program, pulls: Sequence[str]
+    trace: Trace, parts: Cut, worker: Program, pulls: set[str]
 ) -> tuple[frozenset[str], list[Any]]:
     """The keys of what need not be moved unless one of some tests is true, and those tests."""
-    writes = [trace.writes[name] for name in parts.needs]
+    writes = [trace.writes[name] for name in parts.written]
     servers = trace.program(writes, trace.inputs | parts.messages)
     rare = {
         trace.inputs[var]: tests
@@ -159,7 +125,8 @@ def _rarely_needed(
         known = all(isinstance(test, core.Var) and test in parts.messages for test in tests)
         if var in parts.messages and known:
             rare[parts.messages[var]] = tests
-    return frozenset(rare), [test for tests in rare.values() for test in tests]
+    distinct = {id(test): test for tests in rare.values() for test in tests}
+    return frozenset(rare), list(distinct.values())
 
 
 class _PulledRows:
@@ -224,14 +191,25 @@ class _PulledRows:
                 ids[lookup.table].append(jnp.clip(own.ravel(), 0, length - 1))
             return {name: jnp.concat(parts) for name, parts in ids.items()}
 
-        needed: set[str] = set()
-        for name in names:
-            needed.update(own := _inputs_used(lambda x, name=name: find(x)[name], types))
-            for other in filter(self._trace.is_shared, own):
-                raise ValueError(
-                    f"The ids of the rows of {name!r} depend on the variable {other!r}, but a "
-                    "worker must know them before it pulls. Compute them from the batch alone."
-                )
+        # A dict's keys are traced in sorted order.
+        keys, jaxpr = sorted(types), jax.make_jaxpr(find)(shapes_of(types)).jaxpr
+
+        def needed_by(count: int) -> list[str]:
+            """The keys that the ids of the first `count` tables depend on."""
+            wanted = [i < count for i in range(len(names))]
+            return list(itertools.compress(keys, inputs_needed(jaxpr, wanted)))
+
+        def shared_in(count: int) -> str:
+            return next(filter(self._trace.is_shared, needed_by(count)), "")
+
+        needed = needed_by(len(names))
+        if any(map(self._trace.is_shared, needed)):
+            first = bisect.bisect(range(len(names)), False, key=lambda i: bool(shared_in(i + 1)))
+            raise ValueError(
+                f"The ids of the rows of {names[first]!r} depend on the variable "
+                f"{shared_in(first + 1)!r}, but a worker must know them before it pulls. Compute "
+                "them from the batch alone."
+            )
         return Portable.of(find, {key: types[key] for key in needed}, on)
 
     def _input_names(self, program: Program) -> list[str | None]:
@@ -239,14 +217,6 @@ class _PulledRows:
             *[None] * len(program.consts),
             *(x if x in self.names else None for x in program.keys),
         ]
-
-
-def _inputs_used(fn: Callable[..., Any], types: Mapping[str, Any]) -> list[str]:
-    """The keys that the result of `fn(values)` depends on. An export looks into loops for this."""
-    shapes = {
-        key: jax.ShapeDtypeStruct(types[key].shape, types[key].dtype) for key in sorted(types)
-    }
-    return [list(shapes)[i] for i in export.export(jax.jit(fn))(shapes).module_kept_var_idx]
 
 
 def _with_stream(values: dict[str, Any]) -> dict[str, Any]:

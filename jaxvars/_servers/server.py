@@ -23,6 +23,7 @@ class Server:
     """Holds variables, and applies the pushes that the log names. Any call may be repeated."""
 
     def load(self, values: Arrays, commit: Commit) -> None:
+        commit.compute.check_runs_here()
         self._lock, self._commit = threading.Lock(), commit
         self._values = {name: jnp.array(value) for name, value in values.items()}
         self._waiting: dict[int, Arrays] = {}
@@ -36,7 +37,8 @@ class Server:
         """After the commits in `log`: each wanted variable, or its rows if ids are given."""
         with self._lock:
             for ticket in log.tickets[self._applied - log.start :]:
-                self._apply(self._waiting.pop(ticket))
+                self._apply(self._waiting[ticket])
+                del self._waiting[ticket]
                 self._applied += 1
             self._waiting = {key: x for key, x in self._waiting.items() if key >= log.floor}
             return {name: self._read(name, ids) for name, ids in wanted.items()}

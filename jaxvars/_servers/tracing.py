@@ -1,7 +1,7 @@
 """Tracing a step into one flat list of equations, and refusing what cannot run asynchronously."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jax.extend import core, source_info_util
@@ -16,6 +16,7 @@ from jaxvars._core.jaxprs.program import Program, has_side_effects, variables_in
 from jaxvars._core.specs.spec import Aggregation, Spec, Synchronization
 from jaxvars._core.state.state import State, layout_of
 from jaxvars._core.support.trees import Skeleton
+from jaxvars._servers.refs import is_ref, uses_refs, without_refs
 
 
 def argument_key(position: int) -> str:
@@ -27,7 +28,8 @@ def argument_key(position: int) -> str:
 class Trace:
     """A step, with its calls opened. One that takes many variables would tie them to one server."""
 
-    #: Its outputs are the step's results. It has no inputs but those in `consts` and `inputs`.
+    #: Its outputs are the step's results. It has no inputs but those in `consts` and `inputs`, and
+    #: its equations are pure: none of them takes a ref.
     jaxpr: core.Jaxpr
     consts: dict[core.Var, Any]
     #: The variable's name, or the `argument_key`, of each input.
@@ -70,6 +72,8 @@ def trace_step(step: Callable[..., Any], state: State, args: Any, workers: int) 
     eqns: list[core.JaxprEqn] = []
     operands = [*consts, *(inputs[key] for key in keys)]
     outputs = _open(walk.Body(main.jaxpr, (), ()), operands, eqns, consts)
+    _check_is_pure(eqns, consts)
+    eqns = without_refs(eqns)
     writes = dict(zip(staged.writes, outputs[count:], strict=True))
     writes.pop(STREAM, None)
     beside = {name: spec.beside for name, spec in specs.items() if spec.beside}
@@ -121,19 +125,45 @@ def _own_variables(specs: Mapping[str, Spec], beside: Mapping[str, str]) -> froz
     return frozenset(own)
 
 
+def _check_is_pure(eqns: Sequence[core.JaxprEqn], consts: Mapping[core.Var, Any]) -> None:
+    for eqn in _with_effects(eqns):
+        raise ValueError(
+            f"The `{eqn.primitive}` at {line_of(eqn)} cannot run on parameter servers, where a "
+            "step may be tried twice. Return the values from the step, and use them after "
+            "`cluster.run`."
+        )
+    for eqn in eqns:
+        if any(is_ref(var) and var in consts for var in variables_in(eqn.invars)):
+            raise ValueError(
+                f"The `{eqn.primitive}` at {line_of(eqn)} uses a ref that was made outside the "
+                "step, and workers cannot share one. Use a variable, or make the ref in the step."
+            )
+
+
+def _with_effects(eqns: Sequence[core.JaxprEqn]) -> Iterator[core.JaxprEqn]:
+    """The innermost equations that have effects other than on refs."""
+    for eqn in filter(has_side_effects, eqns):
+        if bodies := walk.bodies(eqn):
+            yield from _with_effects([inner for body in bodies for inner in body.eqns])
+        elif not uses_refs(eqn):
+            yield eqn
+
+
+def check_can_be_sent(trace: Trace) -> None:
+    for eqn in walk.all_equations(trace.jaxpr):
+        if "callback" in eqn.primitive.name:
+            raise ValueError(
+                f"The `{eqn.primitive}` at {line_of(eqn)} cannot run in another process, which "
+                "gets the step without its Python code. Do that work in `data`, or use threads."
+            )
+
+
 def _check_can_run(trace: Trace) -> None:
     for eqn in walk.all_equations(trace.jaxpr):
-        name = eqn.primitive.name
-        if name == "shard_map":
+        if eqn.primitive.name == "shard_map":
             raise ValueError(
                 f"The `shard_map` at {line_of(eqn)} cannot run on parameter servers, where each "
                 "worker runs the step alone, on one device. Use a MirroredStrategy instead."
-            )
-        if "callback" in name or (has_side_effects(eqn) and not walk.bodies(eqn)):
-            raise ValueError(
-                f"The `{name}` at {line_of(eqn)} cannot run on parameter servers: a step may be "
-                "tried twice, and is sent to the workers without its Python code. Return the "
-                "values from the step, and use them after `cluster.run`."
             )
     for eqn in trace.jaxpr.eqns:
         written = filter(trace.is_shared, marks_inside(eqn, Mark.WRITE))

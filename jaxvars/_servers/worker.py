@@ -10,7 +10,8 @@ from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.support.convert import check_fits
 from jaxvars._core.support.trees import is_data
 from jaxvars._servers.ledger import Attempt
-from jaxvars._servers.programs import Work, untyped
+from jaxvars._servers.portable import untyped
+from jaxvars._servers.programs import Work
 from jaxvars._servers.server import Arrays, Servers
 from jaxvars._servers.tracing import argument_key
 
@@ -32,6 +33,7 @@ class Worker:
         return jax.eval_shape(lambda args: args, args)
 
     def load(self, work: Work, servers: Servers, example: Any, own: Arrays) -> None:
+        work.compute.check_runs_here()
         self._work, self._servers, self._form = work, servers, _form(example)
         self._own = self._own_before = own
         self._constants: dict[str, Any] = {}
@@ -42,7 +44,7 @@ class Worker:
         work = self._work
         values = {**self._arguments(attempt.step), **self._own, STREAM: stream}
         ids = jax.device_get(work.find_ids(values)) if work.find_ids else {}
-        skipped = [] if self._was_rare else [name for name in work.pulls if name in work.rare]
+        skipped = frozenset() if self._was_rare else work.rare.intersection(work.pulls)
         unknown = [name for name in work.constants if name not in self._constants]
         names = [*unknown, *(name for name in work.pulls if name not in skipped)]
         pulled = self._servers.pull(attempt.log, dict.fromkeys(names) | ids)

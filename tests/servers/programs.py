@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 
 import jaxvars as jv
-from jaxvars._servers import server
+from jaxvars._servers import engines, server
 
 START = {
     "a": np.random.default_rng(1).normal(size=(6, 5)).astype(np.float32),
@@ -62,6 +62,11 @@ def in_pairs(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(server.Servers, "push", lambda *args: (both.wait(60), push(*args)))
         yield
+
+
+def as_in_processes(monkeypatch):
+    """Give workers and servers on threads the exported programs that other processes would get."""
+    monkeypatch.setattr(engines._Direct, "platform", "cpu")
 
 
 def with_faults(folder, faults):

@@ -12,11 +12,16 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.experimental import io_callback
 
 import jaxvars as jv
+from jaxvars._servers.cluster import run_until
+from jaxvars._servers.engines import Lost
 from jaxvars._servers.ledger import Ledger
 from tests.helpers import KEY, mirrored
 from tests.servers.programs import launch, numbers, tally
+
+OUTER = jax.new_ref(jnp.ones(3))
 
 
 def weight():
@@ -29,7 +34,17 @@ def update_in_a_loop(n):
 
 
 def ids_from_a_variable(n):
-    return jv.get_variable("table", (5000, 2))[weight().argmax()]
+    ids = [n, n, weight().argmax(), n]
+    return [jv.get_variable(f"t{i}", (5000, 2), initializer=0.0)[x] for i, x in enumerate(ids)]
+
+
+def sum_carried_past_gradients(n):
+    total, w = jv.variable(np.zeros(3), name="sum", trainable=False), weight()
+
+    def add(so_far, x):
+        return so_far + jv.grad(lambda: (w * x).sum())()["w"], None
+
+    total.assign(jv.scan(add, total.read_value(), jnp.ones(2))[0])
 
 
 def averaged(n):
@@ -41,13 +56,15 @@ def averaged(n):
     ("step", "message"),
     [
         (update_in_a_loop, "'w' is shared, and is written in the `scan` at .*test_errors.py"),
-        (ids_from_a_variable, "rows of 'table' depend on the variable 'w'"),
+        (ids_from_a_variable, "rows of 't2' depend on the variable 'w'"),
         (averaged, "ModelAveraging needs all copies of 'w'"),
         (lambda n: jv.get_replica_context().all_reduce("sum", n), "`all_reduce` at .*test_errors"),
         (lambda n: jv.get_replica_context().all_gather(n), "`all_gather`"),
         (lambda n: mirrored(1).run(weight), "cannot use a MirroredStrategy"),
         (lambda n: jax.debug.print("{}", n), "may be tried twice"),
-        (lambda n: jax.pure_callback(np.negative, jnp.int32(0), n), "`pure_callback`"),
+        (lambda n: jax.jit(io_callback, static_argnums=(0, 1))(print, None, n), "`io_callback`"),
+        (sum_carried_past_gradients, "'sum' is made from its old one in the `scan` at .*test_err"),
+        (lambda n: OUTER[...] + n, "ref that was made outside the step"),
     ],
 )
 def test_what_cannot_run_asynchronously_is_refused_and_leaves_no_thread(step, message):
@@ -104,10 +121,54 @@ def test_a_workers_exception_reaches_the_caller_and_its_step_is_the_next_to_be_t
         text = "".join(traceback.format_exception(raised.value))
         assert "in read_batch" in text
         assert "in step 2, on worker" in text
-        with pytest.warns(UserWarning, match=r"lacks the steps \[2\]"):
-            assert cluster.state()["left"][:8].tolist() == [1, 1, 0, 1, 1, 1, 1, 0]
+        with pytest.raises(RuntimeError, match=r"lacks the steps \[2\].*run\(1\).*start=7"):
+            cluster.state()
+        assert cluster.state(partial=True)["left"][:8].tolist() == [1, 1, 0, 1, 1, 1, 1, 0]
         assert cluster.run(2) == [2, 7]
         assert cluster.state()["left"][:9].tolist() == [1] * 8 + [0]
+
+
+def test_a_run_that_is_stopped_first_takes_the_step_of_a_lost_worker():
+    stuck, later_begun, stopping = (threading.Event() for _ in range(3))
+
+    def data(worker):
+        def arguments(step):
+            if worker == 0 and step > 0:
+                stuck.set()
+                later_begun.wait(60)
+                raise Lost("worker 0")
+            if worker == 1 and stuck.wait(60) and step > 3:
+                later_begun.set()
+                stopping.wait(60)
+            return (step,)
+
+        return arguments
+
+    def stops():
+        if cluster._crew.seats[0].is_lost:
+            stopping.set()
+        return stopping.is_set()
+
+    with launch(tally, data) as cluster:
+        with pytest.warns(UserWarning, match="worker 0 is lost"):
+            steps = run_until(cluster, 100, stops)
+        assert steps == list(range(cluster.next_step))
+        assert cluster.state()["left"].sum() == len(steps) < 100
+
+
+def test_a_state_is_refused_if_the_only_copy_of_a_workers_own_variable_is_lost():
+    def step(n):
+        with jv.get_strategy().replica_local_scope("mean"):
+            jv.variable(0.0, name="mine").assign_add(1.0)
+
+    with launch(step, numbers, workers=1) as cluster:
+        cluster.run(2)
+        assert cluster.state()["mine"] == 2
+        cluster.run(3)
+        cluster._crew.seats[0].actor.target = None
+        with pytest.raises(RuntimeError, match=r"its own 'mine'.*lacks the last 3 steps"):
+            cluster.state()
+        assert cluster.state(partial=True)["mine"] == 2
 
 
 def test_a_hung_workers_step_is_retried_and_counts_once_when_it_wakes():

@@ -1,5 +1,8 @@
 """Where variables lie, and what moves between workers and servers."""
 
+import cProfile
+import pstats
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -78,6 +81,49 @@ def test_a_table_moves_only_its_rows_and_is_split_if_its_rule_touches_only_those
         update, slots = tx.update(jax.grad(table_loss)(table, *data(number)), slots)
         table += update
     np.testing.assert_allclose(state["table"], table, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("take", [lambda t, ids: t[ids], lambda t, ids: jnp.take(t, ids, axis=0)])
+@pytest.mark.slow_after_first
+def test_an_id_outside_a_table_gives_what_take_gives_and_only_rows_move(take, moved):
+    start, optimizer = table_of(1000), jv.optim.SGD(0.5)
+    ids = np.array([3, -2, 1000, -1001, 2**31 - 1, 500], np.int32)
+
+    def step(ids):
+        table = jv.variable(start, name="table")
+        rows = take(table, ids)
+        optimizer.minimize(lambda: jnp.nansum(take(table, ids)))
+        return rows
+
+    with launch(step, lambda _: lambda n: (ids,), workers=1, servers=2) as cluster:
+        (rows,) = cluster.run(1)
+        assert sum(moved) < 2000
+        table = cluster.state()["table"]
+    np.testing.assert_array_equal(rows, jnp.take(start, ids, axis=0))
+    gradient = jax.grad(lambda t: jnp.nansum(jnp.take(t, ids, axis=0)))(start)
+    np.testing.assert_array_equal(table, start - 0.5 * gradient)
+
+
+@pytest.mark.parametrize(("rows", "options"), [(600, {}), (4, {"accumulate": 2, "clip_norm": 1.0})])
+@pytest.mark.slow
+def test_the_work_of_starting_grows_in_step_with_the_number_of_variables(rows, options):
+    def calls(count):
+        optimizer, profile = jv.optim.SGD(0.1, **options), cProfile.Profile()
+
+        def total(n):
+            return sum(
+                jv.get_variable(f"t{i}", (rows, 8), initializer=0.0)[n] for i in range(count)
+            )
+
+        def step(n):
+            optimizer.minimize(lambda: total(n).sum())
+
+        state = jv.transform(step).init(KEY, 0)
+        profile.runcall(launch, step, numbers, state=state, workers=1, servers=2).close()
+        return pstats.Stats(profile).total_calls
+
+    calls(2)
+    assert calls(50) < 11 * calls(5)
 
 
 def test_stale_lazy_updates_of_one_row_of_a_split_table_both_count(monkeypatch):

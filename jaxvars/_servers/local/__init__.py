@@ -1,0 +1,1 @@
+"""Processes on this machine, for workers and servers."""
