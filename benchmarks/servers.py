@@ -133,6 +133,29 @@ def traffic(rows: int) -> str:
     return f"{sizes[0] / 10e3:.1f} kB down, {sizes[1] / 10e3:.1f} kB up"
 
 
+def growth(rows: int) -> str:
+    """How much longer 200 variables take than 20. With many rows they are tables."""
+
+    def seconds(count: int) -> np.ndarray:
+        optimizer, ids = jv.optim.Adagrad(0.1), np.arange(4)
+
+        def total(ids: Any) -> Any:
+            tables = (jv.get_variable(f"t{i}", (rows, 8), initializer=0.1) for i in range(count))
+            return sum(table[ids].sum() for table in tables)
+
+        def step(ids: Any) -> jax.Array:
+            return optimizer.minimize(total, ids)
+
+        state, start = jv.transform(step).init(KEY, ids), time.process_time()
+        with jv.ParameterServers(step, state, lambda _: lambda n: (ids,), 1, 2) as cluster:
+            starting = time.process_time() - start
+            (steps,) = compare(time.process_time, lambda: cluster.run(20))
+        return np.array([starting, statistics.median(steps)])
+
+    seconds(2)
+    return "{:.1f} times to start, {:.1f} in a step".format(*seconds(200) / seconds(20))
+
+
 def processes() -> tuple[str, str]:
     batch = digits()
     with digits_cluster(lambda worker: batch, workers=2, client="processes") as cluster:
@@ -148,6 +171,8 @@ def main() -> None:
     print(f"| CPU time of a step on threads, over a plain jitted step's | {cpu_time()} |")
     for rows in (10_000, 1_000_000):
         print(f"| Bytes moved in a step on a table of {rows:,} rows | {traffic(rows)} |")
+    for kind, rows in {"tables": 600, "dense variables": 4}.items():
+        print(f"| CPU time with ten times the {kind} | {growth(rows)} |")
     memory, rate = processes()
     print(f"| The largest Dask process, idle after training | {memory} |")
     print(f"| Steps per second in Dask processes | {rate} |")
