@@ -84,7 +84,7 @@ class Evaluator:
             moved = self._started(self._without_unread_slots(state, batch), batch)
             return layout_of(moved), dict(enumerate(jax.tree.leaves(moved))), {}
         made, places = arrays_of(self._start(state, batch)), layout_of(state).places
-        own, borrowed = {}, {}
+        own, borrowed = _Arrays(), _Arrays()
         for number, (block, array) in enumerate(made.items()):
             if array is None:
                 borrowed[number] = arrays_of(state)[places[block.specs[0].name]]

@@ -45,7 +45,7 @@ class Fingerprint:
         self._saved, self._replicas = saved, stepper.strategy.num_replicas_in_sync
         feed = stepper.feed
         #: What a run may change as it goes, but which has no effect once it has finished.
-        self._recipe = {
+        self._recipe: dict[str, Any] = {
             "steps": steps,
             "settings": {"seed": int(seed), **feed.settings()},
             **_digests(stepper.trace(state).jaxpr),
@@ -62,7 +62,7 @@ class Fingerprint:
                 self._shapes = saved["shapes"]
             pairs = enumerate(zip(leaves, self._shapes, strict=True))
             leaves = [made_up(shape, x.dtype, number) for number, (x, shape) in pairs]
-        arguments = (tree.unflatten(leaves), np.ones(self._count, bool))
+        arguments = (jax.tree.unflatten(tree, leaves), np.ones(self._count, bool))
         self._probe = Probe(stepper.loss, arguments, stepper.strategy)
         self._feed = feed
         # This compiles it, which a checkpoint that a signal asks for could not wait for.

@@ -30,7 +30,7 @@ def sketch(tree: Any) -> dict[str, Any]:
         crc = zlib.crc32(repr(array.shape).encode(), crc)
         if array.dtype.kind in "biu":
             for slab in _slabs(array):
-                crc = zlib.crc32(slab.astype("<i8"), crc)
+                crc = zlib.crc32(slab.astype("<i8").tobytes(), crc)
         else:
             shares.append(_share(array))
     return {"crc32": crc, "floats": _project(shares), "arrays": len(shares)}

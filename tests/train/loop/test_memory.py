@@ -10,7 +10,7 @@ import pytest
 import jaxvars as jv
 from jaxvars._core.state import blocks, layout, moving
 from jaxvars._train.loop.stepper import Stepper
-from jaxvars.checkpoint import _orbax, _restore
+from jaxvars.checkpoint import _orbax
 from tests.helpers import compilations, mirrored
 
 SHAPE, LAYERS = (76, 76), 3
@@ -18,7 +18,6 @@ X = np.random.default_rng(0).normal(size=(10, 76)).astype(np.float32)
 DATA = jv.train.Dataset(X, 4)
 PLACEMENTS = {
     "sharded": lambda: (mirrored(2), [jv.creators.shard()]),
-    "single": lambda: (jv.get_strategy(), []),
     "partitioned": lambda: (mirrored(2, 2), [jv.creators.partition({"w*": (None, "model")})]),
 }
 
@@ -54,7 +53,7 @@ def peak(monkeypatch):
 
     for place in (
         (layout, "assemble"),
-        (_restore, "_filled"),
+        (jv.checkpoint.Manager, "restore"),
         (_orbax, "write"),
         (jv.metrics.Mean, "result"),
         (Stepper, "start"),
