@@ -214,10 +214,7 @@ class _Run:
             arrays, tables = partition(outputs, lambda x: not isinstance(x, _Table))
             return arrays
 
-        options = {key: eqn.params[key] for key in ("prevent_cse", "policy")}
-        if not isinstance(options["prevent_cse"], bool):  # One for each of the old operands.
-            options["prevent_cse"] = any(options["prevent_cse"])
-        arrays = jax.checkpoint(rest, **options)()
+        arrays = walk.checkpoint_like(eqn.params, rest)()
         return tables.fill(arrays)
 
     def _scan(self, eqn: core.JaxprEqn, loop: walk.Loop, operands: list[Any]) -> Sequence[Any]:
@@ -230,8 +227,7 @@ class _Run:
             return outputs[:count], (outputs[count:], run.found)
 
         items = (operands[stop:], self._given_for(loop.body, operands))
-        options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
-        carry, (stacked, found) = lax.scan(step, operands[start:stop], items, **options)
+        carry, (stacked, found) = walk.scan_like(eqn, step, operands[start:stop], items)
         self.found += found
         return [*carry, *stacked]
 

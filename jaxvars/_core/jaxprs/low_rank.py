@@ -139,7 +139,20 @@ def _lookup(eqn: core.JaxprEqn, table: Any, ids: Any) -> jax.Array | None:
             factor, ids, own, (1, *factor.shape[1:]), mode=params["mode"], fill_value=0
         )
 
-    return LowRank(walk.bind(eqn, table.base, ids), rows(table.a), rows(table.b)).whole()
+    base = walk.bind(eqn, table.base, ids)
+    whole = LowRank(base, rows(table.a), rows(table.b)).whole()
+    if params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+        return whole
+    # A filled row's gradient may be NaN. A row of zeros in one factor would pass that to the other.
+    inside = lax.gather(
+        jnp.ones(length, bool),
+        ids,
+        numbers._replace(offset_dims=()),
+        (1,),
+        mode="fill",
+        fill_value=0,
+    )
+    return jnp.where(inside.reshape(*inside.shape, *[1] * len(row)), whole, base)
 
 
 def _cast(eqn: core.JaxprEqn, x: LowRank) -> LowRank | None:
@@ -232,12 +245,7 @@ def _call(eqn: core.JaxprEqn, *operands: Any) -> Any:
         return None
     if eqn.primitive is primitives.jit_p:
         return _evaluate(call.body, operands)
-    flags = eqn.params["prevent_cse"]
-    options: Any = {"prevent_cse": flags if isinstance(flags, bool) else any(flags)}
-    run = jax.checkpoint(
-        lambda *xs: _evaluate(call.body, xs), policy=eqn.params["policy"], **options
-    )
-    return run(*operands)
+    return walk.checkpoint_like(eqn.params, lambda *xs: _evaluate(call.body, xs))(*operands)
 
 
 def _scan(eqn: core.JaxprEqn, *operands: Any) -> Any:
@@ -249,11 +257,11 @@ def _scan(eqn: core.JaxprEqn, *operands: Any) -> Any:
         outputs = list(map(_whole, _evaluate(loop.body, [*operands[:start], *carry, *rows])))
         return outputs[:count], outputs[count:]
 
-    rows = jax.tree.map(
-        lambda x: jnp.broadcast_to(x, (length, *x.shape[1:])), list(operands[stop:])
-    )
-    options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
-    carry, stacked = lax.scan(step, list(map(_whole, operands[start:stop])), rows, **options)
+    def stacked_like_base(x: jax.Array) -> jax.Array:
+        return x if x.shape[0] == length else jnp.broadcast_to(x, (length, *x.shape[1:]))
+
+    rows = jax.tree.map(stacked_like_base, list(operands[stop:]))
+    carry, stacked = walk.scan_like(eqn, step, list(map(_whole, operands[start:stop])), rows)
     return [*carry, *stacked]
 
 

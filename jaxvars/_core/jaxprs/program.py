@@ -6,6 +6,7 @@ differ only in what the markers stand for.
 """
 
 import bisect
+import collections
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
+from jax.ref import AbstractRef
 
 #: Stands for an input of the program, named by `key`.
 input_p = core.Primitive("jaxvars_input")
@@ -34,6 +36,8 @@ class Program:
     consts: list[Any]
     keys: list[str]
     positions: list[int]
+    #: Whether it is a part that runs beside the step, and so must write only to copies of refs.
+    aside: bool = False
 
     def __call__(self, values: Mapping[str, Any], args: Sequence[Any] = ()) -> list[Any]:
         outputs = jax.core.eval_jaxpr(self.jaxpr, (), *self.inputs(values, args))
@@ -42,7 +46,8 @@ class Program:
 
     def inputs(self, values: Mapping[str, Any], args: Sequence[Any]) -> list[Any]:
         named = (values[key] for key in self.keys)
-        return [*self.consts, *named, *(args[position] for position in self.positions)]
+        inputs = [*self.consts, *named, *(args[position] for position in self.positions)]
+        return [jax.new_ref(x[...]) if self.aside and is_ref(x) else x for x in inputs]
 
     def with_consts(self, consts: Sequence[Any]) -> "Program":
         return dataclasses.replace(self, consts=list(consts))
@@ -53,8 +58,9 @@ def cut(
 ) -> Program:
     """The part of `trace` that computes the outputs at these positions.
 
-    The step keeps equations with effects, such as `jax.debug.print`. Initial values do not. With
-    `lift_floats`, traces that differ only in a float, such as a learning rate, give one program.
+    The step keeps equations with effects, such as `jax.debug.print`. Initial values keep only
+    the writes to the refs that they read. With `lift_floats`, traces that differ only in a float,
+    such as a learning rate, give one program.
     """
     jaxpr = trace.jaxpr
     consts = dict(zip(jaxpr.constvars, trace.consts, strict=True))
@@ -85,53 +91,69 @@ def cut(
             eqns.append(eqn.replace(invars=[resolve(atom) for atom in eqn.invars]))
 
     outvars = [resolve(jaxpr.outvars[position]) for position in outputs]
-    live = set(variables_in(outvars))
-    kept = []
-    for eqn in reversed(eqns):
-        if (has_side_effects(eqn) and not initial) or not live.isdisjoint(eqn.outvars):
-            kept.append(eqn)
-            live.update(variables_in(eqn.invars))
-
+    kept, live = _sources(eqns, outvars, effects=not initial)
     consts = {var: value for var, value in consts.items() if var in live}
     inputs = {var: key for var, key in inputs.items() if var in live}
     positions = [position for position, var in enumerate(jaxpr.invars) if var in live]
     invars = [*consts, *inputs, *(jaxpr.invars[position] for position in positions)]
-    part = jaxpr.replace(
-        constvars=[], invars=invars, outvars=outvars, eqns=kept[::-1], effects=set()
-    )
-    return Program(part, list(consts.values()), list(inputs.values()), positions)
+    part = jaxpr.replace(constvars=[], invars=invars, outvars=outvars, eqns=kept, effects=set())
+    return Program(part, list(consts.values()), list(inputs.values()), positions, aside=initial)
+
+
+def _sources(
+    eqns: Sequence[core.JaxprEqn], outputs: Sequence[Any], *, effects: bool = False
+) -> tuple[list[core.JaxprEqn], set[core.Var]]:
+    """The equations that `outputs` need, or that have `effects`, and the variables they use."""
+    kept, live = [], set(variables_in(outputs))
+    for eqn in reversed(eqns):
+        if (effects and has_side_effects(eqn)) or not live.isdisjoint(affected_by(eqn)):
+            kept.append(eqn)
+            live.update(variables_in(eqn.invars))
+    return kept[::-1], live
+
+
+def affected_by(eqn: core.JaxprEqn) -> Sequence[Any]:
+    """The variables whose values may depend on `eqn`: its results, and the refs that it takes."""
+    if not eqn.effects:
+        return eqn.outvars
+    return [*eqn.outvars, *(x for x in eqn.invars if isinstance(x.aval, AbstractRef))]
+
+
+def is_ref(value: Any) -> bool:
+    return isinstance(value, jax.Ref)
 
 
 def one_by_one(program: Program) -> Iterator[Program]:
     """For each output, the part of `program` that computes it, in time linear in that part."""
     jaxpr = program.jaxpr
-    makers = {var: number for number, eqn in enumerate(jaxpr.eqns) for var in eqn.outvars}
+    makers = collections.defaultdict[Any, set[int]](set)
+    for number, eqn in enumerate(jaxpr.eqns):
+        for var in affected_by(eqn):
+            makers[var].add(number)
     places = {var: number for number, var in enumerate(jaxpr.invars)}
     sources = [*program.consts, *program.keys, *program.positions]
     ends = (len(program.consts), len(program.consts) + len(program.keys))
     for output in jaxpr.outvars:
-        eqns, inputs, wanted = set(), set(), list(variables_in([output]))
+        eqns, inputs, wanted = set[int](), set(), list(variables_in([output]))
         while wanted:
             var = wanted.pop()
             if var in places:
                 inputs.add(places[var])
-            elif makers[var] not in eqns:
-                eqns.add(makers[var])
-                wanted.extend(variables_in(jaxpr.eqns[makers[var]].invars))
-        kinds: tuple[list[Any], ...] = ([], [], [])
+            for number in makers[var] - eqns:
+                eqns.add(number)
+                wanted.extend(variables_in(jaxpr.eqns[number].invars))
+        kinds: tuple[list[Any], list[Any], list[Any]] = ([], [], [])
         for place in sorted(inputs):
             kinds[bisect.bisect(ends, place)].append(sources[place])
         invars = [jaxpr.invars[place] for place in sorted(inputs)]
         kept = [jaxpr.eqns[number] for number in sorted(eqns)]
-        yield Program(jaxpr.replace(invars=invars, outvars=[output], eqns=kept), *kinds)
+        part = jaxpr.replace(invars=invars, outvars=[output], eqns=kept)
+        yield Program(part, *kinds, aside=program.aside)
 
 
 def sources_of_first_output(jaxpr: core.Jaxpr) -> list[bool]:
     """For each output, whether the first one is computed from it."""
-    sources = set(variables_in(jaxpr.outvars[:1]))
-    for eqn in reversed(jaxpr.eqns):
-        if not sources.isdisjoint(eqn.outvars):
-            sources.update(variables_in(eqn.invars))
+    _, sources = _sources(jaxpr.eqns, jaxpr.outvars[:1])
     return [not isinstance(atom, core.Literal) and atom in sources for atom in jaxpr.outvars]
 
 

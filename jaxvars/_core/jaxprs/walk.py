@@ -6,10 +6,11 @@ primitives only when it is compiled.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax import lax
 from jax.extend import core, source_info_util
 from jax.extend.core import primitives
 
@@ -146,6 +147,19 @@ def bind(eqn: core.JaxprEqn, *operands: Any, **changes: Any) -> Any:
     return primitive.bind(*operands, **primitive.get_bind_params({**eqn.params, **changes}))
 
 
+def checkpoint_like(params: Mapping[str, Any], fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` under `jax.checkpoint`, with the options among the parameters of a `remat`."""
+    flags = params["prevent_cse"]  # There may be one for each of the old operands.
+    prevent_cse = flags if isinstance(flags, bool) else any(flags)
+    return jax.checkpoint(fn, prevent_cse=prevent_cse, policy=params["policy"])
+
+
+def scan_like(eqn: core.JaxprEqn, step: Callable[..., Any], carry: Any, rows: Any) -> Any:
+    """`lax.scan`, with the options of the scan `eqn`."""
+    options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
+    return lax.scan(step, carry, rows, **options)
+
+
 def evaluate(
     body: Body, inputs: Sequence[Any], apply: Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
 ) -> list[Any]:
@@ -165,30 +179,46 @@ def evaluate(
 
 
 def rewrite(
-    jaxpr: core.Jaxpr, substitute: Callable[[core.JaxprEqn], Callable[..., Any] | None]
+    jaxpr: core.Jaxpr,
+    substitute: Callable[[core.JaxprEqn], Callable[..., Any] | None],
+    skip: Container[str] = (),
 ) -> core.Jaxpr:
     """`jaxpr`, in which `substitute(eqn)`, unless it is None, computes what `eqn` did.
 
-    This reaches the jaxprs in parameters, but not into high-level primitives.
+    This reaches the jaxprs in parameters, but not into high-level primitives or those in `skip`.
     """
 
-    def within(param: Any) -> Any:
-        if isinstance(param, core.Jaxpr):
-            return rewrite(param, substitute)
-        if isinstance(param, core.ClosedJaxpr):
-            return param.replace(jaxpr=rewrite(param.jaxpr, substitute))
-        return tuple(map(within, param)) if type(param) is tuple else param
+    def within(body: core.ClosedJaxpr) -> core.ClosedJaxpr:
+        return body.replace(jaxpr=rewrite(body.jaxpr, substitute, skip))
 
     def rewritten(eqn: core.JaxprEqn) -> core.JaxprEqn:
         if (fn := substitute(eqn)) is not None:
             (call,) = _trace(eqn, jax.jit(fn)).eqns
             return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
         inner = (e for body in core.jaxprs_in_params(eqn.params) for e in all_equations(body))
-        if not any(map(substitute, inner)):
+        if eqn.primitive.name in skip or not any(map(substitute, inner)):
             return eqn  # JAX caches what it derives from a body by the body's identity.
-        return eqn.replace(params={key: within(param) for key, param in eqn.params.items()})
+        return eqn.replace(params=with_bodies(eqn.params, within))
 
     return jaxpr.replace(eqns=list(map(rewritten, jaxpr.eqns)))
+
+
+def with_bodies(
+    params: Mapping[str, Any], change: Callable[[core.ClosedJaxpr], core.ClosedJaxpr]
+) -> dict[str, Any]:
+    """`params`, with `change` applied to each jaxpr in them."""
+
+    def within(param: Any) -> Any:
+        if isinstance(param, core.ClosedJaxpr):
+            return change(param)
+        if isinstance(param, core.Jaxpr):
+            return change(core.ClosedJaxpr(param, ())).jaxpr
+        if type(param) is tuple:
+            return tuple(map(within, param))
+        is_named = isinstance(param, tuple) and hasattr(param, "_make")  # A solver's four bodies.
+        return param._make(map(within, param)) if is_named else param
+
+    return {key: within(param) for key, param in params.items()}
 
 
 def _trace(eqn: core.JaxprEqn, fn: Callable[..., Any]) -> core.ClosedJaxpr:
