@@ -19,6 +19,7 @@ from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.marks import Mark, marked
 from jaxvars._core.jaxprs.low_rank import factored
 from jaxvars._core.jaxprs.program import Program, cut, input_p, step_or_initial_p
+from jaxvars._core.jaxprs.watching import watching_rules
 from jaxvars._core.specs.spec import Spec, is_statistic
 from jaxvars._core.support.collectives import varying
 from jaxvars._core.support.convert import check_fits
@@ -60,6 +61,8 @@ class StagingFrame(Frame):
         self.lines: dict[str, str] = {}
         #: In replicated code: the last function differentiated, and the names of its trainables.
         self.differentiated: tuple[Staged, list[str]] | None = None
+        #: The tracers here and around here that a custom derivative's rule may close over.
+        self.tracers: Mapping[int, Any] = {}
         self._known = collections.ChainMap[str, Spec](self.created, parent.known())  # type: ignore[arg-type]
         self._reachable = reachable
         self._inputs: Values = {}
@@ -245,9 +248,12 @@ def stage(
 
     def traced(*args: Any) -> list[Any]:
         nonlocal frame, skeleton
-        frame = kind(parent, reachable, options)
-        with context.scope("a jaxvars transformation", frame=frame, opened={}):
-            outputs, skeleton = partition(fn(*args), is_data, is_handle if keep_handles else None)
+        outer = parent.tracers if isinstance(parent, StagingFrame) else {}
+        with watching_rules(args, outer) as tracers:
+            frame = kind(parent, reachable, options)
+            frame.tracers, is_leaf = tracers, is_handle if keep_handles else None
+            with context.scope("a jaxvars transformation", frame=frame, opened={}):
+                outputs, skeleton = partition(fn(*args), is_data, is_leaf)
         return [*outputs, *frame.release()]
 
     top_settings = dataclasses.replace(parent.root.top_settings)
