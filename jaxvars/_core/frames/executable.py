@@ -1,5 +1,6 @@
 """Running the programs of a staged function in a root frame: its step, and its initial values."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxvars._core.frames.staging import INITIAL, Staged
 from jaxvars._core.jaxprs.compiling import compile_once
-from jaxvars._core.jaxprs.program import Program, one_by_one
+from jaxvars._core.jaxprs.extremes import with_nans_kept
+from jaxvars._core.jaxprs.program import Program, is_ref, one_by_one
 from jaxvars._core.jaxprs.walk import all_equations
 from jaxvars._core.specs.placement import sharding
 from jaxvars._core.state.blocks import Block, Buffers
@@ -39,8 +42,7 @@ class Executable:
         self._waits = any("callback" in e.primitive.name for e in all_equations(program.jaxpr)) or (
             mesh is not None and mesh.size > 1 and mesh.devices.flat[0].platform == "cpu"
         )
-        consts = map(jnp.asarray, program.consts)
-        program = program.with_consts([x if mesh is None else portable(x, mesh) for x in consts])
+        program = program.with_consts([_as_input(x, mesh) for x in program.consts])
         # Variables of no strategy are copied to the step's devices, once for each value they take.
         # For the position of each such block, this has its last value and the copy of that.
         self._copies: dict[int, tuple[Any, Any]] = {
@@ -51,12 +53,16 @@ class Executable:
         self._mesh = mesh
         self._destination = None if mesh is None else sharding(mesh)
 
+        is_split = any(spec.placement.in_parts for spec in specs.values())
+
         def step(program: Program, old: list[Any], others: list[Any], args: Sequence[Any]) -> Any:
             buffers = Buffers(places, dict(zip(blocks, old + others, strict=True)))
             values = {}
             for key in program.keys:
                 stored = buffers.original(specs[key].name)
                 values[key] = specs[key].placement.first_copy(stored) if INITIAL in key else stored
+            if is_split:
+                program = dataclasses.replace(program, jaxpr=with_nans_kept(program.jaxpr))
             outputs = program(values, args)
             buffers.written = dict(zip(writes, outputs[count:], strict=True))
             new = buffers.flush()
@@ -97,6 +103,12 @@ class Executable:
                 if array.sharding != arrays[block].sharding:
                     new[block] = place_like(array, arrays[block])
         return self._skeleton.fill(outputs), new
+
+
+def _as_input(const: Any, mesh: Mesh | None) -> Any:
+    if is_ref(const):
+        return const
+    return jnp.asarray(const) if mesh is None else portable(jnp.asarray(const), mesh)
 
 
 def describe_loss(names: Sequence[str]) -> str:

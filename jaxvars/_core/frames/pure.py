@@ -1,7 +1,8 @@
 """The root frames of the pure functions, `apply` and `init`."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import stage
 from jaxvars._core.frames.store import StoreRef
 from jaxvars._core.jaxprs.compiling import compile_once, needs_compiling
+from jaxvars._core.jaxprs.extremes import nans_kept
 from jaxvars._core.jaxprs.program import Program
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.blocks import Block
@@ -20,6 +22,7 @@ from jaxvars._core.state.layout import Layout, mesh_of
 from jaxvars._core.state.moving import extract, moved, stored_value
 from jaxvars._core.state.state import State, arrays_of, buffers_of, layout_of, spec_in
 from jaxvars._core.support.spelling import did_you_mean
+from jaxvars._core.support.traces import is_untraced
 
 
 class ApplyFrame(RootFrame):
@@ -71,6 +74,14 @@ class ApplyFrame(RootFrame):
         out, writes = staged.unflatten(step(staged.inputs()))
         staged.commit(writes)
         return out
+
+
+@contextlib.contextmanager
+def applying(state: State) -> Iterator[ApplyFrame]:
+    """The frame for a call of `apply`, which must run within this."""
+    is_split = any(block.placement.in_parts for block in arrays_of(state))
+    with nans_kept() if is_split and not is_untraced() else contextlib.nullcontext():
+        yield ApplyFrame(state)
 
 
 class InitFrame(RootFrame):
