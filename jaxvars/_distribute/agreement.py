@@ -1,5 +1,6 @@
 """Making sure that a step leaves every replica's copy of a mirrored variable the same."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -7,11 +8,14 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import lax
+from jax.extend import core, source_info_util
+from jax.extend.core import primitives
 
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import INITIAL, Staged
-from jaxvars._core.jaxprs.program import Program
+from jaxvars._core.jaxprs import walk
+from jaxvars._core.jaxprs.program import Program, is_ref
 from jaxvars._core.support.collectives import first_replica
 from jaxvars._core.support.convert import is_traced
 from jaxvars._core.support.errors import library_depth
@@ -27,6 +31,8 @@ class Agreement(NamedTuple):
     differing: list[bool]
     #: The spread of the value written to each mirrored variable.
     writes: dict[str, Spread]
+    #: The step to run. Where a collective depends on a doubtful condition, replica 0 decides.
+    main: Program
 
     def value_to_keep(self, name: str, value: jax.Array) -> jax.Array:
         """The value to keep for a mirrored variable: replica 0's, unless all are surely equal."""
@@ -44,12 +50,16 @@ def check_replicas_agree(
     `arguments` and `const_differs` say which of its inputs may differ between replicas.
     """
 
+    doubts: list[tuple[core.JaxprEqn, str]] = []
+
     def check(program: Program) -> list[Spread]:
         inputs = input_spreads(staged, program, arguments, const_differs)
-        return spreads(program.jaxpr, inputs, axis)
+        return spreads(program.jaxpr, inputs, axis, doubts)
 
     if staged.frame.initials:
         check(staged.initializer(staged.frame.initials))
+        for _, message in doubts:
+            raise ValueError(message)
     outputs, count = check(staged.main), staged.skeleton.count
     written = zip(staged.writes, outputs[count:], strict=True)
     writes = {name: spread for name, spread in written if not _is_own(staged, name)}
@@ -70,7 +80,52 @@ def check_replicas_agree(
             "`all_reduce`.",
             stacklevel=library_depth(),
         )
-    return Agreement(axis, [spread is Spread.DIFFERENT for spread in outputs[:count]], writes)
+    differing = [spread is Spread.DIFFERENT for spread in outputs[:count]]
+    main = _led_by_first(staged.main, doubts, axis) if doubts else staged.main
+    return Agreement(axis, differing, writes, main)
+
+
+def _led_by_first(
+    program: Program, doubts: Sequence[tuple[core.JaxprEqn, str]], axis: str
+) -> Program:
+    """`program`, in which all replicas follow replica 0 through each doubted `cond` and `while`."""
+    doubted, led = {id(eqn) for eqn, _ in doubts}, set[int]()
+
+    def substitute(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
+        can_lead = eqn.primitive in (primitives.cond_p, primitives.while_p)
+        return functools.partial(lead, eqn) if can_lead and id(eqn) in doubted else None
+
+    def within(body: core.ClosedJaxpr) -> core.ClosedJaxpr:
+        return body.replace(jaxpr=walk.rewrite(body.jaxpr, substitute))
+
+    def lead(eqn: core.JaxprEqn, *operands: Any) -> Any:
+        led.add(id(eqn))
+        params = walk.with_bodies(eqn.params, within)
+        if eqn.primitive is primitives.cond_p:
+            return walk.bind(eqn, first_replica(operands[0], axis), *operands[1:], **params)
+        test = params["cond_jaxpr"]
+        agreed = jax.make_jaxpr(lambda *xs: first_replica(core.jaxpr_as_fun(test)(*xs)[0], axis))
+        return walk.bind(eqn, *operands, **params | {"cond_jaxpr": agreed(*test.in_avals)})
+
+    jaxpr = walk.rewrite(program.jaxpr, substitute)
+    for eqn, message in doubts:
+        if id(eqn) not in led:
+            raise ValueError(message)
+    return dataclasses.replace(program, jaxpr=jaxpr)
+
+
+def check_shared_refs_unwritten(program: Program) -> None:
+    """Refuse a write to a ref that the replicas share. Each would change only its own copy."""
+    consts = zip(program.jaxpr.invars, program.consts, strict=False)
+    shared = {var for var, value in consts if is_ref(value)}
+    for eqn in program.jaxpr.eqns if shared else ():
+        writes = (x for x in eqn.effects if type(x).__name__ != "ReadEffect")
+        if any(getattr(effect, "input", None) in shared for effect in writes):
+            raise ValueError(
+                f"The write at {source_info_util.summarize(eqn.source_info)} is to a ref that was "
+                "made outside `run`, so the replicas' copies of it would drift apart. Make the ref "
+                "inside the function and return its value, or use a variable with an aggregation."
+            )
 
 
 def input_spreads(

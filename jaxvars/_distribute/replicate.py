@@ -1,5 +1,6 @@
 """Running a function on every replica of a mesh, as one `shard_map`."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,14 +14,18 @@ from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import INITIAL, Staged, Values, stage
 from jaxvars._core.jaxprs import walk
-from jaxvars._core.jaxprs.program import Program
+from jaxvars._core.jaxprs.program import Program, affected_by
 from jaxvars._core.specs.placement import model_size, replica_axis, replica_count
 from jaxvars._core.state.blocks import Block, pad
 from jaxvars._core.support.collectives import first_replica
 from jaxvars._core.support.convert import check_fits
 from jaxvars._core.support.trees import is_array, partition
 from jaxvars._core.variables.keys import branch_stream, split_stream
-from jaxvars._distribute.agreement import check_replicas_agree, input_spreads
+from jaxvars._distribute.agreement import (
+    check_replicas_agree,
+    check_shared_refs_unwritten,
+    input_spreads,
+)
 from jaxvars._distribute.primitives import names_axis
 from jaxvars._distribute.sharding.step import keep_layers_whole, run_step
 from jaxvars._distribute.values import PerReplica, is_value, map_values
@@ -56,7 +61,9 @@ def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
     (staged,) = found
     # Only these go in, so that an enclosing function can tell which of its own arguments are used.
     used = {position: check_fits(operands[position]) for position in staged.main.positions}
+    check_shared_refs_unwritten(staged.main)
     agreement = check_replicas_agree(staged, axis, split, const_differs=lambda const: False)
+    staged = dataclasses.replace(staged, main=agreement.main)
     keep_layers_whole(staged)
     staged.create_from(_initial_values(staged, mesh, operands))
 
@@ -173,5 +180,5 @@ def _needs_replicas(program: Program, axis: str) -> list[bool]:
 
     for eqn in jaxpr.eqns:
         if any(map(is_bound, eqn.invars)) or is_tied(eqn):
-            bound.update(eqn.outvars)
+            bound.update(affected_by(eqn))
     return list(map(is_bound, jaxpr.outvars))

@@ -35,9 +35,14 @@ class Spread(enum.IntEnum):
 
 
 Spreads = list[Spread]
+#: Gains each construct that holds a collective, and whose condition is only probably equal. With
+#: it goes the message that refuses it.
+Doubts = list[tuple[core.JaxprEqn, str]] | None
 
 
-def spreads(jaxpr: core.Jaxpr, inputs: Sequence[Spread], axis: str) -> Spreads:
+def spreads(
+    jaxpr: core.Jaxpr, inputs: Sequence[Spread], axis: str, doubts: Doubts = None
+) -> Spreads:
     """The spread of each output along `axis`, given that of each input.
 
     Raises:
@@ -50,27 +55,27 @@ def spreads(jaxpr: core.Jaxpr, inputs: Sequence[Spread], axis: str) -> Spreads:
         return [equal if isinstance(x, core.Literal) else known.get(x, equal) for x in atoms]
 
     for eqn in jaxpr.eqns:
-        known.update(zip(eqn.outvars, follow(eqn, find(eqn.invars), axis), strict=True))
+        known.update(zip(eqn.outvars, follow(eqn, find(eqn.invars), axis, doubts), strict=True))
     return find(jaxpr.outvars)
 
 
-def follow(eqn: core.JaxprEqn, inputs: Spreads, axis: str) -> Spreads:
+def follow(eqn: core.JaxprEqn, inputs: Spreads, axis: str, doubts: Doubts = None) -> Spreads:
     """`spreads`, for one equation."""
     match walk.opened(eqn):
         case walk.Call(body, expanded=True):
-            return spreads(body.jaxpr, inputs, axis)
+            return spreads(body.jaxpr, inputs, axis, doubts)
         case walk.Call(body):
-            outputs = spreads(body.jaxpr, inputs, axis)
+            outputs = spreads(body.jaxpr, inputs, axis, doubts)
         case walk.Cond(branches):
-            outputs = _cond(eqn, branches, inputs, axis)
+            outputs = _cond(eqn, branches, inputs, axis, doubts)
         case walk.Loop() as loop:
-            outputs = _loop(eqn, loop, inputs, axis)
+            outputs = _loop(eqn, loop, inputs, axis, doubts)
         case _ if eqn.primitive is linear_solve_p:
-            outputs = _linear_solve(eqn, inputs, axis)
+            outputs = _linear_solve(eqn, inputs, axis, doubts)
         case _ if unifies(eqn, axis):
             outputs = [Spread.EQUAL] * len(eqn.outvars)
         case _:
-            return [_without_rule(eqn, inputs, axis)] * len(eqn.outvars)
+            return [_without_rule(eqn, inputs, axis, doubts)] * len(eqn.outvars)
     return outputs if is_known(eqn) else [max(spread, Spread.UNKNOWN) for spread in outputs]
 
 
@@ -85,13 +90,13 @@ def unknown_equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     return (e for e in walk.all_equations(jaxpr) if not (is_known(e) or walk.expands(e)))
 
 
-def _without_rule(eqn: core.JaxprEqn, inputs: Spreads, axis: str) -> Spread:
+def _without_rule(eqn: core.JaxprEqn, inputs: Spreads, axis: str, doubts: Doubts) -> Spread:
     """Anything may reach anything, and a body may run as often as the inputs decide."""
     bodies = walk.bodies(eqn)
     inner = [e for body in bodies for e in walk.all_equations(body)]
     spread = max([*inputs, *(_introduced(e, axis) for e in (eqn, *inner))])
     for body in bodies:
-        _check_no_collective(body, spread, eqn, axis)
+        _check_no_collective(body, spread, eqn, axis, doubts)
     return spread
 
 
@@ -118,44 +123,48 @@ def _greater(first: Sequence[Spread], second: Sequence[Spread]) -> Spreads:
     return [max(pair) for pair in zip(first, second, strict=True)]
 
 
-def _cond(eqn: core.JaxprEqn, branches: Sequence[walk.Body], inputs: Spreads, axis: str) -> Spreads:
+def _cond(
+    eqn: core.JaxprEqn, branches: Sequence[walk.Body], inputs: Spreads, axis: str, doubts: Doubts
+) -> Spreads:
     choice = inputs[0]
     outputs = [choice] * len(eqn.outvars)
     for branch in branches:
-        _check_no_collective(branch.jaxpr, choice, eqn, axis)
-        outputs = _greater(outputs, spreads(branch.jaxpr, branch.inputs(inputs), axis))
+        _check_no_collective(branch.jaxpr, choice, eqn, axis, doubts)
+        outputs = _greater(outputs, spreads(branch.jaxpr, branch.inputs(inputs), axis, doubts))
     return outputs
 
 
-def _loop(eqn: core.JaxprEqn, loop: walk.Loop, inputs: Spreads, axis: str) -> Spreads:
+def _loop(
+    eqn: core.JaxprEqn, loop: walk.Loop, inputs: Spreads, axis: str, doubts: Doubts
+) -> Spreads:
     """Follow the body again and again, until the spreads of the carry stop growing."""
     body, test, count = loop.body, loop.test, len(loop.carry)
     inputs, carry = list(inputs), slice(loop.carry.start, loop.carry.stop)
     while True:
-        outputs = spreads(body.jaxpr, body.inputs(inputs), axis)
+        outputs = spreads(body.jaxpr, body.inputs(inputs), axis, doubts)
         if (merged := _greater(inputs[carry], outputs[:count])) == inputs[carry]:
             break
         inputs[carry] = merged
     if test is None:
         return [*merged, *outputs[count:]]
-    (choice,) = spreads(test.jaxpr, test.inputs(inputs), axis)
-    _check_no_collective(test.jaxpr, choice, eqn, axis)
-    _check_no_collective(body.jaxpr, choice, eqn, axis)
+    (choice,) = spreads(test.jaxpr, test.inputs(inputs), axis, doubts)
+    _check_no_collective(test.jaxpr, choice, eqn, axis, doubts)
+    _check_no_collective(body.jaxpr, choice, eqn, axis, doubts)
     return _greater(merged, [choice] * count)
 
 
-def _linear_solve(eqn: core.JaxprEqn, inputs: Spreads, axis: str) -> Spreads:
+def _linear_solve(eqn: core.JaxprEqn, inputs: Spreads, axis: str, doubts: Doubts) -> Spreads:
     """Only the solver runs. The other three bodies are there for derivatives."""
     lengths = eqn.params["const_lengths"]
     start = lengths.matvec + lengths.vecmat
     operands = inputs[start : start + lengths.solve] + inputs[sum(lengths) :]
-    return spreads(eqn.params["jaxprs"].solve.jaxpr, operands, axis)
+    return spreads(eqn.params["jaxprs"].solve.jaxpr, operands, axis, doubts)
 
 
 def _check_no_collective(
-    body: core.Jaxpr, choice: Spread, construct: core.JaxprEqn, axis: str
+    body: core.Jaxpr, choice: Spread, construct: core.JaxprEqn, axis: str, doubts: Doubts
 ) -> None:
-    """Refuse a collective in a body that replicas may run unequally often. In doubt, warn."""
+    """Refuse a collective in a body that replicas may run unequally often."""
     if choice is Spread.EQUAL or (choice is Spread.UNORDERED and jax.default_backend() == "cpu"):
         return
     for eqn in walk.all_equations(body):
@@ -163,7 +172,9 @@ def _check_no_collective(
             message = _hang_message(eqn, "needs every replica", construct)
             if choice is Spread.DIFFERENT:
                 raise ValueError(message)
-            warnings.warn(message, stacklevel=library_depth())
+            if doubts is not None:
+                doubts.append((construct, message))
+            break
     branches = choice is Spread.DIFFERENT and construct.primitive in walk.CONTROL_FLOW
     for eqn in unknown_equations(body) if branches else ():
         message = _hang_message(eqn, "is unknown to jaxvars, and may need every replica", construct)

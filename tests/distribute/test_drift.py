@@ -11,7 +11,7 @@ from jax.scipy.sparse.linalg import bicgstab, cg
 
 import jaxvars as jv
 from jaxvars._distribute.uniformity import Spread, spreads
-from tests.helpers import KEY, mirrored
+from tests.helpers import KEY, as_lists, mirrored
 
 AXIS = "replica"
 
@@ -238,12 +238,30 @@ def test_an_unknown_primitive_before_a_collective_is_no_cause_for_doubt(strategy
     assert jax.jit(t.apply)(t.init(KEY))[1]["v"] == 5
 
 
-def test_a_condition_from_an_unknown_primitive_gets_a_warning(strategy):
+@pytest.mark.filterwarnings("error")
+def test_all_follow_the_first_replica_where_an_unknown_primitive_guards_a_collective(strategy):
     def compute(x):
-        return lax.cond(opaque(jnp.cos)(jnp.float32(0)) > 0, lambda: lax.psum(x, AXIS), lambda: x)
+        def add_up(pair):
+            is_first = opaque(jnp.cos)(pair[0]) > 0.9
+            return pair[0] + 1, lax.cond(is_first, lambda: lax.psum(pair[1], AXIS), lambda: pair[1])
 
-    with pytest.warns(UserWarning, match="`psum` at .* could hang"):
-        assert strategy.run(compute, (strategy.distribute_batch(np.ones(4)),)).values[0] == 4
+        return lax.while_loop(lambda pair: opaque(jnp.cos)(pair[0]) > 0, add_up, (0.0, x))[1]
+
+    t = jv.transform(lambda x: strategy.run(compute, (strategy.distribute_batch(x),)))
+    apply = jax.jit(t.apply).lower(state := t.init(KEY, np.ones(4)), np.arange(4.0))
+    assert apply.as_text().count("stablehlo.all_reduce") == 3  # One for each condition too.
+    assert as_lists(apply.compile()(state, np.arange(4.0))[0].values) == [[6]] * 4
+
+
+def test_a_doubtful_condition_that_no_replica_can_lead_is_refused(strategy):
+    call = core.Primitive("opaque_call")
+    call.def_abstract_eval(lambda x, body: x)
+
+    def compute():
+        return call.bind(1.0, body=jax.make_jaxpr(lambda y: lax.psum(y, AXIS))(1.0))
+
+    with pytest.raises(ValueError, match=r"`psum` at .* could hang"):
+        strategy.run(compute)
 
 
 @pytest.mark.parametrize(
