@@ -22,7 +22,6 @@ from tests.differential.placements import (
 )
 from tests.helpers import KEY, mirrored
 
-ON_DEVICES = [x for x in PLACEMENTS if x != "servers"]
 SPLIT = [x for x in STRATEGIES if "tensor parallel" in x]
 #: As in TensorFlow, Adam adds its epsilon before it corrects the bias. Optax adds it after.
 EPSILON, EPS = 0.01, 0.01 / (1 - 0.999) ** 0.5
@@ -41,20 +40,15 @@ def test_such_rules_inside_jax_transformations(placement):
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.parametrize("placement", [x for x in ON_DEVICES if x != "remat"])  # JAX refuses that.
+@pytest.mark.parametrize("placement", [x for x in PLACEMENTS if x != "remat"])  # JAX refuses that.
 def test_a_penalty_that_goes_through_a_ref(placement):
     check(losses.penalty_in_ref, placement)
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.parametrize("placement", ON_DEVICES)
+@pytest.mark.parametrize("placement", PLACEMENTS)
 def test_ids_that_go_through_a_ref(placement):
     check(losses.ids_in_ref, placement)
-
-
-def test_parameter_servers_refuse_a_ref():
-    with pytest.raises(ValueError, match=r"`new_ref` at .* cannot run on parameter servers"):
-        descend(losses.penalty_in_ref, "servers")
 
 
 @pytest.mark.slow_after_first

@@ -215,8 +215,8 @@ def with_bodies(
             return change(core.ClosedJaxpr(param, ())).jaxpr
         if type(param) is tuple:
             return tuple(map(within, param))
-        is_named = isinstance(param, tuple) and hasattr(param, "_make")  # A solver's four bodies.
-        return param._make(map(within, param)) if is_named else param
+        is_named = isinstance(param, tuple) and hasattr(param, "_fields")  # A solver's four bodies.
+        return type(param)(*map(within, param)) if is_named else param
 
     return {key: within(param) for key, param in params.items()}
 
