@@ -22,6 +22,7 @@ from jaxvars._train.config.schema import Config, OptimizerConfig
 from jaxvars._train.data import raw, sources
 from jaxvars._train.data.preparing import Batch, Prepared, Preprocessing, prepare_for
 from jaxvars._train.loop.fitting import BEST
+from jaxvars._train.loop.probe import differ
 from jaxvars._train.reading import files
 from jaxvars._train.runs import checks, run_files, training, trust
 from jaxvars._train.runs.checkpoints import find_checkpoint
@@ -29,10 +30,10 @@ from jaxvars._train.runs.run_files import CONFIG, PREPROCESSING
 from jaxvars._train.runs.run_folder import incompatible_changes
 from jaxvars._train.support import memory
 from jaxvars._train.support.errors import ConfigError
-from jaxvars._train.tasks.task import Task
+from jaxvars._train.tasks.task import OUTPUTS, Task
 from jaxvars.checkpoint._matching import match
 from jaxvars.checkpoint._opening import open_source
-from jaxvars.checkpoint._sharing import retrying
+from jaxvars.checkpoint._sharing import Replaced, retrying
 
 
 class SavedInputs:
@@ -102,13 +103,24 @@ class SavedRun(SavedInputs):
             shapes = jax.eval_shape(jv.transform(task.predict).init, jax.random.key(0), example)
             memory.check_variables(layout_of(shapes).specs.values())
             try:
-                state = retrying(lambda: self._restored(shapes))
+                state, saved = retrying(lambda: self._restored(shapes))
             finally:
                 self._check_is_same_run()
+            # An override of a `model` key asks for another model.
+            probe = task.probe(example) if saved and config.model == self._stored.model else None
+            if probe and differ(saved, probe(state)):
+                raise ConfigError(
+                    f"{config.model.name} has changed since the run in {self._folder} was trained: "
+                    "it computes other outputs from the saved weights. Undo the edit. Or train in "
+                    f"another folder, with init.checkpoint={self._folder} to keep the weights."
+                )
             yield task, state
 
-    def _restored(self, shapes: jv.State) -> jv.State:
-        """Restoring into shapes, not into initial values, puts the model on the device once."""
+    def _restored(self, shapes: jv.State) -> tuple[jv.State, Any]:
+        """The saved state, and the reading of the task's probe that was saved with it, if any.
+
+        Restoring into shapes, not into initial values, puts the model on the device once.
+        """
         path, specs = find_checkpoint(self._folder, prefer_best=True), layout_of(shapes).specs
         skipped = match(open_source(path).entries, specs.values()).skipped
         # Saved slots and counters go unused, and training may have drawn no random key.
@@ -118,9 +130,17 @@ class SavedRun(SavedInputs):
         if problems := checkpoint.Skipped(missing, (), skipped.misshapen):
             raise ConfigError(f"The model is not the one that {self._folder} saved:\n{problems}")
         like = _with_stream(shapes) if STREAM in skipped.missing else shapes
-        if path.name == BEST:
-            return checkpoint.restore(path, like, partial=lambda _: None)
-        return checkpoint.Manager(path.parent).restore(like, partial=lambda _: None)
+        if path.name != BEST:
+            state = (manager := checkpoint.Manager(path.parent)).restore(like, partial=_ignore)
+            try:
+                return state, checkpoint.metadata(manager.restored or path).get(OUTPUTS)
+            except FileNotFoundError:  # The run has gone on, and dropped this checkpoint.
+                raise Replaced(path) from None
+        saved = checkpoint.metadata(path).get(OUTPUTS)
+        state = checkpoint.restore(path, like, partial=_ignore)
+        if checkpoint.metadata(path).get(OUTPUTS) != saved:  # The run has found a better model.
+            raise Replaced(path)
+        return state, saved
 
     def _no_model(self) -> ConfigError:
         return ConfigError(
@@ -184,6 +204,10 @@ class SavedRun(SavedInputs):
             "to be its data, which may have changed or moved. Pass the file to evaluate on, or "
             f"{trust.FLAG}."
         )
+
+
+def _ignore(skipped: checkpoint.Skipped) -> None:
+    """What a restore skips has been checked before it."""
 
 
 def _with_stream(shapes: jv.State) -> jv.State:

@@ -22,7 +22,7 @@ from jaxvars._train.data.preparing import VERSION, Batch, Prepared, Preprocessin
 from jaxvars._train.loop.dataset import Dataset
 from jaxvars._train.loop.evaluation import Evaluation, Evaluator
 from jaxvars._train.loop.fitting import fit
-from jaxvars._train.loop.progress import Hook, Progress
+from jaxvars._train.loop.progress import Hook, Progress, Stamp
 from jaxvars._train.runs import checks, migrations, run_files, run_folder, scores, servers
 from jaxvars._train.runs.cluster import devices_for
 from jaxvars._train.runs.streams import stream_for
@@ -31,7 +31,7 @@ from jaxvars._train.runs.warm_start import Start
 from jaxvars._train.support.console import each_note_once, note, progress, say
 from jaxvars._train.support.errors import ConfigError
 from jaxvars._train.tasks import recipe_tasks
-from jaxvars._train.tasks.task import Task
+from jaxvars._train.tasks.task import OUTPUTS, Task
 
 #: For these metrics, more is better.
 _MAXIMISED = ("accuracy", "balanced_accuracy", "auc", "r2", "log_likelihood")
@@ -85,6 +85,8 @@ def train(
             config, data = _prepare(config, before, out, start)
         task = make_task(config, data.preprocessing)
         config_hooks = [user_code.checked("hooks", hook, "progress") for hook in config.hooks]
+        if probe := task.probe(example_row(data.preprocessing)):
+            hooks = [*hooks, Stamp(OUTPUTS, probe)]
         held_out = rows_to_evaluate(config, data)
         evaluation = None if held_out is None else _evaluation(config, task, held_out, strategy)
         batches = _batches(config, data, task)

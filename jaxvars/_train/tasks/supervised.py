@@ -19,6 +19,7 @@ from jaxvars._train.data.labels import Classes
 from jaxvars._train.data.preparing import Batch, Preprocessing
 from jaxvars._train.data.raw import Numbered
 from jaxvars._train.data.rich import RichFeatures
+from jaxvars._train.loop.probe import Probe, made_up
 from jaxvars._train.support.errors import ConfigError
 from jaxvars._train.tasks import tracing
 from jaxvars._train.tasks.class_metrics import BalancedAccuracy, ExactAUC
@@ -147,6 +148,12 @@ class Supervised(Task):
 
     def can_evaluate(self) -> bool:
         return self._called
+
+    def probe(self, features: np.ndarray) -> Probe | None:
+        if ":" not in self._config.model.name:
+            return None
+        rows = made_up((4, *features.shape[1:]), features.dtype)
+        return Probe(lambda x: self._bare(x, train=False), (rows,))
 
     def mixes_rows(self, features: np.ndarray) -> bool:
         if ":" not in self._config.model.name:  # The built-in models treat each row alone.

@@ -8,8 +8,12 @@ import jax
 import numpy as np
 
 from jaxvars._train.data.preparing import Batch
+from jaxvars._train.loop.probe import Probe
 from jaxvars._train.loop.progress import Hook
 from jaxvars.metrics import Mean
+
+#: The key of a checkpoint's metadata that holds a reading of `Task.probe`, from run format 4 on.
+OUTPUTS = "outputs"
 
 
 class MeanInUnits(Mean):
@@ -51,6 +55,10 @@ class Task(abc.ABC):
     def can_evaluate(self) -> bool:
         """Whether the traced training step called the model. A user's `model.step` may not."""
         return True
+
+    def probe(self, features: np.ndarray) -> Probe | None:
+        """What tells whether the model's code has changed, if that code is the user's."""
+        return None
 
     def mixes_rows(self, features: np.ndarray) -> bool:
         """Whether the model, training on rows like these, sums over them without the mask."""
