@@ -60,7 +60,9 @@ def rounds(features: np.ndarray, config: Config, learnt: Preprocessing) -> bool:
     A run of format version 1 was trained on rounded inputs, so those are the right ones for it.
     """
     dtype = learnt.input_dtype(config.precision)
-    is_narrow = dtype in ("bfloat16", "float16") and not config.data.scale
+    is_narrow = dtype in ("bfloat16", "float16") and not (
+        learnt.features.scales or config.data.is_raw
+    )
     return is_narrow and learnt.version > 1 and not narrowing.holds(dtype, features)
 
 

@@ -189,8 +189,9 @@ def test_a_generator_that_holds_nothing_out_trains_and_says_what_it_cannot_do(tm
     data = {"name": f"{HERE}:generator", "options.holds_out": False}
     keys = {"data": data, "eval.at_start": False, "precision": "bfloat16"}
     assert run(tmp_path, {**keys, "steps": 4})[0].metrics == {}
-    with pytest.warns(UserWarning, match="first batch again"):
-        run(tmp_path, {**keys, "steps": 5})
+    (whole := tmp_path / "whole").mkdir()
+    resumed, expected = (run(folder, {**keys, "steps": 5})[0] for folder in (tmp_path, whole))
+    assert resumed.history == expected.history
     assert main(["evaluate", str(tmp_path / "run")]) == 2
     assert "holds no batches out" in capsys.readouterr().err
 
