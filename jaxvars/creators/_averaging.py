@@ -9,6 +9,7 @@ from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Creator
 from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.naming import full_name
+from jaxvars._core.specs.start import Start
 from jaxvars._core.support.convert import wide
 from jaxvars._core.support.matching import Match
 from jaxvars._core.variables.declare import library_variable
@@ -68,6 +69,7 @@ class MovingAverage:
                 # In bfloat16, a step of (1 - decay) would round to nothing.
                 wide(variable.dtype),
                 variable.initialized_value,
+                find_start=lambda: Start.copy_of(variable.name, len(variable.shape)),
                 beside=variable,
                 synchronization=variable.synchronization,
                 aggregation=variable.aggregation

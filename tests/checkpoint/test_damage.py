@@ -186,3 +186,17 @@ def test_bad_requests_say_what_to_do(tmp_path):
     (path / "checkpoint.json").write_text(f'{{"crc32": "{zlib.crc32(body.encode()):08x}", {body}')
     with pytest.raises(ValueError, match=r"version 99.*Upgrade"):
         checkpoint.load(path)
+
+
+@pytest.mark.slow
+def test_a_background_save_that_fails_at_exit_is_an_error_that_no_filter_hides(tmp_path):
+    code = """
+import warnings
+from jaxvars.checkpoint import _orbax
+warnings.simplefilter("ignore")
+def fail(*_):
+    raise OSError("No space left on device")
+_orbax.write = fail
+jv.checkpoint.Manager(sys.argv[1], background=True).save(state(1))
+"""
+    assert "A background save failed" in script(code, tmp_path).stderr

@@ -42,6 +42,10 @@ class Start:
             return cls(*fields, None)
         return cls(*fields, None, functools.partial(_evaluate, jaxpr, *program.consts))
 
+    @classmethod
+    def copy_of(cls, source: str, rank: int) -> Self:
+        return cls((source,), (rank,), rank, ())
+
     @property
     def is_known(self) -> bool:
         return self.casts is not None or self.function is not None
