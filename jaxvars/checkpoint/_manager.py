@@ -262,10 +262,13 @@ def _in_background(task: Callable[[], None]) -> Future[None]:
 
 
 def _finish_all() -> None:
+    def fail(error: BaseException) -> None:
+        advice = "Call `manager.wait()` before the program ends, so that it fails too."
+        raise OSError(f"A background save failed: {error}. {advice}")
+
     for future in list(_unfinished):
         if error := future.exception():
-            error.add_note("A background save failed. Call `manager.wait()` to catch this.")
-            atexit.register(future.result)  # To raise here would keep other threads from ending.
+            atexit.register(fail, error)  # To raise now would skip the wait for other threads.
 
 
 # A script may end without waiting. By the time of `atexit`, Orbax could no longer start threads.
