@@ -79,10 +79,11 @@ class Evaluator:
 
     def _begin(self, state: jv.State, batch: Any) -> tuple[Layout, _Arrays, _Arrays]:
         """The state to evaluate: its layout, its own arrays, and those that `state` lends it."""
+        if not isinstance(state, jv.State):  # Plain values, as `checkpoint.load` gives them.
+            return self._copied(state, batch)
         start = layout_of(self._start.eval_shape(state, batch))
         if start.mesh != layout_of(state).mesh:
-            moved = self._started(self._without_unread_slots(state, batch), batch)
-            return layout_of(moved), dict(enumerate(jax.tree.leaves(moved))), {}
+            return self._copied(self._without_unread_slots(state, batch), batch)
         made, places = arrays_of(self._start(state, batch)), layout_of(state).places
         own, borrowed = _Arrays(), _Arrays()
         for number, (block, array) in enumerate(made.items()):
@@ -91,6 +92,10 @@ class Evaluator:
             else:
                 own[number] = array
         return start, own, borrowed
+
+    def _copied(self, state: jv.State, batch: Any) -> tuple[Layout, _Arrays, _Arrays]:
+        started = self._started(state, batch)
+        return layout_of(started), dict(enumerate(jax.tree.leaves(started))), {}
 
     def _started(self, state: jv.State, batch: Any) -> jv.State:
         """A copy of `state`, with the variables that `measure` adds and its metrics at zero."""

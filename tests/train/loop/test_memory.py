@@ -142,5 +142,5 @@ def test_what_an_evaluation_writes_carries_over_its_batches_but_not_into_the_sta
     evaluate = jv.train.Evaluator(
         lambda x, mask: mean.update(count().assign_add(np.ones(SHAPE)).mean()), DATA, [mean]
     )
-    assert evaluate(state) == evaluate(state) == {"mean": np.mean([6, 7, 8])}
+    assert evaluate(state) == evaluate(state.to_dict()) == {"mean": np.mean([6, 7, 8])}
     assert (state["count"] == 5).all()
