@@ -96,7 +96,7 @@ def test_an_evaluation_that_cannot_fit_is_refused(monkeypatch):
     mean, data = jv.metrics.Mean(), jv.train.Dataset(np.ones((2000, 2), np.float32), 2000)
     evaluate = jv.train.Evaluator(lambda x, _: mean.update((x @ x.T).sort()[:, 0]), data, [mean])
     with pytest.raises(MemoryError, match="Evaluating 2000 rows at once"):
-        evaluate({})
+        evaluate(jv.Store().state)
 
 
 def test_more_processes_than_fit_are_not_started(tmp_path, capsys, monkeypatch):
