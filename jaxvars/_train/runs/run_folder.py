@@ -10,6 +10,7 @@ from jaxvars import _export, checkpoint
 from jaxvars._core.support.files import write_whole
 from jaxvars._train.config.schema import Config, differences
 from jaxvars._train.data.preparing import Preprocessing
+from jaxvars._train.loop.fingerprint import AnotherRun
 from jaxvars._train.loop.fitting import BEST, CHECKPOINTS
 from jaxvars._train.loop.journal import CURVE, EVENTS, PICTURE
 from jaxvars._train.loop.locking import lock_folder
@@ -101,7 +102,15 @@ def opened(
         outcome = team.first(prepare)
         if "refusal" in outcome:
             raise ConfigError(outcome["refusal"])
-        yield Path(outcome["folder"]), outcome["notice"]
+        folder = Path(outcome["folder"])
+        try:
+            yield folder, outcome["notice"]
+        except AnotherRun as error:  # `fit` names the fix in its own arguments.
+            raise ConfigError(
+                f"{folder} holds a run that this one cannot continue: {error.why}. Undo the "
+                "change, or choose another folder with --out. To start there from this run's "
+                f"weights, set init.checkpoint={folder}.{error.details}"
+            ) from None
 
 
 @contextlib.contextmanager

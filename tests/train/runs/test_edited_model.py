@@ -46,7 +46,7 @@ def test_training_on_is_refused_and_leaves_the_folder_whole(run, edit, capsys, k
     before = contents(run)
     edit(nn.sigmoid)
     assert train(run, *RUN, *keys) == 2
-    assert "another folder" in capsys.readouterr().err
+    assert "another folder with --out" in capsys.readouterr().err
     assert contents(run) == before
 
 
