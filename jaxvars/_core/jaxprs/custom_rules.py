@@ -221,7 +221,7 @@ class _Rules:
     def _jvp(self, primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
         (operands, values), (tangents, _) = primals, tangents
         inputs = [*operands, *(tangents[i] for i in self._free)]
-        results, moved = self._outputs.unflatten(evaluate(self._forward, inputs, values))
+        results, moved = jax.tree.unflatten(self._outputs, evaluate(self._forward, inputs, values))
         found = dict(zip(self._smooth, moved, strict=True))
         zeros = (np.zeros(jnp.shape(x), jax.dtypes.float0) for x in results)
         return results, [found.get(i, zero) for i, zero in enumerate(zeros)]
