@@ -18,6 +18,7 @@ __all__ = [
     "Aggregation",
     "IndexedSlices",
     "MirroredStrategy",
+    "Owner",
     "ParameterServers",
     "PerReplica",
     "ReduceOp",

@@ -15,6 +15,7 @@ from jaxvars._core.transforms.loops import scan, while_loop
 from jaxvars._core.variables.declare import get_variable, variable
 from jaxvars._core.variables.keys import next_key
 from jaxvars._core.variables.lookup import collection, eval_step, global_step, regularization_loss
+from jaxvars._core.variables.owners import Owner
 from jaxvars._core.variables.scopes import (
     get_variable_scope,
     init_scope,

@@ -5,7 +5,7 @@ from typing import Any
 from jaxvars._bridges.model import FlaxModel
 
 
-def from_flax(module: Any, name: str = "model", *, variables: Any = None) -> FlaxModel:
+def from_flax(module: Any, name: str | None = None, *, variables: Any = None) -> FlaxModel:
     """Wrap a Linen or NNX module, so that calling it declares and uses jaxvars variables.
 
     Its variables are named `<name>/<Flax path>`, and pass through creators. Batch statistics are
@@ -14,7 +14,7 @@ def from_flax(module: Any, name: str = "model", *, variables: Any = None) -> Fla
 
     Args:
         module: The module. It is never changed.
-        name: The prefix of its variables.
+        name: The prefix of its variables, by default "model". Two models need different names.
         variables: For Linen, existing collections to start from, in place of `module.init`.
 
     >>> import flax.linen as nn

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import atomic
-from jaxvars._core.frames.naming import full_name
 from jaxvars._core.specs.placement import MODEL_AXIS, model_size
 from jaxvars._core.specs.spec import Aggregation
 from jaxvars._core.variables.declare import library_variable
-from jaxvars._core.variables.lookup import claim, exists, handle_for
+from jaxvars._core.variables.lookup import exists, handle_for
+from jaxvars._core.variables.owners import Owner
 from jaxvars.creators._lora import check_merged
 
 #: A weight is trained, and a statistic is averaged over replicas. Only floats can be either.
@@ -30,8 +30,8 @@ class Bridge:
     #: The name of the method that exports, for messages.
     _EXPORT: ClassVar[str]
 
-    def __init__(self, name: str) -> None:
-        self._name = full_name("", name)
+    def __init__(self, owner: Owner) -> None:
+        self._owner, self._name = owner, owner.name
         #: The name that creators gave each variable.
         self._renamed: dict[str, str] = {}
 
@@ -44,7 +44,7 @@ class Bridge:
         """Call `fn`, so that all of its declarations and writes take effect or none do."""
 
         def run() -> Any:
-            claim(self._name, self)
+            self._owner.claim()
             return fn()
 
         return atomic(run)

@@ -13,6 +13,7 @@ from jaxvars._bridges import sown
 from jaxvars._bridges.changes import Pairs, changed
 from jaxvars._bridges.model import BATCH_STATS, PARAMS, FlaxModel, not_one_array
 from jaxvars._bridges.one_replica import with_replica_axis
+from jaxvars._bridges.owner import ModelOwner
 from jaxvars._bridges.sown import MARK, Path
 from jaxvars._bridges.writing import write_back
 from jaxvars._core.frames import context
@@ -31,13 +32,15 @@ FP8_SCALES = "_overwrite_with_gradient"
 
 
 class LinenModel(FlaxModel):
-    def __init__(self, module: linen.Module, name: str, variables: Any) -> None:
-        super().__init__(module, name)
+    def __init__(self, module: linen.Module, name: str | None, variables: Any) -> None:
+        owner = ModelOwner(name, self._given_values, module if variables is None else None)
+        super().__init__(module, owner)
         self._given = variables
         #: Each variable's path, by name. None until the module is first called.
         self._paths: dict[str, Path] | None = None
 
     def to_flax(self, state: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        self._check_is_own(state)
         # A state's collections say what Flax's are, even if the model has not been called yet.
         specs = layout_of(state).specs.values() if isinstance(state, State) else ()
         paths = self._paths_in(specs) | (self._paths or {})
@@ -81,6 +84,10 @@ class LinenModel(FlaxModel):
         if returned is False:
             return out
         return out, {kind: after[kind] for kind in after if _selects(returned, kind)}
+
+    def _given_values(self) -> dict[str, Any]:
+        given = flatten_dict(linen.meta.unbox(_plain_boxes(self._given or {})))
+        return {self._name_of(path[1:]): value for path, value in given.items()}
 
     def _initial(
         self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxvars._bridges.base import Bridge, Role
+from jaxvars._core.variables.owners import Owner
 
 PARAMS, BATCH_STATS = "params", "batch_stats"
 # Other collections, such as a decoder's cache, may hold rows, which must not be averaged.
@@ -16,8 +17,8 @@ class FlaxModel(Bridge, abc.ABC):
 
     _EXPORT = "to_flax"
 
-    def __init__(self, module: Any, name: str) -> None:
-        super().__init__(name)
+    def __init__(self, module: Any, owner: Owner) -> None:
+        super().__init__(owner)
         self._module = module
 
     def __call__(self, *args: Any, method: Any = None, **kwargs: Any) -> Any:
@@ -33,6 +34,10 @@ class FlaxModel(Bridge, abc.ABC):
 
     @abc.abstractmethod
     def _call(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def _check_is_own(self, state: Mapping[str, Any] | None) -> None:
+        if state is None:  # To pass a state is to say which weights are meant.
+            self._owner.check()
 
     def _declare(self, name: str, kind: str, like: Any, start: Callable[[], Any], axes: Any) -> Any:
         """Declare a variable of the Flax collection `kind`."""

@@ -18,6 +18,7 @@ from flax import errors, nnx
 from jaxvars._bridges.changes import Pairs, changed
 from jaxvars._bridges.model import BATCH_STATS, PARAMS, FlaxModel, not_one_array
 from jaxvars._bridges.one_replica import with_replica_axis
+from jaxvars._bridges.owner import ModelOwner
 from jaxvars._bridges.writing import write_back
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
@@ -36,13 +37,14 @@ Path = tuple[Any, ...]
 class NnxModel(FlaxModel):
     """The module's own values are the initial ones. It is never changed."""
 
-    def __init__(self, module: nnx.Module, name: str) -> None:
-        super().__init__(module, name)
+    def __init__(self, module: nnx.Module, name: str | None) -> None:
+        super().__init__(module, ModelOwner(name, self._own_values))
         frame = context.current().frame
         #: The scopes of the `scan_layers` in whose body it was wrapped.
         self._wrapped_in = layer_scopes(frame) if frame else []
 
     def to_flax(self, state: Mapping[str, Any] | None = None) -> nnx.Module:
+        self._check_is_own(state)
         module = nnx.clone(self._module)
         for name, (_, variable) in self._variables(module).items():
             _set_raw(variable, self._value(state, name))
@@ -97,6 +99,9 @@ class NnxModel(FlaxModel):
             declared[0, *path] = handle = self._declare(name, _kind(variable), like, start, axes)
             _set_raw(variable, jnp.asarray(handle))
         return declared
+
+    def _own_values(self) -> dict[str, Any]:
+        return {name: x.get_raw_value() for name, (_, x) in self._variables(self._module).items()}
 
     def _initial(self, name: str, value: Any, kind: str) -> Any:
         """A variable's initial value. It warns if each layer of a stack would get the same one."""

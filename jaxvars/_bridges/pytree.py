@@ -8,18 +8,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxvars._bridges.base import Bridge
-from jaxvars._core.frames.current import atomic, current_frame
+from jaxvars._bridges.owner import TreeOwner
 from jaxvars._core.support.trees import is_array
-from jaxvars._core.variables.lookup import claim
 
 
-def from_pytree(tree: Any, name: str = "model") -> Any:
+def from_pytree(tree: Any, name: str | None = None) -> Any:
     """Declare each array in `tree` as the variable `<name>/<path>`, and return the current values.
 
     Call it inside the loss. The arrays are the initial values, and the floats among them are
     trainable. A `jax.ShapeDtypeStruct` does for an array whose value is loaded. Other leaves come
-    back as they are. In a name, a character that names cannot hold is written as its hexadecimal
-    code between two `>`.
+    back as they are. `name` is "model" by default. In a name, a character that names cannot hold is
+    written as its hexadecimal code between two `>`.
 
     >>> weights = {"dense": {"w": jnp.ones(2)}, "activation": jnp.tanh}
     >>> gradients = jv.grad(lambda: jv.from_pytree(weights)["dense"]["w"].sum())()
@@ -37,30 +36,21 @@ def to_pytree(tree: Any, state: Mapping[str, Any] | None = None, name: str = "mo
 class Pytree(Bridge):
     _EXPORT = "to_pytree"
 
-    def __init__(self, tree: Any, name: str) -> None:
-        super().__init__(name)
+    def __init__(self, tree: Any, name: str | None) -> None:
+        super().__init__(TreeOwner(name, lambda: {k: x for k, x in self._named() if k}))
         self._structure: Any
         self._pairs, self._structure = jax.tree.flatten_with_path(tree)
 
     def declare(self) -> Any:
         def run() -> dict[str, jax.Array]:
-            first, _ = current_frame().record.owners.get(self.name, (self, ""))
-            claim(self.name, first if self._has_leaves_of(first) else self)
             return {name: self._declared(name, leaf) for name, leaf in self._named() if name}
 
-        values = atomic(run)
+        values = self._as_one_call(run)
         return self._structure.unflatten(values.get(name, leaf) for name, leaf in self._named())
 
     def export(self, state: Mapping[str, Any] | None) -> Any:
         leaves = (self._value(state, name) if name else leaf for name, leaf in self._named())
         return self._structure.unflatten(leaves)
-
-    def _has_leaves_of(self, other: object) -> bool:
-        """Whether `other` holds the very same arrays, even if its containers were built again."""
-        if not isinstance(other, Pytree):
-            return False
-        own, others = ({k: id(x) for k, x in tree._named() if k} for tree in (self, other))
-        return own == others
 
     def _declared(self, name: str, leaf: Any) -> jax.Array:
         def start() -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 from jaxvars._core.frames.store import Store, frame_of
 from jaxvars._core.specs.spec import is_bookkeeping
 from jaxvars._core.state.state import State, arrays_of, layout_of
+from jaxvars._core.variables.owners import note_restored
 from jaxvars.checkpoint._deferred import Deferred
 from jaxvars.checkpoint._filling import Filling
 from jaxvars.checkpoint._format import PathLike
@@ -118,6 +119,7 @@ def _restore(
         filling = Filling(source, frame.arrays, None, partial, weights_only, later, waiting)
         filling.replace_in(frame.arrays)
         frame.returned_values.clear()
+        note_restored(frame, filling.restored)
         deferred = Deferred(source, source.entries, filling.unclaimed, partial, weights_only)
         deferred._wait_in(frame, filling.restored)
     return deferred

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Creator
 from jaxvars._core.frames.current import atomic, current_frame
-from jaxvars._core.frames.naming import full_name
 from jaxvars._core.specs.start import Start
 from jaxvars._core.support.convert import wide
 from jaxvars._core.support.matching import Match
 from jaxvars._core.variables.declare import library_variable
-from jaxvars._core.variables.lookup import claim, collection, handle_for
+from jaxvars._core.variables.lookup import collection, handle_for
+from jaxvars._core.variables.owners import Owner
 from jaxvars._core.variables.variable import Variable, spec_of
 from jaxvars.creators._support import Selector
 
@@ -25,7 +25,7 @@ class MovingAverage:
 
     Args:
         decay: The share of its old value that a shadow keeps in an update.
-        name: The prefix of the shadows.
+        name: The prefix of the shadows, by default "ema".
         match: Which trainables to average.
         num_updates: What `update` takes by default: a variable, or a function that gives one, such
             as `jv.global_step`.
@@ -43,7 +43,7 @@ class MovingAverage:
     def __init__(
         self,
         decay: float,
-        name: str = "ema",
+        name: str | None = None,
         match: Match = None,
         *,
         num_updates: Any = None,
@@ -52,7 +52,8 @@ class MovingAverage:
         if not 0 <= decay <= 1:
             raise ValueError(f"decay must be between 0 and 1, not {decay!r}.")
         self._decay, self._selects = decay, Selector(match, "MovingAverage")
-        self._prefix, self._num_updates = full_name("", name) + "/", num_updates
+        self._owner = Owner(name, "ema")
+        self._prefix, self._num_updates = f"{self._owner.name}/", num_updates
         self._selects_other = Selector(non_trainables or (), "MovingAverage")
 
     def __call__(self, next_creator: Creator, **kwargs: Any) -> Any:
@@ -62,7 +63,7 @@ class MovingAverage:
         is_chosen = as_trainable if kwargs["trainable"] else as_other
         if is_chosen and jnp.issubdtype(kwargs["dtype"], jnp.inexact):
             variable = handle_for(getattr(made, "name", kwargs["name"]))
-            claim(self._prefix, self)
+            self._owner.claim()
             library_variable(
                 self._prefix + variable.name,
                 variable.shape,

@@ -46,8 +46,10 @@ def share(names: Mapping[str, str] | Callable[[str], str] | None = None) -> Crea
     ...     [jv.get_variable(f"{part}/table", (2,)).name for part in ("decoder", "encoder")]
     ['encoder/table', 'encoder/table']
     """
+    renames = Selector(() if names is None or callable(names) else list(names), "share")
 
     def creator(next_creator: Creator, *, name: str, initial_value: Any, **kwargs: Any) -> Any:
+        renames(name)
         name = names(name) if callable(names) else (names or {}).get(name, name)
         # A creator's own declarations are shared when repeated.
         return get_variable(name, initializer=lambda *_: initial_value(), **kwargs)
@@ -85,7 +87,7 @@ def shard(match: Match = None) -> Creator:
     >>> [part.data.shape for part in table.read_value().addressable_shards]
     [(5, 3), (5, 3)]
     """
-    matches = Selector(match, "shard")
+    matches = Selector(match, "shard", saves=True)
 
     def creator(next_creator: Creator, **kwargs: Any) -> Any:
         name, owner = kwargs["name"], context.current().beside
@@ -125,7 +127,7 @@ def partition(rules: Mapping[str, Sequence[str | None]]) -> Creator:
     """
     if not isinstance(rules, Mapping):
         raise TypeError(f"rules must be a dict such as {{'*/up': (None, 'model')}}, not {rules!r}.")
-    rules, matches = dict(rules), Selector(list(rules), "partition")
+    rules, matches = dict(rules), Selector(list(rules), "partition", saves=True)
 
     def creator(next_creator: Creator, **kwargs: Any) -> Any:
         name = kwargs["name"]
@@ -147,7 +149,7 @@ def cast(dtype: Any, match: Match = None) -> Creator:
     ...     print((jv.variable(1.0, name="w") * 2).dtype)
     float16
     """
-    matches, dtype = Selector(match, "cast"), jnp.dtype(dtype)
+    matches, dtype = Selector(match, "cast", saves=True), jnp.dtype(dtype)
 
     def creator(next_creator: Creator, **kwargs: Any) -> Any:
         variable = next_creator(**kwargs)

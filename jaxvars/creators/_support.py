@@ -9,43 +9,54 @@ import jax.numpy as jnp
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
+from jaxvars._core.frames.frame import Frame
 from jaxvars._core.support.errors import library_depth
-from jaxvars._core.support.matching import Match, matcher, selects
+from jaxvars._core.support.matching import Match, matcher, scopes_of, selects
 from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._core.variables.arraylike import ArrayLike
 
 
 class Selector:
-    """A creator's `match`. It warns, once, of a scope in it that has selected no declaration."""
+    """A creator's `match`, which reports a scope in it that has selected no declaration.
 
-    def __init__(self, match: Match, creator: str) -> None:
+    That is an error, since the step would train or average other weights than were meant. It is
+    only a warning if the creator `saves` time or memory and no more, or if the match is a
+    predicate, which has no spelling to get wrong.
+    """
+
+    def __init__(self, match: Match, creator: str, *, saves: bool = False) -> None:
         if not (match is None or callable(match)):
             match = [match] if isinstance(match, str) else list(match)
         self.matches, self._creator = matcher(match), creator
         self._unused = [] if match is None else [match] if callable(match) else match
+        self._only_warns = saves or callable(match)
         self._seen: set[str] = set()
 
     def __call__(self, name: str) -> bool:
         """Whether to act on the declaration of `name`."""
         selected = self.matches(name)
-        if self._unused and (callbacks := context.current().after_creators) is not None:
-            callbacks[self._warn_of_unused] = None
+        if self._unused and (checks := context.current().creator_checks) is not None:
+            checks[self._report_unused] = None
             self._seen.add(name)
             if selected:
                 self._unused = [x for x in self._unused if not (callable(x) or selects(x, name))]
         return selected
 
-    def _warn_of_unused(self) -> None:
-        parts = [name.split("/") for name in self._seen]
-        scopes = sorted({"/".join(p[:end]) for p in parts for end in range(1, len(p) + 1)})
-        unused, self._unused, self._seen = self._unused, [], set()
-        for match in unused:
-            warnings.warn(
+    def _report_unused(self, frame: Frame) -> None:
+        for match in list(self._unused):
+            exists, is_read = (any(map(matcher(match), x)) for x in (frame.known(), frame.record.reads))
+            if exists and not is_read:
+                continue  # It names a part of the model that this call does not run.
+            message = (
                 f"`{self._creator}` does nothing for {match!r}, which matches no variable that it "
-                f"could act on.{did_you_mean(match, scopes)} A match is a whole name or scope, "
-                "from the top: 'net/encoder', not 'encoder'. A pattern must fit the whole name.",
-                stacklevel=library_depth(),
+                f"could act on.{did_you_mean(match, scopes_of(self._seen))} A match is a whole "
+                "name or scope, from the top: 'net/encoder', not 'encoder'. A pattern must fit the "
+                "whole name. The variable must be declared inside the creator's scope."
             )
+            if not self._only_warns:
+                raise ValueError(message)
+            self._unused.remove(match)
+            warnings.warn(message, stacklevel=library_depth())
 
 
 def frozen(kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._core.frames.current import atomic
-from jaxvars._core.frames.naming import full_name
 from jaxvars._core.state.state import State, layout_of, spec_in
 from jaxvars._core.support.convert import (
     as_array,
@@ -23,7 +22,8 @@ from jaxvars._core.support.convert import (
     widened,
 )
 from jaxvars._core.variables.declare import library_variable
-from jaxvars._core.variables.lookup import claim, exists, handle_for
+from jaxvars._core.variables.lookup import exists, handle_for
+from jaxvars._core.variables.owners import Owner
 from jaxvars._core.variables.variable import Variable
 from jaxvars._distribute.replica import row_weights
 from jaxvars.metrics import _totals
@@ -34,7 +34,8 @@ class Streaming(abc.ABC):
 
     def __init__(self, name: str | None = None) -> None:
         words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__.lstrip("_"))
-        self._name = full_name("", words.lower() if name is None else name)
+        self._owner = Owner(name, words.lower(), "metric")
+        self._name = self._owner.name
 
     @property
     def name(self) -> str:
@@ -68,7 +69,7 @@ class Streaming(abc.ABC):
     def _declare(
         self, field: str, shape: tuple[int, ...], dtype: Any, aggregation: str
     ) -> Variable:
-        claim(self._name, self)
+        self._owner.claim()
         modes: Any = {"synchronization": "on_read", "aggregation": aggregation}
         name = f"{self._name}/{field}"
         return library_variable(name, shape, dtype, collections=("local", "metric"), **modes)
@@ -79,6 +80,7 @@ class Streaming(abc.ABC):
 
     def _names(self, state: State | None) -> list[str]:
         """The names of the fields' variables. There are none before the first update."""
+        self._owner.check(state)
         names = [f"{self._name}/{field}" for field in self._fields()]
         if state is None:
             return names if exists(names[0]) else []

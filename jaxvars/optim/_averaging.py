@@ -21,15 +21,17 @@ class _Copies:
     #: What is kept for each weight, as `<name>/<weight>/<kind>`.
     _KINDS: tuple[str, ...] = ("centre",)
 
-    def __init__(self, optimizer: Optimizer, period: int, name: str) -> None:
+    def __init__(self, optimizer: Optimizer, period: int, name: str | None) -> None:
         if not hasattr(period, "__index__") or period < 1:
             raise ValueError(f"The steps between exchanges must be at least 1, not {period!r}.")
-        self._optimizer, self._period, self._name = optimizer.local(), period, name
+        self._owner = jv.Owner(name, "averaging")
+        self._optimizer, self._period, self._name = optimizer.local(), period, self._owner.name
 
     def __call__(self, next_creator: Callable[..., Any], **kwargs: Any) -> Any:
         """As a creator, give each replica its own copy of a weight."""
         if not _is_weight(kwargs):
             return next_creator(**kwargs)
+        self._owner.claim()
         weight = next_creator(**{**kwargs, "synchronization": "on_read", "aggregation": "mean"})
         strategy = jv.get_strategy()
         for kind in self._KINDS:
@@ -115,7 +117,7 @@ class ModelAveraging(_Copies):
     [3.0, 3.0]
     """
 
-    def __init__(self, optimizer: Optimizer, every: int, *, name: str = "averaging") -> None:
+    def __init__(self, optimizer: Optimizer, every: int, *, name: str | None = None) -> None:
         super().__init__(optimizer, every, name)
 
     def minimize(self, loss_fn: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -146,7 +148,7 @@ class ElasticAveraging(_Copies):
         tau: The updates between exchanges.
         alpha: By default, `0.9 / (tau * replicas)`.
         rho: By default, `alpha` over the learning rate of `optimizer`, which must be a named rule.
-        name: The prefix of its variables.
+        name: The prefix of its variables, by default "averaging".
     """
 
     _KINDS = ("centre", "cached")
@@ -158,7 +160,7 @@ class ElasticAveraging(_Copies):
         alpha: float | None = None,
         rho: float | None = None,
         *,
-        name: str = "averaging",
+        name: str | None = None,
     ) -> None:
         super().__init__(optimizer, tau, name)
         if rho is None and optimizer.learning_rate is None:

@@ -233,17 +233,19 @@ class SymplecticAdjustment(_Adjusted):
 class GigaWolf(_TwoPlayers):
     """GIGA-WoLF (Bowling, 2004), used as `Consensus` is.
 
-    Each player keeps a slow copy `z` of its weights `x`, in `<name>/<variable>`. With `s` the step
-    of its optimizer, and `P` the variables' constraints::
+    Each player keeps a slow copy `z` of its weights `x`, in `wolf/<variable>` or under `name`.
+    With `s` the step of its optimizer, and `P` the variables' constraints::
 
         x' = P(x + s),  z' = P(z + s / 3),  x'' = x' + min(1, |z' - z| / |z' - x'|) * (z' - x')
     """
 
-    def __init__(self, first: Optimizer, second: Optimizer, *, name: str = "wolf") -> None:
+    def __init__(self, first: Optimizer, second: Optimizer, *, name: str | None = None) -> None:
         super().__init__(first, second)
-        self._slow_copy = jv.template(name, _slow_copy)
+        self._owner = jv.Owner(name, "wolf", "optimizer")
+        self._slow_copy = jv.template(self._owner.name, _slow_copy)
 
     def _move(self, directions: Pair, weights: Pair) -> None:
+        self._owner.claim()
         variables = {variable.name: variable for variable in jv.collection("trainable")}
         slow = {name: self._slow_copy(variables[name]) for own in weights for name in own}
         self._apply(directions, constrain=False)

@@ -13,14 +13,14 @@ import optax
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.marks import Mark, marked
-from jaxvars._core.frames.naming import full_name
 from jaxvars._core.state.fusing import Arrays, Fuser
 from jaxvars._core.support.convert import widened
 from jaxvars._core.support.promotion import usual_promotion
 from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._core.transforms.grad import Differentiated, VarList, check_loss, differentiate
 from jaxvars._core.transforms.row_gradients import Use
-from jaxvars._core.variables.lookup import claim, collection, exists, handle_for
+from jaxvars._core.variables.lookup import collection, exists, handle_for
+from jaxvars._core.variables.owners import Owner
 from jaxvars._core.variables.variable import Variable, resolve, spec_of
 from jaxvars.optim._accumulation import Accumulator, Weight, differentiate_and_weigh, pending
 from jaxvars.optim._gradients import Gradients, open_replica_axis, over_replicas, replica_count
@@ -46,6 +46,7 @@ class Optimizer:
     Args:
         tx: The transformation. Its parameters are a dict from variable name to value.
         name: The prefix of its variables: `<name>/<variable>/<slot>` and `<name>/iterations`.
+            By default "optimizer". Two optimizers need different names.
         gradient_aggregation: How replicas' and micro-batches' gradients combine: "mean", for a
             loss that is a mean, or "sum". With "none", each replica keeps its own.
         accumulate: The number of calls that make one update.
@@ -68,7 +69,7 @@ class Optimizer:
         self,
         tx: optax.GradientTransformation,
         *,
-        name: str = "optimizer",
+        name: str | None = None,
         gradient_aggregation: str = "mean",
         accumulate: int = 1,
         loss_scale: LossScale | str | None = None,
@@ -94,7 +95,8 @@ class Optimizer:
             if not clip_norm > 0:
                 raise ValueError(f"clip_norm must be positive, not {clip_norm!r}.")
             tx = optax.chain(optax.clip_by_global_norm(clip_norm), tx)
-        self._name = full_name("", name)
+        self._owner = Owner(name, "optimizer", "optimizer")
+        name = self._name = self._owner.name
         self._tx = optax.with_extra_args_support(tx)
         self._accumulate = accumulate
         self._loss_scale = checked_loss_scale(loss_scale)
@@ -118,6 +120,7 @@ class Optimizer:
     @property
     def iterations(self) -> Variable:
         """The number of updates applied. Skipped steps and micro-batches do not count."""
+        self._owner.claim()
         return self._slots.scalar("iterations", jnp.int32)
 
     def minimize(
@@ -163,7 +166,7 @@ class Optimizer:
             return differentiate(fn, var_list, has_aux, self._scale(), as_rows)
 
         def run() -> Any:
-            claim(self._name, self)
+            self._owner.claim()
             summed, total = self._sums_over_replicas(), self._given_weight(weight)
             if weight is None and self._accumulate > 1 and self._aggregation != "sum":
                 result, total = differentiate_and_weigh(gradients_of, loss, has_aux, args)
@@ -209,7 +212,7 @@ class Optimizer:
             check_gradients([getattr(key, "name", key) for key in gradients])
 
         def run() -> jax.Array | None:
-            claim(self._name, self)
+            self._owner.claim()
             total = self._given_weight(weight)
             norm = self._apply(
                 gradients, total, global_step, overwritten, extra=extra_args, constrain=constrain
@@ -227,11 +230,13 @@ class Optimizer:
     @usual_promotion()
     def scale_loss(self, loss: Any) -> jax.Array:
         """`loss` times the loss scale, for gradients that you give to `apply_gradients`."""
+        self._owner.claim()
         scale = self._scale()
         return jnp.asarray(loss) if scale is None else loss * scale
 
     def get_slot(self, variable: Variable | str, slot: str) -> Variable:
         """A variable's slot. It exists once an update of the variable has been traced."""
+        self._owner.check()
         name = variable if isinstance(variable, str) else variable.name
         frame, prefix = current_frame(), self._slots.name_of(name, "")
         if frame.find(prefix + slot) is None:
@@ -246,6 +251,7 @@ class Optimizer:
 
     def variables(self) -> list[Variable]:
         """Its counters and its slots so far, by name. The first update makes them."""
+        self._owner.check()
         own = collection("optimizer", self._name)
         return sorted(own, key=lambda variable: variable.name)
 

@@ -23,11 +23,12 @@ def usual_promotion() -> Iterator[None]:
 class Recipe:
     """Holds no arrays. Its variables are `<name>/...`, and are declared on first use."""
 
-    def __init__(self, name: str, tolerance: float) -> None:
+    def __init__(self, name: str | None, default: str, tolerance: float) -> None:
         if not tolerance >= 0:
             raise ValueError(f"tolerance must be 0 or more, not {tolerance!r}.")
-        self._name, self._tolerance = name, tolerance
-        self._in_scope = jv.template(name, lambda declare: declare())
+        self._owner = jv.Owner(name, default, "global")
+        self._name, self._tolerance = self._owner.name, tolerance
+        self._in_scope = jv.template(self._name, lambda declare: declare())
 
     @property
     def name(self) -> str:
@@ -37,7 +38,7 @@ class Recipe:
     def converged(self, state: jv.State | None = None) -> jax.Array:
         """Whether the loss has stopped changing by more than `tolerance` of itself."""
         if state is not None:
-            return state[f"{self._name}/converged"]
+            return self._read("converged", state)
         return self._variable("converged", (), bool).read_value()
 
     def _variable(
@@ -48,9 +49,11 @@ class Recipe:
                 more["regularizer"] = lambda _: None
             return jv.get_variable(name, shape, dtype, start, trainable=False, **more)
 
+        self._owner.check()
         return self._in_scope(declare)
 
     def _read(self, name: str, state: jv.State | None) -> jax.Array:
+        self._owner.check(state)
         full = f"{self._name}/{name}"
         known: Any = {v.name: v for v in jv.collection("global")} if state is None else state
         if full not in known:

@@ -33,7 +33,7 @@ class KMeans(Recipe):
         distance: "euclidean", which is squared, or "cosine", which is 1 minus the similarity.
         mini_batch: Whether a centre is the mean of all rows ever given to it, or of this batch's.
         tolerance: For `converged`. With `mini_batch`, a smoothed loss must keep to it for 10 steps.
-        name: The prefix of its variables.
+        name: The prefix of its variables, by default "kmeans".
 
     >>> kmeans, x = jv.recipes.KMeans(2), np.array([[0.0], [2.0], [10.0], [14.0]])
     >>> while not kmeans.converged():
@@ -51,9 +51,9 @@ class KMeans(Recipe):
         distance: str = "euclidean",
         mini_batch: bool = False,
         tolerance: float = 1e-4,
-        name: str = "kmeans",
+        name: str | None = None,
     ) -> None:
-        super().__init__(name, tolerance)
+        super().__init__(name, "kmeans", tolerance)
         check_counts(k=k, starts=starts)
         check_choice("distance", distance, "euclidean", "cosine")
         if isinstance(init, str):
@@ -70,6 +70,7 @@ class KMeans(Recipe):
         `mask` weighs the rows. With full batches, an empty cluster moves to the row that is
         farthest from its centre.
         """
+        self._owner.claim()
         x, weights = checked_rows(x, mask)
         x, centres = self._projected(x), self._centres(x)
         counts = self._variable("counts", centres.shape[:2], x.dtype)

@@ -37,7 +37,7 @@ class GaussianMixture(Recipe):
         init: `(weights, means, covariances)` to start from. By default, the clusters of k-means.
         regularization: Added to every variance.
         tolerance: For `converged`.
-        name: The prefix of its variables.
+        name: The prefix of its variables, by default "mixture".
 
     >>> mixture, x = jv.recipes.GaussianMixture(2), np.array([[0.0], [2.0], [20.0], [24.0]])
     >>> while not mixture.converged():
@@ -54,9 +54,9 @@ class GaussianMixture(Recipe):
         init: tuple[Any, Any, Any] | None = None,
         regularization: float = 1e-6,
         tolerance: float = 1e-4,
-        name: str = "mixture",
+        name: str | None = None,
     ) -> None:
-        super().__init__(name, tolerance)
+        super().__init__(name, "mixture", tolerance)
         check_counts(k=k)
         check_choice("covariance", covariance, "full", "diagonal")
         if not regularization > 0:
@@ -72,6 +72,7 @@ class GaussianMixture(Recipe):
     @usual_promotion()
     def step(self, x: Any, mask: Any = None) -> jax.Array:
         """Iterate on all replicas' rows. Returns the mean negative log-likelihood before that."""
+        self._owner.claim()
         x, weights = checked_rows(x, mask)
         variables = self._variables(x)
 

@@ -31,7 +31,7 @@ class WALS(Recipe):
         row_weights: A number, one for each row, or None for 1.
         column_weights: Likewise.
         tolerance: For `converged`.
-        name: The prefix of its variables.
+        name: The prefix of its variables, by default "wals".
 
     >>> wals = jv.recipes.WALS((2, 2), rank=1, regularization=1e-6)
     >>> sweep = jv.function(wals.step)
@@ -51,9 +51,9 @@ class WALS(Recipe):
         row_weights: Any = None,
         column_weights: Any = None,
         tolerance: float = 1e-4,
-        name: str = "wals",
+        name: str | None = None,
     ) -> None:
-        super().__init__(name, tolerance)
+        super().__init__(name, "wals", tolerance)
         check_counts(rank=rank, **dict(zip(("rows", "columns"), shape, strict=True)))
         if not (regularization >= 0 and unobserved_weight >= 0):
             raise ValueError("regularization and unobserved_weight must be 0 or more.")
@@ -68,6 +68,7 @@ class WALS(Recipe):
         Together, the replicas must be given every observed entry once. Those for which `mask` is
         false are ignored, as are those whose traced index is out of range.
         """
+        self._owner.claim()
         if len({jnp.shape(x) for x in (rows, columns, values)}) != 1 or jnp.ndim(rows) != 1:
             raise ValueError("rows, columns and values must be vectors of one length.")
         for side, size, given in zip(_SIDES, self._shape, (rows, columns), strict=True):

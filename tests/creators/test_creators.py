@@ -161,18 +161,49 @@ def two_parts():
 SELECTING = {
     "freeze": jv.creators.freeze,
     "shard": jv.creators.shard,
+    "share": lambda match: jv.creators.share(dict.fromkeys(match, "decoder/w")),
     "cast": lambda match: jv.creators.cast("float16", match),
     "LoRA": lambda match: jv.creators.LoRA(1, match=match),
     "MovingAverage": lambda match: jv.creators.MovingAverage(0.5, match=match),
 }
 
 
-@pytest.mark.parametrize("name", SELECTING)
-def test_a_match_that_selects_nothing_is_named_with_the_nearest_scope(name):
+@pytest.mark.parametrize("name", ["shard", "cast"])
+def test_a_match_that_only_saves_nothing_is_named_with_the_nearest_scope(name):
     model = jv.with_creator(two_parts, SELECTING[name](["decoder", "encodre"]))
     with pytest.warns(UserWarning, match=f"`{name}`.*'encodre'.*Did you mean 'encoder'") as seen:
         jv.transform(model).init(KEY)
     assert [warning.filename for warning in seen] == [__file__]
+
+
+@pytest.mark.parametrize("name", ["freeze", "LoRA", "MovingAverage", "share"])
+def test_a_misspelt_match_that_changes_what_trains_is_refused_every_time(name):
+    t = jv.transform(jv.with_creator(two_parts, SELECTING[name](["decoder/w", "encodre/w"])))
+    for _ in range(2):
+        with pytest.raises(ValueError, match=f"`{name}`.*'encodre/w'.*Did you mean 'encoder/w'"):
+            t.init(KEY)
+
+
+def test_a_misspelt_match_is_refused_before_a_state_or_a_store_is_trained(store):
+    def step():
+        jv.optim.SGD(1.0, name="sgd").minimize(lambda: jv.variable(1.0, name="encoder/w") * 1)
+
+    misspelt, state = jv.with_creator(step, jv.creators.freeze("encodr")), jv.transform(step).init(KEY)
+    for train in (misspelt, jv.function(misspelt), lambda: jv.transform(misspelt).apply(state)):
+        with pytest.raises(ValueError, match="`freeze` does nothing for 'encodr'"):
+            train()
+    assert not store.state
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_match_may_name_a_part_that_has_its_own_scope_or_is_not_run():
+    def parts(*names):
+        frozen = jv.creators.freeze(["a", "b"])
+        return [jv.with_creator(jv.get_variable, frozen)(name, ()) * 1 for name in names]
+
+    state = jv.transform(lambda: parts("a", "b", "c")).init(KEY)
+    assert list(state.trainable()) == ["c"]
+    assert jv.transform(lambda: parts("a")).apply(state)[0] == [state["a"]]
 
 
 @pytest.mark.filterwarnings("error")

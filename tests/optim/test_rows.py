@@ -98,14 +98,14 @@ def test_each_way_to_look_up_takes_the_row_path(case):
 @pytest.mark.parametrize(
     "take",
     [
-        lambda t, ids: t[ids],
-        lambda t, ids: t[ids, 2:],
+        lambda t, ids: jnp.asarray(t)[ids],
+        lambda t, ids: jnp.asarray(t)[ids, 2:],
         lambda t, ids: jnp.nan_to_num(jnp.take(t, ids, 0), nan=7.0),
         lambda t, ids: jnp.take(t, ids, 0, mode="clip"),
         lambda t, ids: jnp.take(t, ids, 0, mode="wrap"),
         lambda t, ids: t.at[ids, 1].get(mode="fill", fill_value=2.0),
         lambda t, ids: jax.vmap(jnp.asarray(t).__getitem__)(ids),
-        lambda t, ids: t[ids[1]],
+        lambda t, ids: jnp.asarray(t)[ids[1]],
     ],
 )
 @pytest.mark.slow_after_first

@@ -39,8 +39,8 @@ class Context:
     repeated_template: str | None = None
     #: The creators of the open creator scopes, outermost first.
     creators: tuple[Creator, ...] = ()
-    #: What creators want called when the outermost creator scope ends, as an ordered set.
-    after_creators: dict[Callable[[], None], None] | None = None
+    #: What the open creators want checked once they have seen the whole model, as an ordered set.
+    creator_checks: dict[Callable[[Frame], None], None] | None = None
 
     #: Gives the variable that is read in place of another, or None. Both are then read-only.
     stand_in: Callable[[Any], Any] | None = None

@@ -144,6 +144,11 @@ class Frame(abc.ABC):
         """Add to `overwritten`, in which the oldest value of a statistic stays."""
         self.overwritten = {**overwritten, **self.overwritten}
 
+    def run_checks(self, more: Iterable[Callable[[Frame], None]] = ()) -> None:
+        """Make the checks that waited for the end of the call, and `more`."""
+        for check in [*self.record.checks, *more]:
+            check(self)
+
     def lineage(self) -> Iterator[Frame]:
         """This frame, then each one around it."""
         frame: Frame | None = self
@@ -197,6 +202,8 @@ class RootFrame(Frame):
         #: Saved values for variables that do not exist yet. Each takes its saved value in place of
         #: its initial one, unless the loader returns None because that does not fit.
         self.saved: dict[str, Loader] = {}
+        #: For each default name of an optimizer, a metric or a model, who has used it.
+        self.owners: dict[str, Any] = {}
         #: The number of calls of `next_key` so far.
         self.draws = 0
         #: Those of the variable scope that is outside all others.

@@ -30,7 +30,7 @@ class ApplyFrame(RootFrame):
 
     def __init__(self, state: State) -> None:
         super().__init__()
-        self._specs = layout_of(state).specs
+        self._specs, self.owners = layout_of(state).specs, dict(layout_of(state).owners)
         self.buffers = buffers_of(state)
 
     def known(self) -> Mapping[str, Spec]:
@@ -96,7 +96,7 @@ class InitFrame(RootFrame):
         self._stores: dict[str, StoreRef] = {}
         self._mesh: Mesh | None = None
         if isinstance(values, State):
-            self._mesh = layout_of(values).mesh
+            self._mesh, self.owners = layout_of(values).mesh, dict(layout_of(values).owners)
             for spec in layout_of(values).specs.values():
                 self._add(spec, functools.partial(_inherit, values))
             values = {}
@@ -126,6 +126,7 @@ class InitFrame(RootFrame):
 
     def execute(self, fn: Callable[[], Any]) -> None:
         staged = stage(self, fn)
+        staged.frame.run_checks()
         self.add(staged.frame.created.values(), stored_initial_values(staged))
         self.record.merge(staged.frame.record)
 
@@ -167,7 +168,7 @@ class InitFrame(RootFrame):
                 if spec.placement.mesh is not None and name in self._inherited:
                     self._specs[name] = spec.placed(mesh)
         mesh = mesh or mesh_of(self._specs.values()) or self._mesh or fallback
-        layout = Layout(self._specs.values(), mesh)
+        layout = Layout(self._specs.values(), mesh).with_owners(self.owners)
         return State(layout, layout.pack(self._take))
 
     def _take(self, name: str) -> jax.Array:

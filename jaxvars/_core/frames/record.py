@@ -1,7 +1,7 @@
 """The call record: what a running call has declared, read and claimed so far."""
 
 from collections import ChainMap
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,7 +30,7 @@ class Record:
     regularizers: ChainMap[str, Callable[..., Any]] = field(default_factory=ChainMap)
     #: The user's line that first declared each variable.
     declared_at: ChainMap[str, str] = field(default_factory=ChainMap)
-    #: The optimizer, metric or model that has claimed each name, and the line that used it.
+    #: A token of the optimizer, metric or model that has claimed each name, and the user's line.
     owners: ChainMap[str, tuple[object, str]] = field(default_factory=ChainMap)
     #: The last suffix that was tried for each name of an unnamed or copied variable.
     suffixes: ChainMap[str, int] = field(default_factory=ChainMap)
@@ -50,6 +50,8 @@ class Record:
     why_dense: dict[str, str | None] = field(default_factory=dict)
     #: For each variable that was declared to stay with another, that other.
     beside: dict[str, str] = field(default_factory=dict)
+    #: What creators want checked when the outermost call ends, as an ordered set.
+    checks: dict[Callable[[Any], None], None] = field(default_factory=dict)
     #: The line that made the last unnamed or copied variable.
     unnamed_at: str | None = None
     #: The devices of the strategy that the call has used.
@@ -71,12 +73,17 @@ class Record:
         self.without_reuse_at.update(nested.without_reuse_at)
         self.why_dense.update(nested.why_dense)
         self.beside.update(nested.beside)
+        self.checks.update(nested.checks)
         self.unnamed_at = nested.unnamed_at or self.unnamed_at
         self.mesh = nested.mesh or self.mesh
 
     def lasting(self) -> "Record":
         """A record that shares the facts that outlast a call with this one, and has no others."""
         return Record(*self._lasting_tables())
+
+    def lasting_maps(self) -> list[MutableMapping[Any, Any]]:
+        """This record's own entries among the facts that outlast a call."""
+        return [table.maps[0] for table in self._lasting_tables()]
 
     def add_read(self, handle: Handle) -> None:
         # Once a call has read a variable as trainable, a frozen handle does not undo that.

@@ -7,11 +7,12 @@ import contextlib
 import contextvars
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from types import TracebackType
 from typing import Any, Self
 
 import jax
+from jax.sharding import AbstractMesh
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.executable import Executable, describe_loss, stored_initial_values
@@ -60,6 +61,7 @@ class StoreFrame(RootFrame):
         self._specs: dict[str, Spec] = {}
         self.places: dict[str, Block] = {}
         self.arrays: dict[Block, jax.Array] = {}
+        self._undo: contextlib.ExitStack | None = None
         #: What each `function` has compiled against this store.
         self.traces: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
@@ -112,17 +114,53 @@ class StoreFrame(RootFrame):
         )
 
     def execute(self, fn: Callable[[], Any]) -> Any:
-        staged = stage(self, fn, keep_handles=True, single_use=True)
-        # Compile if a variable is sharded: run eagerly, removing its padding would gather it.
-        used = (*staged.main.keys, *staged.writes)
-        placements = (staged.spec(key).placement for key in used)
-        sharded = any(placement.sharded or placement.in_parts for placement in placements)
-        return self.first_call(staged, (), jit=sharded or needs_compiling(staged.main.jaxpr))[0]
+        with self.unchanged_on_failure():
+            staged = stage(self, fn, keep_handles=True, single_use=True)
+            # Compile if a variable is sharded: run eagerly, removing its padding would gather it.
+            used = (*staged.main.keys, *staged.writes)
+            placements = (staged.spec(key).placement for key in used)
+            sharded = any(placement.sharded or placement.in_parts for placement in placements)
+            return self.first_call(staged, (), jit=sharded or needs_compiling(staged.main.jaxpr))[0]
+
+    @contextlib.contextmanager
+    def unchanged_on_failure(self) -> Iterator[None]:
+        """Undo what a trace changes at once, rather than stages: owners, and what is forgotten."""
+        owners = dict(self.owners)
+        with contextlib.ExitStack() as undo:
+            outer, self._undo = self._undo, undo
+            undo.callback(setattr, self, "owners", owners)
+            try:
+                yield
+            finally:
+                self._undo = outer
+            undo.pop_all()
+
+    def forget(self, chosen: Callable[[Spec], bool]) -> None:
+        """Remove variables, so that their next declarations create them anew."""
+        gone = {name for name, spec in self._specs.items() if chosen(spec)}
+        blocks = dict.fromkeys(self.places[name] for name in gone)
+        kept = [spec for block in blocks for spec in block.specs if spec.name not in gone]
+        with jax.core.eval_context(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            repacked = _new_arrays(kept, {spec.name: self.get(spec.name) for spec in kept})
+        if self._undo is not None:
+            for table in (self._specs, self.places, self.arrays, *self._record.lasting_maps()):
+                self._undo.callback(_refill, table, dict(table))
+        for name in gone:
+            for table in (self._specs, self.places, *self._record.lasting_maps()):
+                table.pop(name, None)
+        for block in blocks:
+            del self.arrays[block]
+        self._add_arrays(repacked)
+        if gone:
+            self.traces.clear()
 
     def first_call(
         self, staged: Staged, args: Sequence[Any], *, jit: bool, donate: bool = False
     ) -> tuple[Any, Executable]:
         """Run a staged function, and change the store only once all of it has succeeded."""
+        # A creator scope around the call is still open, but after an update it would be too late.
+        trains = any(staged.spec(name).trainable for name in staged.writes)
+        staged.frame.run_checks(trains and context.current().creator_checks or ())
         fresh = _new_arrays(staged.frame.created.values(), stored_initial_values(staged, args))
         places = {name: block for block in fresh for name in block.index}
         all_places = collections.ChainMap(places, self.places)
@@ -152,6 +190,11 @@ class StoreFrame(RootFrame):
         for block in arrays if self.saved else ():
             for name in block.index:
                 self.saved.pop(name, None)
+
+
+def _refill(table: MutableMapping[Any, Any], contents: Mapping[Any, Any]) -> None:
+    table.clear()
+    table.update(contents)
 
 
 def _new_arrays(specs: Iterable[Spec], stored: Mapping[str, Any]) -> dict[Block, jax.Array]:

@@ -164,7 +164,7 @@ def partitioned_axis(name: str, shape: tuple[int, ...], partition: Any) -> int |
     return entries.index(MODEL_AXIS)
 
 
-def collection_meant(name: str, *_: object) -> str:
+def collection_meant(name: str) -> str:
     """The collection that one of TensorFlow's keys stands for, or else `name`."""
     return _TENSORFLOW_KEYS.get(name, name)
 

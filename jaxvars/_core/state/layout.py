@@ -1,6 +1,7 @@
 """Which array holds each variable of a state."""
 
-from collections.abc import Callable, Iterable
+import copy
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -25,6 +26,19 @@ class Layout:
         self._contents = (tuple(block.specs for block in self.blocks), self.mesh)
         self._hash = hash(self._contents)
         self._identity = object()
+        #: Who has used each default name. It serves only errors, so it is not compared.
+        self.owners: Mapping[str, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "owners": {}}  # They are objects of this process.
+
+    def with_owners(self, owners: Mapping[str, Any]) -> "Layout":
+        """An equal layout that remembers `owners`."""
+        if owners == self.owners:
+            return self
+        layout = copy.copy(self)
+        layout.owners = dict(owners)
+        return layout
 
     def __hash__(self) -> int:
         return self._hash

@@ -192,6 +192,11 @@ def buffers_of(state: State) -> Buffers:
     return Buffers(state._layout.places, arrays)
 
 
+def with_owners(state: State, owners: Mapping[str, Any]) -> State:
+    """The same values, remembered as those of `owners`. With none, any object may use them."""
+    return State(state._layout.with_owners(owners), state._arrays)
+
+
 def with_writes(state: State, buffers: Buffers) -> State:
     """A new state that has the writes made to `buffers_of(state)`."""
     arrays = dict(state._by_block())

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from pathlib import Path
+from types import FrameType
 
 import jax
 from jax.extend import source_info_util
@@ -17,8 +18,12 @@ source_info_util.register_exclusion(_PACKAGE)
 
 def user_line() -> str:
     """The innermost `file:line` on the stack that belongs to neither jaxvars nor JAX."""
-    frame = sys._getframe(library_depth() - 1)
+    frame = user_frame()
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def user_frame() -> FrameType:
+    return sys._getframe(library_depth() - 1)
 
 
 def library_depth() -> int:

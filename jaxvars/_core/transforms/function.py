@@ -70,7 +70,10 @@ def function(fn: Callable[P, T], donate: bool = False) -> Callable[P, T]:
                 out, new = trace.executable(store.arrays, data)
                 store.keep(trace.executable, new)
                 return out
-            out, known[key] = _first_call(store, fn, (args, kwargs), trace, donate)
+            with store.unchanged_on_failure():
+                out, trace = _first_call(store, fn, (args, kwargs), trace, donate)
+            known = store.traces.setdefault(call, {})  # The call may have outdated all traces.
+            known[key] = trace
             if len(known) > _TRACES_KEPT:
                 del known[next(iter(known))]
             return out

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Context
 from jaxvars._core.frames.pure import ApplyFrame, InitFrame
-from jaxvars._core.state.state import State, with_writes
+from jaxvars._core.state.state import State, with_owners, with_writes
 from jaxvars._core.support.convert import is_key, is_traced
 from jaxvars._core.support.trees import is_array, partition, values_of
 from jaxvars._core.variables.variable import Variable
@@ -65,7 +65,8 @@ class Transformed(Generic[T]):
             out = self._fn(*args, **kwargs)
             if any(isinstance(x, Variable) for x in partition(out, is_array)[1].leaves):
                 out = values_of(out)
-        return out, with_writes(state, frame.buffers)
+        frame.run_checks()
+        return out, with_owners(with_writes(state, frame.buffers), frame.owners)
 
 
 def _mesh_in(arguments: Iterable[Any]) -> Mesh | None:

@@ -8,7 +8,6 @@ from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.frame import Search
 from jaxvars._core.specs.spec import collection_meant
 from jaxvars._core.support.convert import widened
-from jaxvars._core.support.errors import user_line
 from jaxvars._core.support.matching import matcher, scopes_of
 from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._core.variables.declare import library_variable
@@ -25,7 +24,7 @@ def collection(name: str, scope: str | None = None) -> list[Variable]:
     ['w']
     """
     handles = [handle_for(spec.name) for spec in current_frame().specs(Search.BY_USER)]
-    name = collection_meant(name, map(spec_of, handles))
+    name = collection_meant(name)
     inside = matcher(scope or None)
     return [x for x in handles if spec_of(x).belongs_to(name) and inside(x.name)]
 
@@ -63,16 +62,6 @@ def handle_for(name: str) -> Variable:
     frame = current_frame()
     latest = latest_handle(frame, name)
     return Variable(frame.require(name), frame.root.store_ref) if latest is None else latest
-
-
-def claim(name: str, owner: object) -> None:
-    """Reserve a name for one optimizer, metric or model, for the rest of the running call."""
-    first, line = current_frame().record.owners.setdefault(name, (owner, user_line()))
-    if first is not owner:
-        raise ValueError(
-            f"Two objects are named {name!r}, and would share variables: one is used at {line} "
-            f"and another at {user_line()}. Give each {type(owner).__name__} its own `name=`."
-        )
 
 
 def global_step() -> Variable:

@@ -227,13 +227,18 @@ def variable_creator_scope(creator: Creator) -> Iterator[None]:
     if not callable(creator):
         raise TypeError(f"A creator is a function `(next_creator, **kwargs)`, not {creator!r}.")
     outer = context.current()
-    after = outer.after_creators if outer.creators else {}
+    checks = outer.creator_checks if outer.creators else {}
+    assert checks is not None
     with context.scope(
-        "a creator scope", creators=(*outer.creators, creator), after_creators=after
+        "a creator scope", creators=(*outer.creators, creator), creator_checks=checks
     ):
         yield
-    for callback in () if outer.creators else after or ():
-        callback()
+    if not outer.creators:
+        frame = current_frame()
+        if frame.eager:
+            frame.run_checks(checks)
+        else:  # The same creator may yet be opened around another part of the model.
+            frame.record.checks.update(checks)
 
 
 def with_creator(fn: Callable[P, T], creator: Creator) -> Callable[P, T]:

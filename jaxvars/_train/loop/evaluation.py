@@ -12,7 +12,7 @@ import jaxvars._api as jv
 from jaxvars._core.jaxprs.program import cut
 from jaxvars._core.state.blocks import Block
 from jaxvars._core.state.layout import Layout, assemble
-from jaxvars._core.state.state import arrays_of, layout_of, stored_in
+from jaxvars._core.state.state import arrays_of, layout_of, stored_in, with_owners
 from jaxvars._distribute.strategy import Strategy, get_strategy
 from jaxvars._train.loop.dataset import Dataset
 from jaxvars._train.loop.feeds import check_is_stream, each_once
@@ -62,7 +62,8 @@ class Evaluator:
         data, strategy = self._data, self._strategy
         batches = data.once(strategy) if isinstance(data, Dataset) else each_once(data, strategy)
         first = next(batches)
-        layout, own, borrowed = self._begin(state, first)
+        # Nothing flows back into `state`, so `measure` cannot disturb the objects of training.
+        layout, own, borrowed = self._begin(with_owners(state, {}), first)
         if not self._is_known_to_fit:
             memory.check_program(
                 self._apply.trace(layout, own, borrowed, first),
