@@ -9,13 +9,12 @@ import numpy as np
 from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Creator
 from jaxvars._core.frames.current import current_frame
-from jaxvars._core.frames.frame import Loader
+from jaxvars._core.frames.frame import Loader, Watcher
 from jaxvars._core.frames.layer import Stackable, spec_in_root
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.store import Store, StoreFrame, frame_of
 from jaxvars._core.specs.spec import Spec, counts_updates, is_bookkeeping
 from jaxvars._core.support.matching import in_scope
-from jaxvars._core.variables.waiting import Watcher, watch, watchers_of
 from jaxvars.checkpoint._format import Entry, PathLike
 from jaxvars.checkpoint._matching import (
     Partial,
@@ -98,7 +97,7 @@ def _stacked(saved: Mapping[str, Loader], stack: Spec) -> Saved | None:
     return None
 
 
-class Deferred(Watcher):
+class Deferred:
     """Saved values that variables take when they are created. It is a creator too.
 
     `on_create` returns one, and so does a `restore` into a store.
@@ -171,13 +170,15 @@ class Deferred(Watcher):
         self._store = (frame, {*frame.known(), *kept})
         # The restores whose values are all replaced have nothing left to watch.
         sources = {x.source for x in kept.values() if isinstance(x, Saved)}
-        earlier_ones = [x for x in watchers_of(frame) if getattr(x, "_source", None) in sources]
+        frame.watchers = [*(x for x in frame.watchers if x.source in sources), self._watcher]
         frame.saved = {**kept, **self._saved}
-        for watcher in (*earlier_ones, self):
-            watch(frame, watcher)
         if any(name in restored for name in self._unused):
             self._unused.clear()
         self._wanted += [name for name, spec in frame.known().items() if spec.trainable]
+
+    @property
+    def _watcher(self) -> Watcher:
+        return Watcher(self._source, self._before_creating, self._check_used)
 
     def _before_creating(self, spec: Spec) -> None:
         # A file that was saved from a dict may hold only slots, which look like weights.
@@ -192,9 +193,6 @@ class Deferred(Watcher):
         is_lost = any(in_scope(spec.name, scope) for scope in self._source.hints)
         if is_lost and self._lacks(spec.name, spec.collections):
             report(Skipped(missing=(spec.name,)), self._partial, self._source)
-
-    def _after_init(self) -> None:
-        self._check_used()
 
     def _check_used(self) -> None:
         """Refuse to go on with a model that has none of the saved weights."""
@@ -211,7 +209,8 @@ class Deferred(Watcher):
         if frame.find(name):
             return next_creator(**kwargs)
         frame.root.check_can_create(name)
-        watch(frame.root, self)
+        if self._watcher not in frame.root.watchers:
+            frame.root.watchers.append(self._watcher)
         spec = Spec(name, tuple(kwargs["shape"] or ()), None, beside=context.current().beside)
         if kwargs["trainable"]:
             self._wanted.append(name)

@@ -44,7 +44,9 @@ class Selector:
 
     def _report_unused(self, frame: Frame) -> None:
         for match in list(self._unused):
-            exists, is_read = (any(map(matcher(match), x)) for x in (frame.known(), frame.record.reads))
+            exists, is_read = (
+                any(map(matcher(match), x)) for x in (frame.known(), frame.record.reads)
+            )
             if exists and not is_read:
                 continue  # It names a part of the model that this call does not run.
             message = (

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,13 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxvars._api as jv
-
-
-@contextlib.contextmanager
-def usual_promotion() -> Iterator[None]:
-    """A decorator. JAX's flags that forbid implicit promotion are for the caller's arithmetic."""
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
 
 
 class Recipe:

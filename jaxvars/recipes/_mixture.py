@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 import jaxvars._api as jv
+from jaxvars._core.support.promotion import usual_promotion
 from jaxvars.recipes._base import (
     Recipe,
     check_choice,
@@ -19,7 +20,6 @@ from jaxvars.recipes._base import (
     gather,
     quotient,
     total,
-    usual_promotion,
 )
 from jaxvars.recipes._seeding import nearest, plus_plus
 

@@ -188,7 +188,10 @@ def test_a_misspelt_match_is_refused_before_a_state_or_a_store_is_trained(store)
     def step():
         jv.optim.SGD(1.0, name="sgd").minimize(lambda: jv.variable(1.0, name="encoder/w") * 1)
 
-    misspelt, state = jv.with_creator(step, jv.creators.freeze("encodr")), jv.transform(step).init(KEY)
+    misspelt, state = (
+        jv.with_creator(step, jv.creators.freeze("encodr")),
+        jv.transform(step).init(KEY),
+    )
     for train in (misspelt, jv.function(misspelt), lambda: jv.transform(misspelt).apply(state)):
         with pytest.raises(ValueError, match="`freeze` does nothing for 'encodr'"):
             train()

@@ -7,7 +7,7 @@ import contextlib
 import enum
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import get_opaque_trace_state
@@ -23,6 +23,16 @@ from jaxvars._core.support.spelling import did_you_mean
 
 #: Gives a variable's stored value, for the spec that the variable is declared with.
 Loader = Callable[[Spec], Any]
+
+
+class Watcher(NamedTuple):
+    """The checks of a restore that can tell only later whether it fits the program."""
+
+    source: object
+    #: Raises if a variable must not be created.
+    before_creating: Callable[[Spec], None]
+    #: Raises if the restore came to nothing.
+    after_init: Callable[[], None]
 
 
 class Search(enum.IntEnum):
@@ -202,6 +212,7 @@ class RootFrame(Frame):
         #: Saved values for variables that do not exist yet. Each takes its saved value in place of
         #: its initial one, unless the loader returns None because that does not fit.
         self.saved: dict[str, Loader] = {}
+        self.watchers: list[Watcher] = []
         #: For each default name of an optimizer, a metric or a model, who has used it.
         self.owners: dict[str, Any] = {}
         #: The number of calls of `next_key` so far.

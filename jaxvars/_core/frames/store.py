@@ -160,7 +160,7 @@ class StoreFrame(RootFrame):
         """Run a staged function, and change the store only once all of it has succeeded."""
         # A creator scope around the call is still open, but after an update it would be too late.
         trains = any(staged.spec(name).trainable for name in staged.writes)
-        staged.frame.run_checks(trains and context.current().creator_checks or ())
+        staged.frame.run_checks((trains and context.current().creator_checks) or ())
         fresh = _new_arrays(staged.frame.created.values(), stored_initial_values(staged, args))
         places = {name: block for block in fresh for name in block.index}
         all_places = collections.ChainMap(places, self.places)

@@ -14,7 +14,6 @@ from jaxvars._core.state.state import State, with_owners, with_writes
 from jaxvars._core.support.convert import is_key, is_traced
 from jaxvars._core.support.trees import is_array, partition, values_of
 from jaxvars._core.variables.variable import Variable
-from jaxvars._core.variables.waiting import watchers_of
 
 T = TypeVar("T")
 
@@ -49,8 +48,8 @@ class Transformed(Generic[T]):
 
         with context.scope("init", Context()):
             frame.execute(call)
-        for watcher in watchers_of(frame):
-            watcher._after_init()
+        for watcher in frame.watchers:
+            watcher.after_init()
         return frame.finish(_mesh_in(skeleton.leaves))
 
     def apply(self, state: State, /, *args: Any, **kwargs: Any) -> tuple[T, State]:

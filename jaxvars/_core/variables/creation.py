@@ -27,7 +27,6 @@ from jaxvars._core.variables.keys import keys_for
 from jaxvars._core.variables.scopes import initial_value_scope
 from jaxvars._core.variables.starts import may_follow, traced_start
 from jaxvars._core.variables.variable import Constraint, Regularizer, Variable
-from jaxvars._core.variables.waiting import watchers_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,8 +184,8 @@ def _create(frame: Frame, request: Request, spec: Spec, initial_value: Any) -> N
     elif may_follow(spec) and callable(initial_value):
         spec = dataclasses.replace(spec, start=traced_start(initial_value, name))
     stack_saved_layers(frame, spec)
-    for watcher in watchers_of(frame.root):
-        watcher._before_creating(spec)
+    for watcher in frame.root.watchers:
+        watcher.before_creating(spec)
     value = frame.saved_initial(spec)
     if value is None:
         with initial_value_scope(keys_for(frame, name)):
