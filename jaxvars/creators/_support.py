@@ -44,10 +44,8 @@ class Selector:
 
     def _report_unused(self, frame: Frame) -> None:
         for match in list(self._unused):
-            exists, is_read = (
-                any(map(matcher(match), x)) for x in (frame.known(), frame.record.reads)
-            )
-            if exists and not is_read:
+            fits = matcher(match)
+            if any(map(fits, frame.known())) and not any(map(fits, frame.record.reads)):
                 continue  # It names a part of the model that this call does not run.
             message = (
                 f"`{self._creator}` does nothing for {match!r}, which matches no variable that it "
