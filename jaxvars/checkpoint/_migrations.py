@@ -43,11 +43,14 @@ def shape_for(entry: Entry, target: Spec) -> tuple[int, ...]:
 
 
 def is_changed(entry: Entry, target: Spec) -> bool:
-    return dtype_for(entry, target) != entry.spec.dtype or _counted_one_replica(entry, target)
+    recounted = _counted_one_replica(entry, target) or _may_count_one_replica(entry, target)
+    return recounted or dtype_for(entry, target) != entry.spec.dtype
 
 
 def upgraded(stored: Any, entry: Entry, target: Spec) -> Any:
     """A saved value, with the meaning and the dtype that `target` has."""
+    if _may_count_one_replica(entry, target):
+        return -stored  # By this sign, the optimizer knows to go on in the same unit.
     if _counted_one_replica(entry, target):
         return stored * entry.spec.placement.replicas
     if _is_plain_total(entry, target):
@@ -87,6 +90,13 @@ def _is_plain_total(entry: Entry, target: Spec) -> bool:
 def _counted_one_replica(entry: Entry, target: Spec) -> bool:
     """Whether micro-batches were weighed by one replica's rows, where they now are by all rows."""
     return entry.version == 1 and target.belongs_to(WEIGHED_BY_ROWS)
+
+
+def _may_count_one_replica(entry: Entry, target: Spec) -> bool:
+    """Whether this may be one replica's rows under the caller's own axis, whose size is unknown."""
+    is_count = target.belongs_to(WEIGHED_BY_ROWS) and target.name.endswith("/accumulated_weight")
+    has_no_strategy = entry.spec.placement.mesh is None and target.placement.mesh is None
+    return is_count and has_no_strategy and not entry.spec.belongs_to(WEIGHED_BY_ROWS)
 
 
 def is_dropped(entry: Entry) -> bool:

@@ -1,5 +1,7 @@
 """An accumulated update is that of one batch with the rows of all its micro-batches."""
 
+import pathlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -116,3 +118,14 @@ def test_your_own_axis_may_change_its_size_half_way():
     for replicas, x in zip([4, 1, 2], BATCHES, strict=True):
         state = step(state, replicas, x)
     assert state["w"] == pytest.approx(-np.concat(BATCHES).mean())
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.slow_after_first
+def test_a_checkpoint_that_counts_one_replicas_rows_resumes(version, tmp_path):
+    like, step = under_own_axis()
+    saved = pathlib.Path(__file__).parents[1] / "data" / f"checkpoint-v{version}-own-axis"
+    jv.checkpoint.save(tmp_path, step(jv.checkpoint.restore(saved, like), 4, BATCHES[1]))
+    state = step(jv.checkpoint.restore(tmp_path, like), 4, BATCHES[2])
+    assert state["w"] == pytest.approx(-np.concat(BATCHES).mean())
+    assert step(state, 4, BATCHES[1])["optimizer/accumulated_weight"] == len(BATCHES[1])
