@@ -133,6 +133,18 @@ def test_every_iteration_of_a_scan_counts_in_a_cast_weights_gradient(strategy, n
     assert [x.sum() for x in strategy.local_results(gradients)[3].values()] == [1]
 
 
+REPEATED = {**SCANS, "lookup": lambda: LOOKUPS["index"](np.full(2048, 3)).astype("float32").mean()}
+
+
+@pytest.mark.parametrize("name", REPEATED)
+def test_your_own_gradient_of_a_recording_counts_every_use(name):
+    def step():
+        call = jv.record(jv.with_creator(REPEATED[name], jv.creators.cast("bfloat16")))
+        return jax.grad(call)(call.weights())
+
+    assert [x.sum() for x in jv.function(step)().values()] == [1]
+
+
 def test_replicas_sum_half_floats_before_they_round(strategy):
     parts = strategy.distribute_values(list(jnp.float16([60000, 60000, -60000, -59008])))
     assert strategy.reduce("sum", parts) == 992

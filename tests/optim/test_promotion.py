@@ -27,7 +27,7 @@ def strictly():
 def loss(ids, dtype, rows=4):
     table = jv.get_variable("table", (rows, 2), dtype, 1.0)
     kernel = jv.get_variable("kernel", (2, 2), dtype, 0.5)
-    return (abs(table[ids] @ kernel) ** 2).mean(dtype=jnp.float32)
+    return (abs(table[ids] @ kernel) ** 2).mean()
 
 
 def minimizing(optimizer, rows=4, **options):
@@ -72,7 +72,7 @@ STEPS = {
     "Symplectic": playing(jv.optim.SymplecticAdjustment, align=True),
     "GigaWolf": playing(jv.optim.GigaWolf),
     "ModelAveraging": averaging(jv.optim.ModelAveraging(jv.optim.SGD(0.1, 0.9), 2)),
-    "ElasticAveraging": averaging(jv.optim.ElasticAveraging(jv.optim.SGD(0.1), 2)),
+    "ElasticAveraging": averaging(jv.optim.ElasticAveraging(jv.optim.SGD(COSINE), 2)),
 }
 
 

@@ -38,6 +38,35 @@ def with_wide_sums(fn: Callable[[Any], Any], operand: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
+def with_wide_reads(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """`jaxpr`, for others to differentiate: what it reads again and again, it reads as float32."""
+    return walk.rewrite(jaxpr, _read_in_float32)
+
+
+def _read_in_float32(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
+    if _repeats_in_half(eqn, primitives.gather_p):
+        return lambda table, ids: walk.bind(eqn, widened(table), ids).astype(table.dtype)
+    if eqn.primitive is primitives.scan_p and isinstance(loop := walk.opened(eqn), walk.Loop):
+        positions = {i for i in range(loop.carry.start) if _is_half(eqn.invars[i])}
+        return functools.partial(_scan_with_wide_constants, eqn, positions) if positions else None
+    return None
+
+
+def _scan_with_wide_constants(scan: core.JaxprEqn, positions: set[int], *operands: Any) -> Any:
+    body = scan.params["jaxpr"]
+    inner = with_wide_reads(body.jaxpr)
+
+    def step(*inputs: Any) -> list[jax.Array]:
+        given = (
+            x.astype(body.in_avals[i].dtype) if i in positions else x for i, x in enumerate(inputs)
+        )
+        return jax.core.eval_jaxpr(inner, body.consts, *given)
+
+    operands = tuple(widened(x) if i in positions else x for i, x in enumerate(operands))
+    types = [jax.typeof(operands[i]) if i in positions else x for i, x in enumerate(body.in_avals)]
+    return walk.bind(scan, *operands, jaxpr=jax.make_jaxpr(step)(*types))
+
+
 def _is_half(atom: Any) -> bool:
     return isinstance(atom.aval, jax.core.ShapedArray) and is_half(atom.aval.dtype)
 

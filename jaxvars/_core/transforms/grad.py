@@ -1,5 +1,6 @@
 """Gradients with respect to variables, and `record`, for derivatives of any other kind."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, cast
@@ -12,8 +13,10 @@ from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.marks import Mark, marked
 from jaxvars._core.frames.staging import Staged, StagingFrame, Values, stage
-from jaxvars._core.jaxprs.wide_sums import sums_in_half, with_wide_sums
+from jaxvars._core.jaxprs.program import Program
+from jaxvars._core.jaxprs.wide_sums import sums_in_half, with_wide_reads, with_wide_sums
 from jaxvars._core.support.collectives import varying
+from jaxvars._core.support.convert import widened
 from jaxvars._core.support.matching import selects
 from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._core.support.trees import is_handle
@@ -102,7 +105,12 @@ class Recording:
         """What the call would have returned with these weights in place of its own."""
         for name in weights.keys() - self._values.keys():
             raise KeyError(f"The call did not read {name!r}.{did_you_mean(name, self._values)}")
-        return self._staged({**self._values, **weights})[0]
+        return self._staged.unflatten(self._program({**self._values, **weights}))[0]
+
+    @functools.cached_property
+    def _program(self) -> Program:
+        main = self._staged.main
+        return dataclasses.replace(main, jaxpr=with_wide_reads(main.jaxpr))
 
 
 def record(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Recording:
@@ -154,7 +162,7 @@ def differentiate(
     def scaled_loss(at: tuple[Values, list[jax.Array]]) -> tuple[jax.Array, Any]:
         outputs, found = tables.evaluate({**values, **at[0]}, at[1])
         loss = varying(outputs[0], frame.axis)
-        return loss if scale is None else loss * scale, (outputs, found)
+        return loss if scale is None else widened(loss) * scale, (outputs, found)
 
     gradient_fn = jax.grad(scaled_loss, has_aux=True)
     if sums_in_half(staged.main.jaxpr):
