@@ -17,7 +17,7 @@ from jaxvars._core.support.convert import widened
 from jaxvars._core.support.promotion import usual_promotion
 from jaxvars.optim._gradients import open_replica_axis, replica_count
 from jaxvars.optim._optimizer import Optimizer
-from jaxvars.optim._summed import forget_loss, with_shares
+from jaxvars.optim._summed import forget_losses, with_shares
 
 #: One dict from name to array for each player.
 Pair = list[dict[str, jax.Array]]
@@ -65,7 +65,7 @@ class _TwoPlayers:
         if isinstance(var_lists, str) or len(var_lists) != 2:
             raise ValueError(f"var_lists needs one var_list for each player, not {var_lists!r}.")
         stored = [call.weights(var_list) for var_list in var_lists]
-        forget_loss()
+        forget_losses([*stored[0], *stored[1]])
         dtypes = {name: x.dtype for own in stored for name, x in own.items()}
         for name in (name for name, dtype in dtypes.items() if dtype.kind == "c"):
             raise TypeError(

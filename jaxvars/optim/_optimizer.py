@@ -33,7 +33,7 @@ from jaxvars.optim._loss_scale import (
 )
 from jaxvars.optim._rows import Plan, plan_for
 from jaxvars.optim._slots import Slots, read, write
-from jaxvars.optim._summed import check_gradients, forget_loss, with_shares
+from jaxvars.optim._summed import as_shares, forget_losses, with_shares
 from jaxvars.optim._update import Traits, update
 
 
@@ -172,7 +172,6 @@ class Optimizer:
                 result, total = differentiate_and_weigh(gradients_of, loss, has_aux, args)
             else:
                 result = gradients_of(share, True) if summed else gradients_of(loss, has_aux)
-            forget_loss()
             # JAX's gradient for a complex weight is the conjugate of the way up.
             conjugates = jax.tree.map(jnp.conj, result.gradients)
             gradients = {result.handles[name]: gradient for name, gradient in conjugates.items()}
@@ -209,7 +208,7 @@ class Optimizer:
         frame = current_frame()
         overwritten, frame.overwritten = frame.overwritten, {}
         if self._sums_over_replicas():
-            check_gradients([getattr(key, "name", key) for key in gradients])
+            gradients = as_shares(gradients)
 
         def run() -> jax.Array | None:
             self._owner.claim()
@@ -286,6 +285,7 @@ class Optimizer:
         gradients = Gradients(given, self._aggregation, plan)
         variables = gradients.variables
         self._check_variables(variables)
+        forget_losses(variables)
         default = "the loss does not look up its rows" if of else "its gradient is a dense array"
         current_frame().record.why_dense.update(dict.fromkeys(variables, default), **why_dense)
         earlier = map(handle_for, pending(self._slots) if self._accumulate > 1 else ())

@@ -6,16 +6,17 @@ N-th of it.
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax.extend import core
 
 from jaxvars._core.frames.current import current_frame
-from jaxvars._core.frames.staging import StagingFrame, stage
+from jaxvars._core.frames.staging import Staged, StagingFrame, stage
 from jaxvars._core.jaxprs import walk
 from jaxvars._core.jaxprs.program import variables_in
+from jaxvars._core.support.convert import widened
 from jaxvars._distribute.shares import NO_SHARE, NOTHING, Facts, Is, facts_of, union
 
 
@@ -55,24 +56,37 @@ def with_shares(fn: Callable[[], Any], positions: Iterable[int]) -> tuple[list[j
     return list(map(share_of, losses, sums)), out
 
 
-def check_gradients(names: Collection[str]) -> None:
-    """Refuse to sum gradients that the user took of a loss which is not a replica's share."""
+def as_shares(gradients: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The gradients of this replica's share of the loss, given those that the user took.
+
+    Raises:
+        ValueError: If they may be of a loss that is more than a share, and cannot be converted.
+    """
+    given = {getattr(key, "name", key): key for key in gradients}
+    taken, shares = forget_losses(given), dict(gradients)
+    losses = {id(loss): loss for pairs in taken.values() for loss, _ in pairs}
+    facts = {key: facts_of(loss, taken) for key, loss in losses.items()}
+    for name, pairs in taken.items():
+        gradient = gradients[given[name]]
+        own = [loss for loss, original in pairs if original is gradient]
+        for loss in own or [loss for loss, _ in pairs]:
+            fact = facts[id(loss)][loss.main.jaxpr.outvars[0]]
+            if own and fact & (NO_SHARE | Is.DIVIDED) == Is.COMBINED:
+                shares[given[name]] = widened(gradient) / facts[id(loss)].replicas
+            elif fact & NO_SHARE:
+                raise _refusal(
+                    f"that of {name!r} may come from a loss that is already combined over the "
+                    "replicas, as a `global_mean` is, and would count once for each replica",
+                    "Give the loss to `minimize`",
+                )
+    return shares
+
+
+def forget_losses(names: Iterable[str]) -> dict[str, list[tuple[Staged, Any]]]:
+    """What the user has differentiated by these trainables. It concerns no later update."""
     frame = current_frame()
-    if not isinstance(frame, StagingFrame) or frame.differentiated is None:
-        return
-    loss, trainables = frame.differentiated
-    if facts_of(loss, set(names) & set(trainables))[loss.main.jaxpr.outvars[0]] & NO_SHARE:
-        raise _refusal(
-            "these are the gradients of a loss that is already combined over the replicas, as a "
-            "`global_mean` is, and would count once for each replica",
-            "Give the loss to `minimize`",
-        )
-
-
-def forget_loss() -> None:
-    """Say that the last function differentiated concerns no later `apply_gradients`."""
-    if isinstance(frame := current_frame(), StagingFrame):
-        frame.differentiated = None
+    known = frame.differentiated if isinstance(frame, StagingFrame) else {}
+    return {name: known.pop(name) for name in names if name in known}
 
 
 def _terms(eqn: core.JaxprEqn, facts: Facts) -> list[Any]:

@@ -174,8 +174,22 @@ def test_a_factor_that_may_or_may_not_be_the_replicas_own_is_refused():
 @pytest.mark.parametrize("name", ["mean", "mixed"])
 def test_gradients_of_a_combined_loss_are_not_summed(name):
     def step(x):
-        gradients = jv.grad(lambda: LOSSES[name](weight(), x, jv.global_mean))()
-        summing().apply_gradients(jax.tree.map(lambda g: g / 4, gradients))
+        w = weight()
+        gradients = jv.grad(lambda: LOSSES[name](w, x, jv.global_mean))()
+        jv.grad(lambda: (w * x).sum())()
+        changed = jax.tree.map(lambda g: g / 4, gradients)
+        summing().apply_gradients(changed if name == "mean" else gradients)
 
     with pytest.raises(ValueError, match=r"once for each replica\. Give the loss to `minimize`"):
         run(4, step, X)
+
+
+@pytest.mark.parametrize(("applied", "expected"), [(0, X.mean()), (1, X.sum())])
+def test_gradients_that_are_applied_as_they_were_taken_count_once(store, applied, expected):
+    def step(x):
+        w = weight()
+        gradients = [jv.grad(lambda f=f: f(w * x))() for f in (jv.global_mean, jnp.sum)]
+        summing().apply_gradients(gradients[applied])
+
+    run(4, step, X)
+    assert store.state["w"] == 1 - expected

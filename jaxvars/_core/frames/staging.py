@@ -59,8 +59,9 @@ class StagingFrame(Frame):
         #: The last value written to each variable, and the user's line that wrote it.
         self.written: Values = {}
         self.lines: dict[str, str] = {}
-        #: In replicated code: the last function differentiated, and the names of its trainables.
-        self.differentiated: tuple[Staged, list[str]] | None = None
+        #: In replicated code: for each trainable, the losses that the user has differentiated
+        #: since its last update, each with the gradient if jaxvars computed it.
+        self.differentiated: dict[str, list[tuple[Staged, Any]]] = {}
         #: The tracers here and around here that a custom derivative's rule may close over.
         self.tracers: Mapping[int, Any] = {}
         self._known = collections.ChainMap[str, Spec](self.created, parent.known())  # type: ignore[arg-type]
@@ -129,7 +130,7 @@ class StagingFrame(Frame):
         values = [*self.written.values(), *self.initials.values()]
         for traced in (self.written, self.initials, self.overwritten, self._inputs, self._reads):
             traced.update(dict.fromkeys(traced))  # type: ignore[arg-type]
-        self.differentiated = None
+        self.differentiated.clear()
         return values
 
     def _input(self, key: str, spec: Spec, shape: tuple[int, ...]) -> jax.Array:

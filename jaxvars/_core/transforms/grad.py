@@ -51,6 +51,7 @@ def value_and_grad(
     def call(*args: Any, **kwargs: Any) -> tuple[Any, dict[str, jax.Array]]:
         def run() -> tuple[Any, Values, Values]:
             result = differentiate(lambda: fn(*args, **kwargs), var_list, has_aux)
+            _remember(result.staged, result.gradients)
             return result.out, result.gradients, result.overwritten
 
         out, gradients, overwritten = atomic(run)
@@ -99,6 +100,7 @@ class Recording:
     def weights(self, var_list: VarList = None) -> dict[str, jax.Array]:
         """The trainables that the call read, as they were before it, as `var_list` selects."""
         names = select_trainables(self._frame, self._staged, var_list)
+        _remember(self._staged, dict.fromkeys(names))
         return {name: self._values[name] for name in names}
 
     def __call__(self, weights: Mapping[str, Any]) -> Any:
@@ -219,9 +221,14 @@ def select_trainables(frame: Frame, staged: Staged, var_list: VarList) -> list[s
             f"There is nothing to differentiate: the function read no trainable{which}. It read "
             f"these trainables: {trainables}. Variables must be read inside the function."
         )
-    if isinstance(frame, StagingFrame) and frame.axis is not None:
-        frame.differentiated = (staged, names)
     return names
+
+
+def _remember(staged: Staged, gradients: Mapping[str, Any]) -> None:
+    """Keep the loss for an optimizer that sums the replicas' gradients."""
+    if isinstance(frame := staged.frame.parent, StagingFrame) and frame.axis is not None:
+        for name, gradient in gradients.items():
+            frame.differentiated.setdefault(name, []).append((staged, gradient))
 
 
 def _reads(staged: Staged) -> dict[str, Variable]:
