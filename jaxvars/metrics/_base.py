@@ -21,6 +21,7 @@ from jaxvars._core.support.convert import (
     is_traced,
     widened,
 )
+from jaxvars._core.support.promotion import usual_promotion
 from jaxvars._core.variables.declare import library_variable
 from jaxvars._core.variables.lookup import exists, handle_for
 from jaxvars._core.variables.owners import Owner
@@ -122,6 +123,7 @@ class Metric(Streaming):
         """The metric, from its totals."""
         raise NotImplementedError(f"{type(self).__name__} must define `compute`.")
 
+    @usual_promotion()
     def update(self, *args: Any, **kwargs: Any) -> None:
         """Add a batch: the metric's inputs, then optional `weights`. It needs no collective.
 
@@ -131,6 +133,7 @@ class Metric(Streaming):
         weights = bound.pop("weights", None)
         atomic(lambda: self._add({name: self._array(x) for name, x in bound.items()}, weights))
 
+    @usual_promotion()
     def result(self, state: State | None = None) -> Any:
         """The metric over all replicas since the last reset, in `state` or else right here.
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxvars._core.state.state import State
 from jaxvars._core.support.convert import is_traced
+from jaxvars._core.support.promotion import usual_promotion
 from jaxvars.metrics._base import Metric, check_same_shape, ratio, refuse_outside
 from jaxvars.metrics._means import Averaged, averaged, weighted_sum
 from jaxvars.metrics._totals import histogram
@@ -30,6 +31,7 @@ class Accuracy(Averaged):
         totals = averaged(labels == jnp.where(rounds, predictions > 0.5, predictions), weights)
         return _spoilt(totals, is_class & _is_score(predictions), weights)
 
+    @usual_promotion()
     def result(self, state: State | None = None) -> Any:
         return _unless_spoilt(self, super().result(state))
 
@@ -106,6 +108,7 @@ class _Outcomes(Metric):
         totals = {field: weighted_sum(outcomes[field], weights) for field in self._fields()}
         return _spoilt(totals, _is_score(predictions), weights)
 
+    @usual_promotion()
     def result(self, state: State | None = None) -> Any:
         return _unless_spoilt(self, super().result(state))
 

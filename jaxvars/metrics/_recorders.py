@@ -11,6 +11,7 @@ from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.state.state import State, stored_in
 from jaxvars._core.support.convert import is_traced
 from jaxvars._core.support.hosts import to_host
+from jaxvars._core.support.promotion import usual_promotion
 from jaxvars._distribute.replica import row_weights
 from jaxvars.metrics._base import Streaming
 
@@ -18,6 +19,7 @@ from jaxvars.metrics._base import Streaming
 class Last(Streaming):
     """The last value seen: the replicas' mean for floats, and replica 0's otherwise."""
 
+    @usual_promotion()
     def update(self, value: Any) -> None:
         """Remember `value`. Its shape and dtype are fixed by the first update."""
 
@@ -28,6 +30,7 @@ class Last(Streaming):
 
         atomic(remember)
 
+    @usual_promotion()
     def result(self, state: State | None = None) -> jax.Array:
         return next(iter(self._read(state)), jnp.zeros(()))
 
@@ -52,10 +55,12 @@ class Buffer(Streaming):
             raise ValueError(f"capacity must be a positive integer, not {capacity!r}.")
         self._capacity = capacity
 
+    @usual_promotion()
     def update(self, values: Any, weights: Any = None) -> None:
         """Append the rows of `values` whose weight is not 0."""
         atomic(lambda: self._append(jnp.atleast_1d(self._array(values)), weights))
 
+    @usual_promotion()
     def result(self, state: State | None = None) -> np.ndarray:
         """The rows, as a NumPy array. Their number is not static, so this cannot be traced."""
         names = self._names(state)

@@ -128,3 +128,18 @@ def test_adam_takes_optaxs_steps_under_strict_promotion():
 def test_a_schedule_runs_under_strict_promotion(schedule, expected):
     with strictly():
         assert float(jax.jit(schedule)(jnp.int32(4))) == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"), [(jv.metrics.Accuracy, 0.75), (jv.metrics.AUC, 1), (jv.metrics.F1, 2 / 3)]
+)
+@pytest.mark.slow_after_first
+def test_a_metric_runs_under_strict_promotion(kind, expected):
+    def measure(*batch):
+        metric.update(*batch)
+        return metric.result()
+
+    metric = kind()
+    with strictly():
+        found = jv.function(measure)(np.arange(4) > 1, np.float32([0.1, 0.2, 0.4, 0.9]))
+    assert float(found) == pytest.approx(expected, abs=1e-5)
