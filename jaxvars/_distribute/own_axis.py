@@ -113,7 +113,7 @@ def _as_replica(fn: Callable[..., T], axis: str, /, *args: Any, **kwargs: Any) -
         elif INITIAL not in key and has_copies(staged.spec(key), staged.frame):
             value = rules.as_stored(staged.spec(key), value, axis)
         values[key] = varying(value, axis)
-    outputs = staged.main(values)
+    outputs = agreement.main(values)
     for position, differs in enumerate(agreement.differing):
         outputs[position] = outputs[position] if differs else _known_equal(outputs[position], axis)
     out, writes = staged.unflatten(outputs)

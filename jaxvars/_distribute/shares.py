@@ -14,6 +14,7 @@ from jax.extend import core
 
 from jaxvars._core.frames.staging import Staged
 from jaxvars._core.jaxprs import walk
+from jaxvars._core.jaxprs.program import affected_by
 from jaxvars._core.support.convert import is_key, is_traced
 from jaxvars._distribute.agreement import input_spreads, may_be_split
 from jaxvars._distribute.uniformity import Spread, follow, unifies
@@ -71,6 +72,10 @@ class Facts:
         for eqn in jaxpr.eqns:
             outputs = self._follow(eqn, [self[atom] for atom in eqn.invars])
             self.known.update(zip(eqn.outvars, outputs, strict=True))
+            for ref in affected_by(eqn)[len(outputs) :]:  # It may hold whatever went in.
+                self.known[ref] = union([self[atom] for atom in eqn.invars]) & ~(
+                    Is.COUNT | Is.INVERSE
+                )
         return [self[atom] for atom in jaxpr.outvars]
 
     def _follow(self, eqn: core.JaxprEqn, inputs: list[Is]) -> list[Is]:

@@ -1,5 +1,6 @@
 """A maximum or a minimum of a split variable is NaN if an element is, as on one device."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -50,3 +51,15 @@ def test_over_replicas(split, op):
 
     np.testing.assert_array_equal(strategy.reduce(op, rows, axis=0), right)
     np.testing.assert_array_equal(strategy.run(combine, (rows,)).values[-1], right)
+
+
+def test_eagerly(split):
+    _, v = split
+    np.testing.assert_array_equal(v.max(0), VALUES.max(0))
+    np.testing.assert_array_equal(np.min(v, axis=0), VALUES.min(0))
+
+
+def test_under_apply(split, store):
+    _, v = split
+    found, _ = jax.jit(jv.transform(lambda: extremes(v)).apply)(store.state)
+    np.testing.assert_array_equal(found, extremes(VALUES, np))

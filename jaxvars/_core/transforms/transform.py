@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Context
-from jaxvars._core.frames.pure import ApplyFrame, InitFrame
+from jaxvars._core.frames.pure import InitFrame, applying
 from jaxvars._core.state.state import State, with_owners, with_writes
 from jaxvars._core.support.convert import is_key, is_traced
 from jaxvars._core.support.trees import is_array, partition, values_of
@@ -59,8 +59,7 @@ class Transformed(Generic[T]):
                 f"`apply` takes the State that `init` returned, not a {type(state).__name__}. Put "
                 "plain values in with `state.replace(values)` or `init_from(values, key, ...)`."
             )
-        frame = ApplyFrame(state)
-        with context.scope("apply", Context(frame=frame, opened={})):
+        with applying(state) as frame, context.scope("apply", Context(frame=frame, opened={})):
             out = self._fn(*args, **kwargs)
             if any(isinstance(x, Variable) for x in partition(out, is_array)[1].leaves):
                 out = values_of(out)

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvars._core.support.convert import as_array, check_fits
+from jaxvars._core.jaxprs.extremes import nans_kept
+from jaxvars._core.support.convert import as_array, check_fits, is_traced
 from jaxvars._core.support.hosts import is_local, to_host
 from jaxvars._core.support.trees import Handle, is_array
 
@@ -17,7 +18,7 @@ _COMPARISONS = "eq ne lt le gt ge".split()
 _UNARY = "neg pos abs invert index".split()
 _FORWARDED = frozenset(
     "T all any argmax argmin argsort astype at clip conj copy cumprod cumsum diagonal dot flatten "
-    "imag item mT max mean min nonzero prod ravel real repeat reshape round sort squeeze std sum "
+    "imag item mT mean nonzero prod ravel real repeat reshape round sort squeeze std sum "
     "swapaxes take trace transpose var".split()
 )
 
@@ -56,6 +57,14 @@ class ArrayLike(Handle):
     def tolist(self) -> Any:
         """The value as Python numbers."""
         return to_host(self.read_value()).tolist()
+
+    def max(self, *args: Any, **kwargs: Any) -> jax.Array:
+        """The largest element, as `jnp.max` gives it on one device."""
+        return _extreme(jnp.max, self.read_value(), *args, **kwargs)
+
+    def min(self, *args: Any, **kwargs: Any) -> jax.Array:
+        """The smallest element, as `jnp.min` gives it on one device."""
+        return _extreme(jnp.min, self.read_value(), *args, **kwargs)
 
     def __getattr__(self, attribute: str) -> Any:
         if attribute not in _FORWARDED:
@@ -133,6 +142,14 @@ def check_in_range(name: str, shape: tuple[int, ...], index: Any) -> None:
 def _is_unseen(item: Any) -> bool:
     """Whether `item` holds integers that `check_in_range` cannot look at."""
     return isinstance(item, jax.Array) and item.dtype.kind in "iu" and not is_local(item)
+
+
+def _extreme(pick: Callable[..., jax.Array], x: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
+    """`pick(x, ...)`. If `x` is split between devices, XLA would pass over a NaN."""
+    if is_traced(x) or x.is_fully_replicated:
+        return pick(x, *args, **kwargs)
+    with nans_kept():
+        return pick(x, *args, **kwargs)
 
 
 def _on_values(fn: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
