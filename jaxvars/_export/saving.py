@@ -10,9 +10,9 @@ import jax
 
 from jaxvars import checkpoint
 from jaxvars._core.frames.store import Store
-from jaxvars._core.state.layout import Layout
+from jaxvars._core.state.layout import Layout, assemble
 from jaxvars._core.state.moving import stored_value
-from jaxvars._core.state.state import State, layout_of, spec_in
+from jaxvars._core.state.state import State, arrays_of, layout_of, spec_in
 from jaxvars._export import ASSETS, FUNCTIONS, WEIGHTS
 from jaxvars._export.manifest import lists_all_files, write_manifest
 from jaxvars._export.swapping import replacing_folder
@@ -96,5 +96,11 @@ def _is_replaceable(path: Path) -> bool:
 
 def _on_one_device(state: State, names: set[str]) -> State:
     specs = {name: spec_in(state, name).placed(None, sharded=False) for name in names}
-    layout = Layout(specs.values())
-    return State(layout, layout.pack(lambda name: stored_value(specs[name], state[name])))
+    layout, own = Layout(specs.values()), {x.specs: a for x, a in arrays_of(state).items()}
+
+    def stored(name: str) -> Any:
+        return stored_value(specs[name], state[name])
+
+    # An array that already lies as it is to be saved is not copied: there may be no room for two.
+    arrays = [own[x.specs] if x.specs in own else assemble(x, stored, None) for x in layout.blocks]
+    return State(layout, arrays)

@@ -1,7 +1,8 @@
 """A function with variables, as a `jax.export` program of its weights and a batch of any size."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +17,13 @@ from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.layout import Layout
 from jaxvars._core.state.state import State
 from jaxvars._core.support.convert import canonical_dtype, is_key
+
+#: With these options, JAX writes no file's path into a program. They hold for the whole process.
+_NO_LOCATIONS = {
+    "jax_include_full_tracebacks_in_locations": True,
+    "jax_traceback_in_locations_limit": 0,
+}
+_options_lock = threading.Lock()
 
 
 class _Declarations(ApplyFrame):
@@ -69,10 +77,21 @@ def export_function(
     compiled, weights = jax.jit(program), [_stored(spec) for spec in used]
 
     def lower(platforms: Sequence[str]) -> jax.export.Exported:
-        return jax.export.export(compiled, platforms=platforms)(weights, *args)
+        with _without_locations():
+            return jax.export.export(compiled, platforms=platforms)(weights, *args)
 
     exported = lower(platforms) if platforms else _for_most_platforms(lower)
     return bytes(exported.serialize()), [key.removesuffix(INITIAL) for key in keys]
+
+
+@contextlib.contextmanager
+def _without_locations() -> Iterator[None]:
+    """An export is for handing on, and the source of each operation would show the user's paths."""
+    with _options_lock, contextlib.ExitStack() as restore:
+        for option, value in _NO_LOCATIONS.items():
+            restore.callback(jax.config.update, option, jax.config.values[option])
+            jax.config.update(option, value)
+        yield
 
 
 def _for_most_platforms(

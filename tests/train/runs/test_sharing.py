@@ -154,7 +154,7 @@ def test_an_export_predicts_without_options_paths_or_code(trained, run, tmp_path
     expected = jv.train.predict(run, np.eye(8))["probability"]
     out = tmp_path / "export"
     assert main(["export", str(run), "--out", str(out)]) == 0
-    private = [b"open-sesame", b"private-home", b"shared_code"]
+    private = [b"open-sesame", b"private-home", b"shared_code", b".py"]
     files = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
     assert [(path, x) for path, data in files.items() for x in private if x in data] == []
     del sys.modules["shared_code"]

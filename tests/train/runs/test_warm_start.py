@@ -91,6 +91,7 @@ def test_a_saved_model_is_put_on_the_device_once(tmp_path, monkeypatch):
     metrics = jv.train.run({"model.name": f"{__name__}:wide", "steps": 1}, out=tmp_path).metrics
     copies = []
     monkeypatch.setattr(jv.checkpoint.Manager, "restore", counting(jv.checkpoint.Manager.restore))
+    monkeypatch.setattr(jv.checkpoint, "save", counting(jv.checkpoint.save))
     assert jv.train.evaluate(tmp_path) == pytest.approx(metrics)
     assert main(["export", str(tmp_path)]) == 0
-    assert copies == [1, 1]
+    assert copies == [1, 1, 1]
