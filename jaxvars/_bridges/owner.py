@@ -52,6 +52,8 @@ class ModelOwner(Owner):
         # To pass a state to `apply` is to say which weights to use.
         if isinstance(root, ApplyFrame) or not isinstance(mark, _Mark):
             return Verdict.SHARE
+        if root is not None and not any(map(self._owns, root.known().values())):
+            return Verdict.INHERIT  # The earlier model has no variables.
         is_same_line = self._origin.is_like(held.origin)
         is_rerun = is_same_line and self._origin.code is not held.origin.code
         if self._module is not None:
