@@ -28,7 +28,7 @@ class Selector:
         if not (match is None or callable(match)):
             match = [match] if isinstance(match, str) else list(match)
         self.matches, self._creator = matcher(match), creator
-        self._unused = [] if match is None else [match] if callable(match) else match
+        self._unused: list[Any] = [] if match is None else [match] if callable(match) else match
         self._only_warns = saves or callable(match)
         self._seen: set[str] = set()
 

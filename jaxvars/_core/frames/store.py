@@ -142,11 +142,12 @@ class StoreFrame(RootFrame):
         kept = [spec for block in blocks for spec in block.specs if spec.name not in gone]
         with jax.core.eval_context(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
             repacked = _new_arrays(kept, {spec.name: self.get(spec.name) for spec in kept})
+        by_name: list[Any] = [self._specs, self.places, *self._record.lasting_maps()]
         if self._undo is not None:
-            for table in (self._specs, self.places, self.arrays, *self._record.lasting_maps()):
+            for table in (*by_name, self.arrays):
                 self._undo.callback(_refill, table, dict(table))
         for name in gone:
-            for table in (self._specs, self.places, *self._record.lasting_maps()):
+            for table in by_name:
                 table.pop(name, None)
         for block in blocks:
             del self.arrays[block]

@@ -24,6 +24,7 @@ from jaxvars._train.data.preparing import Batch, Prepared, Preprocessing, prepar
 from jaxvars._train.loop.fitting import BEST
 from jaxvars._train.loop.probe import differ
 from jaxvars._train.reading import files
+from jaxvars._train.reading.table import Table
 from jaxvars._train.runs import checks, run_files, training, trust
 from jaxvars._train.runs.checkpoints import find_checkpoint
 from jaxvars._train.runs.run_files import CONFIG, PREPROCESSING
@@ -51,6 +52,8 @@ class SavedInputs:
         else:
             parts = sources.from_python("the data", data, config.label or next(iter(names), None))
         rows = parts.main if parts.test is None else parts.test
+        if isinstance(rows, Table):
+            rows = rows.as_read_by(getattr(self.preprocessing.features, "reader", 2))
         return files.with_integers_rounded(rows) if self.preprocessing.version == 1 else rows
 
     def labelled(self, data: Any) -> Batch:

@@ -25,7 +25,14 @@ from jaxvars._train.runs.checkpoints import find_checkpoint
 from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
 from jaxvars.checkpoint._format import MANIFEST, Entry
-from jaxvars.checkpoint._matching import Matching, by_new_name, match, model_entries, starts_new
+from jaxvars.checkpoint._matching import (
+    Matching,
+    adapters_in,
+    by_new_name,
+    match,
+    model_entries,
+    starts_new,
+)
 from jaxvars.checkpoint._migrations import warn_of_dropped
 from jaxvars.checkpoint._opening import open_source
 from jaxvars.checkpoint._sharing import retrying
@@ -93,7 +100,8 @@ class Start:
                 raise ConfigError(f"init.rename: {error}") from None
             entries = {name: _narrowed(x, specs.get(name)) for name, x in entries.items()}
             source = restacked(source, model_entries(entries), specs.values())
-            wanted = (spec for spec in specs.values() if not starts_new(spec, source.entries))
+            adapters = adapters_in(source.entries)
+            wanted = (spec for spec in specs.values() if not starts_new(spec, adapters))
             matching = match(source.entries, wanted)
             return source, matching, source.load(matching.found)
 
