@@ -3,9 +3,11 @@
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 import jax
+import numpy as np
 
 import jaxvars as jv
 
@@ -27,8 +29,15 @@ def declare_and_trace(count: int) -> None:
     jax.make_jaxpr(step.apply)(step.init(jax.random.key(0)))
 
 
+def save_and_load_safetensors(count: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        weights = {f"layer{number}/w": np.ones(4, np.float32) for number in range(count)}
+        jv.checkpoint.save(f"{folder}/model.safetensors", weights)
+        jv.checkpoint.load(f"{folder}/model.safetensors")
+
+
 def main() -> None:
-    for job in (declare_eagerly, declare_and_trace):
+    for job in (declare_eagerly, declare_and_trace, save_and_load_safetensors):
         job(10)
         seconds: dict[int, list[float]] = {1_000: [], 10_000: []}
         for _ in range(3):
