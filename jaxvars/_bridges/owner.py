@@ -1,6 +1,7 @@
 """Telling whether two wrapped models with the default name are one model."""
 
 import dataclasses
+import re
 import weakref
 import zlib
 from collections.abc import Callable, Mapping
@@ -17,6 +18,9 @@ from jaxvars._core.support.convert import canonical_dtype, is_key, is_traced
 from jaxvars._core.support.hosts import to_host
 from jaxvars._core.support.matching import in_scope
 from jaxvars._core.variables.owners import Owner, Tenancy, Verdict, is_alive
+
+#: The fields that put a Linen module in a mode, such as training, and leave it the same model.
+_MODE = re.compile("train|eval|test|infer|determ|decode|dropout|running_average")
 
 
 class _Mark(NamedTuple):
@@ -87,7 +91,7 @@ class ModelOwner(Owner):
             return held.origin.in_step or not is_alive(held.owner) or mark.kind == _kind(module)
         if (earlier := mark.module()) is module or mark.kind != _kind(module):
             return earlier is module
-        is_in_another_mode = earlier is not None and _differ_in_flags(earlier, module)
+        is_in_another_mode = earlier is not None and _differ_in_mode(earlier, module)
         del earlier
         return is_in_another_mode or held.origin.in_step or not is_alive(mark.module)
 
@@ -142,9 +146,8 @@ def _kind(module: Any) -> str:
     return type(module).__qualname__
 
 
-def _differ_in_flags(first: Any, second: Any) -> bool:
+def _differ_in_mode(first: Any, second: Any) -> bool:
     """Whether two Linen modules differ in fields such as `train`, and in no others."""
     names = [field.name for field in dataclasses.fields(first) if field.name != "parent"]
-    pairs = [(getattr(first, name), getattr(second, name, None)) for name in names]
-    differing = [pair for pair in pairs if repr(pair[0]) != repr(pair[1])]
-    return bool(differing) and all(isinstance(x, bool | None) for pair in differing for x in pair)
+    differing = [x for x in names if repr(getattr(first, x)) != repr(getattr(second, x, None))]
+    return bool(differing) and all(map(_MODE.search, differing))

@@ -10,7 +10,7 @@ from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.specs.spec import Spec, is_bookkeeping
 from jaxvars._core.state.moving import is_movable
 from jaxvars._core.support.errors import library_depth
-from jaxvars._core.support.matching import in_scope, is_adapter, selects
+from jaxvars._core.support.matching import in_scope, is_adapter, scopes_of, selects
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._migrations import (
     FOREIGN,
@@ -210,13 +210,13 @@ def _by_scope(source: Source, names: Mapping[str, str | None]) -> Callable[[str]
     left_out = [old for old, new in names.items() if new is None]
     patterns = [old for old in left_out if "*" in old]
     left_scopes = {old.removesuffix("/") for old in left_out if "*" not in old}
-    saved = {scope for name in source.entries for scope in _scopes_of(name)}
+    saved = set(scopes_of(source.entries))
     for old in scopes:
         if old not in saved:
             raise ValueError(f"`rename` names {old!r}, but {source.path} has nothing under it.")
 
     def direct(name: str) -> str | None:
-        around = _scopes_of(name)
+        around = scopes_of([name])[::-1]  # From the innermost outwards.
         old = next((scope for scope in around if scope in scopes), None)
         leaving = (*left_scopes.intersection(around), *(x for x in patterns if selects(x, name)))
         if any(not in_scope(old or "", x) for x in leaving):
@@ -234,9 +234,3 @@ def _by_scope(source: Source, names: Mapping[str, str | None]) -> Callable[[str]
         return direct(name)
 
     return rename
-
-
-def _scopes_of(name: str) -> list[str]:
-    """`name` and the scopes that it is in, from the innermost outwards."""
-    parts = name.split("/")
-    return ["/".join(parts[:end]) for end in range(len(parts), 0, -1)]

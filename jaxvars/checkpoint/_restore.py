@@ -7,7 +7,7 @@ import numpy as np
 from jaxvars._core.frames.store import Store, frame_of
 from jaxvars._core.specs.spec import is_bookkeeping
 from jaxvars._core.state.state import State, arrays_of, layout_of
-from jaxvars._core.variables.owners import note_restored
+from jaxvars._core.variables.owners import as_restored, note_restored
 from jaxvars.checkpoint._deferred import Deferred
 from jaxvars.checkpoint._filling import Filling
 from jaxvars.checkpoint._format import PathLike
@@ -110,7 +110,8 @@ def _restore(
     source.reads_singly = singly and len(source.entries) <= len(entries)
     if isinstance(like, State):
         filling = Filling(source, arrays_of(like), layout_of(like).mesh, partial, weights_only)
-        return State(layout_of(like), tuple(filling.new_arrays().values()))
+        state = State(layout_of(like), tuple(filling.new_arrays().values()))
+        return state if weights_only else as_restored(state)
     frame = frame_of(like)
     with frame.lock:
         later = [name for name in source.entries if name not in frame.known()]

@@ -88,6 +88,7 @@ class MovingAverage:
         """
 
         def move() -> None:
+            self._owner.check()
             share: Any = 1 - self._decay
             count = self._num_updates if num_updates is None else num_updates
             if count is not None:

@@ -11,7 +11,8 @@ from jaxvars._core.frames.context import Creator
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.specs.spec import is_on_read, is_statistic
 from jaxvars._core.support.errors import library_depth
-from jaxvars._core.support.matching import Match, is_adapter, selects
+from jaxvars._core.support.matching import Match, in_scope, is_adapter, selects
+from jaxvars._core.support.spelling import misspelling_of
 from jaxvars._core.variables.declare import get_variable
 from jaxvars._core.variables.lookup import handle_for
 from jaxvars._core.variables.variable import Variable, spec_of
@@ -46,11 +47,25 @@ def share(names: Mapping[str, str] | Callable[[str], str] | None = None) -> Crea
     ...     [jv.get_variable(f"{part}/table", (2,)).name for part in ("decoder", "encoder")]
     ['encoder/table', 'encoder/table']
     """
-    renames = Selector(() if names is None or callable(names) else list(names), "share")
+    table = {} if names is None or callable(names) else dict(names)
+    seen: set[str] = set()
+
+    def check_spelling(_: Any) -> None:
+        # A key may name a part of the model that this call does not run.
+        others = seen.difference(table, table.values())
+        for key in table.keys() - seen:
+            inside = (name for name in sorted(others) if in_scope(name, key))
+            if meant := next(inside, None) or misspelling_of(key, others):
+                raise ValueError(
+                    f"`share` does nothing for {key!r}, which is no variable's whole name. Did you "
+                    f"mean {meant!r}?"
+                )
 
     def creator(next_creator: Creator, *, name: str, initial_value: Any, **kwargs: Any) -> Any:
-        renames(name)
-        name = names(name) if callable(names) else (names or {}).get(name, name)
+        if table and (checks := context.current().creator_checks) is not None:
+            checks[check_spelling] = None
+            seen.add(name)
+        name = names(name) if callable(names) else table.get(name, name)
         # A creator's own declarations are shared when repeated.
         return get_variable(name, initializer=lambda *_: initial_value(), **kwargs)
 

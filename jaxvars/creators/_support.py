@@ -20,8 +20,7 @@ class Selector:
     """A creator's `match`, which reports a scope in it that has selected no declaration.
 
     That is an error, since the step would train or average other weights than were meant. It is
-    only a warning if the creator `saves` time or memory and no more, or if the match is a
-    predicate, which has no spelling to get wrong.
+    only a warning if the creator `saves` time or memory and no more.
     """
 
     def __init__(self, match: Match, creator: str, *, saves: bool = False) -> None:
@@ -29,7 +28,7 @@ class Selector:
             match = [match] if isinstance(match, str) else list(match)
         self.matches, self._creator = matcher(match), creator
         self._unused: list[Any] = [] if match is None else [match] if callable(match) else match
-        self._only_warns = saves or callable(match)
+        self._only_warns = saves
         self._seen: set[str] = set()
 
     def __call__(self, name: str) -> bool:

@@ -13,8 +13,26 @@ from jaxvars.metrics._base import Metric, check_same_shape, ratio, refuse_outsid
 from jaxvars.metrics._means import Averaged, averaged, weighted_sum
 from jaxvars.metrics._totals import histogram
 
+#: How far rounding may take a probability outside 0 to 1.
+_SLACK = 1e-5
 
-class Accuracy(Averaged):
+
+class _OfPredictions(Metric):
+    """Takes classes or probabilities. Scores such as logits spoil its totals."""
+
+    @usual_promotion()
+    def result(self, state: State | None = None) -> Any:
+        result = super().result(state)
+        if not is_traced(result) and np.isnan(result).any():
+            raise ValueError(
+                f"{self.name!r} needs classes or probabilities, but got other predictions, such as "
+                "logits, or a weight that is not finite. Pass `logits > 0` or `logits.argmax(-1)`, "
+                "and reset the metric."
+            )
+        return result
+
+
+class Accuracy(_OfPredictions, Averaged):
     """How often predictions equal labels: `update(labels, predictions, weights=None)`.
 
     A prediction is a class, or the probability of class 1, which counts as 1 if it is above 0.5.
@@ -27,13 +45,9 @@ class Accuracy(Averaged):
         if not jnp.issubdtype(predictions.dtype, jnp.floating):
             return averaged(labels == predictions, weights)
         is_class = ~_is_fraction(labels)
-        rounds = is_class & (predictions > 0) & (predictions < 1)
+        rounds = is_class & (predictions > -_SLACK) & (predictions < 1 + _SLACK)
         totals = averaged(labels == jnp.where(rounds, predictions > 0.5, predictions), weights)
         return _spoilt(totals, is_class & _is_score(predictions), weights)
-
-    @usual_promotion()
-    def result(self, state: State | None = None) -> Any:
-        return _unless_spoilt(self, super().result(state))
 
 
 def _is_fraction(values: jax.Array) -> jax.Array:
@@ -44,7 +58,7 @@ def _is_fraction(values: jax.Array) -> jax.Array:
 
 def _is_score(predictions: jax.Array) -> jax.Array:
     """Which predictions are neither a class nor a probability, as logits are not."""
-    return _is_fraction(predictions) & ((predictions < 0) | (predictions > 1))
+    return _is_fraction(predictions) & ((predictions < -_SLACK) | (predictions > 1 + _SLACK))
 
 
 def _spoilt(totals: dict[str, Any], is_score: jax.Array, weights: jax.Array) -> dict[str, Any]:
@@ -52,16 +66,6 @@ def _spoilt(totals: dict[str, Any], is_score: jax.Array, weights: jax.Array) -> 
     if not jnp.issubdtype(weights.dtype, jnp.floating):
         return totals  # Counts in integers only refine those in floats.
     return {field: jnp.where(is_score.any(), jnp.nan, total) for field, total in totals.items()}
-
-
-def _unless_spoilt(metric: Metric, result: Any) -> Any:
-    if not is_traced(result) and np.isnan(result).any():
-        raise ValueError(
-            f"{metric.name!r} needs classes or probabilities, but got other predictions, such as "
-            "logits, or a weight that is not finite. Pass `logits > 0` or `logits.argmax(-1)`, and "
-            "reset the metric."
-        )
-    return result
 
 
 class ConfusionMatrix(Metric):
@@ -90,7 +94,7 @@ class ConfusionMatrix(Metric):
         return (self._classes, self._classes) if field == "matrix" else ()
 
 
-class _Outcomes(Metric):
+class _Outcomes(_OfPredictions):
     """Counts those of the four outcomes of a yes-or-no prediction that `compute` takes."""
 
     def measure(
@@ -107,10 +111,6 @@ class _Outcomes(Metric):
         }
         totals = {field: weighted_sum(outcomes[field], weights) for field in self._fields()}
         return _spoilt(totals, _is_score(predictions), weights)
-
-    @usual_promotion()
-    def result(self, state: State | None = None) -> Any:
-        return _unless_spoilt(self, super().result(state))
 
 
 class TruePositives(_Outcomes):

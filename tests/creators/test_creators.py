@@ -184,6 +184,21 @@ def test_a_misspelt_match_that_changes_what_trains_is_refused_every_time(name):
             t.init(KEY)
 
 
+def test_a_predicate_that_selects_nothing_and_a_shared_scope_are_refused():
+    frozen = jv.creators.freeze(lambda name: name.startswith("enk"))
+    for creator in (frozen, jv.creators.share({"decoder": "encoder"})):
+        with pytest.raises(ValueError, match="does nothing for"):
+            jv.transform(jv.with_creator(two_parts, creator)).init(KEY)
+
+
+def test_one_of_two_tied_parts_may_run_alone():
+    def encoder():
+        return [jv.get_variable(f"encoder/{name}", ()) for name in ("table", "w")]
+
+    tied = jv.with_creator(encoder, jv.creators.share({"decoder/table": "encoder/table"}))
+    assert list(jv.transform(tied).init(KEY)) == ["encoder/table", "encoder/w"]
+
+
 def test_a_misspelt_match_is_refused_before_a_state_or_a_store_is_trained(store):
     def step():
         jv.optim.SGD(1.0, name="sgd").minimize(lambda: jv.variable(1.0, name="encoder/w") * 1)

@@ -9,7 +9,7 @@ from jaxvars._core.frames.frame import Search
 from jaxvars._core.specs.spec import collection_meant
 from jaxvars._core.support.convert import widened
 from jaxvars._core.support.matching import matcher, scopes_of
-from jaxvars._core.support.spelling import did_you_mean
+from jaxvars._core.support.spelling import misspelling_of
 from jaxvars._core.variables.declare import library_variable
 from jaxvars._core.variables.variable import Variable, latest_handle, spec_of
 
@@ -43,8 +43,10 @@ def regularization_loss(scope: str | None = None) -> jax.Array:
     regularizers = frame.record.regularizers
     names = sorted(spec.name for spec in frame.specs(Search.BY_USER))
     # A scope may well be empty, but one that nearly names another is misspelt.
-    if scope and not any(map(inside, names)) and (hint := did_you_mean(scope, scopes_of(names))):
-        raise ValueError(f"No variable is under {scope!r}, so it would have no penalty.{hint}")
+    if scope and not any(map(inside, names)) and (meant := misspelling_of(scope, scopes_of(names))):
+        raise ValueError(
+            f"No variable is under {scope!r}, so it would have no penalty. Did you mean {meant!r}?"
+        )
     for name in names:
         if name in regularizers and inside(name):
             penalty = regularizers[name](widened(handle_for(name).read_value()))

@@ -23,7 +23,7 @@ from jaxvars._core.frames.naming import full_name
 from jaxvars._core.frames.pure import ApplyFrame
 from jaxvars._core.frames.store import StoreFrame
 from jaxvars._core.specs.spec import Spec
-from jaxvars._core.state.state import State, layout_of
+from jaxvars._core.state.state import State, layout_of, with_owners
 from jaxvars._core.support.errors import user_frame, user_line
 from jaxvars._core.support.matching import in_scope
 
@@ -69,8 +69,9 @@ class Tenancy:
     since: int
     #: What a kind of owner needs to recognise its like, once it is gone.
     mark: Any = None
-    #: Whether the object has done more than serve a single call.
+    #: Whether the object has served more than one step, and where in the code it has been used.
     is_lasting: bool = False
+    uses: set[tuple[int, int]] = dataclasses.field(default_factory=set)
     #: Whether a step has run with it. Until then, a state has only initial values.
     has_run: bool = False
     #: Whether a checkpoint has replaced its values, which are then meant for whoever comes next.
@@ -154,7 +155,7 @@ class Owner:
         with root.lock:
             held, is_apply = root.owners.get(self._name), isinstance(root, ApplyFrame)
             if held is not None and held.owner() is self:
-                held.is_lasting = True
+                self._note_use(held, frame, writes)
                 if is_apply and writes and not held.has_run:
                     root.owners[self._name] = dataclasses.replace(held, has_run=True)
                 return
@@ -166,7 +167,8 @@ class Owner:
             if verdict is Verdict.SHARE:
                 return
             new = Tenancy(weakref.ref(self), self._origin, next(_clock), self._mark(root))
-            new.has_run, new.is_lasting = is_apply, not (frame.eager or frame.single_use)
+            new.has_run = is_apply
+            self._note_use(new, frame, writes)
             if isinstance(root, StoreFrame) and held is not None:
                 if verdict is Verdict.RESTART and not held.is_restored:
                     root.forget(self._owns)
@@ -174,6 +176,16 @@ class Owner:
                 if held.owner() is not None:
                     root.traces.clear()  # They would let the other go on unnoticed.
             root.owners[self._name] = new
+
+    def _note_use(self, held: Tenancy, frame: Frame, writes: bool) -> None:
+        """An eager step may make its own optimizer, and then uses it once at each place."""
+        if not writes:
+            held.is_lasting |= self._collection == "metric"  # Its result was what it was made for.
+            return
+        caller = user_frame()
+        place = (id(caller.f_code), caller.f_lasti)
+        held.is_lasting |= place in held.uses or not (frame.eager or frame.single_use)
+        held.uses.add(place)
 
     def _judged(self, held: Tenancy, root: RootFrame | None, *, writes: bool) -> Verdict:
         verdict = Verdict.REFUSE if self in held.replaced else self._judge(held, root, writes)
@@ -196,7 +208,10 @@ class Owner:
         is_successor = is_same_line and self._origin.time > held.since
         if is_successor and not held.is_lasting and not is_alive(held.owner):
             return Verdict.INHERIT  # It is made anew for each call, as it would be in a step.
-        if not is_successor and is_alive(held.owner):
+        # In a state, a successor goes on from the values: right for slots, but not for totals.
+        takes_totals = self._collection == "metric" and not isinstance(root, StoreFrame)
+        is_rerun = self._origin.code is not held.origin.code
+        if (not is_successor or (takes_totals and not is_rerun)) and is_alive(held.owner):
             return Verdict.REFUSE
         return Verdict.RESTART if writes or is_successor else Verdict.SHARE
 
@@ -212,6 +227,12 @@ def note_restored(store: StoreFrame, names: Collection[str]) -> None:
     """Keep these variables' values for the next object to claim them."""
     for prefix, held in store.owners.items():
         held.is_restored |= any(in_scope(name, prefix) for name in names)
+
+
+def as_restored(state: State) -> State:
+    """`state`, whose values are a checkpoint's: not initial ones, which any object may take."""
+    owners = layout_of(state).owners.items()
+    return with_owners(state, {name: dataclasses.replace(x, has_run=True) for name, x in owners})
 
 
 def is_alive(*references: weakref.ref[Any]) -> bool:

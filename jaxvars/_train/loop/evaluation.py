@@ -63,7 +63,8 @@ class Evaluator:
         batches = data.once(strategy) if isinstance(data, Dataset) else each_once(data, strategy)
         first = next(batches)
         # Nothing flows back into `state`, so `measure` cannot disturb the objects of training.
-        layout, own, borrowed = self._begin(with_owners(state, {}), first)
+        unowned = with_owners(state, {}) if isinstance(state, jv.State) else state
+        layout, own, borrowed = self._begin(unowned, first)
         if not self._is_known_to_fit:
             memory.check_program(
                 self._apply.trace(layout, own, borrowed, first),

@@ -110,6 +110,29 @@ def test_an_optimizer_that_is_made_in_the_step_keeps_its_momentum(wrap):
     assert float(w) == -2.5
 
 
+def test_an_eager_step_may_make_an_optimizer_and_use_it_at_several_places():
+    w = jv.variable(0.0, name="w")
+
+    def step():
+        optimizer = jv.optim.SGD(1.0, accumulate=2)
+        optimizer.minimize(lambda: w * 1)
+        return int(optimizer.iterations)
+
+    assert ([step() for _ in range(4)], float(w)) == ([0, 1, 1, 2], -2)
+
+
+def test_metrics_from_one_factory_are_refused_in_a_state_that_was_trained_or_restored(tmp_path):
+    def made():
+        return jv.transform(jv.metrics.Accuracy().update)
+
+    training = made()
+    state = training.apply(training.init(KEY, ONES, ONES), ONES, ONES)[1]
+    jv.checkpoint.save(tmp_path / "a", state)
+    for used in (state, jv.checkpoint.restore(tmp_path / "a", training.init(KEY, ONES, ONES))):
+        with refused("accuracy"):
+            made().apply(used, ONES, ZEROS)
+
+
 def test_optimizers_that_two_steps_make_are_refused():
     w = jv.variable(0.0, name="w")
     jv.function(lambda: jv.optim.SGD(1.0).minimize(lambda: w * 1))()
@@ -223,16 +246,17 @@ def test_a_cell_that_builds_other_weights_runs_with_those():
 
 class Net(nn.Module):
     train: bool = False
+    use_bias: bool = True
 
     @nn.compact
     def __call__(self, x):
-        return nn.Dense(1)(x) + self.train
+        return nn.Dense(1, self.use_bias)(x) + self.train
 
 
 def test_a_linen_module_shares_with_itself_in_another_mode_but_not_with_a_twin():
     training = jv.from_flax(Net(train=True))
     assert jnp.allclose(training(X) - 1, jv.from_flax(Net(train=False))(X))
-    for other in (Net(train=True), nn.Dense(1)):
+    for other in (Net(train=True), Net(train=True, use_bias=False), nn.Dense(1)):
         with refused("model"):
             jv.from_flax(other)(X)
 

@@ -238,3 +238,4 @@ def test_a_penalty_of_a_misspelt_scope_is_refused():
     jv.get_variable("encoder/w", (), regularizer=abs)
     with pytest.raises(ValueError, match=r"under 'encodr'.*Did you mean 'encoder'"):
         jv.regularization_loss("encodr")
+    assert jv.regularization_loss("encoder2") == jv.regularization_loss("head") == 0
