@@ -214,9 +214,9 @@ def test_a_scatter_touches_only_its_rows(strategy, operation):
 @pytest.mark.parametrize(
     "read",
     [
-        lambda v, ids: v[ids],
+        lambda v, ids: jnp.asarray(v)[ids],
         lambda v, ids: jnp.take(v, ids, axis=0),
-        lambda v, ids: v[ids[0]],
+        lambda v, ids: jnp.asarray(v)[ids[0]],
         lambda v, ids: jnp.stack([v.max(), v.min(), v.sum(), (v < 0).all(), (v > 0).any()]),
         lambda v, ids: v.max(0) + v.sum(1)[:2],
         lambda v, ids: (v * ids[0]).T,

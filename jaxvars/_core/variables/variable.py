@@ -22,7 +22,7 @@ from jaxvars._core.state import display
 from jaxvars._core.support.convert import check_fits
 from jaxvars._core.support.errors import user_line
 from jaxvars._core.support.trees import is_array
-from jaxvars._core.variables.arraylike import ArrayLike, check_in_range
+from jaxvars._core.variables.arraylike import ArrayLike
 
 Constraint = Callable[[jax.Array], jax.Array]
 Regularizer = Callable[[jax.Array], Any]
@@ -160,9 +160,7 @@ class Variable(ArrayLike):
             # A lone index would be traced as a slice, which needs the whole variable. As an
             # array it is a lookup, which fetches only that row.
             rows = index if isinstance(index, jax.Array) else check_fits(np.asarray(index))
-            check_in_range(self.name, self.shape, rows)
-            mode = "clip" if rows.ndim == 0 else None  # As a slice would, in the gradient too.
-            return self.read_value().at[rows[None]].get(mode=mode)[0]
+            return ArrayLike.__getitem__(self, rows[None])[0]
 
         return atomic(lookup) if self._needs_staging() else lookup()
 

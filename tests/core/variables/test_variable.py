@@ -239,3 +239,15 @@ def test_a_penalty_of_a_misspelt_scope_is_refused():
     with pytest.raises(ValueError, match=r"under 'encodr'.*Did you mean 'encoder'"):
         jv.regularization_loss("encodr")
     assert jv.regularization_loss("encoder2") == jv.regularization_loss("head") == 0
+
+
+def test_a_traced_id_outside_a_sharded_table_reads_nan_and_gets_no_gradient(strategy):
+    values, ids = np.arange(8, dtype=np.float32), np.array([1, -1, 9, -20])
+    with strategy.scope():
+        table = jv.variable(values, sharded=True)
+    rows, row = jv.function(lambda ids: (table[ids], table[ids[2]]))(ids)
+    np.testing.assert_array_equal([*rows, row], [1, 7, np.nan, np.nan, np.nan])
+    own = strategy.run(lambda ids: table[ids], (strategy.distribute_batch(ids),))
+    np.testing.assert_array_equal(strategy.gather(own), [1, 7, np.nan, np.nan])
+    (gradient,) = jv.function(jv.grad(lambda ids: jnp.nansum(table[ids])))(ids).values()
+    assert gradient.tolist() == [0, 1, 0, 0, 0, 0, 0, 1]
