@@ -219,7 +219,7 @@ class Deferred:
         elif self._lacks(name, kwargs["collections"]):
             report(Skipped(missing=(name,)), self._partial, self._source)
         for wanted in (name, *_UNDECLARED):
-            if wanted in self._saved and wanted not in frame.root.known():
+            if wanted in self._saved and wanted not in frame.known():
                 frame.root.saved.setdefault(wanted, self._saved[wanted])
         return next_creator(**kwargs)
 

@@ -16,7 +16,7 @@ from jaxvars._core.state.state import State, spec_in
 from jaxvars._core.support.convert import wide
 from jaxvars._core.support.matching import Match, is_adapter, selects
 from jaxvars._core.variables.declare import get_variable
-from jaxvars.creators._support import Derived, Selector, frozen, is_weight
+from jaxvars.creators._support import Derived, Selector, frozen, is_frozen_weight, is_weight
 
 
 class LoRA:
@@ -64,7 +64,10 @@ class LoRA:
     def __call__(self, next_creator: Creator, **kwargs: Any) -> Any:
         """As a creator, adapt a matching weight."""
         name, shape = kwargs["name"], kwargs["shape"]
-        is_matrix = is_weight(kwargs) and len(shape or ()) > 1 and self._selects(name)
+        # A match is not misspelt if another creator has frozen its weight.
+        could_train = is_weight(kwargs) or is_frozen_weight(kwargs)
+        is_selected = could_train and len(shape or ()) > 1 and self._selects(name)
+        is_matrix = is_selected and is_weight(kwargs)
         if not (is_matrix and {"i", "o"} <= set(letters := self._letters(name, len(shape)))):
             return next_creator(**(frozen(kwargs) if self._freeze_rest else kwargs))
         base = next_creator(**frozen(kwargs))
