@@ -69,10 +69,9 @@ class ModelOwner(Owner):
             return Verdict.INHERIT if is_rerun or not is_alive(*earlier) else Verdict.REFUSE
         if _is_stored(arrays, root):  # As what `to_flax` returns is.
             return Verdict.SHARE
-        is_rebound = is_same_line and self._origin.code.co_name == "<module>"
-        if is_rerun or (is_rebound and not is_alive(*earlier)):
-            return Verdict.RESTART
-        return Verdict.REFUSE
+        # Trained weights are given up only for the same statement, and if their model is gone.
+        is_rebound = is_rerun or (is_same_line and self._origin.code.co_name == "<module>")
+        return Verdict.RESTART if is_rebound and not is_alive(*earlier) else Verdict.REFUSE
 
     def _has_values_of(self, mark: _Mark) -> bool:
         arrays, earlier = self._arrays(), {name: x() for name, x in mark.arrays.items()}

@@ -74,8 +74,9 @@ class Tenancy:
     uses: set[tuple[int, int]] = dataclasses.field(default_factory=set)
     #: Whether a step has run with it. Until then, a state has only initial values.
     has_run: bool = False
-    #: Whether a checkpoint has replaced its values, which are then meant for whoever comes next.
-    is_restored: bool = False
+    #: The arrays into which a checkpoint was restored. Until a step replaces one, their values are
+    #: meant for whoever comes next.
+    restored: list[weakref.ref[Any]] = dataclasses.field(default_factory=list)
     #: The objects whose variables it has replaced.
     replaced: weakref.WeakSet[Owner] = dataclasses.field(default_factory=weakref.WeakSet)
 
@@ -170,7 +171,7 @@ class Owner:
             new.has_run = is_apply
             self._note_use(new, frame, writes)
             if isinstance(root, StoreFrame) and held is not None:
-                if verdict is Verdict.RESTART and not held.is_restored:
+                if verdict is Verdict.RESTART and not _is_as_restored(held, root):
                     root.forget(self._owns)
                 new.replaced |= {*held.replaced, *filter(None, [held.owner()])}
                 if held.owner() is not None:
@@ -226,7 +227,13 @@ class Owner:
 def note_restored(store: StoreFrame, names: Collection[str]) -> None:
     """Keep these variables' values for the next object to claim them."""
     for prefix, held in store.owners.items():
-        held.is_restored |= any(in_scope(name, prefix) for name in names)
+        if blocks := {store.places[name] for name in names if in_scope(name, prefix)}:
+            held.restored = [weakref.ref(store.arrays[block]) for block in blocks]
+
+
+def _is_as_restored(held: Tenancy, store: StoreFrame) -> bool:
+    current = set(map(id, store.arrays.values()))
+    return bool(held.restored) and all(id(array()) in current for array in held.restored)
 
 
 def as_restored(state: State) -> State:

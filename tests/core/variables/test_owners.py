@@ -192,6 +192,10 @@ def test_what_a_checkpoint_restored_is_kept_for_the_next_object(store, tmp_path)
     jv.checkpoint.save(tmp_path / "a", store)
     jv.checkpoint.restore(tmp_path / "a", store)
     assert [count(), count()] == [4, 2]
+    total = jv.metrics.Sum()
+    total.update(1), jv.checkpoint.restore(tmp_path / "a", store), total.update(1)
+    del total
+    assert count() == 2
 
 
 def test_a_deep_copy_is_another_object():
@@ -236,12 +240,24 @@ def test_a_trained_model_may_be_wrapped_again():
     assert np.allclose(jv.from_flax(model.to_flax())(X), linear(0)(X) - 3)
 
 
-def test_a_cell_that_builds_other_weights_runs_with_those():
+MODEL_CELL = """
+net = nnx.Linear(2, 1, rngs=nnx.Rngs({}))
+model, optimizer = jv.from_flax(net), jv.optim.SGD(1.0)
+step = jv.function(lambda x: optimizer.minimize(lambda: model(x).sum()))
+y = step(X)
+"""
+
+
+def test_a_cell_that_builds_other_weights_starts_from_those_unless_the_first_is_held():
     notebook = Notebook()
-    cell = "net = nnx.Linear(2, 1, rngs=nnx.Rngs({}))\nmodel = jv.from_flax(net)\ny = model(X)"
-    for seed in (0, 0, 1):
-        notebook.run(cell.format(seed))
-        assert notebook["y"] == linear(seed)(X)
+    for seed in (0, 1):
+        notebook.kept.clear()
+        notebook.run(MODEL_CELL.format(seed))
+        assert np.allclose(notebook["y"], linear(seed)(X))
+    teacher = notebook["model"]
+    with refused("model"):
+        notebook.run(MODEL_CELL.format(2))
+    assert np.allclose(teacher(X), linear(1)(X) - 3)
 
 
 class Net(nn.Module):
