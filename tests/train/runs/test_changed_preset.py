@@ -26,7 +26,7 @@ def assert_is_uninterrupted(run):
     assert read(run)[1] == [pytest.approx(record, rel=1e-3) for record in expected]
 
 
-@pytest.mark.parametrize("name", ["run-v1-table", "run-v3"])
+@pytest.mark.parametrize("name", ["run-v1-table", "run-v3", "run-v3-cells", "run-v4"])
 def test_a_stored_run_resumes_evaluates_predicts_and_exports(tmp_path, capsys, name):
     run = copied(name, tmp_path)
     stored = pd.read_csv(run / "predictions.csv")
