@@ -91,19 +91,28 @@ class Prepared(NamedTuple):
     preprocessing: Preprocessing
 
 
+def prepare_again(config: Config, own: Preprocessing) -> Prepared:
+    """The rows of a run that is resumed or evaluated, encoded by its `own` preprocessing."""
+    return prepare_for(config, own.version, own, is_own=True)
+
+
 def prepare_for(
-    config: Config, version: int = VERSION, start: Preprocessing | None = None
+    config: Config,
+    version: int = VERSION,
+    start: Preprocessing | None = None,
+    *,
+    is_own: bool = False,
 ) -> Prepared:
     """The rows of a run, read and encoded as that `version` of the format has them.
 
-    `start` is the preprocessing of the weights that the run starts from, or goes on with. The rows
-    are encoded by it, so that those weights keep their meaning.
+    `start` is the preprocessing of the weights that the run starts from, or, if it `is_own`, goes
+    on with. The rows are encoded by it, so that those weights keep their meaning.
     """
     data, model = config.data, config.model
     saved = None
-    if start:  # No new run has an earlier format.
-        ages = {"is_own": version < VERSION, "is_older": start.version < version}
-        saved = Start(config, start.features, start.target, **ages)
+    if start:
+        is_older = start.version < version
+        saved = Start(config, start.features, start.target, is_own=is_own, is_older=is_older)
     if data.is_raw:
         return _prepare_raw(config, version, saved)
     if model.name == "wals":
@@ -149,6 +158,8 @@ def prepare(
     given = rows if isinstance(rows, Arrays) else labels.cells if labels else Cells(rows, config)
     learn = functools.partial(_learn_features, given, train, config)
     features = start.features_for(given, np.arange(count)[train], learn) if start else learn()
+    if start and version >= 4 and isinstance(given, Cells):  # Earlier runs list no unused columns.
+        start.check_has_no_new_column(given, np.arange(count)[train])
     x = _encoded(features, given, config)
     if labels and y is None:
         target = target or Quantity.learn(labels, train)

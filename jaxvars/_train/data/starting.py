@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from jaxvars._train.config import user_code
-from jaxvars._train.config.schema import RECIPES, Config
+from jaxvars._train.config.schema import RECIPES, Config, InitConfig
 from jaxvars._train.data import kinds
 from jaxvars._train.data.entries import EntryFeatures
 from jaxvars._train.data.features import ArrayFeatures, TableFeatures
@@ -43,7 +43,8 @@ _WEIGHTS_ALONE = "To take the weights as they are, copy their checkpoint out of 
 class Start:
     """The `features` and the `target` of some saved weights, as a run of `config` can use them.
 
-    `is_own` says that they are known to be those of the run itself, so nothing is learnt anew.
+    `is_own` says that they are those of the run itself. Then nothing is learnt anew, and no `init`
+    key counts: the config may be a stranger's, and `init.rename` may name code.
     `is_older` says that they are of an earlier format than the run.
     """
 
@@ -62,6 +63,7 @@ class Start:
             target = Classes(names=list(map(str, range(target.outputs))))
         self.features, self.target = features, target
         self._config, self._is_own, self._is_older = config, is_own, is_older
+        self._init = InitConfig() if is_own else config.init
         self._head = f"model/Dense_{len(config.model.hidden)}"
         self._is_built_in = config.model.name in ("mlp", "cnn")
 
@@ -75,7 +77,7 @@ class Start:
             return learn()
         if self._is_own:
             return old
-        partial = self._config.init.partial
+        partial = self._init.partial
         if partial and self._is_built_in and self._leaves_out(self._head):
             return learn()
         if (problem := next(self._label_misfits(parts), None)) is None:
@@ -123,7 +125,7 @@ class Start:
             if self._is_older and isinstance(rows, Cells):
                 self._check_has_no_identifier(rows)
             return old
-        if not self._config.init.partial:
+        if not self._init.partial:
             self._refuse(problem, "To train a new first layer, set init.partial=true.")
         new = learn()
         if _width(new) == _width(old):
@@ -135,6 +137,12 @@ class Start:
                 self._check_is_left_out(problem, f"embeddings/{number}")
         note(f"The features are learnt anew, as {problem}.")
         return new
+
+    def check_has_no_new_column(self, cells: Cells, train: np.ndarray) -> None:
+        """Refuse a column that was added to a run's own rows, which no checksum would show."""
+        if self._is_own and isinstance(self.features, TableFeatures | RichFeatures):
+            for problem in _new_columns(self.features, cells, train):
+                self._refuse(problem)
 
     def _row_misfits(self, rows: Cells | Arrays, train: np.ndarray) -> Iterator[str]:
         old, data, model = self.features, self._config.data, self._config.model.name
@@ -180,7 +188,7 @@ class Start:
                 problem = f"the saved model lacks IDs of {own.name!r}, such as {unknown[0]!r}"
                 if len(own.values) == len(saved.values):
                     self._refuse(problem, "Leave those rows out.")
-                if not self._config.init.partial:
+                if not self._init.partial:
                     self._refuse(problem, "To start their factors anew, set init.partial=true.")
             columns.append(own if unknown else own.model_copy(update={"values": saved.values}))
         return old.model_copy(update={"columns": columns, "label": new.label}), scale
@@ -194,7 +202,7 @@ class Start:
                 _WEIGHTS_ALONE,
             )
         if isinstance(old, Numbered) and isinstance(new, Numbered):
-            is_free = not (self._config.data.classes or self._config.init.partial)
+            is_free = not (self._config.data.classes or self._init.partial)
             if is_free or self._is_own:
                 return new.model_copy(update={"outputs": max(old.outputs, new.outputs)})
         elif old is not None and old.outputs == new.outputs and not _is_unencoded(old):
@@ -204,7 +212,7 @@ class Start:
 
     def _leaves_out(self, scope: str) -> bool:
         """Whether `init.rename` leaves out `scope`. In a user's model, any scope may be the one."""
-        rename, name = self._config.init.rename, f"{scope}/kernel"
+        rename, name = self._init.rename, f"{scope}/kernel"
         if not self._is_built_in and scope.startswith("model/"):
             return isinstance(rename, str) or None in rename.values()
         if isinstance(rename, str):
@@ -223,7 +231,7 @@ class Start:
             )
 
     def _refuse(self, problem: str, fix: str = "") -> NoReturn:
-        if not self._config.init.checkpoint:  # The run is being resumed or evaluated.
+        if self._is_own:
             raise ConfigError(f"The run's data has changed since it was trained: {problem}.")
         raise ConfigError(
             f"The data does not fit init.checkpoint: {problem}. "
@@ -242,10 +250,15 @@ def _column_misfits(
         for name in map(folded, getattr(cells.config, key)):
             if name in own and own[name].kind != kind:
                 yield f"data.{key} lists {own[name].name!r}, which was read as {own[name].kind}"
-    known = {*own, *map(folded, old.unused)} - set(map(folded, cells.config.numeric)).difference(
-        own
-    )
-    others = [column for name, column in inputs.items() if name not in known]
+    yield from _new_columns(old, cells, train)
+
+
+def _new_columns(
+    old: TableFeatures | RichFeatures, cells: Cells, train: np.ndarray
+) -> Iterator[str]:
+    unused = set(map(folded, old.unused)) - set(map(folded, cells.config.numeric))
+    known = unused | {folded(column.name) for column in old.columns}
+    others = [column for column in kinds.inputs(cells) if folded(column.name) not in known]
     if added := [name for name, x in old.encodings(cells, train, others).items() if x]:
         yield f"the saved model has no input for {added!r:.200}, which data.ignore does not list"
 

@@ -20,7 +20,7 @@ from jaxvars._train.config import user_code
 from jaxvars._train.config.loading import Overrides
 from jaxvars._train.config.schema import Config, OptimizerConfig
 from jaxvars._train.data import raw, sources
-from jaxvars._train.data.preparing import Batch, Prepared, Preprocessing, prepare_for
+from jaxvars._train.data.preparing import Batch, Prepared, Preprocessing, prepare_again
 from jaxvars._train.loop.fitting import BEST
 from jaxvars._train.loop.probe import differ
 from jaxvars._train.reading import files
@@ -174,7 +174,7 @@ class SavedRun(SavedInputs):
         return rows
 
     def _prepared(self) -> Prepared:
-        data = prepare_for(self.config, self.preprocessing.version, self.preprocessing)
+        data = prepare_again(self.config, self.preprocessing)
         if data.preprocessing != self.preprocessing:
             raise ConfigError(
                 "The run's data has changed since it was trained, so its held-out rows are no "

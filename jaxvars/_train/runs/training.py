@@ -18,7 +18,7 @@ from jaxvars._distribute.strategy import Strategy
 from jaxvars._train.config import user_code
 from jaxvars._train.config.schema import Config
 from jaxvars._train.data.labels import Quantity
-from jaxvars._train.data.preparing import VERSION, Batch, Prepared, Preprocessing, prepare_for
+from jaxvars._train.data.preparing import Batch, Prepared, Preprocessing, prepare_again, prepare_for
 from jaxvars._train.loop.dataset import Dataset
 from jaxvars._train.loop.evaluation import Evaluation, Evaluator
 from jaxvars._train.loop.fitting import fit
@@ -136,12 +136,12 @@ def _prepare(
         stored = run_folder.resumable_preprocessing(out, candidate)
         if stored and (candidate is config or stored.version <= last):
             with contextlib.suppress(ConfigError):  # The rows may no longer fit those features.
-                data = prepare_for(candidate, stored.version, stored)
+                data = prepare_again(candidate, stored)
                 if data.preprocessing == stored:
                     return candidate, data
     if before and run_folder.is_earlier_run_to_continue(out, before, last):
         config = before  # So that the refusal names only what the user has changed.
-    return config, prepare_for(config, VERSION, start.preprocessing())
+    return config, prepare_for(config, start=start.preprocessing())
 
 
 def make_task(config: Config, preprocessing: Preprocessing) -> Task:

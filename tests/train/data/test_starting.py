@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from jaxvars._train.config import loading
-from jaxvars._train.data.preparing import prepare_for
+from jaxvars._train.data.preparing import prepare_again, prepare_for
 from jaxvars._train.support.errors import ConfigError
 
 _A, _B = np.random.default_rng(0).normal(size=(2, 60)).round(3)
@@ -117,3 +117,23 @@ def test_sequences_keep_their_classes_and_refuse_a_start_with_scaled_inputs(tmp_
     assert sequences(3, sequences(7)).target.outputs == 8
     with pytest.raises(ConfigError, match="takes encoded inputs"):
         sequences(3, prepared({"x": _A, "y": _B}).preprocessing)
+
+
+def test_a_runs_own_rows_are_encoded_whatever_its_init_keys_say(tmp_path, prepared):
+    own = prepared(PETS).preprocessing
+    keys = [f"data.path={tmp_path / 'rows.csv'}", "data.label=y", "data.holdout=0"]
+    keys += ["init.checkpoint=x", PARTIAL, "init.rename=absent:rename"]
+    config = loading.load("digits", keys)
+    assert prepare_again(config, own).preprocessing == own
+    PETS.assign(c=_A * _B).to_csv(tmp_path / "rows.csv", index=False)
+    with pytest.raises(ConfigError, match=r"data has changed.*no input for \['c'\]"):
+        prepare_again(config, own)
+
+
+def test_a_stored_target_cannot_make_sequences_call_init_rename(tmp_path, prepared):
+    own = prepared({"x": np.eye(3), "y": np.array([5, 6, 7])}, "data.scale=false").preprocessing
+    np.savez(path := tmp_path / "ids.npz", x=(ids := np.array([[0, 2]] * 4)), y=ids)
+    keys = [f"data.path={path}", "data.task=sequence", "init.checkpoint=x"]
+    keys += ["model.step=a:b", "init.rename=absent:rename"]
+    with pytest.raises(ConfigError, match="data has changed"):
+        prepare_again(loading.load("digits", keys), own)

@@ -116,6 +116,14 @@ def test_a_built_in_model_needs_no_trust_and_gets_no_folder_onto_the_path(
     assert paths == sys.path
 
 
+def test_evaluating_anothers_run_does_not_import_its_init_rename(tmp_path):
+    run = shutil.copytree(TABLES.parent / "run-v4", tmp_path / "run")
+    expected = jv.train.evaluate(run)
+    edit(run, "checkpoint: null\n  partial: false", "checkpoint: earlier\n  partial: true")
+    edit(run, "rename: {}", "rename: absent:rename")
+    assert jv.train.evaluate(run) == expected
+
+
 @pytest.mark.parametrize(
     ("old", "new"), [("path: rows.csv", "path: {}"), ("test_path: null", "test_path: {}")]
 )
