@@ -18,12 +18,17 @@ _CERTAIN_ID_NAME = re.compile(r"(.* )?id|id .*|idx|index|row( ?(id|no|number))?|
 _TIME_NAME = re.compile(r"(.* )?(year|month|week|day|date|hour|minute|second|time\w*|at)s?( .*)?")
 _NUMBERED = re.compile(r"(\D+)\d+(\D*)")
 _MEDIA = re.compile(
-    r".*[^\s.]\.(jpe?g|png|gif|bmp|tiff?|webp|heic|dcm|nii(\.gz)?|wav|mp[34]|flac|ogg|avi|mov|np[yz])",
+    r".*[^\s.]\.(jpe?g|jp2|jfif|jxl|png|gif|bmp|tiff?|webp|hei[cf]|avif|svg|p[bgnp]m|tga|exr|dng"
+    r"|dcm|dicom|nii(\.gz)?|nrrd|mh[ad]|svs|fits|np[yz]"
+    r"|wav|mp[34]|m4[av]|flac|ogg|opus|aac|aiff?|wm[av]|midi?|avi|mov|mkv|webm|mpe?g)"
+    r"([?#]\S*)?",  # A URL may go on with a query.
     re.I,
 )
 _PATH = re.compile(
     r"(?!https?:|www\.)(?:"
-    r"[^\s/\\]*(?=[/\\])(?![/\\]\s).*\.[a-z]\w{0,6}"  # A folder, and at last an extension.
+    # A folder, whose name may be a few words, and at last an extension.
+    r"(?:(?:[^\s/\\]+ ){0,4}[^\s/\\]+)?(?<!:)[/\\](?!\s).*\.[a-z]\w{0,6}"
+    r"|[^\s/\\]+:[/\\].*\.[a-z]\w{0,6}"  # The same on a drive or in a bucket.
     r"|\S*\.(?:txt|csv|json|xml|pdf|pt|h5|mat)"
     r"|(?:[a-z]:\\|\\\\|[.~]{0,2}/)[^\s/\\]+[/\\]\S*)",  # From a root, with any ending.
     re.I,

@@ -57,6 +57,9 @@ def as_stored_by_version_3(preprocessing):
         ("c", [f"train/{'cat' if i < 30 else 'dog'}/img {i}.jpg" for i in N], False),
         ("c", [f"C:\\My notes\\spam\\mail_{i}.eml" for i in N], False),
         ("c", [f"cat.{i // 2}.png" for i in N], False),
+        ("c", [f"https://example.org/{i // 30}/{i}.jpg?w=200" for i in N], False),
+        ("c", [f"Old mail/{'spam' if i < 30 else 'ham'}/{i}.eml" for i in N], False),
+        ("c", [f"{'stop' if i < 30 else 'yield'} {i}.ppm" for i in N], False),
         ("c", 1960 + N, True),
         ("day", N, True),
         ("c", 1_700_000_000 + 3600 * N, True),
@@ -78,7 +81,7 @@ def test_a_counter_is_used_if_it_is_named_and_a_stored_run_keeps_its_own(prepare
     named = prepared(rows, "data.numeric=id")
     assert named.preprocessing.names == ["id", "x"]
     stored = as_stored_by_version_3(named.preprocessing)
-    assert prepared(rows, version=3, start=stored).preprocessing == stored
+    assert prepared(rows, version=3, start=stored, is_own=True).preprocessing == stored
     with pytest.raises(ConfigError, match=r"'id', which counts the rows.*data\.numeric"):
         prepared(rows, "init.checkpoint=x", start=stored)
 
