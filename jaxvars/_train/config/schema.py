@@ -53,6 +53,11 @@ class ModelConfig(Section):
     column_weights: Weight | list[Weight] | None = None
     tolerance: Weight = 1e-4
 
+    @property
+    def uses_activation(self) -> bool:
+        is_cnn = self.name == "cnn"
+        return bool((is_cnn or self.name == "mlp") and (self.hidden or (is_cnn and self.channels)))
+
 
 class OptimizerConfig(Section):
     name: Annotated[str, one_of("adam", "sgd")] = "adam"

@@ -43,7 +43,13 @@ def write_config(folder: Path, config: Config) -> None:
 
 def write_assets(folder: Path, config: Config, preprocessing: Preprocessing) -> dict[str, Path]:
     """Write what an export needs of a run's files, and no more, since it is for handing on."""
-    text = migrations.stamped(loading.as_yaml(config, _TO_PREDICT))
+    keys = dict(_TO_PREDICT)
+    # A run that starts from the export must know what its weights were trained for.
+    if config.model.uses_activation:
+        keys["model"] = {"activation"}
+    if config.lora.rank:
+        keys["lora"] = {"rank", "alpha", "axes"}
+    text = migrations.stamped(loading.as_yaml(config, keys))
     write_whole(folder / CONFIG, sealed(YAML_SEAL, text))
     write_preprocessing(folder, preprocessing.model_copy(update={"checksum": 0}))
     return {name: folder / name for name in (PREPROCESSING, CONFIG)}

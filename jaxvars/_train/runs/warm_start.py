@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._export import ASSETS, WEIGHTS
 from jaxvars._export.swapping import locate
 from jaxvars._train.config import user_code
-from jaxvars._train.config.schema import Config
+from jaxvars._train.config.schema import Config, LoRAConfig
 from jaxvars._train.config.section import is_reference
 from jaxvars._train.data.preparing import Preprocessing
 from jaxvars._train.loop.fitting import BEST, CHECKPOINTS
@@ -119,9 +120,47 @@ class Start:
                 f"{path} does not match the model:\n{skipped}\nSet init.rename if the names "
                 "differ, or init.partial=true to skip these."
             )
+        self._check_means_the_same(values)
         if skipped:
             note(f"Starting from {path}, but for:\n{skipped}")
         return values
+
+    def _check_means_the_same(self, loaded: Collection[str]) -> None:
+        """Refuse keys that change what the weights compute, though their names and shapes fit."""
+        folder = self._run_files()
+        if folder is None or not (folder / run_files.CONFIG).is_file():
+            return
+        earlier = run_files.config_in(run_files.config_text(folder), folder, whole=False)
+        if keys := dict(_keys_to_restore(earlier, self._config, loaded)):
+            raise ConfigError(
+                f"The weights in {self._path} were trained with another {' and '.join(keys)}, so "
+                "this model would compute something else from them. Set "
+                f"{' and '.join(f'{key}={value}' for key, value in keys.items())}. To take the "
+                "weights as they are, copy their checkpoint out of its run's or export's folder."
+            )
+
+
+def _keys_to_restore(
+    old: Config, new: Config, loaded: Collection[str]
+) -> Iterator[tuple[str, Any]]:
+    """The keys of `old`, with their values, for which the `loaded` variables were trained."""
+    # An export's config has the activation only if its model has one.
+    had_one = old.model.uses_activation and "activation" in old.model.model_fields_set
+    if had_one and new.model.uses_activation and old.model.activation != new.model.activation:
+        yield "model.activation", old.model.activation
+    adapted = [name.rpartition("/")[0] for name in loaded if is_adapter(name)]
+    if adapted and old.lora.rank and new.lora.rank:
+        if (alpha := old.lora.alpha or old.lora.rank) != (new.lora.alpha or new.lora.rank):
+            yield "lora.alpha", alpha
+        if any(_axes_of(old.lora, name) != _axes_of(new.lora, name) for name in adapted):
+            yield "lora.axes", old.lora.axes or "null"
+
+
+def _axes_of(lora: LoRAConfig, weight: str) -> str | None:
+    """The letters for the axes of a weight, or None if they are those of the default."""
+    axes = {"*": lora.axes} if isinstance(lora.axes, str) else lora.axes or {}
+    letters = next((x for scope, x in axes.items() if selects(scope, weight)), None)
+    return None if letters is None or re.fullmatch("i+o", letters) else letters
 
 
 def _as_scored(entries: Mapping[str, Entry]) -> dict[str, Entry]:

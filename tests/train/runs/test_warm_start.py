@@ -56,6 +56,29 @@ def test_a_partial_start_from_no_weight_at_all_is_refused(earlier, tmp_path):
         start(earlier, tmp_path, checkpoint=earlier / "run", partial=True, rename={"model": "old"})
 
 
+@pytest.fixture(scope="module")
+def adapted(earlier):
+    """The keys of a run with a square hidden layer and LoRA, which is in `earlier`, exported."""
+    keys = {**KEYS, "data.path": earlier / "all.csv", "data.features": "plain", "steps": 0}
+    keys |= {"model.hidden": [2], "lora": {"rank": 1, "match": "model/Dense_0"}}
+    jv.train.run({**keys, "steps": 1}, out=earlier / "lora")
+    assert main(["export", str(earlier / "lora")]) == 0
+    return keys
+
+
+@pytest.mark.parametrize("source", ["lora", "lora/export"])
+@pytest.mark.slow
+def test_keys_that_change_what_the_weights_compute_are_refused(earlier, adapted, tmp_path, source):
+    keys = {**adapted, "init.checkpoint": earlier / source}
+    changes = {"model.activation": "tanh", "lora.alpha": 4, "lora.axes": "oi"}
+    fix = "Set model.activation=gelu and lora.alpha=1 and lora.axes=null"
+    with pytest.raises(jv.train.ConfigError, match=fix):
+        jv.train.run(keys, changes, out=tmp_path / "changed")
+    jv.train.run(keys, {"lora.alpha": 1, "lora.axes": "io"}, out=tmp_path)
+    now, before = (jv.train.predict(x, earlier / "high.csv") for x in (tmp_path, earlier / "lora"))
+    assert now["prediction"] == pytest.approx(before["prediction"], rel=1e-6)
+
+
 def narrow(outputs):
     return lambda x: x @ jv.get_variable("w", (64, outputs), jnp.bfloat16)
 
