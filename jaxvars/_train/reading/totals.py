@@ -6,29 +6,24 @@ that were tried. A caption, or a gap where the data has none, lowers it. Only an
 counts.
 """
 
+import itertools
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from jaxvars._train.reading.cells import Cells
-from jaxvars._train.reading.table import Column, Table, folded
+from jaxvars._train.reading.chances import FOOTER, Measured, measured
+from jaxvars._train.reading.table import Table, folded
 from jaxvars._train.support.console import note
 from jaxvars._train.support.errors import ConfigError
 
 #: A row is left out if the chance of its match is below this.
 _UNLIKELY = 1e-4
-#: So many columns show a total as well as any more would.
-_COLUMNS = 12
 #: A doubtful subtotal is judged with so many later ones, if each comes within so many rows.
 _LINKS, _REACH = 5, 256
 #: A total of subtotals is looked for over the whole table, and over up to so many of them.
 _GROUPS = 64
-_CAPTION = re.compile(
-    r"\b((sub|grand)?tota+l\w{0,2}|sum|summe|gesamt\w*|average|avg|mean|all|overall)\b|[合总總小][计計]",
-    re.I,
-)
 _TOTAL = re.compile(r"(grand )?totals?:?|sum|summe|gesamt")
 
 
@@ -38,8 +33,8 @@ def without_totals(cells: Cells) -> Table:
     if (found := find_totals(cells)).any():
         places = ", ".join(map(str, table.places[found][:10])) + ", ..." * int(found.sum() > 10)
         note(
-            f"{table.source}: left out {found.sum()} row(s) that hold the sums or the means of "
-            f"others, at {table.unit} {places}."
+            f"{table.source}: left out {found.sum()} row(s) that hold sums, means or other "
+            f"statistics of the rest, at {table.unit} {places}."
         )
         table = table.rows(~found)
     for column in table.columns:
@@ -55,164 +50,19 @@ def without_totals(cells: Cells) -> Table:
 def find_totals(cells: Cells) -> np.ndarray:
     """A mask of the rows that sum or average others."""
     found = np.zeros(len(cells.table), bool)
-    if len(found) < 3 or (rows := _measured(cells)) is None:
+    if len(found) < 3 or (rows := measured(cells)) is None:
         return found
-    for search in (_below_groups, _above_groups, _among_the_rest):
+    # The sums of a footer may show only once the subtotals above it are gone.
+    for search in (_in_footer, _below_groups, _above_groups, _in_footer, _among_the_rest):
         if len(rest := np.flatnonzero(~found)) >= 3:
             found[rest[search(rows.at(rest))]] = True
     return found
 
 
-class _Rows(NamedTuple):
-    #: `[rows, columns]`, with 0 where there is no number.
-    values: np.ndarray
-    filled: np.ndarray
-    #: The place value of each cell's last digit.
-    digits: np.ndarray
-    #: The chance that a row of data has each cell's value.
-    rarity: np.ndarray
-    #: For each row, 1 if it looks like the others, and otherwise the chance of looking as it does.
-    oddity: np.ndarray
-    #: `[rows, columns]`, with a number for each text that recurs, and otherwise -1.
-    texts: np.ndarray
-    #: For each column, the place value of the last digit of nearly all its cells.
-    steps: np.ndarray
-
-    def at(self, index: np.ndarray | slice) -> "_Rows":
-        return _Rows(*(x[index] for x in self[:-1]), self.steps)  # type: ignore[call-arg]
-
-    def terms(self) -> np.ndarray:
-        """What each row adds to a group: its values, their sizes, and which are there and not 0."""
-        return np.stack([self.values, np.abs(self.values), self.filled, self.values != 0], 1)
-
-    def chances(self, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each row, the chance of its match with its group's sums, and with its means.
-
-        `groups` has the summed `terms` of each row's group. A row that does not match gets `inf`.
-        """
-        sums, sizes, counts, nonzero = np.moveaxis(groups, -2, 0)
-        # A zero, or a copy of the only number above it, sums nothing.
-        telling = self.filled & (nonzero >= 2) & (self.values != 0)
-        # The terms may have been rounded after they were summed, or be float32.
-        rounding = np.minimum(self.steps * np.sqrt(counts) * 0.75, 0.02 * sizes) + 2e-7 * sizes
-        is_sum, of_sum = self._match(sums, rounding, 2e-7 * sizes, telling)
-        counts = np.maximum(counts, 1)
-        is_mean, of_mean = self._match(sums / counts, 0, 2e-7 * sizes / counts, telling)
-
-        columns, matches = telling.sum(-1), (is_sum | is_mean).sum(-1)
-        # A row of totals may average its rates, and go on with a column of years or of numbers.
-        as_sum = np.where(is_sum, of_sum, 1).prod(-1) * 2.0 ** (columns - is_sum.sum(-1))
-        as_sum = np.where(is_sum.any(-1) & (3 * matches >= columns), as_sum, np.inf)
-        as_mean = np.where(is_mean, of_mean, 1).prod(-1)
-        is_whole = is_mean.sum(-1) >= np.maximum(1, columns - ((self.oddity < 1) & (columns > 2)))
-        return as_sum * self.oddity, np.where(is_whole, as_mean * self.oddity, np.inf)
-
-    def _match(
-        self, wanted: np.ndarray, rounding: np.ndarray | int, noise: np.ndarray, telling: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        off = np.abs(self.values - wanted)
-        matches = telling & (off <= np.maximum(rounding, self.digits * 0.501 + noise))
-        width = np.maximum(2 * (off + noise) / self.steps, 0) + np.minimum(
-            self.digits / self.steps, 1
-        )
-        return matches, np.minimum(self.rarity * width, 1)
-
-
-def _measured(cells: Cells) -> _Rows | None:
-    table = cells.table
-    left_out = set(map(folded, cells.config.categorical))
-    numeric = [x for x in table.columns if folded(x.name) not in left_out and cells.is_numeric(x)]
-    chosen: list[tuple[np.ndarray, ...]] = []
-    for column in sorted(numeric, key=lambda x: -len(x.values))[: 2 * _COLUMNS]:
-        distinct = cells.likely_numbers(column)
-        distinct = np.where(np.abs(distinct) < 1e38, distinct, np.nan)
-        x = distinct[column.codes]
-        is_copy = any(_are_proportional(x, other) for other, _ in chosen)
-        if len(chosen) < _COLUMNS and not (np.isnan(x).all() or is_copy or _is_geometric(distinct)):
-            chosen.append((x, _last_digits(distinct)[column.codes]))
-    if not chosen:
-        return None
-    values, digits = (np.stack(part, 1) for part in zip(*chosen, strict=True))
-    filled = ~np.isnan(values)
-    steps = np.nanquantile(np.where(filled, digits, np.nan), 0.3, 0, method="higher")
-    rarity = np.stack(list(map(_rarities, values.T, digits.T, steps)), 1)
-    others = [column for column in table.columns if not cells.is_numeric(column)][:_COLUMNS]
-    texts = [np.where(np.bincount(x.codes)[x.codes] > 1, x.codes, -1) for x in others]
-    texts_by_row = np.array(texts, int).reshape(-1, len(table)).T
-    oddity = _oddity(cells, numeric)
-    return _Rows(np.nan_to_num(values), filled, digits, rarity, oddity, texts_by_row, steps)
-
-
-def _are_proportional(a: np.ndarray, b: np.ndarray) -> bool:
-    """Whether one column is the other in another unit, and so is no second witness."""
-    a, b = (x[:: -(-len(x) // 200)] for x in (a, b))
-    with np.errstate(all="ignore"):
-        for ratios in (a / b, np.diff(a) / np.diff(b)):  # The unit may have another zero.
-            ratios = ratios[np.isfinite(ratios) & (ratios != 0)]
-            if len(ratios) > 2 and np.isclose(ratios, np.median(ratios), 0.01, 0).mean() > 0.8:
-                return True
-    return False
-
-
-def _is_geometric(distinct: np.ndarray) -> bool:
-    """Whether the values are like 1, 2, 4, 8 or Fibonacci's, each near a sum of smaller ones."""
-    sizes = np.unique(np.abs(distinct[np.abs(distinct) > 0]))
-    if len(ratios := sizes[1:] / sizes[:-1]) < 5 or (usual := np.median(ratios)) < 1.55:
-        return False
-    return bool(np.isclose(ratios, usual, 0.1).mean() > 0.6)
-
-
-def _last_digits(x: np.ndarray) -> np.ndarray:
-    digits = np.maximum(1e-7 * np.nan_to_num(np.abs(x)), 1e-30)
-    for places in range(8, -1, -1):
-        is_round = np.isclose(x, np.round(x, places), 1e-13, 0)
-        digits = np.where(is_round, 10.0**-places, digits)
-    return digits
-
-
-def _rarities(x: np.ndarray, digits: np.ndarray, step: float) -> np.ndarray:
-    """The density of the other values around each, times the `step` between possible values."""
-    ordered = np.sort(x[~np.isnan(x)])
-    count, x = len(ordered), np.nan_to_num(x)
-    finer = np.maximum(step / digits, 1)
-    if len(gaps := np.diff(np.unique(ordered))) > 2:
-        # Values on a grid, such as 0.125, 0.25 and so on, have more digits than they have choices.
-        usual = np.median(gaps)
-        step = max(step, usual) if np.isclose(gaps, usual, 0.01, step / 2).mean() > 0.6 else step
-    first, last = np.searchsorted(ordered, x), np.searchsorted(ordered, x, "right")
-    padded = np.pad(ordered, 3, constant_values=(-np.inf, np.inf))
-    nearby = np.abs(padded[first[:, None] + np.arange(6)] - x[:, None])
-    # The nearest is the value itself, and the next may be near by luck.
-    rank = np.where((last == count) | (count < 8), 1, 2)
-    reach = np.sort(nearby, 1)[np.arange(len(x)), rank]
-    # A value that recurs, such as a mean that fills gaps, is no rarer for its further digits.
-    return np.maximum(rank * step / (2 * reach + step), (last - first - 1) * finer) / count
-
-
-def _oddity(cells: Cells, numeric: list[Column]) -> np.ndarray:
-    """How rare it is to have a gap, a caption or a value of its own where each row has."""
-    rows, are_numeric = len(cells.table), {column.name for column in numeric}
-    oddity = np.ones(rows)
-    for column in cells.table.columns:
-        counts = np.bincount(column.codes, minlength=len(column.values))
-        if column.name in are_numeric:
-            is_text = odd = np.isnan(cells.parsed(column))
-        else:
-            is_text = np.ones(len(counts), bool)
-            odd = cells.missing(column) | (counts == 1)
-            odd = odd if 3 * counts[odd].sum() <= rows else cells.missing(column)
-        factors = np.where(odd & (2 * counts[odd].sum() <= rows), counts[odd].sum() / rows, 1.0)
-        for value in np.flatnonzero(is_text & (2 * counts <= rows)).tolist():
-            if len(text := str(column.values[value])) < 40 and _CAPTION.search(text):
-                factors[value] = 1e-3
-        oddity = np.minimum(oddity, factors[column.codes])
-    return oddity
-
-
 class _Scan:
     """Goes down some rows, from one group of data and the rows that sum it up to the next."""
 
-    def __init__(self, rows: _Rows) -> None:
+    def __init__(self, rows: Measured) -> None:
         self._rows, self._count = rows, len(rows.values)
         #: The rows that look like the first summary that was found, and unlike the data.
         self._alike: np.ndarray | None = None
@@ -306,7 +156,49 @@ class _Scan:
             total, first, size = groups[-1] + terms[-1], first + size, min(2 * size, 2**14)
 
 
-def _below_groups(rows: _Rows) -> list[int]:
+def _in_footer(rows: Measured) -> list[int]:
+    """A total or an average near the end, with the rows beside it, such as a count or a maximum."""
+    count = len(rows.values)
+    cuts = range(max(3, count - FOOTER), count)
+    if not cuts or (anchor := _footer_anchor(rows, cuts)) is None:
+        return []
+    cut, row = anchor
+    tail = rows.at(slice(cuts[0], None))
+    chances = np.ones((2, count))  # Of being a sum or a mean, and of being any other statistic.
+    for end in range(cuts[0], cut + 1):
+        above, below = rows.at(slice(end)), tail.at(slice(end - cuts[0], None))
+        own = np.min(below.chances(above.terms().sum(0)), 0), below.chances_as_statistics(above)
+        chances[:, end:] = np.minimum(chances[:, end:], own)
+    best = chances.min(0)
+    # The total leaves out the rows after `cut`. That alone is no proof, as it may be out of date.
+    found = [x for x in range(cut, row) if best[x] < 0.02 or rows.oddity[x] < 1] + [row]
+    # Above the cut, a row that looks like data needs a far better match.
+    is_sure = chances[1] < np.where(rows.oddity < 1, _UNLIKELY, _UNLIKELY / 1000)
+    found += itertools.takewhile(lambda x: is_sure[x], range(cut - 1, 0, -1))
+    found += itertools.takewhile(lambda x: best[x] < 0.02, range(row + 1, count))
+    # Totals and averages alone are left to the scan, which finds subtotals by them.
+    return found if cut < row or (chances[0, found] >= 0.02).any() else []
+
+
+def _footer_anchor(rows: Measured, cuts: range) -> tuple[int, int] | None:
+    """A cut, and a row after it that surely sums, or else averages, all rows above that cut."""
+    tail = rows.at(slice(cuts[0], None))
+    terms = tail.terms()
+    groups = rows.at(slice(cuts[0])).terms().sum(0) + np.cumsum(terms, 0) - terms
+    as_sum, as_mean = tail.chances(groups[:, None])  # Each is `[cuts, rows]`.
+    is_below = np.triu(np.ones(as_sum.shape, bool))
+    # A row of data is often near the mean, so only one that looks unlike the others counts.
+    for kind, counts in ((as_sum, is_below), (as_mean, is_below & (tail.oddity < 1))):
+        chances = np.where(counts, kind, np.inf) * is_below.sum()
+        if (best := chances.min()) < _UNLIKELY:
+            row = chances.min(0).argmin()
+            # Small rows of data hardly move a sum, and the last cut that fits keeps them.
+            cut = np.flatnonzero(chances[:, row] <= 100 * best)[-1]
+            return cuts[cut], cuts[row]
+    return None
+
+
+def _below_groups(rows: Measured) -> list[int]:
     # A grand total and an average at the top belong to no group.
     is_topped = rows.oddity[0] < 1 or (np.abs(rows.values).argmax(0) < 2).mean() >= 0.5
     for start in (0, 1, 2) if is_topped else (0,):
@@ -315,11 +207,11 @@ def _below_groups(rows: _Rows) -> list[int]:
     return []
 
 
-def _above_groups(rows: _Rows) -> list[int]:
+def _above_groups(rows: Measured) -> list[int]:
     return [len(rows.values) - 1 - row for row in _below_groups(rows.at(slice(None, None, -1)))]
 
 
-def _among_the_rest(rows: _Rows) -> list[int]:
+def _among_the_rest(rows: Measured) -> list[int]:
     """A total and an average of all other rows, wherever sorting has put them."""
     count = len(rows.values)
     parts = [slice(first, first + 2**14) for first in range(0, count, 2**14)]

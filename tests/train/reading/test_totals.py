@@ -55,6 +55,25 @@ def test_totals_subtotals_and_means_are_found_wherever_they_are(rows):
     assert found(rows) == found(rows, ";", ",") == expected
 
 
+@pytest.mark.parametrize(
+    "footer",
+    ["size sum mean", "min max sum mean", "max sum", "sum mean max", "size mean std min median"],
+)
+@pytest.mark.parametrize("has_captions", [True, False])
+def test_a_footer_is_left_out_whole(footer, has_captions):
+    names = footer.split()
+    rows = [(x.title(), *np.apply_along_axis(getattr(np, x), 0, X).round(2)) for x in names]
+    rows = [row[not (has_captions or "sum" not in names) :] for row in [*DATA, *rows]]
+    assert found(rows) == list(range(40, 40 + len(names)))
+
+
+def test_data_beside_a_total_is_no_footer():
+    late = [("shop1", 3.3, 17.1), ("shop2", 8.2, 12.4)]
+    assert found([*DATA, *late, TOTAL]) == [42]
+    assert found([*DATA, TOTAL, *late]) == [40]
+    assert found([*DATA, ("shop0", 0, 0), ("shop1", 0, 0), TOTAL]) == [42]
+
+
 def test_a_total_needs_no_caption_and_a_small_one_is_known_by_its_caption():
     assert found([row[1:] for row in [*DATA, TOTAL]]) == [40]
     small = [("a", 1), ("b", 2), ("c", 1)]
@@ -90,9 +109,9 @@ def test_small_integers_are_not_dropped_by_chance():
 
 
 def test_the_work_grows_with_the_rows(monkeypatch):
-    chances, looked_at = totals._Rows.chances, []
+    chances, looked_at = totals.Measured.chances, []
     monkeypatch.setattr(
-        totals._Rows, "chances", lambda x, y: looked_at.append(len(x.values)) or chances(x, y)
+        totals.Measured, "chances", lambda x, y: looked_at.append(len(x.values)) or chances(x, y)
     )
     work = []
     for groups in (20, 200):
