@@ -1,5 +1,6 @@
 """What a checkpoint keeps of its run, so that no other run is taken for its continuation."""
 
+import importlib.metadata
 import warnings
 import zlib
 from collections.abc import Mapping
@@ -13,7 +14,9 @@ from jax.extend import core
 
 import jaxvars._api as jv
 from jaxvars._core.jaxprs.walk import all_equations, aval
-from jaxvars._train.loop.probe import Probe, differ, made_up
+from jaxvars._core.state.state import layout_of
+from jaxvars._distribute.strategy import Strategy
+from jaxvars._train.loop.probe import Probe, differ, made_up, setting
 from jaxvars._train.loop.stepper import Stepper
 from jaxvars._train.support.errors import ConfigError
 
@@ -43,15 +46,17 @@ class Fingerprint:
         self, stepper: Stepper, state: jv.State, steps: int, seed: int, saved: Mapping[str, Any]
     ) -> None:
         self._saved, self._replicas = saved, stepper.strategy.num_replicas_in_sync
-        feed = stepper.feed
+        feed, trace = stepper.feed, stepper.trace(state).jaxpr
         #: What a run may change as it goes, but which has no effect once it has finished.
         self._recipe: dict[str, Any] = {
             "steps": steps,
             "settings": {"seed": int(seed), **feed.settings()},
-            **_digests(stepper.trace(state).jaxpr),
+            "surroundings": _surroundings(trace, state, stepper.strategy),
+            **_digests(trace),
         }
         # A step may suit only the shapes that it trains on, so the first run decides them.
-        rows = feed.sample(saved.get("count", -(-feed.batch_size // self._replicas)))
+        self._share = -(-feed.batch_size // self._replicas)
+        rows = feed.sample(saved.get("count", self._share))
         leaves, tree = jax.tree.flatten(rows)
         self._count, self._shapes = len(leaves[0]), [list(x.shape) for x in leaves]
         if feed.is_fixed:
@@ -70,7 +75,7 @@ class Fingerprint:
 
     def of(self, state: jv.State) -> dict[str, Any]:
         """JSON data for the checkpoint of `state`."""
-        if (loss := self._probe(state)) is None:
+        if not (loss := self._probe(state)):
             warnings.warn(
                 "The step fails on a sample of rows, so this checkpoint cannot tell whether the "
                 "model has changed when the run resumes.",
@@ -93,24 +98,44 @@ class Fingerprint:
             return None
         is_comparable = (saved["shapes"], saved["is_fixed"]) == (self._shapes, self._feed.is_fixed)
         ratio = self._replicas / saved["replicas"]
+        if self._loss_at_start is None:  # The step may suit only its new number of rows.
+            is_comparable = is_comparable and (self._count, ratio) == (self._share, 1)
         if is_comparable and differ(saved["loss"], self._loss_at_start, ratio):
-            return "the model or its loss has changed, as the saved weights give another loss"
+            how = "the saved weights give another loss"
+            how = how if self._loss_at_start else "it fails on a sample of rows that it once took"
+            return f"the model or its loss has changed, as {how}"
         if trains:
             return None
         for name, value in now["settings"].items():
             if (old := saved["settings"].get(name, value)) != value:
                 return f"it has finished, and its {name} was {old} but is now {value}"
-        is_same_form = all(saved[key] == now[key] for key in ("steps", "operations"))
-        if is_same_form and saved["numbers"] != now["numbers"]:
+        changed = {key for key, value in now.items() if saved.get(key) != value}
+        if "operations" in changed and changed.isdisjoint({"steps", "surroundings"}):
+            return "it has finished, and its step has other operations, as with another optimizer"
+        if "numbers" in changed and changed.isdisjoint({"steps", "operations"}):
             return "it has finished, and a number in its step has changed, such as a learning rate"
         return None
+
+
+def _surroundings(trace: core.ClosedJaxpr, state: jv.State, strategy: Strategy) -> int:
+    """A checksum of what decides the operations of a step, besides the user's code."""
+    layout = layout_of(state)
+    facts = [
+        setting(strategy),
+        importlib.metadata.version("optax"),
+        type(strategy).__name__,
+        jax.process_count(),
+        layout.mesh and dict(layout.mesh.shape),
+        [(name, str(spec.placement)) for name, spec in layout.specs.items()],
+        [str(x) for x in trace.in_avals],  # A stream's first batch may have any shape.
+    ]
+    return zlib.crc32(repr(facts).encode())
 
 
 def _digests(trace: core.ClosedJaxpr) -> dict[str, int]:
     """Checksums of the operations of a step, and of the numbers that they are given.
 
-    Another placement or version of a library changes the first. Only a change of the second alone
-    is sure to be the user's.
+    The first also changes with the `_surroundings`, and the second with the first.
     """
     operations, scalars = [], [x for x in trace.consts if not np.ndim(x)]
     for eqn in all_equations(trace.jaxpr):

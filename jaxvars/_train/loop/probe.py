@@ -55,16 +55,23 @@ class Probe:
         self._fn, self._arguments = fn, arguments
         self._untried = [Strategy(), *filter(None, [strategy])]
         self._read: Callable[[jv.State], dict[str, Any]] | None = None
+        self._failure: dict[str, Any] | None = None
 
     def __call__(self, state: jv.State) -> dict[str, Any] | None:
-        """A reading, as JSON data for `differ`. None if `fn` fails on these arguments."""
+        """A reading, as JSON data for `differ`. None if `fn` fails on these arguments.
+
+        It is empty if the machine failed, as for want of memory, which says nothing about `fn`.
+        """
         while self._read or self._untried:
             # Whatever `fn` raises or warns of, its real calls will too, if it concerns them.
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-                self._read = self._read or self._compiled(state, self._untried.pop(0))
-                return self._read(state)
+                try:
+                    self._read = self._read or self._compiled(state, self._untried.pop(0))
+                    return self._read(state)
+                except (MemoryError, jax.errors.JaxRuntimeError):
+                    self._failure = {}
             self._read = None
-        return None
+        return self._failure
 
     def _compiled(self, state: jv.State, strategy: Strategy) -> Callable[..., dict[str, Any]]:
         def on_replicas(*arguments: Any) -> list[jax.Array]:
@@ -97,7 +104,7 @@ def differ(
     One may be `ratio` times the other, as a loss that is divided by the number of replicas is.
     """
     if not saved or not now:
-        return False
+        return bool(saved) and now is None
     if saved["is_random"] and now["is_random"] and saved["setting"] != now["setting"]:
         return False  # Their random numbers may differ.
     if list(map(len, saved["values"])) != list(map(len, now["values"])):
@@ -119,6 +126,18 @@ def made_up(shape: Any, dtype: Any, start: int = 0) -> np.ndarray:
     """An array that suits most models: floats in (0, 1), or zeros and ones. `start` varies it."""
     values = noise(start + math.prod(shape))[start:].reshape(shape)
     return (values if jnp.issubdtype(dtype, jnp.inexact) else values.round()).astype(dtype)
+
+
+def setting(strategy: Strategy) -> list[Any]:
+    """The versions, options and hardware that a program runs with, as JSON data."""
+    options = ("default_prng_impl", "threefry_partitionable", "default_matmul_precision")
+    return [
+        __version__,
+        *map(importlib.metadata.version, ("jax", "flax")),
+        *(str(jax.config.values.get(f"jax_{option}")) for option in options),
+        jax.local_devices()[0].device_kind,
+        strategy.num_replicas_in_sync,
+    ]
 
 
 def _floats(outputs: Any) -> list[jax.Array]:
@@ -147,17 +166,10 @@ def _facts(program: Program, state: jv.State, strategy: Strategy) -> dict[str, A
     """What decides a program's rounding and its random numbers, besides the program."""
     equations = list(all_equations(program.jaxpr))
     dtypes = {getattr(aval(x), "dtype", np.dtype(bool)) for eqn in equations for x in eqn.outvars}
-    options = ("default_prng_impl", "threefry_partitionable", "default_matmul_precision")
     placements = (spec.placement for spec in layout_of(state).specs.values())
     return {
         "is_exact": jax.default_backend() == "cpu" and not any(map(is_half, dtypes)),
         "is_random": any(eqn.primitive.name.startswith("random_") for eqn in equations),
-        "setting": [
-            __version__,
-            *map(importlib.metadata.version, ("jax", "flax")),
-            *(str(jax.config.values.get(f"jax_{option}")) for option in options),
-            jax.local_devices()[0].device_kind,
-            strategy.num_replicas_in_sync,
-        ],
+        "setting": setting(strategy),
         "parts": sorted({str(placement) for placement in placements if placement.in_parts}),
     }

@@ -25,7 +25,8 @@ def model(x, activation=jax.nn.relu, width=8):
 
 
 def fit(out, steps=3, *, rows=(X, Y), batch_size=8, rate=0.1, creators=(), model=model, **options):
-    optimizer = jv.optim.SGD(optax.cosine_decay_schedule(rate, steps), momentum=0.5)
+    schedule, clip_norm = optax.cosine_decay_schedule(rate, steps), options.pop("clip_norm", None)
+    optimizer = jv.optim.SGD(schedule, momentum=0.5, clip_norm=clip_norm)
 
     def step(rows, mask):
         with contextlib.ExitStack() as stack:
@@ -62,6 +63,7 @@ def moved(original, tmp_path):
         ({"rows": (X, np.where(np.arange(24) == 7, 0, Y))}, "training rows"),
         ({"rows": (X[:20], Y[:20]), "steps": 9}, "training rows"),
         ({"rate": 0.2}, "finished, and a number in its step has changed"),
+        ({"clip_norm": 0.01}, "finished, and its step has other operations"),
         ({"seed": 1}, "finished, and its seed was 0 but is now 1"),
         ({"batch_size": 6}, "finished, and its batch_size was 8 but is now 6"),
     ],
@@ -85,15 +87,44 @@ SPLIT = jv.creators.partition({"hidden": (None, "model")})
 @pytest.mark.parametrize(
     "change",
     [
-        lambda: {"model": rewritten, "rows": (np.nextafter(X, 9), Y.astype(float))},
+        lambda: {"rows": (np.nextafter(X, 9), Y.astype(float))},
+        lambda: {"creators": [jv.creators.shard()]},
         lambda: {"strategy": mirrored(3), "creators": [jv.creators.shard()]},
         lambda: {"strategy": mirrored(2, 2), "creators": [SPLIT]},
     ],
 )
 @pytest.mark.slow
-def test_the_same_run_is_known_when_written_or_placed_otherwise(original, moved, change):
+def test_the_same_run_is_known_when_placed_otherwise(original, moved, change):
     np.testing.assert_equal(fit(moved, **change()).state.to_dict(), original[1])
     assert fit(moved, 5, **change()).step == 5
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_with_code_that_computes_the_same(moved):
+    assert fit(moved, 5, model=rewritten).step == 5
+
+
+@pytest.mark.slow
+def test_a_step_made_for_another_batch_size_may_fail_on_the_sample(moved):
+    def for_six_rows(x):
+        return model(x.reshape(6, 4))
+
+    with pytest.warns(UserWarning, match="fails on a sample"):
+        assert fit(moved, 5, model=for_six_rows, batch_size=6).step == 5
+
+
+def test_a_function_that_fails_differs_from_one_that_did_not_unless_memory_ran_out():
+    def reading(error):
+        def fail():
+            raise error
+
+        return Probe(fail, ())(state)
+
+    state = jv.transform(lambda: None).init(KEY)
+    saved = Probe(lambda: jnp.ones(2), ())(state)
+    assert differ(saved, reading(TypeError))
+    assert not differ(saved, reading(MemoryError))
+    assert not differ(reading(TypeError), saved)
 
 
 @pytest.mark.slow
