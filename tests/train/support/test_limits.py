@@ -102,7 +102,7 @@ def test_an_evaluation_that_cannot_fit_is_refused(monkeypatch):
 def test_more_processes_than_fit_are_not_started(tmp_path, capsys, monkeypatch):
     small = memory.psutil.virtual_memory()._replace(total=10**8)
     monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: small)
-    monkeypatch.delattr(subprocess, "Popen")
+    monkeypatch.delattr("jaxvars._train.runs.launcher.subprocess")
     assert train(tmp_path, "replicas=4", "processes=4") == 1
     assert "processes=4 would need" in capsys.readouterr().err
 
