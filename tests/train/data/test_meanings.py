@@ -91,7 +91,7 @@ def test_totals_are_not_trained_on_or_scored_but_are_predicted(prepared, capsys)
     rows = {"year": [*2000 + N % 5, "Razem"], "x": [*x, x.sum().round(2)], "y": [*y, y.sum()]}
     learnt = prepared(rows).preprocessing
     assert (learnt.target.mean, learnt.target.scale) == pytest.approx((y.mean(), y.std()))
-    assert "left out 1 row(s) that hold the sums" in capsys.readouterr().err
+    assert "left out 1 row(s) that hold sums" in capsys.readouterr().err
     table = from_python("new", rows, "y").main
     assert len(learnt.encode(table, DataConfig(label="y")).labels) == 60
     assert len(encoded(learnt, **rows)) == 61
