@@ -83,15 +83,24 @@ def _project(values: Any) -> float:
 
 
 def _share(array: np.ndarray) -> float:
-    """A number that depends on the direction and the length of `array`, in relative terms."""
-    projections, squares = [], 0.0
+    """A number that depends on the direction and the length of `array`, in relative terms.
+
+    Each column is measured by its own size, or one of Unix times would hide all the others.
+    """
+    sizes = np.sqrt(sum(np.square(slab).sum(0) for slab in _floats(array)))
+    if not np.any(sizes):
+        return 0.0
+    sizes = np.maximum(sizes, 1e-6 * min(1, sizes.max()))  # Below that, a column is rounding.
+    direction = _project([_project((slab / sizes).ravel()) for slab in _floats(array)])
+    return (direction + _project(np.log(sizes))) / math.sqrt(len(sizes))
+
+
+def _floats(array: np.ndarray) -> Iterator[np.ndarray]:
+    """The slabs of `array` as finite float64, in its own columns if it is a table, or else one."""
+    width = array.shape[1] if array.ndim == 2 else 1
     for slab in _slabs(array):
         values = (slab.real + slab.imag / 3 if slab.dtype.kind == "c" else slab).astype(float)
-        if not np.isfinite(values).all():
-            values = np.nan_to_num(values, nan=math.e, posinf=math.pi, neginf=-math.pi)
-        projections.append(_project(values))
-        squares += float(np.square(values).sum())
-    return _project(projections) / math.sqrt(squares) + math.log(squares) / 2 if squares else 0.0
+        yield np.nan_to_num(values, nan=math.e, posinf=math.pi, neginf=-math.pi).reshape(-1, width)
 
 
 def _slabs(array: np.ndarray) -> Iterator[np.ndarray]:

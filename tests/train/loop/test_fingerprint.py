@@ -218,3 +218,10 @@ def test_a_sketch_sees_one_changed_value_among_many_but_not_rounding():
     edited[12_345, 3] += 0.1
     for other in ((edited, ids), (x[::-1], ids), (x * 1.001, ids), (x, ids.clip(1)), (x, ids[1:])):
         assert not alike(known, sketch(other))
+
+
+def test_a_sketch_sees_a_change_beside_a_column_of_large_numbers():
+    x = np.stack([1.7e9 + np.arange(100), np.linspace(0, 1, 100)], 1)
+    corrected = x.copy()
+    corrected[7, 1] = 0
+    assert not alike(sketch(x), sketch(corrected))
