@@ -13,6 +13,8 @@ from jaxvars._train.reading.table import Column, folded
 
 #: With fewer rows, a quantity may count up by chance.
 _FEWEST_ROWS = 10
+#: Whole numbers up to this are a quantity, unless they count from 0 or 1.
+_SMALL = 120
 _ID_NAME = re.compile(r"(.* )?(id|idx|index|key|row|rowid|serial|no|nr|number|#)\.?")
 _CERTAIN_ID_NAME = re.compile(r"(.* )?id|id .*|idx|index|row( ?(id|no|number))?|#")
 _TIME_NAME = re.compile(r"(.* )?(year|month|week|day|date|hour|minute|second|time\w*|at)s?( .*)?")
@@ -75,8 +77,10 @@ def _is_counter(name: str, numbers: np.ndarray) -> bool:
     first, last = distinct[[0, -1]]
     if _TIME_NAME.fullmatch(name) or (first >= 1700 and last <= 2100) or _are_dates(distinct):
         return False  # A time has one row each too.
-    if is_sorted and (steps == steps[0]).all():
-        return True
+    # Unless its name says otherwise, 20, 22, 24 is a setting that was swept, and 18, 19, 20 an age.
+    gaps = np.diff(distinct).astype(np.int64)
+    if np.gcd.reduce(gaps) > 1 or (first > 1 and last <= _SMALL and (gaps == 1).all()):
+        return False
     # A quantity that has so few values to choose from would repeat about this many of them.
     span = last - first + 1
     expected = rows + span * np.expm1(-rows / span)

@@ -59,7 +59,8 @@ class Measured(NamedTuple):
         columns, matches = telling.sum(-1), (is_sum | is_mean).sum(-1)
         # A row of totals may average its rates, and go on with a column of years or of numbers.
         as_sum = np.where(is_sum, of_sum, 1).prod(-1) * 2.0 ** (columns - is_sum.sum(-1))
-        as_sum = np.where(is_sum.any(-1) & (3 * matches >= columns), as_sum, np.inf)
+        is_enough = (3 * matches >= columns) | (self.oddity < 1)
+        as_sum = np.where(is_sum.any(-1) & is_enough, as_sum, np.inf)
         as_mean = np.where(is_mean, of_mean, 1).prod(-1)
         is_whole = is_mean.sum(-1) >= np.maximum(1, columns - ((self.oddity < 1) & (columns > 2)))
         return as_sum * self.oddity, np.where(is_whole, as_mean * self.oddity, np.inf)

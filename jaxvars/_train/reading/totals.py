@@ -39,12 +39,27 @@ def without_totals(cells: Cells) -> Table:
         table = table.rows(~found)
     for column in table.columns:
         last = column.codes[-1]
-        if _TOTAL.fullmatch(folded(str(column.values[last]))) and (column.codes == last).sum() == 1:
+        caption = folded(str(column.values[last]))
+        # "Total Recall" is a name, unless its numbers dwarf the others.
+        is_total = _TOTAL.fullmatch(caption) or (
+            _TOTAL.fullmatch(caption.partition(" ")[0])
+            and not found[-1]
+            and _dwarfs_the_rest(cells)
+        )
+        if is_total and (column.codes == last).sum() == 1:
             raise ConfigError(
                 f"{table.source}, {table.unit} {table.places[-1]}: this is a row of totals, by its "
                 "caption, but the rows do not add up to it. Remove it."
             )
     return table
+
+
+def _dwarfs_the_rest(cells: Cells) -> bool:
+    """Whether the last row is about as large as all others together, in most columns."""
+    if (rows := measured(cells)) is None:
+        return False
+    sums = np.abs(rows.values[:-1].sum(0))
+    return bool((np.abs(np.abs(rows.values[-1]) - sums) < 0.1 * sums).mean() >= 0.5)
 
 
 def find_totals(cells: Cells) -> np.ndarray:
@@ -81,7 +96,18 @@ class _Scan:
             while (row := row + 1) < self._count and self._follows(row, groups):
                 found.append(row)
             start = row
-        return found
+        return [] if self._is_by_design(found) else found
+
+    def _is_by_design(self, found: list[int]) -> bool:
+        """Whether these are data that add up, as the rows for 12, 24 and 36 months of a loan do.
+
+        Their groups are tiny, and unlike subtotals they keep coming to the same number.
+        """
+        if len(found) < 4 or np.diff(found).max() > 4 or (self._rows.oddity[found] < 1).any():
+            return False
+        own, before = self._rows.values[found], self._rows.values[np.array(found) - 1]
+        recurs = [2 * len(np.unique(column)) <= len(found) for column in own.T]
+        return bool(((own != before).all(0) & recurs).any())
 
     def _like(self, row: int, start: int) -> np.ndarray:
         texts, oddity = self._rows.texts, self._rows.oddity

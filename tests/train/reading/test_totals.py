@@ -121,3 +121,24 @@ def test_the_work_grows_with_the_rows(monkeypatch):
         assert found(rows.tolist()) == list(range(4, 5 * groups, 5))
         work.append(sum(looked_at))
     assert work[1] < 12 * work[0]
+
+
+@pytest.mark.parametrize("terms", [(12, 24, 36), (1, 2, 3)])
+def test_rows_that_add_up_by_design_are_data(terms):
+    assert found([(price, n, round(price * n, 1)) for price in X[:, 1] for n in terms]) == []
+
+
+def test_a_total_is_found_beside_many_columns_that_it_does_not_sum():
+    rates = np.random.default_rng(1).normal(10, 2, (41, 6)).round(2)
+    assert found([(*row[:2], *own) for row, own in zip([*DATA, TOTAL], rates, strict=True)]) == [40]
+
+
+def test_a_captioned_total_that_is_out_of_date_is_refused_but_a_name_is_not():
+    def kept(last):
+        text = "\n".join(",".join(map(str, row)) for row in [("a", "b", "c"), *DATA, last])
+        table = delimited.read("rows", text, DataConfig(), ["a"])
+        return len(totals.without_totals(Cells(table, DataConfig())))
+
+    assert kept(("Total Recall", 3.3, 12.1)) == 41
+    with pytest.raises(ValueError, match="row of totals, by its caption"):
+        kept(("Total sales", TOTAL[1] + 9, TOTAL[2] + 17))
