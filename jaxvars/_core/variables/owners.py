@@ -153,6 +153,8 @@ class Owner:
         root = frame.root
         if not self._is_default or not frame.is_current():
             return
+        if isinstance(root, StoreFrame) and root.is_only_looking(frame):
+            return
         with root.lock:
             held, is_apply = root.owners.get(self._name), isinstance(root, ApplyFrame)
             if held is not None and held.owner() is self:

@@ -198,6 +198,14 @@ def test_what_a_checkpoint_restored_is_kept_for_the_next_object(store, tmp_path)
     assert count() == 2
 
 
+def test_a_report_on_a_step_neither_takes_a_name_nor_restarts_its_variables(store):
+    w = jv.variable(1.0, name="w")
+    jv.optim.SGD(0.25, momentum=0.5).minimize(lambda: w**2)
+    for optimizer in (jv.optim.SGD(1.0), jv.optim.SGD(2.0)):
+        jv.debug.update_paths(optimizer.minimize, lambda: w**2)
+    assert store.state["optimizer/w/momentum"] == 2
+
+
 def test_a_deep_copy_is_another_object():
     first = jv.metrics.Sum()
     first.update(1)
