@@ -94,7 +94,7 @@ def train(
             say(notice)
             say(f"{_describe(config, data)} with {replicas}, in {folder}")
             checks.note_what_is_odd(config, data)
-            with _preloading(), progress(config.steps) as show:
+            with _preloading(), _naming_keys(), progress(config.steps) as show:
                 done = fit(
                     task.step,
                     batches,
@@ -190,6 +190,18 @@ def _format_metrics(metrics: Mapping[str, float]) -> str:
         f"{name} {value:.2%}" if name.endswith("accuracy") else f"{name} {value:.4f}"
         for name, value in metrics.items()
     )
+
+
+@contextlib.contextmanager
+def _naming_keys() -> Iterator[None]:
+    """Report a creator's match that selects nothing as a mistake in the key that gave it."""
+    try:
+        yield
+    except ValueError as error:
+        for creator, key in (("LoRA", "lora.match"), ("freeze", "init.freeze")):
+            if str(error).startswith(start := f"`{creator}` does nothing for"):
+                raise ConfigError(f"{key} names{str(error).removeprefix(start)}") from None
+        raise
 
 
 @contextlib.contextmanager

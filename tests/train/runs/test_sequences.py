@@ -268,7 +268,7 @@ def test_a_stream_of_classes_trains_the_built_in_model(tmp_path):
     [
         ({"lora.match": "haed"}, "nothing to train.* table, head, bias"),
         ({"lora.match": ["head", "tabel"]}, "lora.match names 'tabel'"),
-        ({"lora.match": ["head", "bias"]}, "adapts nothing that matches 'bias'"),
+        ({"lora.match": ["head", "bias"]}, "lora.match names 'bias'"),
         ({"lora.axes": "sio"}, "LoRA's axes 'sio' do not fit"),
         ({"lora.rank": 0}, "Set lora.rank"),
         ({"init.freeze": "head"}, "init.freeze"),
