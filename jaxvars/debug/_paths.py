@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.staging import stage
 from jaxvars.debug._probes import check_not_apply
@@ -29,7 +30,7 @@ def update_paths(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[s
     """
     check_not_apply(args)
     frame = current_frame()
-    with frame.lock:
+    with frame.lock, context.scope("update_paths", reporting=True):
         staged = stage(frame, lambda: fn(*args, **kwargs), keep_handles=True)
     return {
         name: UpdatePath("rows", "Only the rows in its gradient are exchanged and updated.")

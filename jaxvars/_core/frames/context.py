@@ -45,6 +45,8 @@ class Context:
     #: Gives the variable that is read in place of another, or None. Both are then read-only.
     stand_in: Callable[[Any], Any] | None = None
 
+    #: Whether a step is traced only for a report on it, and will not run.
+    reporting: bool = False
     #: For `jv.debug.check_indices`: sees the indices of scatters, and calls each staged function.
     on_indices: IndexObserver | None = None
     call_staged: Callable[..., Any] | None = None

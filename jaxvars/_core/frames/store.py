@@ -135,10 +135,6 @@ class StoreFrame(RootFrame):
                 self._undo = outer
             undo.pop_all()
 
-    def is_only_looking(self, frame: Frame) -> bool:
-        """Whether `frame` traces a function for a report, and will never run it."""
-        return frame is not self and self._undo is None
-
     def forget(self, chosen: Callable[[Spec], bool]) -> None:
         """Remove variables, so that their next declarations create them anew."""
         gone = {name for name, spec in self._specs.items() if chosen(spec)}

@@ -151,9 +151,7 @@ class Owner:
 
     def _settle(self, frame: Frame, *, writes: bool) -> None:
         root = frame.root
-        if not self._is_default or not frame.is_current():
-            return
-        if isinstance(root, StoreFrame) and root.is_only_looking(frame):
+        if not self._is_default or not frame.is_current() or context.current().reporting:
             return
         with root.lock:
             held, is_apply = root.owners.get(self._name), isinstance(root, ApplyFrame)
