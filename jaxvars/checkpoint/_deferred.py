@@ -219,7 +219,7 @@ class Deferred:
         elif self._lacks(name, kwargs["collections"]):
             report(Skipped(missing=(name,)), self._partial, self._source)
         for wanted in (name, *_UNDECLARED):
-            if wanted in self._saved and wanted not in frame.known():
+            if wanted in self._saved and wanted not in frame.root.known():
                 frame.root.saved.setdefault(wanted, self._saved[wanted])
         return next_creator(**kwargs)
 
@@ -243,7 +243,8 @@ def on_create(
     def read() -> Deferred:
         source = open_source(path)
         entries = by_new_name(source, rename)
-        entries = model_entries(entries) if weights_only else entries
+        if weights_only:  # These may be made before the creator is asked, too early to decline.
+            entries = {k: x for k, x in model_entries(entries).items() if k not in _UNDECLARED}
         source.warn_of_not_numbers()
         return Deferred(source, entries, source.read(entries), partial, weights_only)
 

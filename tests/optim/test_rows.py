@@ -346,9 +346,9 @@ def test_a_lazy_rule_stays_lazy_when_the_whole_table_is_only_reported():
     assert table[:3, 0].tolist() == [-1, -1, 0]
 
 
-def test_a_traced_scalar_past_the_end_trains_a_sharded_tables_last_row(strategy):
+def test_a_traced_scalar_past_the_end_of_a_sharded_table_trains_no_row(strategy):
     with strategy.scope():
         table = jv.variable(np.zeros((5000, 1)), name="t", sharded=True)
     ids = strategy.distribute_values([1, 2, 3, 9000])
     strategy.run(jv.optim.SGD(1.0).minimize, (lambda i: table[i][0], ids))
-    assert np.asarray(table)[-1, 0] == -0.25
+    assert np.asarray(table)[:, 0].tolist() == [0, -0.25, -0.25, -0.25] + [0] * 4996

@@ -100,6 +100,7 @@ def wide(outputs):
     return model
 
 
+@pytest.mark.slow
 def test_a_saved_model_is_put_on_the_device_once(tmp_path, monkeypatch):
     def counting(function):
         def counted(*args, **kwargs):
