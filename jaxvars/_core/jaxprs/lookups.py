@@ -16,6 +16,7 @@ from jax.extend.core import primitives
 
 from jaxvars._core.jaxprs import walk
 from jaxvars._core.jaxprs.program import cut
+from jaxvars._core.support.convert import widened
 from jaxvars._core.support.trees import partition
 
 _MODE = lax.GatherScatterMode
@@ -280,9 +281,12 @@ def _from_rows(eqn: core.JaxprEqn, rows: jax.Array, ids: jax.Array, *indices: An
     plain = numbers.start_index_map == numbers.collapsed_slice_dims == (0,)
     in_order = tuple(numbers.offset_dims) == tuple(range(ids.ndim, rows.ndim))
     if plain and in_order and list(params["slice_sizes"][1:]) == row:
-        inside = inside.reshape(*ids.shape, *[1] * len(row))
-        return (
-            jnp.where(inside, rows, jnp.array(params["fill_value"], rows.dtype)) if fills else rows
+        if not fills:
+            return rows
+        # In float32, since on some CPUs XLA aborts when it broadcasts a bfloat16 argument here.
+        inside, wide = inside.reshape(*ids.shape, *[1] * len(row)), widened(rows)
+        return jnp.where(inside, wide, jnp.array(params["fill_value"], wide.dtype)).astype(
+            rows.dtype
         )
     # The same gather, on the rows in place of the table.
     places = jnp.arange(ids.size).reshape(ids.shape)
