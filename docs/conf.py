@@ -50,6 +50,11 @@ def use_readme_as_front_page(app: Sphinx, page: str, source: list[str]) -> None:
     source[0] = f"{text.replace('](../docs/', '](')}\n{source[0]}"
 
 
+def offer_changelog(app: Sphinx, page: str, source: list[str]) -> None:
+    """The changelog is no page of the site, so link to it as a file."""
+    source[0] = source[0].replace("](../CHANGELOG.md)", "](path:../CHANGELOG.md)")
+
+
 #: Classes that jaxvars makes for its users. Their constructors take private objects.
 NEVER_CONSTRUCTED = (
     "Deferred Export FlaxModel PerReplica Progress Recording ReplicaContext Skipped State Strategy "
@@ -78,6 +83,7 @@ def without_private_module(directive: type[PyObject]) -> type[PyObject]:
 
 def setup(app: Sphinx) -> None:
     app.connect("source-read", use_readme_as_front_page)
+    app.connect("source-read", offer_changelog)
     app.connect("autodoc-process-signature", hide_constructor)
     for kind in ("class", "method", "property", "attribute"):
         directive = without_private_module(PythonDomain.directives[kind])
