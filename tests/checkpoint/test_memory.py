@@ -24,7 +24,9 @@ def declare(start):
 
 def large_buffers():
     arrays = (x for x in jax.live_arrays() if x.shape[1:] == SHAPE[1:] and not x.is_deleted())
-    return len({x.data.unsafe_buffer_pointer() for y in arrays for x in y.addressable_shards})
+    # By device too, since CPU devices share a host array that happens to be aligned.
+    shards = (x for array in arrays for x in array.addressable_shards)
+    return len({(x.device, x.data.unsafe_buffer_pointer()) for x in shards})
 
 
 def watch(monkeypatch, module, name):
