@@ -52,7 +52,7 @@ class ModelOwner(Owner):
         return type(self), (None if self._is_default else self.name, self._values, self._module)
 
     def _judge(self, held: Tenancy, root: RootFrame | None, writes: bool) -> Verdict:
-        mark, arrays = held.mark, self._arrays()
+        mark = held.mark
         # To pass a state to `apply` is to say which weights to use.
         if isinstance(root, ApplyFrame) or not isinstance(mark, _Mark):
             return Verdict.SHARE
@@ -62,7 +62,8 @@ class ModelOwner(Owner):
         is_rerun = is_same_line and self._origin.code is not held.origin.code
         if self._module is not None:
             return Verdict.SHARE if is_rerun or self._has_module_of(held) else Verdict.REFUSE
-        if not arrays or self._has_values_of(mark):
+        arrays = self._arrays()
+        if not arrays or _are_marked(arrays, mark):
             return Verdict.SHARE
         earlier = [*mark.arrays.values(), *filter(None, [mark.module])]
         if not isinstance(root, StoreFrame):
@@ -72,16 +73,6 @@ class ModelOwner(Owner):
         # Trained weights are given up only for the same statement, and if their model is gone.
         is_rebound = is_rerun or (is_same_line and self._origin.code.co_name == "<module>")
         return Verdict.RESTART if is_rebound and not is_alive(*earlier) else Verdict.REFUSE
-
-    def _has_values_of(self, mark: _Mark) -> bool:
-        arrays, earlier = self._arrays(), {name: x() for name, x in mark.arrays.items()}
-        if arrays.keys() != earlier.keys():
-            return False
-        if all(arrays[name] is earlier[name] for name in arrays):
-            return True
-        if mark.checksum is not None:
-            return mark.checksum == _checksum(arrays)
-        return all(map(_is_known, earlier.values())) and _checksum(earlier) == _checksum(arrays)
 
     def _has_module_of(self, held: Tenancy) -> bool:
         """Whether the module is the earlier one, its successor, or it in another mode."""
@@ -132,6 +123,18 @@ def _checksum(arrays: Mapping[str, Any]) -> int:
         array = np.ascontiguousarray(to_host(arrays[name]), canonical_dtype(arrays[name].dtype))
         checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
     return checksum
+
+
+def _are_marked(arrays: Mapping[str, Any], mark: _Mark) -> bool:
+    """Whether `arrays` have the values of the model that `mark` remembers."""
+    earlier = {name: x() for name, x in mark.arrays.items()}
+    if arrays.keys() != earlier.keys():
+        return False
+    if all(arrays[name] is earlier[name] for name in arrays):
+        return True
+    if mark.checksum is not None:
+        return mark.checksum == _checksum(arrays)
+    return all(map(_is_known, earlier.values())) and _checksum(earlier) == _checksum(arrays)
 
 
 def _is_stored(arrays: Mapping[str, Any], store: StoreFrame) -> bool:
