@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
+from jaxvars._core.specs.adapters import role_from_json, role_to_json
 from jaxvars._core.specs.spec import Spec, parse_modes
 from jaxvars._core.support.convert import is_key
 from jaxvars._core.support.files import write_whole
@@ -82,7 +83,7 @@ class Entry:
             "array": self.array,
             "offset": self.offset,
             "version": self.version,
-        }
+        } | ({"adapter": role_to_json(spec.role)} if spec.role else {})
 
     @classmethod
     def from_json(cls, name: str, fields: dict[str, Any]) -> "Entry":
@@ -93,6 +94,7 @@ class Entry:
             fields["trainable"],
             *parse_modes(fields["synchronization"], fields["aggregation"]),
             tuple(fields["collections"]),
+            role=role_from_json(fields["adapter"]) if "adapter" in fields else None,
         ).placed(fields["replicas"] and _replicas(fields["replicas"]), sharded=fields["sharded"])
         leading, version = tuple(fields["leading"]), fields.get("version", 1)
         return cls(spec, leading, fields["array"], fields["offset"], version)

@@ -9,6 +9,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
+from jaxvars._core.specs.adapters import Role
 from jaxvars._core.specs.placement import (
     MODEL_AXIS,
     Placement,
@@ -92,6 +93,8 @@ class Spec:
     slot: tuple[str, str] | None = None
     #: Whether it was declared trainable, and a creator made it not so.
     frozen: bool = False
+    #: What it is to an adapter, if anything.
+    role: Role | None = None
     #: The variable that it stays with, as a slot does with its weight.
     beside: str | None = dataclasses.field(default=None, compare=False)
     #: For a slot or an average whose initial value is computed from other variables: how.

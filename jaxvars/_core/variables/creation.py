@@ -9,6 +9,7 @@ from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.layer import stack_saved_layers
 from jaxvars._core.frames.naming import Reuse, full_name
+from jaxvars._core.specs.adapters import Role
 from jaxvars._core.specs.placement import Placement
 from jaxvars._core.specs.spec import (
     Spec,
@@ -63,16 +64,21 @@ def find_or_create(
     sharded: bool | None = None,
     partition: Any = None,
     regularizer: Regularizer | None = None,
+    adapter_role: Role | None = None,
+    stacked_axes: tuple[int, ...] = (),
     **unknown: Any,
 ) -> Variable:
-    """The handle for a declaration, given the keywords as the outermost creator left them."""
+    """The handle for a declaration, given the keywords as the outermost creator left them.
+
+    `stacked_axes` is for creators: with it, a bridge names the axes of its stacked layers.
+    """
     frame = current_frame()
     name = full_name("", name)
     for keyword in unknown:
         raise TypeError(f"No creator took the keyword {keyword!r} given for {name!r}.")
-    for role, fn in {"constraint": constraint, "regularizer": regularizer}.items():
+    for kind, fn in {"constraint": constraint, "regularizer": regularizer}.items():
         if fn is not None and not callable(fn):
-            raise TypeError(f"The {role} of {name!r} must be a function, not {fn!r}.")
+            raise TypeError(f"The {kind} of {name!r} must be a function, not {fn!r}.")
     mode, how = parse_modes(synchronization, aggregation)
     named = [collections] if isinstance(collections, str) else collections
     groups = {"global"} if named is None else set(map(collection_meant, named))
@@ -91,6 +97,7 @@ def find_or_create(
             tuple(sorted(groups - {"trainable"})),
             slot=request.slot,
             frozen=request.trainable and not trainable,
+            role=adapter_role,
             beside=context.current().beside,
         )
         sharded = sharded if request.sharded is None else request.sharded
