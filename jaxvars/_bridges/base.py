@@ -12,7 +12,7 @@ from jaxvars._core.frames.current import atomic
 from jaxvars._core.specs.placement import MODEL_AXIS, model_size
 from jaxvars._core.specs.spec import Aggregation
 from jaxvars._core.variables.declare import library_variable
-from jaxvars._core.variables.lookup import exists, handle_for
+from jaxvars._core.variables.lookup import handle_for
 from jaxvars._core.variables.owners import Owner
 from jaxvars.creators._lora import check_merged
 
@@ -82,5 +82,5 @@ class Bridge:
     def _value(self, state: Mapping[str, Any] | None, name: str) -> jax.Array:
         """A leaf's value in `state` or the current store."""
         name = self._renamed.get(name, name)
-        check_merged(name, exists if state is None else state.__contains__, self._EXPORT)
+        check_merged(state, name, self._EXPORT)
         return handle_for(name).read_value() if state is None else jnp.asarray(state[name])

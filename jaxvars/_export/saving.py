@@ -10,6 +10,7 @@ import jax
 
 from jaxvars import checkpoint
 from jaxvars._core.frames.store import Store
+from jaxvars._core.specs.adapters import Factor, not_taken, weight_of
 from jaxvars._core.state.layout import Layout, assemble
 from jaxvars._core.state.moving import stored_value
 from jaxvars._core.state.state import State, arrays_of, layout_of, spec_in
@@ -59,7 +60,16 @@ def save(
         name: export_function(fn, examples, specs, platforms)
         for name, (fn, *examples) in functions.items()
     }
-    weights = _on_one_device(state, {name for _, names in programs.values() for name in names})
+    used = {name for _, names in programs.values() for name in names}
+    for spec in specs:
+        if isinstance(spec.role, Factor) and weight_of(spec.name) in used and spec.name not in used:
+            raise not_taken(
+                spec.name,
+                "the functions",
+                "Export the model inside its LoRA, or on a state that starts from `lora.merge("
+                "state)`. For the base alone, leave the factors out with `state.select`.",
+            )
+    weights = _on_one_device(state, used)
 
     with replacing_folder(path) as draft:
         if path.exists() and not _is_replaceable(path):
@@ -74,7 +84,7 @@ def save(
             (draft / FUNCTIONS / str(number)).write_bytes(program)
         for name, source in assets.items():
             shutil.copyfile(source, draft / ASSETS / name)
-        write_manifest(draft, {name: used for name, (_, used) in programs.items()}, list(assets))
+        write_manifest(draft, {name: own for name, (_, own) in programs.items()}, list(assets))
 
 
 def _check(functions: Any, assets: Mapping[str, PathLike]) -> None:

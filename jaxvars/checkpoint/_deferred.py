@@ -9,10 +9,17 @@ import numpy as np
 from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Creator
 from jaxvars._core.frames.current import current_frame
-from jaxvars._core.frames.frame import Loader, Watcher
+from jaxvars._core.frames.frame import Frame, Loader, Watcher
 from jaxvars._core.frames.layer import Stackable, spec_in_root
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.store import Store, StoreFrame, frame_of
+from jaxvars._core.specs.adapters import (
+    Factor,
+    Role,
+    check_same_meaning,
+    keeps_loaded_value,
+    weight_of,
+)
 from jaxvars._core.specs.spec import Spec, counts_updates, is_bookkeeping
 from jaxvars._core.support.matching import in_scope
 from jaxvars.checkpoint._format import Entry, PathLike
@@ -20,10 +27,11 @@ from jaxvars.checkpoint._matching import (
     Partial,
     Rename,
     Skipped,
-    adapters_in,
     by_new_name,
     explained,
+    factors_in,
     is_expected,
+    left_out,
     misfit,
     model_entries,
     nothing_matches,
@@ -50,6 +58,8 @@ class Saved(Stackable):
     source: Source
     partial: Partial
     weights_only: bool
+    #: The adapters that were saved with it.
+    adapters: Collection[str]
     #: Whether a declaration has asked for it, and whether it then fitted.
     taken: bool = False
     used: bool = False
@@ -63,11 +73,16 @@ class Saved(Stackable):
         sources = target.start.sources if target.start else ()
         is_outdated = any(not given.isdisjoint(sources) for given in self.outdated_by)
         # In a file that was saved from a dict, only its declaration shows a value to be a slot.
-        if is_outdated or (self.weights_only and is_bookkeeping(target)):
-            self.taken = True
+        is_unwanted = self.weights_only and is_bookkeeping(target)
+        if is_outdated or is_unwanted or keeps_loaded_value(target.role, self.adapters):
+            for saved in (self, *self.layers):
+                saved.taken = True
             return None
+        check_same_meaning(target.name, self.entry.spec.role, target.role)
         why = miscounted(len(self.layers), target) if self.layers and target.shape else None
         if why := why or misfit(self.entry, target):
+            if self.partial and isinstance(target.role, Factor):
+                raise left_out(target.name, self.source)
             report(Skipped(misshapen={target.name: why}), self.partial, self.source)
         for saved in (self, *self.layers):
             saved.taken, saved.used = True, not why
@@ -115,16 +130,20 @@ class Deferred:
         self._weights_only = weights_only
         #: The store that was restored, and the names that it had then.
         self._store: tuple[StoreFrame, set[str]] | None = None
+        # The weights of factors that were saved alone are yet to be declared.
+        self._factors = factors_in(entries, set(map(weight_of, entries)))
+        self._adapters = adapters = frozenset(self._factors.values())
         self._saved = {
-            name: Saved(x, renamed(x, name), values[name], source, partial, weights_only)
+            name: Saved(x, renamed(x, name), values[name], source, partial, weights_only, adapters)
             for name, x in entries.items()
             if name in values
         }
-        self._adapters = adapters_in(entries)
         #: The saved weights, until one is known to be restored; and those that were wanted.
         self._unused = list(model_entries(entries))
         self._wanted: list[str] = []
         self._created: set[str] = set()
+        #: The variables that were declared in its scope, or were in its store.
+        self._met: set[str] = set()
 
     @property
     def pending(self) -> list[str]:
@@ -141,7 +160,7 @@ class Deferred:
         new = [s for s in frame.known().values() if s.name not in before] if frame else []
         wanted = [spec for spec in new if not spec.belongs_to("local")]
         wanted = [spec for spec in wanted if not self._gave_layers(spec.name)]
-        missing = [spec.name for spec in wanted if self._lacks(spec.name, spec.collections)]
+        missing = [x.name for x in wanted if self._lacks(x.name, x.collections, x.role)]
         extra = [name for name in self.pending if not is_dropped(self._entries[name])]
         if skipped := Skipped(tuple(missing), tuple(extra)):
             raise ValueError(
@@ -153,9 +172,9 @@ class Deferred:
     def _gave_layers(self, stack: str) -> bool:
         return any(self._saved[names[0]].taken for names in layers_of(stack, self._saved))
 
-    def _lacks(self, name: str, collections: Iterable[str] | None) -> bool:
+    def _lacks(self, name: str, collections: Iterable[str] | None, role: Role | None) -> bool:
         kinds = (collections,) if isinstance(collections, str) else tuple(collections or ())
-        spec = Spec(name, (), None, collections=kinds)
+        spec = Spec(name, (), None, collections=kinds, role=role)
         if self._weights_only and starts_new(spec, self._adapters):
             return False
         has = name in self._saved or start_for(name, collections, self._entries)
@@ -167,7 +186,7 @@ class Deferred:
         given = frozenset((*restored, *self._saved))
         for earlier in (x for x in kept.values() if isinstance(x, Saved)):
             earlier.outdated_by += (given,)
-        self._store = (frame, {*frame.known(), *kept})
+        self._store, self._met = (frame, {*frame.known(), *kept}), set(frame.known())
         # The restores whose values are all replaced have nothing left to watch.
         sources = {x.source for x in kept.values() if isinstance(x, Saved)}
         frame.watchers = [*(x for x in frame.watchers if x.source in sources), self._watcher]
@@ -178,12 +197,12 @@ class Deferred:
 
     @property
     def _watcher(self) -> Watcher:
-        return Watcher(self._source, self._before_creating, self._check_used)
+        return Watcher(self._source, self._before_creating, self._check_all)
 
     def _before_creating(self, spec: Spec) -> None:
         # A file that was saved from a dict may hold only slots, which look like weights.
         if counts_updates(spec) and spec.name not in self._unused:
-            self._check_used()
+            self._check_all(is_final=False)
         self._created.add(spec.name)
         if self._store is None:
             return  # As a creator, it is told of the variables in its scope.
@@ -191,8 +210,21 @@ class Deferred:
             self._wanted.append(spec.name)
         # A store may gain variables that were not saved. These were, but cannot be recovered.
         is_lost = any(in_scope(spec.name, scope) for scope in self._source.hints)
-        if is_lost and self._lacks(spec.name, spec.collections):
+        if is_lost and self._lacks(spec.name, spec.collections, spec.role):
             report(Skipped(missing=(spec.name,)), self._partial, self._source)
+
+    def _check_all(self, *, is_final: bool = True) -> None:
+        self._check_used()
+        for name in self._factors:
+            weight, role = weight_of(name), self._entries[name].spec.role
+            # A weight that was saved too may be in a part of the model that is left out whole.
+            is_stray = is_final and role is not None and weight not in self._entries
+            if (is_stray or self._is_declared(weight)) and not self._is_declared(name):
+                raise left_out(name, self._source)
+
+    def _is_declared(self, name: str) -> bool:
+        is_taken = name in self._saved and self._saved[name].taken
+        return is_taken or name in self._created or name in self._met
 
     def _check_used(self) -> None:
         """Refuse to go on with a model that has none of the saved weights."""
@@ -206,22 +238,31 @@ class Deferred:
     def __call__(self, next_creator: Creator, **kwargs: Any) -> Any:
         """As a creator, give a new variable its saved value."""
         frame, name = current_frame(), kwargs["name"]
+        if self._watcher not in frame.root.watchers:
+            frame.root.watchers.append(self._watcher)
+        self._met.add(name)
+        # A LoRA outside this creator declares its factors without asking it.
+        for factor in (f"{name}/{adapter}_{x}" for adapter in self._adapters for x in "ab"):
+            self._offer(frame, factor)
         if frame.find(name):
             return next_creator(**kwargs)
         frame.root.check_can_create(name)
-        if self._watcher not in frame.root.watchers:
-            frame.root.watchers.append(self._watcher)
         spec = Spec(name, tuple(kwargs["shape"] or ()), None, beside=context.current().beside)
         if kwargs["trainable"]:
             self._wanted.append(name)
         if name not in self._saved and (stack := _stacked(self._saved, spec_in_root(frame, spec))):
             frame.root.saved.setdefault(name, stack)
-        elif self._lacks(name, kwargs["collections"]):
+        elif self._lacks(name, kwargs["collections"], kwargs.get("adapter_role")):
             report(Skipped(missing=(name,)), self._partial, self._source)
         for wanted in (name, *_UNDECLARED):
-            if wanted in self._saved and wanted not in frame.root.known():
-                frame.root.saved.setdefault(wanted, self._saved[wanted])
+            self._offer(frame, wanted)
         return next_creator(**kwargs)
+
+    def _offer(self, frame: Frame, name: str) -> None:
+        if name in self._saved and frame.find(name):
+            self._met.add(name)
+        elif name in self._saved:
+            frame.root.saved.setdefault(name, self._saved[name])
 
 
 def on_create(

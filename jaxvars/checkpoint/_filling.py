@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxvars._core.specs.adapters import weight_of
 from jaxvars._core.specs.spec import Spec, is_bookkeeping
 from jaxvars._core.state.blocks import Block
 from jaxvars._core.state.moving import place, place_like, sharding_of
@@ -17,7 +18,8 @@ from jaxvars._core.support.convert import is_traced
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._matching import (
     Partial,
-    adapters_in,
+    factors_in,
+    left_out,
     match,
     model_entries,
     nothing_matches,
@@ -60,10 +62,14 @@ class Filling:
         self._found, skipped, self._dropped = match(
             source.entries, specs.values(), leading=leading, later=self._later
         )
-        adapted = adapters_in(source.entries)
-        kept = {name for name, x in specs.items() if weights_only and starts_new(x, adapted)}
+        factors = factors_in(source.entries, specs)
+        adapters = set(factors.values())
+        kept = {name for name, x in specs.items() if weights_only and starts_new(x, adapters)}
         missing = sorted(name for name in (*skipped.missing, *waiting) if name not in kept)
         self._skipped = dataclasses.replace(skipped, missing=tuple(missing))
+        for name in sorted(factors.keys() - self._found.keys() - self._later.keys()):
+            if weight_of(name) in specs and (partial or name not in specs):
+                raise left_out(name, source)
         if not partial:
             report(self._skipped, partial, source)  # Refuse before the slow part.
 

@@ -7,10 +7,18 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from typing import NamedTuple
 
 from jaxvars._core.frames.naming import STREAM
+from jaxvars._core.specs.adapters import (
+    Factor,
+    Whole,
+    adapter_of,
+    check_same_meaning,
+    not_taken,
+    weight_of,
+)
 from jaxvars._core.specs.spec import Spec, is_bookkeeping
 from jaxvars._core.state.moving import is_movable
 from jaxvars._core.support.errors import library_depth
-from jaxvars._core.support.matching import in_scope, is_adapter, scopes_of, selects
+from jaxvars._core.support.matching import in_scope, scopes_of, selects
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._migrations import (
     FOREIGN,
@@ -81,6 +89,8 @@ def match(
         for name, spec in specs.items()
         if (entry := entries.get(name) or start_for(name, spec.collections, entries))
     }
+    for name, entry in named.items():
+        check_same_meaning(name, entry.spec.role, specs[name].role)
     misfits = {
         name: why
         for name, entry in sorted(named.items())
@@ -103,16 +113,31 @@ def model_entries(entries: Mapping[str, Entry]) -> dict[str, Entry]:
     return {spec.name: entries[spec.name] for spec in specs if not is_bookkeeping(spec)}
 
 
-def starts_new(spec: Spec, saved: Iterable[str]) -> bool:
+def factors_in(entries: Mapping[str, Entry], variables: Container[str] = ()) -> dict[str, str]:
+    """The adapter of each saved factor. Its weight may be saved, or among the `variables`."""
+    weights = {name for name in map(weight_of, entries) if name in entries or name in variables}
+    found = ((name, adapter_of(name, x.spec.role, weights)) for name, x in entries.items())
+    return {name: adapter for name, adapter in found if adapter}
+
+
+def starts_new(spec: Spec, adapters: Container[str]) -> bool:
     """Whether a variable needs no saved value when only a model's weights are restored.
 
-    Of the `saved` names, those that `adapters_in` gives are enough.
+    So it is with all of an adapter that is not among the saved `adapters`.
     """
-    return is_bookkeeping(spec) or (is_adapter(spec.name) and not any(map(is_adapter, saved)))
+    is_new_adapter = isinstance(spec.role, Factor | Whole) and spec.role.adapter not in adapters
+    return is_new_adapter or is_bookkeeping(spec)
 
 
-def adapters_in(names: Iterable[str]) -> list[str]:
-    return list(filter(is_adapter, names))
+def left_out(factor: str, source: Source) -> ValueError:
+    """The error for a restore that would take a weight without its saved update."""
+    return not_taken(
+        factor,
+        "this program",
+        f"Wrap the model in a LoRA with the name, `rank` and `match` that {source.path} was "
+        "trained with, or in `LoRA.load`. For the base alone, rename the factors to None, as in "
+        f"`rename={{'*/{factor.rpartition('/')[2][:-1]}*': None}}`.",
+    )
 
 
 def is_expected(name: str, entries: Mapping[str, Entry]) -> bool:
@@ -207,9 +232,9 @@ def _by_scope(source: Source, names: Mapping[str, str | None]) -> Callable[[str]
         for old, new in names.items()
         if new is not None
     }
-    left_out = [old for old, new in names.items() if new is None]
-    patterns = [old for old in left_out if "*" in old]
-    left_scopes = {old.removesuffix("/") for old in left_out if "*" not in old}
+    unwanted = [old for old, new in names.items() if new is None]
+    patterns = [old for old in unwanted if "*" in old]
+    left_scopes = {old.removesuffix("/") for old in unwanted if "*" not in old}
     saved = set(scopes_of(source.entries))
     for old in scopes:
         if old not in saved:

@@ -5,13 +5,14 @@ from typing import overload
 import numpy as np
 
 from jaxvars._core.frames.store import Store, frame_of
+from jaxvars._core.specs.adapters import keeps_loaded_value
 from jaxvars._core.specs.spec import is_bookkeeping
 from jaxvars._core.state.state import State, arrays_of, layout_of
 from jaxvars._core.variables.owners import as_restored, note_restored
 from jaxvars.checkpoint._deferred import Deferred
 from jaxvars.checkpoint._filling import Filling
 from jaxvars.checkpoint._format import PathLike
-from jaxvars.checkpoint._matching import Partial, Rename, by_new_name, model_entries
+from jaxvars.checkpoint._matching import Partial, Rename, by_new_name, factors_in, model_entries
 from jaxvars.checkpoint._migrations import IMPLIED
 from jaxvars.checkpoint._opening import open_source
 from jaxvars.checkpoint._sharing import retrying
@@ -76,7 +77,8 @@ def restore(
         rename: From saved name to new name: a function, or a dict of names and scopes, whose
             slots and moving averages follow them. A new name of None leaves a value out.
         weights_only: True to restore the model's weights and statistics alone, as strictly. Slots,
-            counters and metrics keep their values, and so do LoRA's factors if none is saved.
+            counters and metrics keep their values. A LoRA of which nothing is saved may be new,
+            with what it trains whole.
 
     >>> path = getfixture("tmp_path") / "saved"
     >>> t = jv.transform(lambda start: jv.variable(start, name="count"))
@@ -106,6 +108,10 @@ def _restore(
             if name not in specs or not is_bookkeeping(specs[name])
         }
     singly, source = source.reads_singly, restacked(source, entries, specs.values())
+    adapters = set(factors_in(source.entries, specs).values())
+    for name, spec in specs.items():
+        if keeps_loaded_value(spec.role, adapters):
+            source.entries.pop(name, None)
     # A stack that is taken apart would be read again for each of its layers.
     source.reads_singly = singly and len(source.entries) <= len(entries)
     if isinstance(like, State):

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxvars._core.specs.adapters import FactorName
 from jaxvars._core.specs.spec import Aggregation, Spec
 from jaxvars._core.state.moving import moved, plain_value
 from jaxvars._core.support.convert import is_key
@@ -64,7 +65,8 @@ class Source(abc.ABC):
         values = {}
         for name, stored in sorted(self.read({name: self.entries[name] for name in names}).items()):
             data = np.asarray(jax.random.key_data(stored)) if is_key(stored.dtype) else stored
-            values[name] = plain_value(self.entries[name].spec, data)
+            spec = self.entries[name].spec
+            values[FactorName.of(name, spec.role)] = plain_value(spec, data)
         return values
 
     def warn_of_not_numbers(self) -> None:

@@ -57,7 +57,7 @@ def layers_of(stack: str, names: Container[str]) -> Iterator[list[str]]:
 def are_layers(entries: Sequence[Entry | None], stack: Spec) -> bool:
     """Whether the entries are all there and alike, and have the shape of one layer of `stack`."""
     specs = [x.spec for x in entries if x and not x.leading]
-    forms = {(spec.shape, spec.dtype, spec.placement) for spec in specs}
+    forms = {(spec.shape, spec.dtype, spec.placement, spec.role) for spec in specs}
     is_complete = len(specs) == len(entries) and len(forms) == 1
     return is_complete and bool(stack.shape) and specs[0].shape == stack.shape[1:]
 

@@ -9,14 +9,16 @@ import jax.numpy as jnp
 from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Creator
 from jaxvars._core.frames.current import current_frame
+from jaxvars._core.specs.adapters import Factor
 from jaxvars._core.specs.spec import is_on_read, is_statistic
 from jaxvars._core.support.errors import library_depth
-from jaxvars._core.support.matching import Match, in_scope, is_adapter, selects
+from jaxvars._core.support.matching import Match, in_scope, selects
 from jaxvars._core.support.spelling import misspelling_of
 from jaxvars._core.variables.declare import get_variable
+from jaxvars._core.variables.derived import Derived, Held
 from jaxvars._core.variables.lookup import handle_for
 from jaxvars._core.variables.variable import Variable, spec_of
-from jaxvars.creators._support import Derived, Held, Selector, frozen, is_frozen_weight, is_weight
+from jaxvars.creators._support import Selector, frozen, is_frozen_weight, is_weight
 
 
 def observe(callback: Callable[[Any], Any]) -> Creator:
@@ -149,7 +151,9 @@ def partition(rules: Mapping[str, Sequence[str | None]]) -> Creator:
         follows = context.current().beside or "optimizer" in (kwargs["collections"] or ())
         if kwargs["shape"] and not (follows or is_on_read(kwargs)) and matches(name):
             # LoRA's factors lie under their weight's name, but have other shapes.
-            own = (k for k in rules if selects(k, name) and ("lora_" in k or not is_adapter(name)))
+            role = kwargs.get("adapter_role")
+            mark = f"{role.adapter}_" if isinstance(role, Factor) else ""
+            own = (key for key in rules if selects(key, name) and mark in key)
             if (key := next(own, None)) is not None:
                 kwargs.setdefault("partition", rules[key])
         return next_creator(**kwargs)

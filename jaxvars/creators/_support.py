@@ -1,10 +1,8 @@
 """What several creators need: selecting declarations, and values derived from variables."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jaxvars._core.frames import context
@@ -13,7 +11,6 @@ from jaxvars._core.frames.frame import Frame
 from jaxvars._core.support.errors import library_depth
 from jaxvars._core.support.matching import Match, matcher, scopes_of, selects
 from jaxvars._core.support.spelling import did_you_mean
-from jaxvars._core.variables.arraylike import ArrayLike
 
 
 class Selector:
@@ -72,52 +69,3 @@ def is_frozen_weight(kwargs: dict[str, Any]) -> bool:
 def is_weight(kwargs: dict[str, Any]) -> bool:
     """Whether a declaration is of a trainable float, rather than a slot, a metric or a counter."""
     return bool(kwargs["trainable"]) and jnp.issubdtype(kwargs["dtype"], jnp.floating)
-
-
-class Derived(ArrayLike):
-    """Acts as an array that is computed from variables. Each use reads them anew."""
-
-    def __init__(
-        self, source: Any, dtype: Any, compute: Callable[[], jax.Array], *, writable: bool = False
-    ) -> None:
-        self.name, self.shape, self.dtype = source.name, source.shape, jnp.dtype(dtype)
-        self._source, self._compute, self._writable = source, compute, writable
-
-    def read_value(self) -> jax.Array:
-        return self._compute().astype(self.dtype)
-
-    def __getattr__(self, attribute: str) -> Any:
-        if attribute in ("trainable", "synchronization", "aggregation", "sharded", "constraint"):
-            return getattr(self._source, attribute)
-        if attribute.startswith(("assign", "scatter_")):
-            return getattr(self._source, attribute) if self._writable else self._refuse_write()
-        return super().__getattr__(attribute)
-
-    def _refuse_write(self) -> NoReturn:
-        raise AttributeError(
-            f"A creator replaced {self.name!r} with a value derived from it, which cannot be "
-            "written. Leave it out of the creator's `match`, or declare it with trainable=False."
-        )
-
-    def __repr__(self) -> str:
-        return f"<Derived from {self.name!r}: {self.dtype}{list(self.shape)}>"
-
-
-class Held(Derived):
-    """Acts as a variable, but ignores writes."""
-
-    def __init__(self, source: Any) -> None:
-        super().__init__(source, source.dtype, source.read_value)
-
-    def __getattr__(self, attribute: str) -> Any:
-        if attribute.startswith(("assign", "scatter_")):
-            return lambda *_, **__: self
-        if attribute in ("read_aggregated", "initialized_value"):
-            return getattr(self._source, attribute)
-        return super().__getattr__(attribute)
-
-
-for _kind in (Derived, Held):
-    jax.tree_util.register_pytree_node(
-        _kind, lambda derived: ((derived.read_value(),), None), lambda _, leaves: leaves[0]
-    )

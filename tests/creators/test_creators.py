@@ -249,8 +249,9 @@ def test_a_frozen_weight_under_cast_can_still_be_assigned(store):
     assert store.state["w"] == 1 + 2**-20
 
 
-def test_lora_merges_only_with_the_scale_that_it_knows():
+def test_lora_merges_factors_without_a_meaning_only_if_they_can_be_its_own():
     state = jv.transform(jv.with_creator(two_parts, jv.creators.LoRA(2, alpha=8))).init(KEY)
+    state = {str(name): value for name, value in state.items()}
     with pytest.raises(ValueError, match=r"'decoder/w' have rank 2.*rank 7"):
         jv.creators.LoRA(7).merge(state)
     with pytest.raises(ValueError, match=r"'decoder/w' has LoRA factors.*does not match"):

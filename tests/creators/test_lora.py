@@ -120,7 +120,8 @@ def test_on_a_half_precision_base_the_factors_are_float32_and_the_rest_is_not():
         assert (after[name] != state[name]).all()
     for infer in (model, jv.remat(model)):
         assert jax.jit(jv.transform(infer).apply)(state)[0].dtype == jnp.bfloat16
-    assert lora.merge(after)["w"].dtype == jnp.bfloat16
+    assert lora.merge(after)["w"].dtype == jnp.float32
+    assert lora.merge(after, jnp.bfloat16)["w"].dtype == jnp.bfloat16
 
 
 @pytest.mark.parametrize("placed", ["mirrored", "sharded", "tensor parallel"])

@@ -41,6 +41,8 @@ class Context:
     creators: tuple[Creator, ...] = ()
     #: What the open creators want checked once they have seen the whole model, as an ordered set.
     creator_checks: dict[Callable[[Frame], None], None] | None = None
+    #: For a creator that must know what the outer ones declare: the list that gets the names.
+    declared: list[str] | None = None
 
     #: Gives the variable that is read in place of another, or None. Both are then read-only.
     stand_in: Callable[[Any], Any] | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import dataclasses
 import enum
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -122,6 +123,10 @@ class Frame(abc.ABC):
     def redeclare(self, spec: Spec) -> None:
         """Take note of a declaration of a variable that exists."""
 
+    @abc.abstractmethod
+    def amend(self, name: str, **changes: Any) -> None:
+        """Change fields of a variable's spec that have no bearing on how it is stored."""
+
     def vary_by_layer(self, name: str, key: jax.Array) -> jax.Array:
         """The key for an initial value of `name`, which differs if each layer has its own."""
         return key
@@ -209,6 +214,7 @@ class RootFrame(Frame):
     def __init__(self) -> None:
         super().__init__(Record())
         self.root = self
+        self._specs: dict[str, Spec] = {}
         #: Saved values for variables that do not exist yet. Each takes its saved value in place of
         #: its initial one, unless the loader returns None because that does not fit.
         self.saved: dict[str, Loader] = {}
@@ -238,8 +244,18 @@ class RootFrame(Frame):
     def admit(self, name: str, store_ref: Any, user: Frame) -> None:
         """Check or adopt a handle from the store `store_ref`, which the frame `user` is using."""
 
+    def known(self) -> Mapping[str, Spec]:
+        return self._specs
+
     def redeclare(self, spec: Spec) -> None:
         pass
+
+    def amend(self, name: str, **changes: Any) -> None:
+        self._specs[name] = dataclasses.replace(self._specs[name], **changes)
+
+    def start_again(self, name: str, load: Loader) -> None:
+        """Let a variable that has been declared start from another value after all."""
+        self.saved[name] = load
 
     def create(self, spec: Spec, value: jax.Array) -> None:
         load = self.saved.get(spec.name)

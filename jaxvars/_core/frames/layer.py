@@ -79,6 +79,16 @@ def spec_in_root(frame: Frame, spec: Spec) -> Spec:
     return spec
 
 
+def own_layer(frame: Frame, spec: Spec, stack: Any) -> jax.Array:
+    """The part of a value for `spec_in_root(frame, spec)` that belongs to the current layer."""
+    indices: list[Any] = []
+    for outer in frame.lineage():
+        if isinstance(outer, LayerFrame) and (wider := outer.outside(spec)) is not spec:
+            spec, indices = wider, [outer.index, *indices]
+    with outside_replicas(frame):
+        return jnp.asarray(stack)[tuple(indices)]
+
+
 class Stackable(abc.ABC):
     """A `Loader` whose value may turn out to be one layer of a stack."""
 

@@ -16,6 +16,15 @@ from jaxvars._core.frames.store import StoreRef
 from jaxvars._core.jaxprs.compiling import compile_once, needs_compiling
 from jaxvars._core.jaxprs.extremes import nans_kept
 from jaxvars._core.jaxprs.program import Program
+from jaxvars._core.specs.adapters import (
+    Factor,
+    adapter_of,
+    check_same_meaning,
+    keeps_loaded_value,
+    not_taken,
+    role_of,
+    weight_of,
+)
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.blocks import Block
 from jaxvars._core.state.layout import Layout, mesh_of
@@ -24,17 +33,19 @@ from jaxvars._core.state.state import State, arrays_of, buffers_of, layout_of, s
 from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._core.support.traces import is_untraced
 
+_TAKE_FACTORS = (
+    "Wrap the model in the LoRA of the training, or pass `lora.merge(state)`. For the base alone, "
+    "leave the factors out with `state.select`."
+)
+
 
 class ApplyFrame(RootFrame):
     """Reads and writes a state's variables directly, and never creates one."""
 
     def __init__(self, state: State) -> None:
         super().__init__()
-        self._specs, self.owners = layout_of(state).specs, dict(layout_of(state).owners)
+        self._specs, self.owners = dict(layout_of(state).specs), dict(layout_of(state).owners)
         self.buffers = buffers_of(state)
-
-    def known(self) -> Mapping[str, Spec]:
-        return self._specs
 
     def get(self, name: str) -> jax.Array:
         return self.buffers.get(name)
@@ -90,7 +101,6 @@ class InitFrame(RootFrame):
     def __init__(self, values: Mapping[str, Any], key: jax.Array) -> None:
         super().__init__()
         self._key = key
-        self._specs: dict[str, Spec] = {}
         self._loaders: dict[str, Loader] = {}
         #: The store of each variable that the function has used through a store's handle.
         self._stores: dict[str, StoreRef] = {}
@@ -101,14 +111,12 @@ class InitFrame(RootFrame):
                 self._add(spec, functools.partial(_inherit, values))
             values = {}
         self._given = list(values)
-        self.saved = dict.fromkeys(values, lambda spec: stored_value(spec, values[spec.name]))
+        adapters = {adapter_of(name, role_of(name), values) for name in values}
+        self.saved = {name: functools.partial(_given, values, name, adapters) for name in values}
         #: The variables of the State that `init_from` was given.
         self._inherited = frozenset(self._specs)
         # Numbered apart from the draws that made the inherited variables.
         self.draws = len(self._inherited) << 32
-
-    def known(self) -> Mapping[str, Spec]:
-        return self._specs
 
     def get(self, name: str) -> jax.Array:
         spec = self._specs[name]
@@ -126,7 +134,7 @@ class InitFrame(RootFrame):
 
     def execute(self, fn: Callable[[], Any]) -> None:
         staged = stage(self, fn)
-        staged.frame.run_checks()
+        staged.frame.run_checks([self._check_factors_taken])
         self.add(staged.frame.created.values(), stored_initial_values(staged))
         self.record.merge(staged.frame.record)
 
@@ -136,6 +144,9 @@ class InitFrame(RootFrame):
     def redeclare(self, spec: Spec) -> None:
         if spec.name in self._inherited:
             self._specs[spec.name] = spec
+
+    def start_again(self, name: str, load: Loader) -> None:
+        (self._loaders if name in self._specs else self.saved)[name] = load
 
     def admit(self, name: str, store_ref: Any, user: Frame) -> None:
         if name in self._inherited:
@@ -158,6 +169,9 @@ class InitFrame(RootFrame):
         """The state: on the devices of the function's strategy, where it was, or on `fallback`."""
         mesh = self.record.mesh
         for name in self._given:
+            if name not in self._specs and adapter_of(name, role_of(name), self._specs):
+                raise not_taken(name, "the function", _TAKE_FACTORS)
+        for name in self._given:
             if name not in self._specs:
                 raise ValueError(
                     f"`init_from` was given {name!r}, which the function never declares."
@@ -171,6 +185,13 @@ class InitFrame(RootFrame):
         layout = Layout(self._specs.values(), mesh).with_owners(self.owners)
         return State(layout, layout.pack(self._take))
 
+    def _check_factors_taken(self, frame: Frame) -> None:
+        used = frame.record.handles
+        for name in sorted(self._inherited):
+            is_factor = isinstance(self._specs[name].role, Factor)
+            if is_factor and weight_of(name) in used and name not in used:
+                raise not_taken(name, "the function", _TAKE_FACTORS)
+
     def _take(self, name: str) -> jax.Array:
         # Each value is let go once it is copied, so that the whole state is never held twice.
         return self._loaders.pop(name)(self._specs[name])
@@ -178,6 +199,11 @@ class InitFrame(RootFrame):
     def _add(self, spec: Spec, load: Loader) -> None:
         self._specs[spec.name] = spec
         self._loaders[spec.name] = load
+
+
+def _given(values: Mapping[str, Any], name: str, adapters: set[Any], target: Spec) -> Any:
+    check_same_meaning(name, role_of(name), target.role)
+    return None if keeps_loaded_value(target.role, adapters) else stored_value(target, values[name])
 
 
 def _inherit(state: State, target: Spec) -> Any:

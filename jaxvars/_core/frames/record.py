@@ -28,6 +28,8 @@ class Record:
     frozen_weights: ChainMap[str, bool] = field(default_factory=ChainMap)
     #: The function that gives each regularized variable's penalty.
     regularizers: ChainMap[str, Callable[..., Any]] = field(default_factory=ChainMap)
+    #: The adapters of each adapted weight's latest declaration.
+    adapted_by: ChainMap[str, tuple[str, ...]] = field(default_factory=ChainMap)
     #: The user's line that first declared each variable.
     declared_at: ChainMap[str, str] = field(default_factory=ChainMap)
     #: A token of the optimizer, metric or model that has claimed each name, and the user's line.
@@ -94,5 +96,5 @@ class Record:
         return (*self._lasting_tables(), self.declared_at, self.owners, self.suffixes)
 
     def _lasting_tables(self) -> tuple[Any, ...]:
-        declared = (self.asked_trainable, self.frozen_weights, self.regularizers)
+        declared = (self.asked_trainable, self.frozen_weights, self.regularizers, self.adapted_by)
         return (self.handles, self.templates, *declared)

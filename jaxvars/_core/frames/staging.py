@@ -119,6 +119,12 @@ class StagingFrame(Frame):
     def redeclare(self, spec: Spec) -> None:
         self.parent.redeclare(spec)
 
+    def amend(self, name: str, **changes: Any) -> None:
+        if name in self.created:
+            self.created[name] = dataclasses.replace(self.created[name], **changes)
+        else:
+            self.parent.amend(name, **changes)
+
     def vary_by_layer(self, name: str, key: jax.Array) -> jax.Array:
         return self.parent.vary_by_layer(name, key)
 

@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.executable import Executable, describe_loss, stored_initial_values
-from jaxvars._core.frames.frame import Frame, RootFrame
+from jaxvars._core.frames.frame import Frame, Loader, RootFrame
 from jaxvars._core.frames.naming import EagerNames
 from jaxvars._core.frames.record import Record
 from jaxvars._core.frames.staging import Staged, stage
@@ -58,7 +58,6 @@ class StoreFrame(RootFrame):
     def _reset(self) -> None:
         super().__init__()
         self.trace, self.names, self.store_ref = UNTRACED, EagerNames(), StoreRef(self)
-        self._specs: dict[str, Spec] = {}
         self.places: dict[str, Block] = {}
         self.arrays: dict[Block, jax.Array] = {}
         self._undo: contextlib.ExitStack | None = None
@@ -72,9 +71,6 @@ class StoreFrame(RootFrame):
     def is_current(self) -> bool:
         # An eager backward pass runs outside any trace, long after the frame that it belongs to.
         return is_untraced() and not in_backward_pass()
-
-    def known(self) -> Mapping[str, Spec]:
-        return self._specs
 
     def get(self, name: str) -> jax.Array:
         block = self.places[name]
@@ -92,6 +88,26 @@ class StoreFrame(RootFrame):
 
     def add(self, specs: Iterable[Spec], stored: Mapping[str, Any]) -> None:
         self._add_arrays(_new_arrays(specs, stored))
+
+    def amend(self, name: str, **changes: Any) -> None:
+        if self._undo is not None:
+            self._undo.callback(self._specs.__setitem__, name, self._specs[name])
+        super().amend(name, **changes)
+        self.traces.clear()
+
+    def start_again(self, name: str, load: Loader) -> None:
+        if name not in self._specs:
+            super().start_again(name, load)
+            return
+        if self._undo is not None:
+            self._undo.callback(_refill, self.arrays, dict(self.arrays))
+        with _outside_traces():
+            self.put(name, load(self._specs[name]))
+
+    def peek(self, name: str) -> jax.Array:
+        """A variable's value, even while a call is being traced."""
+        with _outside_traces():
+            return self.initial(name)
 
     def extract(self, name: str, target: Spec) -> Any:
         block = self.places[name]
@@ -139,8 +155,8 @@ class StoreFrame(RootFrame):
         """Remove variables, so that their next declarations create them anew."""
         gone = {name for name, spec in self._specs.items() if chosen(spec)}
         blocks = dict.fromkeys(self.places[name] for name in gone)
-        kept = [spec for block in blocks for spec in block.specs if spec.name not in gone]
-        with jax.core.eval_context(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        kept = [self._specs[name] for block in blocks for name in block.index if name not in gone]
+        with _outside_traces():
             repacked = _new_arrays(kept, {spec.name: self.get(spec.name) for spec in kept})
         by_name: list[Any] = [self._specs, self.places, *self._record.lasting_maps()]
         if self._undo is not None:
@@ -191,6 +207,12 @@ class StoreFrame(RootFrame):
         for block in arrays if self.saved else ():
             for name in block.index:
                 self.saved.pop(name, None)
+
+
+@contextlib.contextmanager
+def _outside_traces() -> Iterator[None]:
+    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        yield
 
 
 def _refill(table: MutableMapping[Any, Any], contents: Mapping[Any, Any]) -> None:

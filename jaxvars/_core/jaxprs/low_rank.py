@@ -6,6 +6,7 @@ operation gets the sum.
 """
 
 import dataclasses
+import enum
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -20,9 +21,20 @@ from jax.extend.core import primitives
 from jaxvars._core.jaxprs import walk
 from jaxvars._core.support.convert import wide
 
-#: Stands for `LowRank(*operands).whole()`. It lasts only until its trace is `factored`.
+#: Stands for `LowRank(*operands, **params).whole()`. It lasts only until its trace is `factored`.
 low_rank_p = core.Primitive("jaxvars_low_rank")
-low_rank_p.def_abstract_eval(lambda base, a, b: base)
+low_rank_p.def_abstract_eval(lambda base, a, b, observers: base)
+
+
+class Use(enum.Enum):
+    """What a model does with an adapted weight. It tells which axes are really the inputs."""
+
+    #: A product in which the input meets `a` first, or `b`.
+    PRODUCT = "a matrix product"
+    REVERSED_PRODUCT = "a matrix product with its transpose"
+    #: A lookup of the rows that `a` has, or `b`.
+    LOOKUP = "a lookup"
+    REVERSED_LOOKUP = "a lookup in its transpose"
 
 
 @jax.tree_util.register_dataclass
@@ -33,6 +45,14 @@ class LowRank:
     base: jax.Array
     a: jax.Array
     b: jax.Array
+    #: Each is told of the products and the lookups that use it.
+    observers: tuple[Callable[[Use], None], ...] = dataclasses.field(
+        default=(), metadata={"static": True}
+    )
+
+    def report(self, use: Use) -> None:
+        for observer in self.observers:
+            observer(use)
 
     def whole(self) -> jax.Array:
         axes = list(range(self.base.ndim))
@@ -52,7 +72,7 @@ class LowRank:
 
     def with_factors(self, base: jax.Array, change: Callable[[jax.Array], Any]) -> "LowRank | None":
         a, b = change(self.a), change(self.b)
-        return None if a is None or b is None else LowRank(base, a, b)
+        return None if a is None or b is None else LowRank(base, a, b, self.observers)
 
 
 def factored(trace: core.ClosedJaxpr, axis_env: Any) -> core.ClosedJaxpr:
@@ -71,7 +91,7 @@ def _evaluate(body: walk.Body, inputs: Sequence[Any]) -> list[Any]:
 
 def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
     if eqn.primitive is low_rank_p:
-        parts = LowRank(*map(_whole, operands))
+        parts = _stacked(operands[0], *map(_whole, operands[1:]), **eqn.params)
         return [parts if _can_stay_apart(parts.base) else parts.whole()]
     if any(isinstance(x, LowRank) for x in operands):
         rule = _RULES.get(eqn.primitive.name) if eqn.params.get("out_sharding") is None else None
@@ -79,6 +99,16 @@ def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
             return results if eqn.primitive.multiple_results else [results]
     results = walk.bind(eqn, *map(_whole, operands))
     return results if eqn.primitive.multiple_results else [results]
+
+
+def _stacked(base: Any, a: jax.Array, b: jax.Array, observers: tuple[Any, ...]) -> LowRank:
+    """Two updates over the same axes are one, whose rank is the sum of theirs."""
+    if isinstance(base, LowRank):
+        pairs = [(base.a, a), (base.b, b)]
+        if all(first.shape[:-1] == second.shape[:-1] for first, second in pairs):
+            a, b = (jnp.concatenate(pair, -1) for pair in pairs)
+            return LowRank(base.base, a, b, base.observers + observers)
+    return LowRank(_whole(base), a, b, observers)
 
 
 def _whole(value: Any) -> Any:
@@ -111,6 +141,7 @@ def _product(eqn: core.JaxprEqn, left: Any, right: Any) -> jax.Array:
     # The input meets first the factor that it has more in common with.
     sizes = dict(zip(of_x, x.shape, strict=True))
     shared = [math.prod(sizes.get(label, 1) for label in own) for own in (of_a, of_b)]
+    weight.report(Use.REVERSED_PRODUCT if shared[0] < shared[1] else Use.PRODUCT)
     if shared[0] < shared[1]:
         a, of_a, b, of_b = b, of_b, a, of_a
     of_result = [*(labels[0][i] for i in batched[0]), *free]
@@ -139,6 +170,7 @@ def _lookup(eqn: core.JaxprEqn, table: Any, ids: Any) -> jax.Array | None:
             factor, ids, own, (1, *factor.shape[1:]), mode=params["mode"], fill_value=0
         )
 
+    table.report(Use.LOOKUP if len(table.a) == length else Use.REVERSED_LOOKUP)
     base = walk.bind(eqn, table.base, ids)
     whole = LowRank(base, rows(table.a), rows(table.b)).whole()
     if params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
@@ -168,7 +200,7 @@ def _scaled(eqn: core.JaxprEqn, *operands: Any) -> LowRank | None:
     if not isinstance(x, LowRank) or any(isinstance(y, LowRank) or jnp.ndim(y) for y in others):
         return None
     b = eqn.primitive.bind(x.b, *(jnp.asarray(y, x.b.dtype) for y in others), **eqn.params)
-    return LowRank(walk.bind(eqn, x.base, *others), x.a, b)
+    return LowRank(walk.bind(eqn, x.base, *others), x.a, b, x.observers)
 
 
 def _transpose(eqn: core.JaxprEqn, x: LowRank) -> LowRank | None:

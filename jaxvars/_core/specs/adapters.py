@@ -79,7 +79,9 @@ class Base:
 
     #: Whether it is a batch statistic, so that the model's writes to it do nothing.
     held: bool = False
-    #: The adapters that a declaration has passed, and that will adapt it.
+    #: On a declaration's way through the creators: whether it was trainable until an adapter
+    #: froze it, and which of those that it has passed will adapt it.
+    adaptable: bool = dataclasses.field(default=False, compare=False)
     adapted_by: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
 
@@ -132,6 +134,14 @@ def adapter_of(name: str, role: Role | None, others: Container[str]) -> str | No
         return role.adapter if isinstance(role, Factor) else None
     is_named = name.endswith(("/lora_a", "/lora_b"))
     return "lora" if is_named and weight_of(name) in others else None
+
+
+def keeps_loaded_value(role: Role | None, adapters: Container[str]) -> bool:
+    """Whether a value from an adapter's file stands against saved ones that have `adapters`.
+
+    Without that adapter they are its base, and with it they are a later stage of its training.
+    """
+    return isinstance(role, Whole) and role.loaded and role.adapter not in adapters
 
 
 def check_same_meaning(name: str, given: Role | None, declared: Role | None) -> None:

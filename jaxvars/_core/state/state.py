@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._core.specs import rules
+from jaxvars._core.specs.adapters import FactorName, check_same_meaning, role_of
 from jaxvars._core.specs.spec import Spec, collection_meant, counts_updates, is_bookkeeping
 from jaxvars._core.state.blocks import Block, Buffers
 from jaxvars._core.state.display import Tabulated
@@ -57,7 +58,7 @@ class State(Tabulated, Mapping[str, jax.Array]):
         return rules.aggregate(spec, stored) if spec.placement.per_replica else stored
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._layout.specs)
+        return (FactorName.of(name, spec.role) for name, spec in self._layout.specs.items())
 
     def __len__(self) -> int:
         return len(self._layout.specs)
@@ -83,7 +84,7 @@ class State(Tabulated, Mapping[str, jax.Array]):
     def collection(self, name: str) -> dict[str, jax.Array]:
         """One collection as a plain dict: trainable, global, local, metric or your own."""
         name = collection_meant(name)
-        return {s.name: self[s.name] for s in self._layout.specs.values() if s.belongs_to(name)}
+        return {key: self[key] for key in self if self._layout.specs[key].belongs_to(name)}
 
     def select(self, match: Match) -> "State":
         """A state of copies of the variables that `match` selects, to save them by themselves.
@@ -125,6 +126,7 @@ class State(Tabulated, Mapping[str, jax.Array]):
         buffers = buffers_of(self)
         for name, value in values.items():
             spec, block = spec_in(self, name), self._layout.places[name]
+            check_same_meaning(name, role_of(name), spec.role)
             leading = self._by_block()[block].shape[: -len(block.shape) or None]
             buffers.written[name] = stored_value(spec, value, leading)
         return _followed(with_writes(self, buffers), values)

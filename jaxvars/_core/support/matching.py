@@ -19,11 +19,6 @@ def scopes_of(names: Iterable[str]) -> list[str]:
     return sorted({"/".join(path[:end]) for path in paths for end in range(1, len(path) + 1)})
 
 
-def is_adapter(name: str) -> bool:
-    """Whether a variable is one of LoRA's factors."""
-    return name.endswith(("/lora_a", "/lora_b"))
-
-
 def selects(selector: str, name: str) -> bool:
     """Whether `name` is under a scope, or fits a pattern, whose `*` stands for any characters."""
     if "*" not in selector:

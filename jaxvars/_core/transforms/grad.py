@@ -22,9 +22,12 @@ from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._core.support.trees import is_handle
 from jaxvars._core.transforms.row_gradients import Tables, Use, uses_of
 from jaxvars._core.variables.lookup import handle_for
+from jaxvars._core.variables.roles import is_locked
 from jaxvars._core.variables.variable import Variable, admit
 
 VarList = Variable | str | Iterable[Variable | str] | Callable[[Variable], bool] | None
+
+_FROZEN_BY_LORA = " What a LoRA has frozen stays so. To train it, start from `lora.merge(state)`."
 
 
 def value_and_grad(
@@ -207,7 +210,10 @@ def select_trainables(frame: Frame, staged: Staged, var_list: VarList) -> list[s
     matches = _matcher(staged, var_list)
     read = _reads(staged)
     _check_nothing_captured(frame, staged, read, matches, var_list=var_list)
-    names = [name for name, handle in read.items() if handle.trainable and matches(handle)]
+    # An adapter may have frozen a weight since this handle was made.
+    locked = {name for name in read if is_locked(staged.spec(name))}
+    trainables = [name for name, handle in read.items() if handle.trainable and name not in locked]
+    names = [name for name in trainables if matches(read[name])]
     for name in names:
         if not jnp.issubdtype(read[name].dtype, jnp.inexact):
             raise TypeError(
@@ -215,11 +221,11 @@ def select_trainables(frame: Frame, staged: Staged, var_list: VarList) -> list[s
                 "it with a float dtype, or with trainable=False."
             )
     if not names:
-        trainables = [name for name, handle in read.items() if handle.trainable]
         which = "" if var_list is None else f" that var_list={var_list!r} matches"
         raise ValueError(
             f"There is nothing to differentiate: the function read no trainable{which}. It read "
             f"these trainables: {trainables}. Variables must be read inside the function."
+            + (_FROZEN_BY_LORA if locked else "")
         )
     return names
 

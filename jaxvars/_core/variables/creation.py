@@ -9,7 +9,7 @@ from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.layer import stack_saved_layers
 from jaxvars._core.frames.naming import Reuse, full_name
-from jaxvars._core.specs.adapters import Role
+from jaxvars._core.specs.adapters import Base, Factor, Role, check_same_meaning
 from jaxvars._core.specs.placement import Placement
 from jaxvars._core.specs.spec import (
     Spec,
@@ -24,7 +24,9 @@ from jaxvars._core.specs.spec import (
 from jaxvars._core.specs.start import Start
 from jaxvars._core.support.convert import as_array, canonical_dtype, convert, is_key
 from jaxvars._core.support.spelling import did_you_mean
+from jaxvars._core.variables.derived import Held
 from jaxvars._core.variables.keys import keys_for
+from jaxvars._core.variables.roles import give_role, is_locked, redeclared
 from jaxvars._core.variables.scopes import initial_value_scope
 from jaxvars._core.variables.starts import may_follow, traced_start
 from jaxvars._core.variables.variable import Constraint, Regularizer, Variable
@@ -67,7 +69,7 @@ def find_or_create(
     adapter_role: Role | None = None,
     stacked_axes: tuple[int, ...] = (),
     **unknown: Any,
-) -> Variable:
+) -> Variable | Held:
     """The handle for a declaration, given the keywords as the outermost creator left them.
 
     `stacked_axes` is for creators: with it, a bridge names the axes of its stacked layers.
@@ -96,7 +98,7 @@ def find_or_create(
             how,
             tuple(sorted(groups - {"trainable"})),
             slot=request.slot,
-            frozen=request.trainable and not trainable,
+            frozen=(request.trainable and not trainable) or adapter_role == Base(),
             role=adapter_role,
             beside=context.current().beside,
         )
@@ -126,7 +128,11 @@ def find_or_create(
         record.declared_at.setdefault(name, request.line)
         if not request.reuse:
             record.without_reuse_at[name] = request.line
-    return handle
+        if isinstance(adapter_role, Base) and adapter_role.adapted_by:
+            record.adapted_by[name] = adapter_role.adapted_by
+    if (declared := context.current().declared) is not None:
+        declared.append(name)
+    return Held(handle) if spec.role == Base(held=True) else handle
 
 
 def _is_stored(frame: Frame, request: Request, name: str) -> bool:
@@ -180,7 +186,7 @@ def _create(frame: Frame, request: Request, spec: Spec, initial_value: Any) -> N
     name = spec.name
     frame.root.check_can_create(name)
     template = context.current().repeated_template
-    if template and spec.trainable:
+    if template and spec.trainable and not isinstance(spec.role, Factor):
         raise ValueError(
             f"The trainable {name!r}, declared at {request.line}, first appears on a later call of "
             f"{template}. Every call must share the first call's trainables: declare it there too, "
@@ -209,12 +215,14 @@ def _create(frame: Frame, request: Request, spec: Spec, initial_value: Any) -> N
 
 def _find(frame: Frame, request: Request, spec: Spec, existing: Spec) -> Spec:
     check_same_variable(existing, spec)
+    check_same_meaning(spec.name, existing.role, spec.role)
     if spec.name not in frame.record.declared_at:
-        frame.redeclare(dataclasses.replace(spec, start=existing.start))
+        frame.redeclare(redeclared(existing, spec))
+    give_role(frame, spec.name, spec.role, trainable=spec.trainable)
     existing = frame.require(spec.name)
     # A mirrored variable of no strategy can be shared with one, but not be redefined as its own.
     if spec.placement.mesh is not None and not (request.reuse and existing.placement.mesh is None):
         check_same_replicas(existing, spec.placement.mesh)
-    if existing.trainable == spec.trainable:
+    if existing.trainable == spec.trainable or is_locked(existing):
         return existing
     return dataclasses.replace(existing, trainable=spec.trainable)

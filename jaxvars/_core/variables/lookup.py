@@ -7,10 +7,10 @@ from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.frame import Search
 from jaxvars._core.specs.spec import collection_meant
-from jaxvars._core.support.convert import widened
 from jaxvars._core.support.matching import matcher, scopes_of
 from jaxvars._core.support.spelling import misspelling_of
 from jaxvars._core.variables.declare import library_variable
+from jaxvars._core.variables.roles import adapted_value
 from jaxvars._core.variables.variable import Variable, latest_handle, spec_of
 
 
@@ -33,7 +33,8 @@ def regularization_loss(scope: str | None = None) -> jax.Array:
     """The sum of the penalties of the variables so far, or of those under `scope`.
 
     Each variable counts once, however often it was declared. Add this to the loss after the model
-    has run. A regularizer gets its variable in at least float32, and may return None.
+    has run. A regularizer gets its variable in at least float32, with any LoRA update, and may
+    return None.
 
     >>> _ = jv.variable([1.0, 2.0], name="w", regularizer=lambda w: 0.5 * (w**2).sum())
     >>> float(jv.regularization_loss())
@@ -49,7 +50,8 @@ def regularization_loss(scope: str | None = None) -> jax.Array:
         )
     for name in names:
         if name in regularizers and inside(name):
-            penalty = regularizers[name](widened(handle_for(name).read_value()))
+            value = adapted_value(frame, name, lambda own: handle_for(own).read_value())
+            penalty = regularizers[name](value)
             total += 0 if penalty is None else jnp.sum(penalty)
     return total
 

@@ -12,7 +12,7 @@ import jaxvars._api as jv
 from jaxvars._core.specs.spec import Spec, is_bookkeeping
 from jaxvars._core.state.state import layout_of
 from jaxvars._core.support.convert import wide
-from jaxvars._core.support.matching import is_adapter, selects
+from jaxvars._core.support.matching import selects
 from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._export import ASSETS, WEIGHTS
 from jaxvars._export.swapping import locate
@@ -28,8 +28,8 @@ from jaxvars._train.support.errors import ConfigError
 from jaxvars.checkpoint._format import MANIFEST, Entry
 from jaxvars.checkpoint._matching import (
     Matching,
-    adapters_in,
     by_new_name,
+    factors_in,
     match,
     model_entries,
     starts_new,
@@ -101,7 +101,7 @@ class Start:
                 raise ConfigError(f"init.rename: {error}") from None
             entries = {name: _narrowed(x, specs.get(name)) for name, x in entries.items()}
             source = restacked(source, model_entries(entries), specs.values())
-            adapters = adapters_in(source.entries)
+            adapters = set(factors_in(source.entries, specs).values())
             wanted = (spec for spec in specs.values() if not starts_new(spec, adapters))
             matching = match(source.entries, wanted)
             return source, matching, source.load(matching.found)
@@ -148,7 +148,7 @@ def _keys_to_restore(
     had_one = old.model.uses_activation and "activation" in old.model.model_fields_set
     if had_one and new.model.uses_activation and old.model.activation != new.model.activation:
         yield "model.activation", old.model.activation
-    adapted = [name.rpartition("/")[0] for name in loaded if is_adapter(name)]
+    adapted = [name.rpartition("/")[0] for name in loaded if name.endswith("/lora_a")]
     if adapted and old.lora.rank and new.lora.rank:
         if (alpha := old.lora.alpha or old.lora.rank) != (new.lora.alpha or new.lora.rank):
             yield "lora.alpha", alpha
@@ -200,7 +200,7 @@ def _check_selectors(config: Config, names: Collection[str]) -> None:
                     f"{key} names {scope!r}, but no variable is under it."
                     f"{did_you_mean(scope, known)} The model has: {', '.join(known)}."
                 )
-    adapted = [name.rpartition("/")[0] for name in names if is_adapter(name)]
+    adapted = [name.rpartition("/")[0] for name in names if name.endswith("/lora_a")]
     for scope in (config.lora.match or ["*"]) if config.lora.rank else ():
         if not any(selects(scope, name) for name in adapted):
             raise ConfigError(

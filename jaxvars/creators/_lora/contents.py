@@ -1,0 +1,71 @@
+"""An adapter apart from any model: what is taken from a state, and what a file holds."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxvars._core.jaxprs.low_rank import Use
+from jaxvars._core.specs.adapters import Base, Factor, Whole, weight_of
+from jaxvars._core.specs.spec import Spec, is_bookkeeping
+
+
+class Update(NamedTuple):
+    """One weight's factors, as `(*stack, inputs, rank)` and `(*stack, rank, outputs)`."""
+
+    factor: Factor
+    a: np.ndarray
+    b: np.ndarray
+    #: The only use of the weight that the update was trained for, if the file says so.
+    use: Use | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """All in which an adapted model differs from its base."""
+
+    #: By the name of the weight.
+    updates: dict[str, Update]
+    #: The values that replace the base's, or that it lacks.
+    whole: dict[str, np.ndarray]
+    #: Those of `whole` that a model need not have, such as what only a loss has used.
+    optional: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, adapter: str, specs: Mapping[str, Spec], values: Mapping[str, Any]) -> "Contents":
+        """The contents of `adapter`, from the `values` that `belonging_to` has chosen."""
+        updates, whole, optional = {}, {}, set()
+        for name in values:
+            role = specs[name].role
+            if isinstance(role, Factor):
+                a, b = (values[own] for own in role.names(weight_of(name)))
+                updates[weight_of(name)] = Update(role, a, b)
+            else:
+                whole[name] = values[name]
+                if not (isinstance(role, Whole) and role.adapter == adapter):
+                    optional.add(name)
+        return cls(updates, whole, frozenset(optional))
+
+
+def belonging_to(adapter: str, specs: Mapping[str, Spec]) -> set[str]:
+    """The variables to save: an adapter's factors, and all else of the model that can change."""
+
+    def belongs(spec: Spec) -> bool:
+        role = spec.role
+        if isinstance(role, Factor):
+            return role.adapter == adapter
+        is_own = isinstance(role, Whole) and role.adapter == adapter
+        can_change = not (spec.frozen or isinstance(role, Base))
+        return not is_bookkeeping(spec) and (is_own or can_change)
+
+    return {name for name, spec in specs.items() if belongs(spec)}
+
+
+def adapters_among(specs: Mapping[str, Spec]) -> list[str]:
+    return sorted({x.role.adapter for x in specs.values() if isinstance(x.role, Factor)})
+
+
+def no_factors(adapter: str, others: list[str]) -> ValueError:
+    has = f"It has those of {others}: pass that `name`." if others else "Train inside the LoRA."
+    return ValueError(f"The state has no factors of an adapter named {adapter!r}. {has}")

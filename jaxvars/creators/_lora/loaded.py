@@ -1,0 +1,232 @@
+"""The plan of an adapter that was read from a file: it adapts what the file has factors for."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxvars._core.frames import context
+from jaxvars._core.frames.current import current_frame
+from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.layer import own_layer, spec_in_root
+from jaxvars._core.frames.store import StoreFrame
+from jaxvars._core.jaxprs.low_rank import Use
+from jaxvars._core.specs.adapters import Factor, FactorName, not_taken
+from jaxvars._core.specs.spec import Spec
+from jaxvars._core.support.spelling import did_you_mean
+from jaxvars.creators._lora.contents import Contents, Update
+from jaxvars.creators._lora.plan import Plan, Planned, Target
+
+
+class _Index:
+    """Finds saved names, whichever of "/" and "." they use, and whether or not layers are apart."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._saved = {name: name for name in names}
+        self._saved = {_dotted(name): name for name in self._saved} | self._saved
+        self._layers: dict[str, dict[int, str]] = {}
+        for name in dict.fromkeys(self._saved.values()):
+            for stack, layer in _as_layer(name):
+                self._layers.setdefault(stack, {})[layer] = name
+
+    def same(self, name: str) -> str | None:
+        return self._saved.get(name) or self._saved.get(_dotted(name))
+
+    def layers(self, stack: str) -> dict[int, str]:
+        """The saved name of each layer of a stack."""
+        return self._layers.get(_dotted(stack), {})
+
+    def stack(self, name: str) -> tuple[str, int] | None:
+        """The saved stack of which a variable may be one layer, and which."""
+        return next(((self._saved[x], i) for x, i in _as_layer(name) if x in self._saved), None)
+
+
+def _dotted(name: str) -> str:
+    return name.replace("/", ".")
+
+
+def _as_layer(name: str) -> Iterator[tuple[str, int]]:
+    """Each way to read a name as that of one layer: the stack's name, and the layer's number."""
+    name = _dotted(name)
+    for found in re.finditer(r"[._](\d+)(?=\.)", name):
+        yield name[: found.start()] + name[found.end() :], int(found[1])
+
+
+class LoadedPlan(Plan):
+    def __init__(self, name: str, path: Path, contents: Contents, trainable: bool) -> None:
+        self._name, self._path, self._contents, self.trainable = name, path, contents, trainable
+        self._updates, self._whole = _Index(contents.updates), _Index(contents.whole)
+        #: The saved values that variables have taken: a name, and a layer or None for all.
+        self._taken: set[tuple[str, int | None]] = set()
+        self._uses: dict[str, Use | None] = {}
+        self._seen: set[str] = set()
+        #: The factors that it has declared in each store.
+        self._met: set[tuple[Any, str]] = set()
+
+    def update_for(self, target: Target) -> Planned | None:
+        frame, weight = current_frame(), target.spec
+        if (update := self._update(spec_in_root(frame, weight))) is None:
+            return None
+        self._uses[weight.name] = update.use
+        factor = dataclasses.replace(update.factor, adapter=self._name, mergeable=True)
+        names, starts = factor.names(weight.name), (update.a, update.b)
+        for name, value in zip(names, starts, strict=True):
+            self._check_is_not_another(frame, name, value)
+        first, second = (functools.partial(_start, weight, value) for value in starts)
+        identity = self._updates.same(weight.name) or weight.name
+        return Planned(factor, update.a.shape[-1], update.a.dtype, (first, second), identity)
+
+    def is_whole(self, spec: Spec) -> bool:
+        if (checks := context.current().creator_checks) is not None:
+            checks[self._check_all_taken] = None
+        self._seen.add(spec.name)
+        return self.saved_value(spec) is not None
+
+    def meaning_of(self, weight: Spec, a: Any) -> Factor:
+        if (update := self._update(weight)) is None or update.a.shape != a.shape:
+            raise ValueError(
+                f"The LoRA factors of {weight.name!r} do not say what they mean, and {self._path} "
+                "has none like them. Merge with the LoRA of their training."
+            )
+        return dataclasses.replace(update.factor, adapter=self._name)
+
+    def saved_value(self, spec: Spec) -> np.ndarray | None:
+        values, index = self._contents.whole, self._whole
+        if name := index.same(spec.name):
+            value, taken = values[name], [(name, None)]
+        elif spec.shape and set(layers := index.layers(spec.name)) == set(range(spec.shape[0])):
+            value = np.stack([values[layers[i]] for i in sorted(layers)])
+            taken = [(name, None) for name in layers.values()]
+        elif (row := index.stack(spec.name)) and values[row[0]].shape[:1] > (row[1],):
+            value, taken = values[row[0]][row[1]], [row]  # type: ignore[list-item]
+        else:
+            return None
+        if value.shape == spec.shape:
+            self._taken.update(taken)
+            return value
+        if not (spec.trainable or spec.frozen) and taken[0][0] in self._contents.optional:
+            self._taken.update(taken)
+            return None  # Such as a cache for another batch size.
+        raise self._misfit(spec, f"a value of shape {value.shape}")
+
+    def values_for(self, base: Mapping[str, Spec]) -> dict[str, Any]:
+        self._taken.clear()
+        values: dict[str, Any] = {}
+        for name, spec in base.items():
+            if (value := self.saved_value(spec)) is not None:
+                values[name] = value
+            if update := self._update(spec):
+                factor = dataclasses.replace(update.factor, adapter=self._name)
+                a, b = (FactorName.of(own, factor) for own in factor.names(name))
+                values |= {a: update.a, b: update.b}
+        # The base has no place for a new head yet.
+        whole = self._contents.whole
+        new = set(self._untaken()) & (whole.keys() - self._contents.optional)
+        if lost := [name for name in self._untaken() if name not in whole]:
+            raise self._not_taken(lost[0], base)
+        return values | {name: whole[name] for name in sorted(new)}
+
+    def check_use(self, weight: str, use: Use) -> None:
+        if (meant := self._uses.get(weight)) not in (None, use):
+            raise ValueError(
+                f"The factors of {weight!r} in {self._path} were trained for {meant.value} alone, "
+                f"but the model uses it in {use.value}. If two layers are tied, give each a "
+                "variable of its own. Otherwise store the weight as the saved model does."
+            )
+
+    def _update(self, weight: Spec) -> Update | None:
+        """The factors for a weight, with all of its layers."""
+        updates, index = self._contents.updates, self._updates
+        if name := index.same(weight.name):
+            update = updates[name]
+            self._taken.add((name, None))
+        elif len(weight.shape) > 2 and (layers := index.layers(weight.name)):
+            layers = {i: name for i, name in layers.items() if i < weight.shape[0]}
+            if not layers:
+                return None
+            update = self._stacked(weight, {i: updates[name] for i, name in layers.items()})
+            self._taken.update((name, None) for name in layers.values())
+        elif (row := index.stack(weight.name)) and updates[row[0]].a.shape[:-2][:1] > (row[1],):
+            update = updates[row[0]]
+            update = update._replace(a=update.a[row[1]], b=update.b[row[1]])
+            self._taken.add(row)
+        else:
+            return None
+        self._check_fits(weight, weight.shape, update)
+        return update
+
+    def _stacked(self, weight: Spec, layers: Mapping[int, Update]) -> Update:
+        """One update for a stack. Ranks and layers that the file lacks are zero, and stay so."""
+        first = next(iter(layers.values()))
+        rank = max(update.a.shape[-1] for update in layers.values())
+        a, b = (np.zeros(shape, first.a.dtype) for shape in first.factor.shapes(weight.shape, rank))
+        scale = max((update.factor.scale for update in layers.values()), key=abs)
+        for layer, update in layers.items():
+            self._check_fits(weight, weight.shape[1:], update)
+            if update.factor.axes != first.factor.axes:
+                raise self._misfit(weight, "layers with different axes")
+            own = update.a.shape[-1]
+            a[layer, ..., :own] = update.a
+            b[layer, ..., :own, :] = update.b * (update.factor.scale / (scale or 1))
+        return Update(dataclasses.replace(first.factor, scale=scale), a, b, first.use)
+
+    def _check_fits(self, weight: Spec, shape: tuple[int, ...], update: Update) -> None:
+        factor, shapes = update.factor, (update.a.shape, update.b.shape)
+        if len(factor.axes) > len(shape) or factor.shapes(shape, shapes[0][-1]) != shapes:
+            raise self._misfit(weight, f"factors of shapes {shapes} for the axes {factor.axes!r}")
+
+    def _misfit(self, spec: Spec, saved: str) -> ValueError:
+        return ValueError(
+            f"{spec.name!r} has shape {spec.shape}, but {self._path} has {saved}. Use the model "
+            "that the adapter was trained on."
+        )
+
+    def _check_is_not_another(self, frame: Frame, name: str, saved: np.ndarray) -> None:
+        """A store may have factors of this name already, which the file's would not replace."""
+        store = frame.root
+        if not isinstance(store, StoreFrame) or (store.store_ref, name) in self._met:
+            return
+        if name in store.known() and not np.array_equal(store.peek(name), saved):
+            raise ValueError(
+                f"The store has other values for {name!r} than {self._path}. Load the adapter with "
+                "another `name`, or use it in a new store."
+            )
+        self._met.add((store.store_ref, name))
+
+    def _untaken(self) -> list[str]:
+        def is_taken(name: str, value: np.ndarray) -> bool:
+            rows = range(len(value)) if value.ndim else ()
+            by_rows = bool(rows) and all((name, row) in self._taken for row in rows)
+            return (name, None) in self._taken or by_rows
+
+        saved = {name: x.a for name, x in self._contents.updates.items()} | self._contents.whole
+        return [name for name, value in saved.items() if not is_taken(name, value)]
+
+    def _check_all_taken(self, frame: Frame) -> None:
+        untaken = self._untaken()
+        known = _Index(frame.known()) if untaken else None
+        for name in untaken:
+            assert known
+            own = known.same(name) or (known.stack(name) or (None,))[0]
+            if own is None and name in self._contents.optional:
+                continue
+            if own and own not in self._seen and own not in frame.record.reads and not frame.eager:
+                continue  # It is in a part of the model that this call does not run.
+            raise self._not_taken(name, self._seen)
+
+    def _not_taken(self, name: str, names: Iterable[str]) -> ValueError:
+        return not_taken(
+            name,
+            "the model",
+            f"It is in {self._path}.{did_you_mean(name, names)} Declare all of the model inside "
+            "the LoRA, under the names that it was trained with.",
+        )
+
+
+def _start(weight: Spec, stack: np.ndarray, *_: Any) -> Any:
+    """An initializer for a saved factor, of which `scan_layers`' body needs one layer."""
+    return own_layer(current_frame(), weight, stack)
