@@ -75,10 +75,12 @@ class Whole:
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Base:
-    """A variable that an adapter has frozen."""
+    """A variable that an adapter has frozen, or that would not train anyway."""
 
     #: Whether it is a batch statistic, so that the model's writes to it do nothing.
     held: bool = False
+    #: Whether it is state that the model does write, so that it may differ from the base's.
+    written: bool = False
     #: On a declaration's way through the creators: whether it was trainable until an adapter
     #: froze it, and which of those that it has passed will adapt it.
     adaptable: bool = dataclasses.field(default=False, compare=False)

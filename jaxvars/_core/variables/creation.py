@@ -98,7 +98,7 @@ def find_or_create(
             how,
             tuple(sorted(groups - {"trainable"})),
             slot=request.slot,
-            frozen=(request.trainable and not trainable) or adapter_role == Base(),
+            frozen=not trainable and (request.trainable or _was_trainable(adapter_role)),
             role=adapter_role,
             beside=context.current().beside,
         )
@@ -132,7 +132,12 @@ def find_or_create(
             record.adapted_by[name] = adapter_role.adapted_by
     if (declared := context.current().declared) is not None:
         declared.append(name)
-    return Held(handle) if spec.role == Base(held=True) else handle
+    return Held(handle) if isinstance(spec.role, Base) and spec.role.held else handle
+
+
+def _was_trainable(role: Role | None) -> bool:
+    """A creator that declares a weight again, as `share` does, finds it frozen already."""
+    return isinstance(role, Base) and role.adaptable
 
 
 def _is_stored(frame: Frame, request: Request, name: str) -> bool:

@@ -44,12 +44,20 @@ def _of_two(name: str, first: Whole, second: Role) -> Role:
     return second
 
 
+def note_write(frame: Frame, spec: Spec) -> None:
+    """A weight of the base is written only to load it. Other state is the model's to change."""
+    if spec.role == Base() and not spec.frozen:
+        frame.amend(spec.name, role=Base(written=True))
+
+
 def redeclared(existing: Spec, declared: Spec) -> Spec:
     """The spec that a variable of an earlier state has in a new program.
 
     What belongs to an adapter stays so. Its base is frozen only if this program freezes it.
     """
     declared = dataclasses.replace(declared, start=existing.start)
+    if existing.role == Base(written=True) and declared.role == Base():
+        return dataclasses.replace(declared, role=existing.role)
     if isinstance(existing.role, Factor | Whole) and not isinstance(declared.role, Factor | Whole):
         kept = {"role": existing.role, "trainable": existing.trainable, "frozen": existing.frozen}
         return dataclasses.replace(declared, **kept)  # type: ignore[arg-type]

@@ -23,6 +23,7 @@ from jaxvars._core.support.convert import check_fits
 from jaxvars._core.support.errors import user_line
 from jaxvars._core.support.trees import is_array
 from jaxvars._core.variables.arraylike import ArrayLike
+from jaxvars._core.variables.roles import note_write
 
 Constraint = Callable[[jax.Array], jax.Array]
 Regularizer = Callable[[jax.Array], Any]
@@ -241,6 +242,7 @@ class Variable(ArrayLike):
                 write = rules.route(spec, write, frame.axis, in_replica)
                 check_writable(frame, spec)
                 frame.write(spec.name, write)
+                note_write(frame, spec)
         return self
 
 

@@ -56,6 +56,7 @@ class Adapter:
             made, declared = _with_declared(self._whole, next_creator, kwargs, target)
         else:
             made, declared = _with_declared(next_creator, **self._frozen(kwargs, target, update))
+        _add_constants_to_base(declared)
         name = made.name if _is_variable(made) else spec.name
         if name != spec.name and not (is_whole or update):  # It is tied to another weight.
             tied = dataclasses.replace(spec, name=name)
@@ -72,19 +73,20 @@ class Adapter:
     ) -> dict[str, Any]:
         """The declaration of a variable of the base."""
         spec = target.spec
-        if isinstance(spec.role, Whole) or not (update or self._freeze_rest):
+        may_train = kwargs["trainable"] or spec.frozen
+        if isinstance(spec.role, Whole) or (may_train and not (update or self._freeze_rest)):
             return kwargs
-        if update or spec.trainable or spec.frozen:
-            earlier = spec.role.adapted_by if isinstance(spec.role, Base) else ()
-            if update and self.name in earlier:
-                raise ValueError(
-                    f"Two adapters named {self.name!r} adapt {spec.name!r}, so they would share "
-                    "their factors. Give one of them another `name`."
-                )
-            adapted_by = (*earlier, self.name) if update else earlier
-            role = Base(adaptable=target.adaptable, adapted_by=adapted_by)
-            return {**frozen(kwargs), "adapter_role": role}
-        return {**kwargs, "adapter_role": Base(held=True)} if _is_batch_statistic(spec) else kwargs
+        role = spec.role if isinstance(spec.role, Base) else Base(adaptable=target.adaptable)
+        if update and self.name in role.adapted_by:
+            raise ValueError(
+                f"Two adapters named {self.name!r} adapt {spec.name!r}, so they would share their "
+                "factors. Give one of them another `name`."
+            )
+        if update:
+            role = dataclasses.replace(role, adapted_by=(*role.adapted_by, self.name))
+        elif self._freeze_rest and not may_train and _is_batch_statistic(spec):
+            role = Base(held=True)
+        return {**frozen(kwargs), "adapter_role": role}
 
     def _whole(self, next_creator: Creator, kwargs: dict[str, Any], target: Target) -> Any:
         """Declare a variable that belongs to the adapter."""
@@ -95,7 +97,7 @@ class Adapter:
             role = spec.role
         if self.plan.trainable and target.adaptable:
             kwargs = {**kwargs, "trainable": True}
-        elif not isinstance(spec.role, Whole):
+        elif not (self.plan.trainable or isinstance(spec.role, Whole)):
             kwargs = frozen(kwargs)
         if saved is not None:
             kwargs = {**kwargs, "initial_value": lambda: own_layer(frame, spec, saved)}
@@ -200,6 +202,14 @@ def _with_declared(fn: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, list[str
     if outer is not None:
         outer += declared
     return made, declared
+
+
+def _add_constants_to_base(declared: list[str]) -> None:
+    """What outer creators keep for a weight, such as its mask or its codes, is of the base too."""
+    frame = current_frame()
+    for spec in map(frame.known().__getitem__, declared):
+        if not (spec.role or spec.trainable or spec.frozen or is_bookkeeping(spec)):
+            give_role(frame, spec.name, Base())
 
 
 def _is_variable(value: Any) -> bool:

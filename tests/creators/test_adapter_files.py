@@ -1,0 +1,217 @@
+"""`lora.save` and `LoRA.load`, in jaxvars' own format."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxvars as jv
+from jaxvars.creators import LoRA
+from tests.creators.adapters import (
+    X,
+    assert_close,
+    by_hand,
+    changed,
+    model,
+    output,
+    started,
+    trained,
+    update,
+    within,
+)
+from tests.helpers import KEY, mirrored
+
+OTHER = jax.random.key(1)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A base, and an adapter that has changed its head."""
+    folder, lora = tmp_path_factory.mktemp("adapter"), LoRA(2, 6, axes="oi", train="head")
+    before, after = trained(within(model, lora))
+    base = {name: before[name] for name in ("body/w", "body/b", "head/w")}
+    jv.checkpoint.save(folder / "base.safetensors", base)
+    lora.save(folder / "adapter.safetensors", after)
+    want = by_hand({**after, "body/w": after["body/w"] + update(after, "body/w", 3).T})
+    assert not np.allclose(want, by_hand({**after, "head/w": base["head/w"]}), atol=1e-3)
+    return folder / "base.safetensors", folder / "adapter.safetensors", want
+
+
+def restored(fn, base):
+    return jv.checkpoint.restore(base, jv.transform(fn).init(OTHER, X), weights_only=True)
+
+
+def from_state(fn, base):
+    return jax.jit(jv.transform(fn).init_from)(restored(model, base), OTHER, X)
+
+
+def in_store(fn, base, *, declared):
+    with jv.Store() as store, jv.variable_scope("", reuse="auto"):
+        jv.checkpoint.restore(base, store)
+        if declared:
+            model(X)
+        fn(X)
+    return store.state
+
+
+def reference_first(fn, base):
+    def both(x):
+        with jv.variable_scope("", reuse="auto"):
+            return model(x), fn(x)
+
+    return jv.transform(both).init_from(jv.checkpoint.load(base), OTHER, X)
+
+
+WITH_THE_BASE = {
+    "restore": restored,
+    "dict": lambda fn, base: jv.transform(fn).init_from(jv.checkpoint.load(base), OTHER, X),
+    "state": from_state,
+    "on_create": lambda fn, base: jv.transform(
+        within(fn, jv.checkpoint.on_create(base, weights_only=True))
+    ).init(OTHER, X),
+    "waiting in a store": lambda fn, base: in_store(fn, base, declared=False),
+    "declared in a store": lambda fn, base: in_store(fn, base, declared=True),
+    "reference first": reference_first,
+}
+
+
+@pytest.mark.parametrize("way", WITH_THE_BASE)
+def test_a_loaded_adapter_gives_the_trained_model_however_the_base_comes(way, saved):
+    base, adapter, want = saved
+    fn = within(model, LoRA.load(adapter))
+    assert_close(output(fn, WITH_THE_BASE[way](fn, base)), want)
+
+
+def test_the_file_holds_only_what_differs_from_the_base(saved):
+    assert sorted(jv.checkpoint.load(saved[1])) == ["body/w/lora_a", "body/w/lora_b", "head/w"]
+
+
+def test_a_loaded_adapter_merges_into_the_base_alone(saved):
+    base, adapter, want = saved
+    values = jv.checkpoint.load(base)
+    assert_close(by_hand(LoRA.load(adapter).merge(values)), want)
+    del values["head/w"]
+    assert_close(by_hand(LoRA.load(adapter).merge(values)), want)
+    with pytest.raises(ValueError, match="'body/w' is part of a LoRA update"):
+        LoRA.load(adapter).merge({"body/b": values["body/b"]})
+
+
+def test_its_later_training_is_not_replaced_by_the_file(saved, tmp_path):
+    fn = within(model, LoRA.load(saved[1]))
+    before, after = trained(fn)
+    assert changed(before, after) == {"body/w/lora_a", "body/w/lora_b", "head/w"}
+    jv.checkpoint.save(path := tmp_path / "later.safetensors", after)
+    creating = within(fn, jv.checkpoint.on_create(path, weights_only=True))
+    values = {name: x for name, x in after.items() if name in jv.transform(fn).init(KEY, X)}
+    states = [jv.transform(fn).init_from(start, OTHER, X) for start in (after, values)]
+    for state in (*states, restored(fn, path), jv.transform(creating).init(OTHER, X)):
+        assert not changed(state, after)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("train", [None, "head"])
+def test_a_frozen_adapter_lies_under_a_new_one(order, train, saved):
+    base, adapter, want = saved
+    adapters = [LoRA.load(adapter, name="sft", trainable=False), LoRA(1, name="dpo", train=train)]
+    fn = within(model, *adapters[::order])
+    assert_close(output(fn, restored(fn, base)), want)
+    own = ["head/w"] if train else ["head/w/dpo_a", "head/w/dpo_b"]
+    assert changed(*trained(fn)) == {"body/w/dpo_a", "body/w/dpo_b", *own}
+
+
+def test_two_loaded_adapters_cannot_each_have_their_own_head(saved):
+    fns = [within(model, LoRA.load(saved[1], name=name)) for name in "ab"]
+    with jv.Store(), jv.variable_scope("", reuse="auto"):
+        fns[0](X)
+        with pytest.raises(ValueError, match="'a' and 'b' each bring a value for 'head/w'"):
+            fns[1](X)
+
+
+def test_a_store_that_has_other_factors_of_that_name_is_refused(saved, store):
+    with jv.variable_scope("", reuse="auto"):
+        within(model, LoRA(2, 6, axes="oi"))(X)
+        with pytest.raises(ValueError, match="The store has other values for 'body/w/lora_a'"):
+            within(model, LoRA.load(saved[1]))(X)
+
+
+def renamed(x):
+    with jv.variable_scope("net"):
+        return model(x)
+
+
+@pytest.mark.parametrize(
+    ("fn", "message"),
+    [
+        (renamed, r"no weight in the model takes it.*Did you mean 'net/body/w'"),
+        (lambda x: x @ jv.get_variable("body/w", (4, 4)), "'head/w' is part of a LoRA update"),
+        (
+            lambda x: x @ jv.get_variable("body/w", (4, 5)),
+            r"has shape \(4, 5\), but .* has factors",
+        ),
+        (
+            lambda x: x @ jv.get_variable("head/w", (4, 5)),
+            r"has shape \(4, 5\), but .* has a value",
+        ),
+    ],
+)
+def test_another_model_is_refused(fn, message, saved):
+    with pytest.raises(ValueError, match=message):
+        jv.transform(within(fn, LoRA.load(saved[1]))).init(KEY, X)
+
+
+def scanned(x):
+    def layer(x, _):
+        return jnp.tanh(x @ jv.get_variable("w", (4, 4))) + jv.get_variable("b", (4,)), None
+
+    return jv.scan_layers("layers", layer, x, length=3)[0]
+
+
+def unrolled(x):
+    for n in range(3):
+        x = jnp.tanh(x @ jv.get_variable(f"layers/{n}/w", (4, 4)))
+        x += jv.get_variable(f"layers/{n}/b", (4,))
+    return x
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [(scanned,) * 2, (scanned, unrolled), (unrolled, scanned)]
+)
+def test_layers_may_be_stacked_or_apart(source, target, tmp_path):
+    before, after = trained(fn := within(source, lora := LoRA(2, 4, train="*/b")))
+    base = {name: x for name, x in before.items() if name.endswith(("/w", "/b"))}
+    jv.checkpoint.save(tmp_path / "base.safetensors", base)
+    lora.save(tmp_path / "adapter.safetensors", after)
+    loaded = within(target, LoRA.load(tmp_path / "adapter.safetensors"))
+    assert_close(output(loaded, restored(loaded, tmp_path / "base.safetensors")), output(fn, after))
+
+
+def test_it_loads_onto_sharded_replicas_in_half_precision(saved):
+    base, adapter, want = saved
+    strategy, creators = mirrored(2), (jv.creators.shard(), jv.creators.cast(jnp.bfloat16))
+    fn = within(model, LoRA.load(adapter), *creators)
+
+    def run(x):
+        return strategy.gather(strategy.run(fn, (strategy.distribute_batch(x),)), axis=0)
+
+    got = jax.jit(jv.transform(run).apply)(restored(run, base), X)[0]
+    np.testing.assert_allclose(got, want, atol=0.02)
+
+
+def test_a_checkpoint_of_the_training_loads_as_an_adapter(tmp_path):
+    state = started(within(model, LoRA(1, 5, name="a"), LoRA(2, name="b")), X)
+    jv.checkpoint.save(path := tmp_path / "all.safetensors", state)
+    with pytest.raises(ValueError, match=r"has the adapters \['a', 'b'\]"):
+        LoRA.load(path)
+    merged = LoRA.load(path, name="a").merge({w: 0 * state[w] for w in ("body/w", "head/w")})
+    assert_close(merged["head/w"], update(state, "head/w", 5, "a"))
+
+
+def test_save_refuses_what_has_no_adapter(tmp_path):
+    state = jv.transform(model).init(KEY, X)
+    with pytest.raises(ValueError, match="no factors of an adapter named 'lora'"):
+        LoRA(1).save(tmp_path / "a.safetensors", state)
+    with pytest.raises(TypeError, match="from a State or a Store"):
+        LoRA(1).save(tmp_path / "a.safetensors", dict(state))
+    with pytest.raises(ValueError, match="format must be None or 'peft'"):
+        LoRA(1).save(tmp_path / "a.safetensors", state, format="gguf")
+    assert not list(tmp_path.iterdir())
