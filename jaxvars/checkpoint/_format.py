@@ -2,6 +2,8 @@
 
 A checkpoint is a folder with `checkpoint.json` and one Orbax folder, `arrays-<token>`. A save
 writes a new Orbax folder and then replaces the manifest, so that the folder is whole at any moment.
+
+A manager's checkpoints may also name bases: Orbax folders of frozen arrays, which they share.
 """
 
 import contextlib
@@ -11,7 +13,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +26,12 @@ from jaxvars._core.support.files import write_whole
 from jaxvars.checkpoint._integrity import CorruptCheckpoint, seal, unseal, verify_files
 from jaxvars.checkpoint._sharing import unless_replaced
 
-VERSION = 2
+VERSION = 3
 MANIFEST = "checkpoint.json"
 ARRAYS = re.compile(r"arrays-[0-9a-f]{12}")
+BASE = re.compile(r"frozen-arrays-[0-9a-f]{12}")
+#: A base lies in its checkpoint's folder, or up to this many levels above it.
+LEVELS = 3
 
 PathLike = str | os.PathLike[str]
 
@@ -115,6 +120,13 @@ def _dtype(name: str) -> Any:
     return jax.random.key(0, impl=impl).dtype if kind == "key" else jnp.dtype(name)
 
 
+class BaseRecord(TypedDict):
+    """What a base holds: the bytes of each array, and the size and CRC-32 of each file."""
+
+    arrays: dict[str, int]
+    files: dict[str, list[int]]
+
+
 @dataclasses.dataclass(frozen=True)
 class Manifest:
     """The content of `checkpoint.json` in `folder`."""
@@ -127,6 +139,7 @@ class Manifest:
     metadata: dict[str, Any]
     #: A manager's count of saves, which orders its checkpoints.
     counter: int | None
+    bases: dict[str, BaseRecord]
     version: int = VERSION
 
     def commit(self) -> None:
@@ -138,6 +151,7 @@ class Manifest:
             "metadata": self.metadata,
             "arrays": self.arrays,
             "files": self.files,
+            "bases": self.bases,
             "variables": {name: entry.to_json() for name, entry in self.entries.items()},
         }
         # A draft among the arrays is cleared up with them if this process is killed.
@@ -148,6 +162,26 @@ class Manifest:
         """Refuse a checkpoint of which any file is not as it was saved."""
         with self.reading():
             verify_files(self.folder / self.arrays, self.files)
+            for name, record in self.bases.items():
+                verify_files(self._find_base(name), record["files"])
+
+    def by_folder(self, arrays: Mapping[str, Any]) -> dict[Path, dict[str, Any]]:
+        """Divide a dict whose keys name arrays among the Orbax folders that hold those."""
+        parts = {self.folder / self.arrays: (own := dict(arrays))}
+        for name, record in self.bases.items():
+            parts[self._find_base(name)] = {k: own.pop(k) for k in record["arrays"] if k in own}
+        return parts
+
+    def _find_base(self, name: str) -> Path:
+        for folder in (self.folder, self.folder.resolve()):
+            for place in (folder, *folder.parents[:LEVELS]):
+                if (place / name).is_dir():
+                    return place / name
+        raise CorruptCheckpoint(
+            f"{self.folder} lacks its frozen variables, which are in a folder named {name}. That "
+            "was stored once, in the folder of the manager or the run that saved this checkpoint. "
+            f"Copy it from there into {self.folder}."
+        )
 
     def reading(self) -> contextlib.AbstractContextManager[None]:
         """A block that reads the arrays. It raises `Replaced` if they may have gone meanwhile."""
@@ -180,5 +214,5 @@ def read_content(path: PathLike) -> dict[str, Any]:
 def read_manifest(path: PathLike) -> Manifest:
     content = read_content(path)
     entries = {name: Entry.from_json(name, x) for name, x in content["variables"].items()}
-    fields = (content[key] for key in ("arrays", "files", "metadata", "counter", "version"))
-    return Manifest(Path(path).absolute(), entries, *fields)
+    fields = {key: content[key] for key in ("arrays", "files", "metadata", "counter", "version")}
+    return Manifest(Path(path).absolute(), entries, bases=content.get("bases", {}), **fields)

@@ -15,6 +15,7 @@ from jaxvars._core.frames.store import Store
 from jaxvars._core.state.state import State
 from jaxvars._core.support.errors import library_depth
 from jaxvars._core.support.files import InUse
+from jaxvars.checkpoint._bases import Bases, frozen_digests
 from jaxvars.checkpoint._deferred import Deferred
 from jaxvars.checkpoint._format import MANIFEST, PathLike, read_content, writable_path
 from jaxvars.checkpoint._integrity import CorruptCheckpoint
@@ -34,7 +35,8 @@ class Manager:
     """Saves checkpoints as `<directory>/ckpt-<number>`, and keeps the most recently saved.
 
     A manager that is opened on an existing folder carries on from what it finds there. Managers
-    that share a folder take turns to save.
+    that share a folder take turns to save. Frozen variables of 1 MiB or more in all, such as LoRA's
+    base, are stored once beside the checkpoints, and again only if they change.
 
     Args:
         directory: The folder. It is made by the first save.
@@ -65,6 +67,7 @@ class Manager:
             )
         self._directory, self._max_to_keep = writable_path(directory), max_to_keep
         self._background, self._timeout = background, timeout
+        self._bases = Bases(self._directory)
         self._saving: Future[None] | None = None
         #: The checkpoints that this manager has found damaged.
         self._damaged = set[Path]()
@@ -121,15 +124,16 @@ class Manager:
         if number is not None and (isinstance(number, bool) or operator.index(number) < 0):
             raise ValueError(f"A checkpoint's number must be 0 or more, not {number!r}.")
         self.wait()
-        snapshot = Snapshot.of(state, metadata, copy=self._background)
-        chosen = Future[Any]()
+        snapshot = Snapshot.of(state, metadata)
+        digests, chosen = frozen_digests(snapshot), Future[Any]()
         if self._background:
-            self._saving = _in_background(lambda: self._write(snapshot, number, chosen))
+            snapshot.copy_arrays(but=digests)
+            self._saving = _in_background(lambda: self._write(snapshot, digests, number, chosen))
             wait([chosen, self._saving], return_when=FIRST_COMPLETED)
             if not chosen.done():
                 self.wait()  # Raises the reason why it got no turn.
         else:
-            self._write(snapshot, number, chosen)
+            self._write(snapshot, digests, number, chosen)
         return chosen.result()
 
     @overload
@@ -155,6 +159,7 @@ class Manager:
             except CorruptCheckpoint as error:
                 damage.append(error)
                 self._damaged.add(path)
+                self._bases.doubt()
                 continue
             for problem in damage:
                 warnings.warn(f"Restored {path} instead. {problem}", stacklevel=library_depth())
@@ -180,26 +185,35 @@ class Manager:
     def __exit__(self, *exception: object) -> None:
         self.wait()
 
-    def _write(self, snapshot: Snapshot, number: int | None, chosen: Future[Path]) -> None:
-        """Take a turn at the folder, give `chosen` the checkpoint's path, write it, and prune."""
+    def _write(
+        self,
+        snapshot: Snapshot,
+        digests: Mapping[str, list[int]],
+        number: int | None,
+        chosen: Future[Path],
+    ) -> None:
+        """Take a turn at the folder, give `chosen` the checkpoint's path, write it, and prune.
+
+        In the background, the caller may donate its state as soon as it has that path.
+        """
 
         def begin() -> int:
             turn.enter_context(holding_briefly(self._directory / _TURN, self._timeout))
             return self._next_counter(number)  # No other manager can take it now.
-
-        def end() -> None:
-            self._prune()
-            turn.close()
 
         with contextlib.ExitStack() as turn:
             which = "the next checkpoint" if number is None else f"checkpoint {number}"
             team = Team(f"save {which} in {self._directory}", self._timeout)
             counter = team.first(begin)
             path = self._path(counter if number is None else operator.index(number))
-            chosen.set_result(path)
-            snapshot.write(path, team, counter)
-            self._damaged.discard(path)
-            team.first(end)
+            with self._bases.sharing(snapshot, digests, team) as snapshot:
+                if self._background:
+                    team.each(snapshot.copy_new_bases)
+                chosen.set_result(path)
+                snapshot.write(path, team, counter)
+                self._damaged.discard(path)
+                team.first(self._prune)
+            team.first(turn.close)
 
     def _next_counter(self, number: int | None) -> int:
         counter = max(self._scan()[0].values(), default=0) + 1
@@ -252,6 +266,24 @@ class Manager:
             if not (folder / MANIFEST).exists():
                 with contextlib.suppress(OSError):  # A plain `save` may be writing it.
                     clear_remains(folder)
+
+
+class RunManager(Manager):
+    """The manager of the folder `name` in a run's folder, which is where it keeps its bases.
+
+    So they serve the run's other checkpoints too, and outlast the deletion of the series.
+    """
+
+    def __init__(self, run: Path, name: str, max_to_keep: int | None) -> None:
+        super().__init__(run / name, max_to_keep)
+        self._bases = Bases(self._directory.parent)
+
+    def save_beside(self, name: str, state: State, metadata: Mapping[str, Any]) -> None:
+        """Save the checkpoint `name` in the run's folder. It is no part of the series."""
+        path, snapshot = self._directory.parent / name, Snapshot.of(state, metadata)
+        team = Team(f"save {path}", self._timeout)
+        with self._bases.sharing(snapshot, frozen_digests(snapshot), team) as snapshot:
+            snapshot.write(path, team)
 
 
 def _in_background(task: Callable[[], None]) -> Future[None]:

@@ -39,6 +39,7 @@ class _Checkpoint(Source):
         super().__init__(manifest.folder, manifest.entries)
         self._manifest, step = manifest, manifest.metadata.get("step")
         self.description = f"format {manifest.version}{'' if step is None else f', step {step}'}"
+        self.description += "".join(f", with {base}" for base in manifest.bases)
 
     def verify(self) -> None:
         self._manifest.verify()
@@ -49,8 +50,10 @@ class _Checkpoint(Source):
         self.verify()  # First, so that Orbax never reads a damaged file.
         placed = placed or {}
         wanted = {entry.array: placed.get(name) for name, entry in entries.items() if entry.array}
+        arrays = {}
         with self._manifest.reading():
-            arrays = _orbax.read(self.path / self._manifest.arrays, wanted)
+            for folder, own in self._manifest.by_folder(wanted).items():
+                arrays.update(_orbax.read(folder, own))
         return {
             name: arrays[entry.array] if entry.array and name in placed else _cut(entry, arrays)
             for name, entry in entries.items()

@@ -24,10 +24,10 @@ class Team:
             self._meet(timeout)
             _meetings[job] += 1
 
-    def each(self, task: Callable[[], Any]) -> Any:
-        """Run `task` in every process, and return the first's result. If one fails, all raise."""
+    def all(self, task: Callable[[], Any]) -> list[Any]:
+        """Run `task` in every process, and return their results. If one fails, all raise."""
         if jax.process_count() == 1:
-            return task()
+            return [task()]
         try:
             outcome, failure = {"result": task()}, None
         except Exception as error:
@@ -41,7 +41,11 @@ class Team:
         for process, other in enumerate(outcomes):
             if "error" in other:
                 raise OSError(f"Process {process} could not {self._job}. {other['error']}")
-        return outcomes[0]["result"]
+        return [outcome["result"] for outcome in outcomes]
+
+    def each(self, task: Callable[[], Any]) -> Any:
+        """Like `all`, but return only the first process's result."""
+        return self.all(task)[0]
 
     def first(self, task: Callable[[], Any]) -> Any:
         """Like `each`, but only the first process runs `task`."""

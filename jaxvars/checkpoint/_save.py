@@ -5,7 +5,7 @@ import dataclasses
 import json
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ import jax
 import numpy as np
 
 from jaxvars._core.frames.store import Store, frame_of
+from jaxvars._core.specs.adapters import role_of
+from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.blocks import Block
 from jaxvars._core.state.moving import plain_value
 from jaxvars._core.state.state import State, arrays_of
@@ -25,6 +27,7 @@ from jaxvars.checkpoint._format import (
     ARRAYS,
     MANIFEST,
     VERSION,
+    BaseRecord,
     Entry,
     Manifest,
     PathLike,
@@ -80,6 +83,10 @@ def _save_safetensors(path: Path, state: Any, metadata: dict[str, Any], team: Te
                 entries[spec.name] = Entry(spec, leading, None, None, version)
     elif isinstance(state, Mapping):
         values = {name: _plain(value) for name, value in state.items()}
+        for name, value in values.items():
+            if role := role_of(name):
+                spec = Spec(str(name), value.shape, value.dtype, trainable=True, role=role)
+                entries[name] = Entry(spec, (), None, None)
     else:
         raise TypeError(f"Expected a State, a Store or a dict, not a {type(state).__name__}.")
 
@@ -118,17 +125,20 @@ def _as_json(metadata: Any) -> dict[str, Any]:
         raise TypeError(f"metadata must be a dict of plain JSON data: {error}.") from None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Snapshot:
     """What a save writes. Small variables keep sharing arrays, which Orbax writes much faster."""
 
     entries: dict[str, Entry]
     arrays: dict[str, Any]
     metadata: dict[str, Any]
+    #: The stored bases that hold some of the variables, and the arrays of those to be written.
+    bases: dict[str, BaseRecord] = dataclasses.field(default_factory=dict)
+    new_bases: dict[Path, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, state: Any, metadata: Any, *, copy: bool = False) -> "Snapshot":
-        """The variables now. With `copy`, it outlives a step that `state` is donated to."""
+    def of(cls, state: Any, metadata: Any) -> "Snapshot":
+        """The variables now, in the arrays of `state` itself."""
         entries, arrays = {}, dict[str, Any]()
         blocks, versions = _contents(state)
         for block, array in blocks.items():
@@ -141,11 +151,19 @@ class Snapshot:
                 entries[spec.name] = Entry(spec, leading, key, offset, version)
             if key is not None:
                 array = jax.random.key_data(array) if is_key(array.dtype) else array
-                if jax.process_count() > 1 and is_local(array):
-                    array = np.asarray(array)  # Orbax then saves the first process's.
-                array = _native(array) if isinstance(array, np.ndarray) else array
-                arrays[key] = _lasting(array) if copy else array
+                arrays[key] = _native(array) if isinstance(array, np.ndarray) else array
         return cls(entries, arrays, _as_json(metadata))
+
+    def array_of(self, name: str) -> Any:
+        return self.arrays[self.entries[name].array or ""]
+
+    def copy_arrays(self, *, but: Container[str]) -> None:
+        """Make the arrays outlive a donated state, except those of the variables in `but`."""
+        left = {entry.array for name, entry in self.entries.items() if name in but}
+        self.arrays = {key: x if key in left else _lasting(x) for key, x in self.arrays.items()}
+
+    def copy_new_bases(self) -> None:
+        self.new_bases = jax.tree.map(_lasting, self.new_bases)
 
     def write(self, path: Path, team: Team, counter: int | None = None) -> None:
         """Write new arrays beside any old ones, switch the manifest over, and drop the old."""
@@ -156,21 +174,27 @@ class Snapshot:
             _drop_unused(path)
             clearing.callback(_drop_unused, path)
             folder = path / f"arrays-{secrets.token_hex(6)}"
-            folder.mkdir()
+            for new in (folder, *self.new_bases):
+                new.mkdir()
             return folder.name
 
         def write_share() -> None:
             if not folder.is_dir():
                 raise OSError(f"{folder} is not visible here. Use a shared file system.")
             with _explained(path):
-                _orbax.write(folder, self.arrays)
+                for new, arrays in {folder: self.arrays, **self.new_bases}.items():
+                    _orbax.write(new, {key: _agreed(x) for key, x in arrays.items()})
 
         def commit() -> None:
             place = _counter_of(path) if counter is None else counter
             try:
                 with _explained(path):
-                    files = self._finish(folder)
-                    Manifest(path, self.entries, folder.name, files, self.metadata, place).commit()
+                    files, bases = _finish(folder, self.arrays), dict(self.bases)
+                    for new, arrays in self.new_bases.items():
+                        sizes = {key: array.nbytes for key, array in arrays.items()}
+                        bases[new.name] = BaseRecord(arrays=sizes, files=_finish(new, arrays))
+                    fields = (self.entries, folder.name, files, self.metadata, place, bases)
+                    Manifest(path, *fields).commit()
             except NotSynced:
                 clearing.pop_all()  # A power cut could bring back the old manifest.
                 raise
@@ -182,17 +206,23 @@ class Snapshot:
             team.each(write_share)
             team.first(commit)
 
-    def _finish(self, folder: Path) -> dict[str, list[int]]:
-        """Force the new arrays to the disk, and return the size and checksum of each file."""
-        if self.arrays:
-            _orbax.finish(folder)
-        else:  # Git and many archivers drop an empty folder.
-            (folder / "empty").touch()
-        found = filter(Path.is_file, sorted(folder.rglob("*")))
-        files = record_files(folder, [file.relative_to(folder).as_posix() for file in found])
-        sync_folder(folder.parent)
-        sync_folder(folder.parent.parent)
-        return files
+
+def _agreed(array: Any) -> Any:
+    """Of an array that each process has for itself, Orbax saves the first's if it is NumPy's."""
+    return np.asarray(array) if jax.process_count() > 1 and is_local(array) else array
+
+
+def _finish(folder: Path, arrays: Mapping[str, Any]) -> dict[str, list[int]]:
+    """Force the new arrays to the disk, and return the size and checksum of each file."""
+    if arrays:
+        _orbax.finish(folder)
+    else:  # Git and many archivers drop an empty folder.
+        (folder / "empty").touch()
+    found = filter(Path.is_file, sorted(folder.rglob("*")))
+    files = record_files(folder, [file.relative_to(folder).as_posix() for file in found])
+    sync_folder(folder.parent)
+    sync_folder(folder.parent.parent)
+    return files
 
 
 def _contents(state: State | Store) -> tuple[dict[Block, Any], dict[str, int]]:

@@ -54,6 +54,16 @@ def training(strategy, *creators):
 
 ROWS = np.arange(28, dtype=np.float32).reshape(4, 7)
 
+#: Two of them are large enough for a base. Neither axis divides among replicas.
+TABLE = np.arange(1021 * 131, dtype=np.float32).reshape(1021, 131)
+CHANGED_TABLE = np.where(TABLE.max() == TABLE, -1, TABLE)
+
+
+def frozen_tables(strategy):
+    with strategy.scope(), jv.variable_creator_scope(jv.creators.freeze("*")):
+        jv.variable(TABLE, name="mirrored")
+        jv.variable(TABLE, name="sharded", sharded=True)
+
 
 def assert_identical(values, expected):
     assert list(values) == list(expected)

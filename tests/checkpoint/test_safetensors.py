@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxvars as jv
 from jaxvars import checkpoint
+from jaxvars._core.specs.adapters import Factor, FactorName
 from jaxvars.checkpoint import _safetensors
 from jaxvars.checkpoint._integrity import seal
 from tests.checkpoint.programs import ODD, ROWS, assert_identical, odd, training
@@ -320,6 +321,15 @@ def test_each_files_header_is_parsed_once(tmp_path, monkeypatch, way):
     monkeypatch.setattr(safetensors, "safe_open", lambda *x: opened.append(x[0]) or real(*x))
     getattr(checkpoint, way)(tmp_path, *[jv.transform(model).init(KEY)] * (way == "restore"))
     assert len(opened) == len(set(opened)) == 2
+
+
+def test_a_dict_keeps_the_meaning_that_its_keys_carry(tmp_path):
+    name = FactorName.of("w/lora_a", Factor("lora", 4.0, "oi"))
+    checkpoint.save(file := tmp_path / "a.safetensors", {name: np.ones((3, 2)), "b": np.ones(1)})
+    with safetensors.safe_open(file, "numpy") as opened:
+        ((saved, fields),) = json.loads(opened.metadata()["jaxvars"])["variables"].items()
+    assert (saved, fields["adapter"]["scale"], fields["adapter"]["axes"]) == (name, 4, "oi")
+    assert checkpoint.load(file)[name].shape == (3, 2)
 
 
 def first_version(scale=1):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxvars as jv
-from tests.checkpoint.programs import ROWS, training
+from tests.checkpoint.programs import CHANGED_TABLE, ROWS, TABLE, frozen_tables, training
 from tests.helpers import KEY
 
 
@@ -47,6 +47,13 @@ def test_two_processes_train_and_save_as_one_does(strategy, tmp_path):
         for found, expected in [(first[placement], state), (saved, before)]:
             for name, value in expected.to_dict().items():
                 np.testing.assert_allclose(found[name], value, rtol=1e-4, err_msg=name)
+
+    # The one changed element was the second process's. One process finds the same digests.
+    manager = jv.checkpoint.Manager(tmp_path / "frozen", None)
+    manager.save(jv.transform(lambda: frozen_tables(strategy)).init(KEY))
+    assert len(list(manager.directory.glob("frozen-arrays-*"))) == 2
+    for path, table in zip(manager.checkpoints, [TABLE, TABLE, CHANGED_TABLE, TABLE], strict=True):
+        np.testing.assert_equal(jv.checkpoint.load(path), {"mirrored": TABLE, "sharded": table})
 
     assert first["large"]
     assert "'v' differs from replica 0's copy at step 1, on replica 2, 3" in first["drift"]

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import jaxvars as jv
-from tests.checkpoint.programs import ROWS, training
+from tests.checkpoint.programs import CHANGED_TABLE, ROWS, frozen_tables, training
 
 
 def listed(state):
@@ -25,6 +25,13 @@ def main(process, folder):
                 manager.save(state)
         _, state = apply(manager.restore(t.init(key, ROWS)), ROWS)
         found[placement] = listed(state)
+
+    t = jv.transform(lambda: frozen_tables(strategy))
+    state = t.init(key)
+    with jv.checkpoint.Manager(f"{folder}/frozen", None, background=True) as manager:
+        manager.save(state)
+        manager.save(state)
+        manager.save(state.replace({"sharded": CHANGED_TABLE}))
 
     def add(rows):
         jv.variable(np.full(9, process + 1.0), name="start", sharded=True)

@@ -27,6 +27,7 @@ from jaxvars._train.loop.stepper import Step, Stepper
 from jaxvars._train.support import signals
 from jaxvars._train.support.errors import ConfigError, Diverged
 from jaxvars.checkpoint._format import MANIFEST
+from jaxvars.checkpoint._manager import RunManager
 from jaxvars.checkpoint._matching import match
 from jaxvars.checkpoint._opening import open_source
 
@@ -114,7 +115,7 @@ class _Loop:
     def __post_init__(self) -> None:
         self.journal = Journal(self.folder)
         folder = self.folder
-        self.manager = folder and checkpoint.Manager(folder / CHECKPOINTS, self.max_to_keep)
+        self.manager = folder and RunManager(folder, CHECKPOINTS, self.max_to_keep)
         #: The sum and the number of the losses since the last record. It is saved as `window`.
         self.unlogged = (0.0, 0)
         #: The sums of the step's other values over the same steps.
@@ -307,9 +308,9 @@ class _Loop:
         to_beat = now.best_metrics.get(plan.metric, sign * math.inf)
         if sign * now.metrics[plan.metric] < sign * to_beat:
             now.best_step, now.best_metrics = now.step, now.metrics
-            if plan.keep_best and self.folder:
+            if plan.keep_best and self.manager:
                 best = {"step": now.step, "metrics": now.metrics, **self.stamps()}
-                checkpoint.save(self.folder / BEST, now.state, metadata=best)
+                self.manager.save_beside(BEST, now.state, best)
         elif plan.patience and not last and not _never_updated(now.state):
             now.stopped |= now.step - (now.best_step or 0) >= plan.patience * plan.every
 
