@@ -69,6 +69,23 @@ def test_the_second_version_gets_none_of_these_allowances(tmp_path):
         jv.checkpoint.restore(tmp_path, state(jnp.bfloat16, ("ema/z", "moving_average")))
 
 
+def adapted(alpha, start):
+    """The program in `checkpoint-v3`, with an `alpha` of 6 and a `start` of 1."""
+
+    def model():
+        return jv.variable(start * np.arange(4200.0).reshape(70, 60), name="w") * 1
+
+    return jv.transform(jv.with_creator(model, jv.creators.LoRA(2, alpha=alpha)))
+
+
+def test_the_third_version_finds_its_base_and_keeps_its_adapters_scale():
+    manager, t = jv.checkpoint.Manager(DATA / "checkpoint-v3"), adapted(6, 0)
+    weight, _ = t.apply(manager.restore(t.init(KEY)))  # The saved factors are all ones.
+    np.testing.assert_array_equal(weight, np.arange(4200).reshape(70, 60) + 6)
+    with pytest.raises(ValueError, match="scale"):
+        manager.restore(adapted(2, 0).init(KEY))
+
+
 def test_a_flax_variable_of_the_first_version_may_also_be_narrower_now():
     """Its hook widened it, and the hook's result was saved."""
     t = jv.transform(lambda: jv.variable(jnp.bfloat16(0), name="model/gain"))
