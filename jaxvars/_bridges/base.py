@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 import jax
 import jax.numpy as jnp
 
+from jaxvars._bridges.stacks import Axes
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import atomic
 from jaxvars._core.specs.placement import MODEL_AXIS, model_size
@@ -63,10 +64,12 @@ class Bridge:
         kind: str,
         role: Role,
         axes: Any = None,
+        stacked: Axes = (),
     ) -> Any:
         """The variable of a leaf in the collection `kind`, or what creators put in its place.
 
-        `axes` has the mesh axes that the library would split each of its axes over.
+        `axes` has the mesh axes that the library would split each of its axes over. Along
+        the axes `stacked`, it holds separate layers.
         """
         role = role if jnp.issubdtype(like.dtype, jnp.inexact) else "other"
         modes: Any = {"aggregation": Aggregation.MEAN} if role == "statistic" else {}
@@ -75,6 +78,8 @@ class Bridge:
         if any(split) and model_size(context.current().mesh) > 1:
             split += [False] * (len(like.shape) - len(split))
             modes["partition"] = tuple(MODEL_AXIS if x else None for x in split)
+        if stacked:
+            modes["stacked_axes"] = stacked
         variable = library_variable(name, like.shape, like.dtype, start, **modes)
         self._renamed[name] = getattr(variable, "name", name)
         return variable

@@ -11,10 +11,12 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxvars._bridges import sown
 from jaxvars._bridges.changes import Pairs, changed
+from jaxvars._bridges.lifted import LiftedAxes
 from jaxvars._bridges.model import BATCH_STATS, PARAMS, FlaxModel, not_one_array
 from jaxvars._bridges.one_replica import with_replica_axis
 from jaxvars._bridges.owner import ModelOwner
 from jaxvars._bridges.sown import MARK, Path
+from jaxvars._bridges.stacks import Axes, has_creators
 from jaxvars._bridges.writing import write_back
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
@@ -38,6 +40,7 @@ class LinenModel(FlaxModel):
         self._given = variables
         #: Each variable's path, by name. None until the module is first called.
         self._paths: dict[str, Path] | None = None
+        self._lifted = LiftedAxes()
 
     def to_flax(self, state: Mapping[str, Any] | None = None) -> dict[str, Any]:
         self._check_is_own(state)
@@ -54,14 +57,27 @@ class LinenModel(FlaxModel):
         capture = kwargs.pop("capture_intermediates", False)
         rngs = _keys(streams)
         found, not_state = self._survey(method, args, kwargs, rngs)
-        declared = self._declare_all(found, lambda: self._initial(method, args, kwargs))
+        initial = functools.cache(lambda: self._initial(method, args, kwargs))
+        params = {path: like for path, like in found.items() if path[0] == PARAMS}
+        declared = self._declare_all({p: found[p] for p in found if p not in params}, initial, {})
         declared |= self._state_of_other_methods(method, found, not_state)
+        mutable, returned = _filters(wanted, {path[0] for path in declared}, capture)
 
-        before = {path: jnp.asarray(variable) for path, variable in declared.items()}
-        collections = unflatten_dict({p: _boxed_like(found.get(p), x) for p, x in before.items()})
-        mutable, returned = _filters(wanted, {path[0] for path in declared} - {PARAMS}, capture)
-        apply = functools.partial(self._module.apply, collections, *args, **kwargs)
-        apply = functools.partial(apply, rngs=rngs, capture_intermediates=capture)
+        def bound_apply(values: dict[Path, Any]) -> Callable[..., Any]:
+            boxed = unflatten_dict({p: _boxed_like(found.get(p), x) for p, x in values.items()})
+            apply = functools.partial(self._module.apply, boxed, *args, **kwargs)
+            return functools.partial(apply, rngs=rngs, capture_intermediates=capture)
+
+        def with_params(values: dict[Path, Any]) -> Any:
+            apply = bound_apply(_read(declared) | values)
+            return with_replica_axis(self.name, lambda: apply(method=method, mutable=mutable))
+
+        stacks = (
+            self._lifted.of_call(method, _arrays(params), with_params) if has_creators() else {}
+        )
+        declared |= self._declare_all(params, initial, stacks)
+        before = _read(declared)
+        apply = bound_apply(before)
 
         def call() -> tuple[Any, dict[str, Any], Pairs[Path]]:
             out, after = apply(method=method, mutable=mutable)
@@ -140,9 +156,12 @@ class LinenModel(FlaxModel):
         return sown.marked(self._types_with_marks(collections, method))
 
     def _declare_all(
-        self, found: dict[Path, Any], initialize: Callable[[], dict[Path, Any]]
+        self,
+        found: dict[Path, Any],
+        initial: Callable[[], dict[Path, Any]],
+        stacks: Mapping[Path, Axes],
     ) -> dict[Path, Any]:
-        initial, declared = functools.cache(initialize), {}
+        declared = {}
         self._paths = paths = self._paths or {}
         for path, like in found.items():
             name = self._name_of(path[1:])
@@ -155,7 +174,7 @@ class LinenModel(FlaxModel):
                     f"both be named {name!r}. Rename one in the module."
                 )
             start = functools.partial(lambda path: initial()[path], path)
-            declared[path] = self._declare(name, path[0], like, start, axes)
+            declared[path] = self._declare(name, path[0], like, start, axes, stacks.get(path, ()))
         return declared
 
     def _state_of_other_methods(
@@ -163,7 +182,7 @@ class LinenModel(FlaxModel):
     ) -> dict[Path, Any]:
         """State that this call does not make, but may look up with `get_variable`."""
         frame, own = current_frame(), {self._name_of(path[1:]) for path in found}
-        own |= {self._renamed[name] for name in own}
+        own |= {self._renamed.get(name, name) for name in own}
         # After listing the variables, a `jv.function` is traced again whenever its store gains one.
         # So the usual call, of `__call__`, looks only among those that this object has declared.
         known = filter(None, map(frame.find, self._paths or ()))
@@ -229,8 +248,18 @@ def _plain_boxes(collections: Any) -> Any:
     return linen.meta.map_axis_meta(replace, collections)
 
 
-def _boxed_like(like: Any, value: jax.Array) -> Any:
-    return like.replace_boxed(value) if isinstance(like, _Box) else value
+def _boxed_like(like: Any, value: Any) -> Any:
+    return like.replace_boxed(value) if isinstance(like, _Box) and is_array(value) else value
+
+
+def _arrays(found: Mapping[Path, Any]) -> dict[Path, jax.ShapeDtypeStruct]:
+    """The types of the variables that are one array, without their boxes."""
+    types = {path: linen.meta.unbox(like) for path, like in found.items()}
+    return {path: like for path, like in types.items() if isinstance(like, jax.ShapeDtypeStruct)}
+
+
+def _read(variables: Mapping[Path, Any]) -> dict[Path, jax.Array]:
+    return {path: jnp.asarray(variable) for path, variable in variables.items()}
 
 
 def _keys(streams: Any) -> dict[str, jax.Array]:

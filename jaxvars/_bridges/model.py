@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxvars._bridges.base import Bridge, Role
+from jaxvars._bridges.stacks import Axes
 from jaxvars._core.variables.owners import Owner
 
 PARAMS, BATCH_STATS = "params", "batch_stats"
@@ -39,11 +40,12 @@ class FlaxModel(Bridge, abc.ABC):
         if state is None:  # To pass a state is to say which weights are meant.
             self._owner.check()
 
-    def _declare(self, name: str, kind: str, like: Any, start: Callable[[], Any], axes: Any) -> Any:
+    def _declare(
+        self, name: str, kind: str, like: Any, start: Callable[[], Any], axes: Any, stacked: Axes
+    ) -> Any:
         """Declare a variable of the Flax collection `kind`."""
-        return self._declare_leaf(
-            name, like, start, f"flax/{kind}", _ROLES.get(kind, "other"), axes
-        )
+        role = _ROLES.get(kind, "other")
+        return self._declare_leaf(name, like, start, f"flax/{kind}", role, axes, stacked)
 
 
 def not_one_array(name: str) -> TypeError:

@@ -19,6 +19,7 @@ from jaxvars._bridges.changes import Pairs, changed
 from jaxvars._bridges.model import BATCH_STATS, PARAMS, FlaxModel, not_one_array
 from jaxvars._bridges.one_replica import with_replica_axis
 from jaxvars._bridges.owner import ModelOwner
+from jaxvars._bridges.stacks import Axes, has_creators, stacked_in
 from jaxvars._bridges.writing import write_back
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
@@ -88,15 +89,19 @@ class NnxModel(FlaxModel):
 
     def _declare_all(self, module: nnx.Module) -> dict[Path, Any]:
         """Declare the variables of a copy of the module, and give it their current values."""
-        declared = {}
+        declared, stacks = {}, _stacked_axes(module) if has_creators() else {}
         for name, (path, variable) in self._variables(module).items():
             if isinstance(raw := variable.get_raw_value(), Mapping):
                 raise not_one_array(name)
             value = as_array(raw, name)
             like = jax.ShapeDtypeStruct(value.shape, canonical_dtype(value.dtype))
-            start = functools.partial(self._initial, name, value, _kind(variable))
-            axes = _mesh_axes(variable)
-            declared[0, *path] = handle = self._declare(name, _kind(variable), like, start, axes)
+            kind, axes, stacked = (
+                _kind(variable),
+                _mesh_axes(variable),
+                stacks.get(id(variable), ()),
+            )
+            start = functools.partial(self._initial, name, value, kind)
+            declared[0, *path] = handle = self._declare(name, kind, like, start, axes, stacked)
             _set_raw(variable, jnp.asarray(handle))
         return declared
 
@@ -233,6 +238,12 @@ def _kind(variable: nnx.Variable[Any]) -> str:
     if isinstance(variable, nnx.Param):
         return PARAMS
     return BATCH_STATS if isinstance(variable, nnx.BatchStat) else type(variable).__name__
+
+
+def _stacked_axes(module: nnx.Module) -> dict[int, Axes]:
+    """By the `id` of each variable, which may be stored under another path than its layer's."""
+    layers = (layer for _, layer in nnx.iter_modules(module))
+    return {id(getattr(x, key)): axes for x in layers for key, axes in stacked_in(x).items()}
 
 
 def _mesh_axes(variable: nnx.Variable[Any]) -> Any:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxvars._bridges.base import Bridge
 from jaxvars._bridges.owner import TreeOwner
+from jaxvars._bridges.stacks import Axes, has_creators, stacked_in
 from jaxvars._core.support.trees import is_array
 
 
@@ -38,12 +39,18 @@ class Pytree(Bridge):
 
     def __init__(self, tree: Any, name: str | None) -> None:
         super().__init__(TreeOwner(name, lambda: {k: x for k, x in self._named() if k}))
+        self._tree = tree
         self._structure: Any
         self._pairs, self._structure = jax.tree.flatten_with_path(tree)
 
     def declare(self) -> Any:
         def run() -> dict[str, jax.Array]:
-            return {name: self._declared(name, leaf) for name, leaf in self._named() if name}
+            stacks = _stacked_axes(self._tree) if has_creators() else {}
+            return {
+                name: self._declared(name, leaf, stacks.get(id(leaf), ()))
+                for name, leaf in self._named()
+                if name
+            }
 
         values = self._as_one_call(run)
         return self._structure.unflatten(values.get(name, leaf) for name, leaf in self._named())
@@ -52,7 +59,7 @@ class Pytree(Bridge):
         leaves = (self._value(state, name) if name else leaf for name, leaf in self._named())
         return self._structure.unflatten(leaves)
 
-    def _declared(self, name: str, leaf: Any) -> jax.Array:
+    def _declared(self, name: str, leaf: Any, stacked: Axes) -> jax.Array:
         def start() -> Any:
             if isinstance(leaf, jax.ShapeDtypeStruct):
                 raise ValueError(
@@ -61,7 +68,9 @@ class Pytree(Bridge):
                 )
             return leaf
 
-        return jnp.asarray(self._declare_leaf(name, leaf, start, "global", "weight"))
+        return jnp.asarray(
+            self._declare_leaf(name, leaf, start, "global", "weight", stacked=stacked)
+        )
 
     def _named(self) -> Iterator[tuple[str, Any]]:
         """Each leaf, after its variable's name, which is empty if it is no array."""
@@ -75,6 +84,18 @@ class Pytree(Bridge):
             counts[name] = count = counts.get(name, 0) + 1
             # Paths may read alike, as those of {"a/b": x, "a": {"b": y}} do.
             yield name + (f">{count}" if count > 1 else ""), leaf
+
+
+def _stacked_axes(tree: Any) -> dict[int, Axes]:
+    """By the `id` of each array in one of Equinox's layers."""
+    stacks: dict[int, Axes] = {}
+
+    def visit(node: Any) -> bool:
+        stacks.update({id(getattr(node, key)): axes for key, axes in stacked_in(node).items()})
+        return False
+
+    jax.tree.leaves(tree, is_leaf=visit)
+    return stacks
 
 
 def _escaped(key: str) -> str:
