@@ -9,13 +9,14 @@ import jax.numpy as jnp
 
 from jaxvars._bridges.stacks import Axes
 from jaxvars._core.frames import context
-from jaxvars._core.frames.current import atomic
+from jaxvars._core.frames.current import atomic, current_frame
+from jaxvars._core.frames.frame import Search
+from jaxvars._core.specs.adapters import weight_of
 from jaxvars._core.specs.placement import MODEL_AXIS, model_size
 from jaxvars._core.specs.spec import Aggregation
 from jaxvars._core.variables.declare import library_variable
 from jaxvars._core.variables.lookup import handle_for
 from jaxvars._core.variables.owners import Owner
-from jaxvars.creators._lora import check_merged
 
 #: A weight is trained, and a statistic is averaged over replicas. Only floats can be either.
 Role = Literal["weight", "statistic", "other"]
@@ -25,7 +26,7 @@ class Bridge:
     """A model from another library, whose arrays are jaxvars variables under one prefix.
 
     A subclass names each leaf with `_name_of` and declares it with `_declare_leaf`. It runs the
-    model inside `_as_one_call`, and exports the values that `_value` gives.
+    model inside `_as_one_call`, and exports the values that `_values` gives.
     """
 
     #: The name of the method that exports, for messages.
@@ -84,8 +85,25 @@ class Bridge:
         self._renamed[name] = getattr(variable, "name", name)
         return variable
 
-    def _value(self, state: Mapping[str, Any] | None, name: str) -> jax.Array:
-        """A leaf's value in `state` or the current store."""
-        name = self._renamed.get(name, name)
-        check_merged(state, name, self._EXPORT)
-        return handle_for(name).read_value() if state is None else jnp.asarray(state[name])
+    def _values(
+        self, state: Mapping[str, Any] | None, names: Iterable[str]
+    ) -> dict[str, jax.Array]:
+        """The value that each of these leaves has in `state` or the current store."""
+        stored = {name: self._renamed.get(name, name) for name in names}
+        self._check_merged(state, set(stored.values()))
+        return {
+            name: handle_for(own).read_value() if state is None else jnp.asarray(state[own])
+            for name, own in stored.items()
+        }
+
+    def _check_merged(self, state: Mapping[str, Any] | None, weights: set[str]) -> None:
+        """Factors are known by their names, which is all that a dict from NumPy keeps of them."""
+        names = (x.name for x in current_frame().specs(Search.BY_USER)) if state is None else state
+        others = set(names) - weights
+        for name in sorted(others):
+            is_factor = name.endswith("_a") and f"{name[:-1]}b" in others
+            if is_factor and weight_of(name) in weights:
+                raise ValueError(
+                    f"{weight_of(name)!r} has the LoRA update {name[:-2].rpartition('/')[2]!r}, "
+                    f"which would be left out. Export `{self._EXPORT}(lora.merge(state))`."
+                )

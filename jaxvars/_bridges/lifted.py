@@ -31,19 +31,20 @@ class LiftedAxes:
         self._known: dict[Path, Axes] = {}
         self._methods: set[str | None] = set()
 
-    def of_call(self, method: Any, types: Types, apply: Apply) -> dict[Path, Axes]:
-        """Each parameter's stacked axes. `apply` is traced only while some are unknown."""
+    def of_call(self, method: Any, types: Types, apply: Apply) -> dict[Path, Axes | None]:
+        """Each parameter's stacked axes, or None if neither this call nor an earlier one uses it.
+
+        `apply` is traced only for a new method, or while some are unknown.
+        """
         method = getattr(method, "__name__", type(method).__name__ if callable(method) else method)
         if types and not (method in self._methods and types.keys() <= self._known.keys()):
             sliced, used = _observe(types, apply)
             if used is None:  # The arguments may be at fault, so the next call tries again.
-                return dict.fromkeys(types, ()) | self._known | sliced
+                return {path: sliced.get(path, self._known.get(path, ())) for path in types}
             whole = {path: () for path in types if path in used or _looks_single(path, types)}
             self._known = whole | self._known | sliced
             self._methods.add(method)
-        # Only a call that uses a parameter can tell. Until then no two of its axes are a matrix,
-        # so that no creator makes something of it that the other call would contradict.
-        return {path: self._known.get(path, tuple(range(x.ndim))) for path, x in types.items()}
+        return {path: self._known.get(path) for path in types}
 
 
 def _looks_single(path: Path, types: Types) -> bool:

@@ -11,7 +11,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxvars._bridges import sown
 from jaxvars._bridges.changes import Pairs, changed
-from jaxvars._bridges.lifted import LiftedAxes
+from jaxvars._bridges.lifted import Apply, LiftedAxes
 from jaxvars._bridges.model import BATCH_STATS, PARAMS, FlaxModel, not_one_array
 from jaxvars._bridges.one_replica import with_replica_axis
 from jaxvars._bridges.owner import ModelOwner
@@ -49,7 +49,7 @@ class LinenModel(FlaxModel):
         paths = self._paths_in(specs) | (self._paths or {})
         if not paths and self._paths is None:
             raise ValueError(f"{self.name!r} has no variables yet. Call it, or pass its State.")
-        return unflatten_dict({path: self._value(state, name) for name, path in paths.items()})
+        return unflatten_dict({paths[name]: x for name, x in self._values(state, paths).items()})
 
     def _call(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args, kwargs = values_of((args, kwargs))
@@ -72,12 +72,11 @@ class LinenModel(FlaxModel):
             apply = bound_apply(_read(declared) | values)
             return with_replica_axis(self.name, lambda: apply(method=method, mutable=mutable))
 
-        stacks = (
-            self._lifted.of_call(method, _arrays(params), with_params) if has_creators() else {}
-        )
+        stacks, stand_ins = self._stacks(method, params, with_params)
+        params = {path: like for path, like in params.items() if path not in stand_ins}
         declared |= self._declare_all(params, initial, stacks)
         before = _read(declared)
-        apply = bound_apply(before)
+        apply = bound_apply(before | stand_ins)
 
         def call() -> tuple[Any, dict[str, Any], Pairs[Path]]:
             out, after = apply(method=method, mutable=mutable)
@@ -154,6 +153,25 @@ class LinenModel(FlaxModel):
             return apply(method=method, mutable=sorted([*kinds, MARK]))[1]
 
         return sown.marked(self._types_with_marks(collections, method))
+
+    def _stacks(
+        self, method: Any, params: dict[Path, Any], apply: Apply
+    ) -> tuple[dict[Path, Axes], dict[Path, jax.Array]]:
+        """The parameters' stacked axes, and stand-ins for those that are not to be declared.
+
+        Only a call that uses a parameter shows its axes, and a guess might contradict that call.
+        So an unused one is declared as no matrix, and left alone once an adapter has seen it.
+        """
+        if not has_creators():
+            return {}, {}
+        types, stacks, stand_ins = _arrays(params), {}, {}
+        for path, axes in self._lifted.of_call(method, types, apply).items():
+            like, name = types[path], self._name_of(path[1:])
+            stacks[path] = tuple(range(like.ndim)) if axes is None else axes
+            if axes is None and (spec := current_frame().find(name)) and spec.role is not None:
+                stand_ins[path] = jnp.zeros(like.shape, like.dtype)
+                self._paths = {**(self._paths or {}), name: path}
+        return stacks, stand_ins
 
     def _declare_all(
         self,

@@ -47,8 +47,9 @@ class NnxModel(FlaxModel):
     def to_flax(self, state: Mapping[str, Any] | None = None) -> nnx.Module:
         self._check_is_own(state)
         module = nnx.clone(self._module)
-        for name, (_, variable) in self._variables(module).items():
-            _set_raw(variable, self._value(state, name))
+        variables = self._variables(module)
+        for name, value in self._values(state, variables).items():
+            _set_raw(variables[name][1], value)
         return module
 
     def _call(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -52,12 +52,13 @@ class Pytree(Bridge):
                 if name
             }
 
-        values = self._as_one_call(run)
-        return self._structure.unflatten(values.get(name, leaf) for name, leaf in self._named())
+        return self._with(self._as_one_call(run))
 
     def export(self, state: Mapping[str, Any] | None) -> Any:
-        leaves = (self._value(state, name) if name else leaf for name, leaf in self._named())
-        return self._structure.unflatten(leaves)
+        return self._with(self._values(state, (name for name, _ in self._named() if name)))
+
+    def _with(self, values: Mapping[str, Any]) -> Any:
+        return self._structure.unflatten(values.get(name, leaf) for name, leaf in self._named())
 
     def _declared(self, name: str, leaf: Any, stacked: Axes) -> jax.Array:
         def start() -> Any:

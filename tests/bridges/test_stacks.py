@@ -84,7 +84,7 @@ LINEN = {
 
 
 @pytest.mark.parametrize(("module", "axes"), LINEN.values(), ids=LINEN)
-@pytest.mark.parametrize("given", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("given", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_linen_reports_the_axes_of_its_lifted_transformations(module, axes, given):
     model = jv.from_flax(module, variables=module.init(KEY, X) if given else None)
     assert reported(lambda: model(X)) == ({"d/kernel": axes, "d/bias": axes} if axes else {})
@@ -95,6 +95,7 @@ def test_a_negative_axis_is_counted_for_each_parameter():
     assert reported(lambda: model(X)) == {"d/kernel": (2,), "d/bias": (1,)}
 
 
+@pytest.mark.slow
 def test_stacks_that_share_a_jit_trace_are_all_found_on_replicas():
     jitted = nn.jit(scan(Block))
 
