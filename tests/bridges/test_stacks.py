@@ -84,12 +84,14 @@ LINEN = {
 
 
 @pytest.mark.parametrize(("module", "axes"), LINEN.values(), ids=LINEN)
-@pytest.mark.parametrize("given", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.slow_after_first
 def test_linen_reports_the_axes_of_its_lifted_transformations(module, axes, given):
     model = jv.from_flax(module, variables=module.init(KEY, X) if given else None)
     assert reported(lambda: model(X)) == ({"d/kernel": axes, "d/bias": axes} if axes else {})
 
 
+@pytest.mark.slow
 def test_a_negative_axis_is_counted_for_each_parameter():
     model = jv.from_flax(nn.vmap(Block, variable_axes={"params": -1}, **SPLIT)())
     assert reported(lambda: model(X)) == {"d/kernel": (2,), "d/bias": (1,)}
@@ -126,6 +128,7 @@ def test_the_search_costs_one_trace_for_each_wrapper_and_none_without_creators()
     assert [count(model), count(watched), count(watched)] == [1, 2, 1]
 
 
+@pytest.mark.slow
 def test_a_failing_module_reports_its_own_error_and_leaves_no_wrong_axes():
     module = Compact(lambda _, x: scan(Block)(name="s")(nn.Dense(4)(x)))
     model = jv.from_flax(module, variables=module.init(KEY, X))
@@ -186,7 +189,7 @@ EQUINOX = {
 
 
 @pytest.mark.parametrize("layer", EQUINOX.values(), ids=EQUINOX)
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_equinox_reports_the_axes_that_vmap_gave_its_layers(layer):
     eqx = pytest.importorskip("equinox")
     single = layer(eqx.nn, KEY)
