@@ -78,7 +78,7 @@ def test_a_changed_run_in_an_old_folder_is_refused(uninterrupted, capsys, change
 def test_inspect_lists_the_variables(uninterrupted, tmp_path, capsys):
     assert main(["inspect", str(uninterrupted)]) == 0
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert lines[0][1:5] == ["format", "2,", "step", "3000,"]
+    assert lines[0][1:5] == ["format", "3,", "step", "3000,"]
     assert ["model/Dense_0/kernel", "[64,", "32]", "float32", "yes"] in [x[:5] for x in lines]
     assert f"({65 * 32 + 33 * 10:,}" in lines[-1]
     assert main(["inspect", str(tmp_path)]) == 2
