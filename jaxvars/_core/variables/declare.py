@@ -194,7 +194,9 @@ def library_variable(
     keywords.update(name=name, shape=shape, **modes)
     keywords["initial_value"] = initial_value or (lambda: jnp.zeros(shape, dtype))
     find_start = find_start if initial_value else lambda: None
-    request = Request(user_line(), "auto", slot=slot, find_start=find_start)
+    request = Request(
+        user_line(), "auto", slot=slot, find_start=find_start, trainable=keywords["trainable"]
+    )
     if beside is None:
         return _through_creators(now.creators, request, **keywords)
     owner = resolve(beside)[1].placement

@@ -1,21 +1,12 @@
 """Adding an adapter's updates into their weights."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxvars._core.frames.current import current_frame
-from jaxvars._core.frames.frame import Search
-from jaxvars._core.specs.adapters import (
-    Factor,
-    FactorName,
-    adapter_of,
-    not_taken,
-    role_of,
-    weight_of,
-)
+from jaxvars._core.specs.adapters import Factor, not_taken, role_of, weight_of
 from jaxvars._core.specs.spec import Spec, is_bookkeeping
 from jaxvars._core.state.state import State, spec_in
 from jaxvars._core.support.convert import wide
@@ -60,17 +51,4 @@ def _check_mergeable(weight: str, factor: Factor) -> None:
             f"Cannot merge into {weight!r}: a creator outside the LoRA computes a value from it or "
             "from its factors, so the sum would give another model. Keep the adapter apart, with "
             "`lora.save`. To merge, put the LoRA outside that creator."
-        )
-
-
-def check_merged(state: Mapping[str, Any] | None, weight: str, export: str) -> None:
-    """Refuse to give the function `export` a weight of `state` or the store without its update."""
-    names: Iterable[str] = state or ()
-    if state is None:
-        names = (FactorName.of(x.name, x.role) for x in current_frame().specs(Search.BY_USER))
-    under = (name for name in names if name.startswith(weight) and weight_of(name) == weight)
-    if any(adapter_of(name, role_of(name), [weight]) for name in under):
-        raise ValueError(
-            f"{weight!r} has a LoRA update that would be left out. Export "
-            f"`{export}(lora.merge(state))`."
         )
