@@ -1,4 +1,4 @@
-"""Continue a prompt with a fine-tuned run's model, and save that model for Transformers."""
+"""Continue a prompt with a fine-tuned run's model, and save it for Transformers or PEFT."""
 
 import argparse
 import shutil
@@ -16,11 +16,11 @@ import yaml
 import jaxvars as jv
 
 
-def merged_weights(run: Path) -> tuple[str, dict[str, jax.Array]]:
-    """The name of the model that a run started from, and its weights with the adapters added."""
+def trained(run: Path) -> tuple[str, jv.creators.LoRA | None, jv.State]:
+    """The name of the model that a run started from, its adapter if it has one, and its state."""
     config = yaml.safe_load((run / "config.resolved.yaml").read_bytes())
     name = config["model"]["options"]["name"]
-    lora = config["lora"]["rank"] and jv.creators.LoRA(**config["lora"])
+    lora = jv.creators.LoRA(**config["lora"]) if config["lora"]["rank"] else None
     model = gpt2.pretrained(name=name)
     declare = jv.transform(jv.with_creator(model, lora) if lora else model).init
     like = jax.eval_shape(declare, jax.random.key(0), jnp.zeros((1, 1), int))
@@ -31,6 +31,12 @@ def merged_weights(run: Path) -> tuple[str, dict[str, jax.Array]]:
     if config["average"] is not None:  # The run was scored on its moving averages.
         values = jv.checkpoint.load(saved)
         state = state.replace({x: values[f"ema/{x}"] for x in state if f"ema/{x}" in values})
+    return name, lora, state
+
+
+def merged_weights(run: Path) -> tuple[str, dict[str, jax.Array]]:
+    """The name of the model that a run started from, and its weights with the adapters added."""
+    name, lora, state = trained(run)
     return name, lora.merge(state) if lora else dict(state)
 
 
@@ -80,11 +86,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--tokens", type=int, default=40, help="how many to add")
     parser.add_argument("--temperature", type=float, default=0.7, help="0 takes the likeliest")
     parser.add_argument("--merge", type=Path, help="a new folder for the merged model")
+    parser.add_argument("--peft", type=Path, help="a folder for the adapter, in PEFT's format")
     args = parser.parse_args(arguments)
     if args.merge and args.merge.exists():
         parser.error(f"{args.merge} exists. Give --merge a new folder.")
 
-    name, weights = merged_weights(args.run)
+    name, lora, state = trained(args.run)
+    if args.peft:
+        if lora is None:
+            parser.error(f"{args.run} was trained without LoRA. Use --merge.")
+        lora.save(args.peft, state, format="peft")
+    weights = lora.merge(state) if lora else dict(state)
     tokenizer = text.tokenizer(name)
     prompt, model = tokenizer.encode(args.prompt).ids, gpt2.pretrained(name=name)
     more = generate(model, weights, prompt, args.tokens, args.temperature)

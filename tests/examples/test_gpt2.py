@@ -141,6 +141,18 @@ def test_the_logits_of_distilgpt2_are_those_of_transformers(example):
 
 
 @pytest.mark.slow
+def test_the_adapter_for_peft_is_the_merged_model(example, trained, tmp_path):
+    out, tokens = [f"--{x}={tmp_path / x}" for x in ("peft", "merge")], RECORDED["tokens"]
+    example.main([str(trained[0]), "Señal", "--tokens=1", *out])
+    merged = loaded(example, str(tmp_path / "merge"))[0](tokens)
+    assert np.abs(merged - RECORDED["tiny"]).max() > 0.1
+    lora = jv.creators.LoRA.load(tmp_path / "peft")
+    model = jv.transform(jv.with_creator(example.gpt2.pretrained(name=TINY), lora))
+    state = model.init_from(dict(loaded(example, TINY)[1]), KEY, tokens)
+    np.testing.assert_allclose(model.apply(state, tokens)[0], merged, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
 def test_transformers_loads_the_merged_model_and_agrees(example, trained, tmp_path):
     torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
     example.save_for_transformers(*example.merged_weights(trained[0]), out := tmp_path / "merged")

@@ -1,7 +1,7 @@
 """An adapter apart from any model: what is taken from a state, and what a file holds."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from jaxvars._core.jaxprs.low_rank import Use
 from jaxvars._core.specs.adapters import Base, Factor, Whole, weight_of
 from jaxvars._core.specs.spec import Spec, is_bookkeeping
+from jaxvars.checkpoint._matching import Rename
 
 
 class Update(NamedTuple):
@@ -17,7 +18,7 @@ class Update(NamedTuple):
     factor: Factor
     a: np.ndarray
     b: np.ndarray
-    #: The only use of the weight that the update was trained for, if the file says so.
+    #: What the update was trained for, if the file says that the weight's transpose is not used.
     use: Use | None = None
 
 
@@ -29,8 +30,10 @@ class Contents:
     updates: dict[str, Update]
     #: The values that replace the base's, or that it lacks.
     whole: dict[str, np.ndarray]
-    #: Those of `whole` that a model need not have, such as what only a loss has used.
+    #: What a model need not have, such as what only a loss has used.
     optional: frozenset[str] = frozenset()
+    #: Those of `whole` that do not train. They are the base that the rest was trained on.
+    fixed: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, adapter: str, specs: Mapping[str, Spec], values: Mapping[str, Any]) -> "Contents":
@@ -45,7 +48,7 @@ class Contents:
                 whole[name] = values[name]
                 if not (isinstance(role, Whole) and role.adapter == adapter):
                     optional.add(name)
-        return cls(updates, whole, frozenset(optional))
+        return cls(updates, whole, frozenset(optional), frozenset(whole.keys() & updates.keys()))
 
 
 def belonging_to(adapter: str, specs: Mapping[str, Spec]) -> set[str]:
@@ -64,6 +67,27 @@ def belonging_to(adapter: str, specs: Mapping[str, Spec]) -> set[str]:
 
 def adapters_among(specs: Mapping[str, Spec]) -> list[str]:
     return sorted({x.role.adapter for x in specs.values() if isinstance(x.role, Factor)})
+
+
+def dotted(name: str) -> str:
+    return name.replace("/", ".")
+
+
+def renamer(rename: Rename) -> Callable[[str], str | None]:
+    """`rename` as a function. In a dict, the longest scope counts, and "" is that of all names."""
+    if not isinstance(rename, Mapping):
+        return rename or (lambda name: name)
+    scopes = {dotted(old).removesuffix("."): new for old, new in rename.items()}
+
+    def renamed(name: str) -> str | None:
+        around = (old for old in scopes if not old or f"{dotted(name)}.".startswith(f"{old}."))
+        if (old := max(around, key=len, default=None)) is None:
+            return name
+        if (new := scopes[old]) is None:
+            return None
+        return (new.rstrip("./") + (name[len(old) :] if old else f".{name}")).lstrip("./")
+
+    return renamed
 
 
 def no_factors(adapter: str, others: list[str]) -> ValueError:

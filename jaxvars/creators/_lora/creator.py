@@ -1,5 +1,6 @@
 """`LoRA`, as users see it."""
 
+import functools
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from jaxvars._core.frames.store import Store
 from jaxvars._core.state.state import State, layout_of
 from jaxvars._core.support.matching import Match
 from jaxvars.checkpoint._format import PathLike
+from jaxvars.checkpoint._matching import Rename
 from jaxvars.creators._lora import files, merging, peft
 from jaxvars.creators._lora.contents import Contents, adapters_among, belonging_to, no_factors
 from jaxvars.creators._lora.declaring import Adapter
@@ -47,6 +49,9 @@ class LoRA:
     (['w/lora_a', 'w/lora_b'], ['w'])
     """
 
+    #: For an adapter whose file also has values of the base: what puts those in place.
+    _base: Adapter | None = None
+
     def __init__(
         self,
         rank: int,
@@ -63,7 +68,9 @@ class LoRA:
         self._adapter = Adapter(name, plan, freeze_rest)
 
     @classmethod
-    def load(cls, path: PathLike, *, name: str = "lora", trainable: bool = True) -> Self:
+    def load(
+        cls, path: PathLike, *, name: str = "lora", trainable: bool = True, rename: Rename = None
+    ) -> Self:
         """The adapter in a file or a folder. Its variables start at the saved values.
 
         It adapts the weights that it was trained on, and refuses a model that lacks one.
@@ -72,16 +79,24 @@ class LoRA:
             path: What `save` wrote, PEFT's folder, or a checkpoint of the adapter's training.
             name: The name that it is to have. Of several in a checkpoint, this one is read.
             trainable: Whether it trains on, or is frozen with its base.
+            rename: From a weight's saved name to the model's, as in `checkpoint.restore`. Without
+                it, "/" matches ".", a stack its layers, and PEFT's names those that lack `model.`
+                or `transformer.`, have Flax's endings, or are under a bridge's scope.
         """
         path, lora = Path(path).absolute(), cls.__new__(cls)
-        folder = peft.folder_of(path)
-        contents = peft.read(folder) if folder else files.read(path, name)
-        plan = LoadedPlan(_checked(name), path, contents, trainable)
+        plan: LoadedPlan
+        if folder := peft.folder_of(path):
+            plan = peft.PeftPlan(_checked(name), folder, trainable, rename)
+        else:
+            plan = LoadedPlan(_checked(name), path, files.read(path, name), trainable, rename)
         lora._adapter = Adapter(name, plan, freeze_rest=True)
+        lora._base = Adapter(name, plan.base, freeze_rest=False) if plan.base else None
         return lora
 
     def __call__(self, next_creator: Creator, **kwargs: Any) -> Any:
         """As a creator, adapt a matching weight."""
+        if self._base:
+            next_creator = functools.partial(self._base, next_creator)
         return self._adapter(next_creator, **kwargs)
 
     def merge(self, state: Mapping[str, Any], dtype: Any = None) -> dict[str, jax.Array]:
@@ -99,17 +114,27 @@ class LoRA:
         return merging.merge(self._adapter.name, self._adapter.plan, state, dtype)
 
     def save(
-        self, path: PathLike, state: State | Store, format: Literal["peft"] | None = None
+        self,
+        path: PathLike,
+        state: State | Store,
+        format: Literal["peft"] | None = None,
+        *,
+        rename: Rename = None,
     ) -> None:
         """Save all in which `state` may differ from the base, with its meaning, for `load`.
 
         Args:
             path: A `.safetensors` file, or the folder for PEFT.
             state: A state or a store that has this adapter's factors.
-            format: "peft" for the folder that Hugging Face's PEFT reads.
+            format: "peft" for the folder that Hugging Face's PEFT reads. Other files in it stay.
+            rename: For PEFT, from a name such as "h.0.attn.c_attn.weight" to the Hub's: a function,
+                or a dict of names and scopes. A new name of None leaves a variable out. Without
+                it, `layers` goes under `model`, and `h` under `transformer`.
         """
         if format not in (None, "peft"):
             raise ValueError(f"format must be None or 'peft', not {format!r}.")
+        if format is None and rename is not None:
+            raise ValueError("`rename` is for format='peft'. Otherwise pass it to `LoRA.load`.")
         state = state.state if isinstance(state, Store) else state
         if not isinstance(state, State):
             raise TypeError(f"An adapter is saved from a State or a Store, not {type(state)}.")
@@ -121,7 +146,8 @@ class LoRA:
             checkpoint.save(path, own)
         else:
             contents = Contents.of(adapter.name, specs, own.to_dict())
-            peft.write(Path(path), contents, specs, adapter.uses)
+            origin = adapter.plan if isinstance(adapter.plan, peft.PeftPlan) else None
+            peft.write(Path(path), contents, state, adapter.uses, rename, origin)
 
 
 def _checked(name: str) -> str:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,54 +18,63 @@ from jaxvars._core.jaxprs.low_rank import Use
 from jaxvars._core.specs.adapters import Factor, FactorName, not_taken
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.support.spelling import did_you_mean
-from jaxvars.creators._lora.contents import Contents, Update
+from jaxvars.checkpoint._matching import Rename
+from jaxvars.creators._lora.contents import Contents, Update, dotted, renamer
 from jaxvars.creators._lora.plan import Plan, Planned, Target
 
 
 class _Index:
-    """Finds saved names, whichever of "/" and "." they use, and whether or not layers are apart."""
+    """Finds saved names, however they are spelled, and whether or not layers are apart."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self._saved = {name: name for name in names}
-        self._saved = {_dotted(name): name for name in self._saved} | self._saved
+    def __init__(self, names: Mapping[str, str], spell: Callable[[str], str]) -> None:
+        """`names` has, for each saved name, the one under which it is to be found."""
+        self._spell = spell
+        self._exact = {new: name for name, new in names.items()}
+        self._saved = {spell(new): name for name, new in names.items()}
         self._layers: dict[str, dict[int, str]] = {}
-        for name in dict.fromkeys(self._saved.values()):
-            for stack, layer in _as_layer(name):
+        for new, name in self._saved.items():
+            for stack, layer in _as_layer(new):
                 self._layers.setdefault(stack, {})[layer] = name
 
     def same(self, name: str) -> str | None:
-        return self._saved.get(name) or self._saved.get(_dotted(name))
+        return self._exact.get(name) or self._saved.get(self._spell(name))
 
     def layers(self, stack: str) -> dict[int, str]:
         """The saved name of each layer of a stack."""
-        return self._layers.get(_dotted(stack), {})
+        return self._layers.get(self._spell(stack), {})
 
     def stack(self, name: str) -> tuple[str, int] | None:
         """The saved stack of which a variable may be one layer, and which."""
-        return next(((self._saved[x], i) for x, i in _as_layer(name) if x in self._saved), None)
-
-
-def _dotted(name: str) -> str:
-    return name.replace("/", ".")
+        rows = _as_layer(self._spell(name))
+        return next(((self._saved[x], i) for x, i in rows if x in self._saved), None)
 
 
 def _as_layer(name: str) -> Iterator[tuple[str, int]]:
     """Each way to read a name as that of one layer: the stack's name, and the layer's number."""
-    name = _dotted(name)
     for found in re.finditer(r"[._](\d+)(?=\.)", name):
         yield name[: found.start()] + name[found.end() :], int(found[1])
 
 
 class LoadedPlan(Plan):
-    def __init__(self, name: str, path: Path, contents: Contents, trainable: bool) -> None:
+    """A format whose names or layouts are not the model's own overrides the last methods."""
+
+    def __init__(
+        self, name: str, path: Path, contents: Contents, trainable: bool, rename: Rename
+    ) -> None:
         self._name, self._path, self._contents, self.trainable = name, path, contents, trainable
-        self._updates, self._whole = _Index(contents.updates), _Index(contents.whole)
+        self._names, self._is_renamed = _renamed(path, contents, rename), rename is not None
+        self._updates, self._whole = (
+            _Index({x: self._names[x] for x in saved if x in self._names}, self._spelled)
+            for saved in (contents.updates, contents.whole)
+        )
         #: The saved values that variables have taken: a name, and a layer or None for all.
         self._taken: set[tuple[str, int | None]] = set()
         self._uses: dict[str, Use | None] = {}
-        self._seen: set[str] = set()
+        self._seen: dict[str, Spec] = {}
         #: The factors that it has declared in each store.
         self._met: set[tuple[Any, str]] = set()
+        #: The plan of a second adapter, under this one, that brings the values which do not train.
+        self.base = _BasePlan(self) if contents.fixed else None
 
     def update_for(self, target: Target) -> Planned | None:
         frame, weight = current_frame(), target.spec
@@ -77,14 +86,21 @@ class LoadedPlan(Plan):
         for name, value in zip(names, starts, strict=True):
             self._check_is_not_another(frame, name, value)
         first, second = (functools.partial(_start, weight, value) for value in starts)
-        identity = self._updates.same(weight.name) or weight.name
+        identity = self._updates.same(self._alias(weight.name)) or weight.name
         return Planned(factor, update.a.shape[-1], update.a.dtype, (first, second), identity)
 
     def is_whole(self, spec: Spec) -> bool:
         if (checks := context.current().creator_checks) is not None:
             checks[self._check_all_taken] = None
-        self._seen.add(spec.name)
-        return self.saved_value(spec) is not None
+        self._seen[spec.name] = spec
+        return not self.is_fixed(spec) and self.saved_value(spec) is not None
+
+    def is_fixed(self, spec: Spec) -> bool:
+        """Whether the file has a value for a variable that is to replace the base's, not train."""
+        fixed, alias = self._contents.fixed, self._alias(spec.name)
+        row = self._whole.stack(alias) if fixed else None
+        saved = [self._whole.same(alias), *self._whole.layers(alias).values(), row and row[0]]
+        return not fixed.isdisjoint(saved)
 
     def meaning_of(self, weight: Spec, a: Any) -> Factor:
         if (update := self._update(weight)) is None or update.a.shape != a.shape:
@@ -95,13 +111,18 @@ class LoadedPlan(Plan):
         return dataclasses.replace(update.factor, adapter=self._name)
 
     def saved_value(self, spec: Spec) -> np.ndarray | None:
-        values, index = self._contents.whole, self._whole
-        if name := index.same(spec.name):
-            value, taken = values[name], [(name, None)]
-        elif spec.shape and set(layers := index.layers(spec.name)) == set(range(spec.shape[0])):
-            value = np.stack([values[layers[i]] for i in sorted(layers)])
+        values, index, alias = self._contents.whole, self._whole, self._alias(spec.name)
+        if name := index.same(alias):
+            value, taken = self._fitted_value(name, spec, spec.shape), [(name, None)]
+        elif (
+            spec.shape
+            and (layers := index.layers(alias))
+            and set(layers) == set(range(spec.shape[0]))
+        ):
+            rows = (layers[i] for i in sorted(layers))
+            value = np.stack([self._fitted_value(row, spec, spec.shape[1:]) for row in rows])
             taken = [(name, None) for name in layers.values()]
-        elif (row := index.stack(spec.name)) and values[row[0]].shape[:1] > (row[1],):
+        elif (row := index.stack(alias)) and values[row[0]].shape[:1] > (row[1],):
             value, taken = values[row[0]][row[1]], [row]  # type: ignore[list-item]
         else:
             return None
@@ -115,6 +136,7 @@ class LoadedPlan(Plan):
 
     def values_for(self, base: Mapping[str, Spec]) -> dict[str, Any]:
         self._taken.clear()
+        self._seen |= base
         values: dict[str, Any] = {}
         for name, spec in base.items():
             if (value := self.saved_value(spec)) is not None:
@@ -124,14 +146,16 @@ class LoadedPlan(Plan):
                 a, b = (FactorName.of(own, factor) for own in factor.names(name))
                 values |= {a: update.a, b: update.b}
         # The base has no place for a new head yet.
-        whole = self._contents.whole
-        new = set(self._untaken()) & (whole.keys() - self._contents.optional)
-        if lost := [name for name in self._untaken() if name not in whole]:
-            raise self._not_taken(lost[0], base)
-        return values | {name: whole[name] for name in sorted(new)}
+        for name in sorted(set(self._untaken()) - self._contents.optional):
+            if name in self._contents.updates:
+                raise self._not_taken(name, base)
+            values[self._new_name(name, base)] = self._contents.whole[name]
+        self._check_model(base)
+        return values
 
     def check_use(self, weight: str, use: Use) -> None:
-        if (meant := self._uses.get(weight)) not in (None, use):
+        # A product with one-hot rows is a lookup, so only the direction can be wrong.
+        if (meant := self._uses.get(weight)) and use not in (Use.PRODUCT, Use.LOOKUP):
             raise ValueError(
                 f"The factors of {weight!r} in {self._path} were trained for {meant.value} alone, "
                 f"but the model uses it in {use.value}. If two layers are tied, give each a "
@@ -140,17 +164,18 @@ class LoadedPlan(Plan):
 
     def _update(self, weight: Spec) -> Update | None:
         """The factors for a weight, with all of its layers."""
-        updates, index = self._contents.updates, self._updates
-        if name := index.same(weight.name):
-            update = updates[name]
+        updates, index, alias = self._contents.updates, self._updates, self._alias(weight.name)
+        if name := index.same(alias):
+            update = self._fitted_update(name, weight, weight.shape)
             self._taken.add((name, None))
-        elif len(weight.shape) > 2 and (layers := index.layers(weight.name)):
+        elif len(weight.shape) > 2 and (layers := index.layers(alias)):
             layers = {i: name for i, name in layers.items() if i < weight.shape[0]}
             if not layers:
                 return None
-            update = self._stacked(weight, {i: updates[name] for i, name in layers.items()})
+            rows = {i: self._fitted_update(x, weight, weight.shape[1:]) for i, x in layers.items()}
+            update = self._stacked(weight, rows)
             self._taken.update((name, None) for name in layers.values())
-        elif (row := index.stack(weight.name)) and updates[row[0]].a.shape[:-2][:1] > (row[1],):
+        elif (row := index.stack(alias)) and updates[row[0]].a.shape[:-2][:1] > (row[1],):
             update = updates[row[0]]
             update = update._replace(a=update.a[row[1]], b=update.b[row[1]])
             self._taken.add(row)
@@ -203,28 +228,90 @@ class LoadedPlan(Plan):
             by_rows = bool(rows) and all((name, row) in self._taken for row in rows)
             return (name, None) in self._taken or by_rows
 
-        saved = {name: x.a for name, x in self._contents.updates.items()} | self._contents.whole
-        return [name for name, value in saved.items() if not is_taken(name, value)]
+        saved = self._contents.whole | {name: x.a for name, x in self._contents.updates.items()}
+        return [name for name in self._names if not is_taken(name, saved[name])]
 
     def _check_all_taken(self, frame: Frame) -> None:
         untaken = self._untaken()
-        known = _Index(frame.known()) if untaken else None
+        known = _Index({x: self._alias(x) for x in frame.known() if untaken}, self._spelled)
         for name in untaken:
-            assert known
-            own = known.same(name) or (known.stack(name) or (None,))[0]
+            own = known.same(self._names[name]) or (known.stack(self._names[name]) or (None,))[0]
             if own is None and name in self._contents.optional:
                 continue
             if own and own not in self._seen and own not in frame.record.reads and not frame.eager:
                 continue  # It is in a part of the model that this call does not run.
             raise self._not_taken(name, self._seen)
+        self._check_model(frame.known())
 
     def _not_taken(self, name: str, names: Iterable[str]) -> ValueError:
-        return not_taken(
-            name,
-            "the model",
-            f"It is in {self._path}.{did_you_mean(name, names)} Declare all of the model inside "
-            "the LoRA, under the names that it was trained with.",
+        hint = did_you_mean(self._names[name], names)
+        return not_taken(name, "the model", f"It is in {self._path}.{hint} {self._advice(name)}")
+
+    def _saved_names(self, name: str) -> list[str]:
+        """What is saved under a name, or for each of its layers."""
+        indexes = (self._updates, self._whole)
+        return [x for own in indexes for x in (own.same(name), *own.layers(name).values()) if x]
+
+    def _spelled(self, name: str) -> str:
+        """Equal for a saved name and a variable's if they mean the same."""
+        return dotted(name)
+
+    def _alias(self, name: str) -> str:
+        """The name under which a variable is looked for."""
+        return name
+
+    def _fitted_update(self, saved: str, weight: Spec, shape: tuple[int, ...]) -> Update:
+        """A saved update for the way in which `weight` is stored. `shape` is that of one layer."""
+        return self._contents.updates[saved]
+
+    def _fitted_value(self, saved: str, spec: Spec, shape: tuple[int, ...]) -> np.ndarray:
+        return self._contents.whole[saved]
+
+    def _check_model(self, model: Mapping[str, Spec]) -> None:
+        """Refuse a model that has taken all that is saved, but would compute something else."""
+
+    def _new_name(self, saved: str, base: Mapping[str, Spec]) -> str:
+        """That of a value which `base` lacks."""
+        return self._names[saved]
+
+    def _advice(self, saved: str) -> str:
+        return (
+            "Declare all of the model inside the LoRA, under the names that it was trained with, "
+            "or pass `rename`."
         )
+
+
+class _BasePlan(Plan):
+    """Gives variables the file's values, but leaves them frozen and open to an update."""
+
+    trainable = False
+
+    def __init__(self, plan: LoadedPlan) -> None:
+        self._plan = plan
+
+    def update_for(self, target: Target) -> None:
+        return None
+
+    def is_whole(self, spec: Spec) -> bool:
+        return self._plan.is_fixed(spec) and self.saved_value(spec) is not None
+
+    def meaning_of(self, weight: Spec, a: Any) -> Factor:
+        return self._plan.meaning_of(weight, a)
+
+    def saved_value(self, spec: Spec) -> np.ndarray | None:
+        return self._plan.saved_value(spec)
+
+
+def _renamed(path: Path, contents: Contents, rename: Rename) -> dict[str, str]:
+    """The name in the model of all that is saved."""
+    new_name, saved = renamer(rename), dict[str, str]()
+    for name in contents.updates | contents.whole:
+        if (new := new_name(name)) is None:
+            if name not in contents.optional:
+                raise not_taken(name, "the model", f"It is in {path}, and `rename` drops it.")
+        elif (other := saved.setdefault(new, name)) != name:
+            raise ValueError(f"`rename` gives both {other!r} and {name!r} the name {new!r}.")
+    return {name: new for new, name in saved.items()}
 
 
 def _start(weight: Spec, stack: np.ndarray, *_: Any) -> Any:
