@@ -206,6 +206,23 @@ def test_a_checkpoint_of_the_training_loads_as_an_adapter(tmp_path):
     assert_close(merged["head/w"], update(state, "head/w", 5, "a"))
 
 
+def test_state_that_the_step_writes_is_saved_and_constants_are_not(tmp_path):
+    def stateful(x):
+        offset = jv.get_variable("offset", (4,), initializer=1.0, trainable=False)
+        memory = jv.get_variable("memory", (4,), initializer=0.0, trainable=False)
+        return model(x + offset + memory.assign_add(x.mean(0)))
+
+    def counted(fn):
+        return lambda x: fn(x) + 0 * jv.variable(0, name="steps").assign_add(1)
+
+    _, state = trained(counted(fn := within(stateful, lora := LoRA(2))))
+    lora.save(path := tmp_path / "adapter.safetensors", state)
+    assert {name for name in jv.checkpoint.load(path) if "lora" not in name} == {"memory", "steps"}
+    loaded = within(stateful, LoRA.load(path))
+    for program in (loaded, counted(loaded)):
+        assert_close(output(program, jv.transform(program).init(KEY, X)), output(fn, state))
+
+
 def test_save_refuses_what_has_no_adapter(tmp_path):
     state = jv.transform(model).init(KEY, X)
     with pytest.raises(ValueError, match="no factors of an adapter named 'lora'"):

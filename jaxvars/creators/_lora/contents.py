@@ -59,7 +59,7 @@ def belonging_to(adapter: str, specs: Mapping[str, Spec]) -> set[str]:
         if isinstance(role, Factor):
             return role.adapter == adapter
         is_own = isinstance(role, Whole) and role.adapter == adapter
-        can_change = not (spec.frozen or isinstance(role, Base))
+        can_change = role.written if isinstance(role, Base) else not spec.frozen
         return not is_bookkeeping(spec) and (is_own or can_change)
 
     return {name for name, spec in specs.items() if belongs(spec)}

@@ -236,7 +236,9 @@ class LoadedPlan(Plan):
         known = _Index({x: self._alias(x) for x in frame.known() if untaken}, self._spelled)
         for name in untaken:
             own = known.same(self._names[name]) or (known.stack(self._names[name]) or (None,))[0]
-            if own is None and name in self._contents.optional:
+            spec = frame.known().get(own or "")
+            # State outside the adapter, such as a count of steps, is not the model's.
+            if name in self._contents.optional and not (spec and (spec.trainable or spec.role)):
                 continue
             if own and own not in self._seen and own not in frame.record.reads and not frame.eager:
                 continue  # It is in a part of the model that this call does not run.
