@@ -14,13 +14,14 @@ from jax.extend.core import primitives
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import INITIAL, Staged
-from jaxvars._core.jaxprs import walk
-from jaxvars._core.jaxprs.program import Program, is_ref
 from jaxvars._core.support.collectives import first_replica
 from jaxvars._core.support.convert import is_traced
 from jaxvars._core.support.errors import library_depth
 from jaxvars._core.variables.variable import has_copies
 from jaxvars._distribute.uniformity import Spread, spreads, unknown_equations
+from jaxvars._ir import walk
+from jaxvars._ir.program import Program, is_ref
+from jaxvars._ir.rebuild import substituted, with_bodies
 
 
 class Agreement(NamedTuple):
@@ -96,18 +97,18 @@ def _led_by_first(
         return functools.partial(lead, eqn) if can_lead and id(eqn) in doubted else None
 
     def within(body: core.ClosedJaxpr) -> core.ClosedJaxpr:
-        return body.replace(jaxpr=walk.rewrite(body.jaxpr, substitute))
+        return body.replace(jaxpr=substituted(body.jaxpr, substitute))
 
     def lead(eqn: core.JaxprEqn, *operands: Any) -> Any:
         led.add(id(eqn))
-        params = walk.with_bodies(eqn.params, within)
+        params = with_bodies(eqn.params, within)
         if eqn.primitive is primitives.cond_p:
             return walk.bind(eqn, first_replica(operands[0], axis), *operands[1:], **params)
         test = params["cond_jaxpr"]
         agreed = jax.make_jaxpr(lambda *xs: first_replica(core.jaxpr_as_fun(test)(*xs)[0], axis))
         return walk.bind(eqn, *operands, **params | {"cond_jaxpr": agreed(*test.in_avals)})
 
-    jaxpr = walk.rewrite(program.jaxpr, substitute)
+    jaxpr = substituted(program.jaxpr, substitute)
     for eqn, message in doubts:
         if id(eqn) not in led:
             raise ValueError(message)

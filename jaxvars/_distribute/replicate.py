@@ -7,14 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Literal
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import INITIAL, Staged, Values, stage
-from jaxvars._core.jaxprs import walk
-from jaxvars._core.jaxprs.program import Program, affected_by
 from jaxvars._core.specs.placement import model_size, replica_axis, replica_count
 from jaxvars._core.state.blocks import Block, pad
 from jaxvars._core.support.collectives import first_replica
@@ -26,9 +23,12 @@ from jaxvars._distribute.agreement import (
     check_shared_refs_unwritten,
     input_spreads,
 )
-from jaxvars._distribute.primitives import names_axis
+from jaxvars._distribute.axis_use import names_axis
 from jaxvars._distribute.sharding.step import keep_layers_whole, run_step
 from jaxvars._distribute.values import PerReplica, is_value, map_values
+from jaxvars._ir import walk
+from jaxvars._ir.program import Program
+from jaxvars._ir.propagate import reached
 
 
 def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -167,10 +167,9 @@ def _initial_values(staged: Staged, mesh: Mesh, operands: Sequence[Any]) -> Valu
 def _needs_replicas(program: Program, axis: str) -> list[bool]:
     """For each output, whether it depends on an argument or on an operation tied to the mesh."""
     jaxpr = program.jaxpr
-    bound = set(jaxpr.invars[len(jaxpr.invars) - len(program.positions) :])
-
-    def is_bound(atom: Any) -> bool:
-        return not isinstance(atom, Literal) and atom in bound
+    is_argument = [False] * (len(program.consts) + len(program.keys)) + [True] * len(
+        program.positions
+    )
 
     def is_tied(eqn: Any) -> bool:
         shardings = (var.aval.sharding for var in eqn.outvars if hasattr(var.aval, "sharding"))
@@ -178,7 +177,4 @@ def _needs_replicas(program: Program, axis: str) -> list[bool]:
         inner = (e for body in walk.bodies(eqn) for e in body.eqns)
         return on_mesh or names_axis(eqn, axis) or any(map(is_tied, inner))
 
-    for eqn in jaxpr.eqns:
-        if any(map(is_bound, eqn.invars)) or is_tied(eqn):
-            bound.update(affected_by(eqn))
-    return list(map(is_bound, jaxpr.outvars))
+    return reached(jaxpr, is_argument, lambda eqn, is_bound: is_bound or is_tied(eqn))

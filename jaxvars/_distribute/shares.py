@@ -1,6 +1,5 @@
 """Finding, at trace time, which parts of a loss are a replica's own share, and which are whole."""
 
-import dataclasses
 import enum
 import functools
 import operator
@@ -13,11 +12,11 @@ from jax import lax
 from jax.extend import core
 
 from jaxvars._core.frames.staging import Staged
-from jaxvars._core.jaxprs import walk
-from jaxvars._core.jaxprs.program import affected_by
 from jaxvars._core.support.convert import is_key, is_traced
 from jaxvars._distribute.agreement import input_spreads, may_be_split
 from jaxvars._distribute.uniformity import Spread, follow, unifies
+from jaxvars._ir import walk
+from jaxvars._ir.propagate import Analysis
 
 
 class Is(enum.Flag):
@@ -44,18 +43,18 @@ NOTHING = Is(0)
 NO_SHARE = Is.COMBINED | Is.MIXED
 
 
-@dataclasses.dataclass(frozen=True)
-class Facts:
+class Facts(Analysis[Is]):
     """Follows `Is` through a jaxpr."""
 
-    axis: str
-    replicas: int
-    known: dict[core.Var, Is]
+    nothing = NOTHING
+
+    def __init__(self, axis: str, replicas: int) -> None:
+        super().__init__()
+        self.axis, self.replicas = axis, replicas
 
     def __getitem__(self, atom: Any) -> Is:
-        if isinstance(atom, core.Literal):
-            return self.of_constant(atom.val)
-        return self.known.get(atom, NOTHING)
+        is_literal = isinstance(atom, core.Literal)
+        return self.of_constant(atom.val) if is_literal else super().__getitem__(atom)
 
     def of_constant(self, value: Any) -> Is:
         type_ = jax.typeof(value)
@@ -67,31 +66,23 @@ class Facts:
             return Is.COUNT
         return Is.INVERSE if np.isclose(complex(value), 1 / self.replicas) else NOTHING
 
-    def through(self, jaxpr: core.Jaxpr, inputs: Sequence[Is]) -> list[Is]:
-        self.known.update(zip(jaxpr.invars, inputs, strict=True))
-        for eqn in jaxpr.eqns:
-            outputs = self._follow(eqn, [self[atom] for atom in eqn.invars])
-            self.known.update(zip(eqn.outvars, outputs, strict=True))
-            for ref in affected_by(eqn)[len(outputs) :]:  # It may hold whatever went in.
-                self.known[ref] = union([self[atom] for atom in eqn.invars]) & ~(
-                    Is.COUNT | Is.INVERSE
-                )
-        return [self[atom] for atom in jaxpr.outvars]
+    def join(self, first: Is, second: Is) -> Is:
+        return first | second
 
-    def _follow(self, eqn: core.JaxprEqn, inputs: list[Is]) -> list[Is]:
+    def stored(self, eqn: core.JaxprEqn, inputs: Sequence[Is]) -> Is:
+        return union(inputs) & ~(Is.COUNT | Is.INVERSE)
+
+    def transfer(self, eqn: core.JaxprEqn, inputs: list[Is]) -> list[Is]:
         marks = [Spread.DIFFERENT if fact & Is.OWN else Spread.EQUAL for fact in inputs]
         try:
             own = [spread is Spread.DIFFERENT for spread in follow(eqn, marks, self.axis)]
         except ValueError:  # A collective under a captured condition. `run` knows if it may hang.
             return [union(inputs) & Is.TRAINED | Is.OWN | Is.MIXED] * len(eqn.outvars)
-        match walk.opened(eqn):
-            case walk.Call(body):
-                outputs = self.through(body.jaxpr, body.inputs(inputs))
-            case walk.Cond(branches):
-                each = (self.through(body.jaxpr, body.inputs(inputs)) for body in branches)
-                outputs = list(map(union, zip(*each, strict=True)))
-            case walk.Loop() as loop:
-                outputs = self._loop(loop, inputs, own)
+        match bodies := walk.opened(eqn):
+            case walk.Call() | walk.Cond():
+                outputs = self.enter(bodies, inputs)
+            case walk.Loop():
+                outputs = self._loop(bodies, inputs, own)
             case _:
                 return [self._plain(eqn, inputs, *x) for x in zip(eqn.outvars, own, strict=True)]
         return [_as_own(x) if differs else x for x, differs in zip(outputs, own, strict=True)]
@@ -100,16 +91,9 @@ class Facts:
         start, stop, given = loop.carry.start, loop.carry.stop, union(inputs)
         if union(inputs[stop:]) & Is.OWN:  # It runs over rows, and uses its constants on each.
             inputs[:start] = [fact & ~Is.COMBINED for fact in inputs[:start]]
-        while True:
-            outputs = self.through(loop.body.jaxpr, loop.body.inputs(inputs))
-            carry = list(map(operator.or_, inputs[start:stop], outputs))
-            if carry == inputs[start:stop]:
-                break
-            inputs[start:stop] = carry
-        outputs[: len(carry)] = carry
         return [
             fact | given & Is.COMBINED if fact & Is.TRAINED and not differs else fact
-            for fact, differs in zip(outputs, own, strict=True)
+            for fact, differs in zip(self.enter(loop, inputs), own, strict=True)
         ]
 
     def _plain(self, eqn: core.JaxprEqn, inputs: list[Is], result: core.Var, own: bool) -> Is:
@@ -135,7 +119,7 @@ class Facts:
 def facts_of(loss: Staged, trainables: Container[str]) -> Facts:
     """The facts about each value in a staged loss. It has none, if it combines nothing."""
     program, axis = loss.main, loss.frame.axis or ""
-    facts = Facts(axis, lax.axis_size(axis), {})
+    facts = Facts(axis, lax.axis_size(axis))
     if facts.replicas == 1 or not any(unifies(e, axis) for e in walk.all_equations(program.jaxpr)):
         return facts
     spreads = input_spreads(loss, program, (), lambda x: may_be_split(x, loss.frame.parent))
@@ -146,7 +130,7 @@ def facts_of(loss: Staged, trainables: Container[str]) -> Facts:
     for position, (var, spread) in enumerate(zip(program.jaxpr.invars, spreads, strict=True)):
         if spread is Spread.DIFFERENT:
             inputs[position] |= Is.OWN | (Is.FROM_ROWS if walk.aval(var).shape else NOTHING)
-    facts.through(program.jaxpr, inputs)
+    facts.propagate(program.jaxpr, inputs)
     return facts
 
 

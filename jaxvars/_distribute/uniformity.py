@@ -9,18 +9,18 @@ import enum
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 from jax.extend import core, source_info_util
 from jax.extend.core.primitives import linear_solve_p
 from jax.ref import AbstractRef
 
-from jaxvars._core.jaxprs import walk
 from jaxvars._core.specs.rules import WRITE_SCOPE
 from jaxvars._core.support.errors import library_depth
-from jaxvars._distribute import primitives
-from jaxvars._distribute.primitives import is_known, names_axis
+from jaxvars._distribute.axis_use import hidden_use_of_axis, is_unordered, names_axis
+from jaxvars._ir import primitives, walk
+from jaxvars._ir.primitives import is_known
+from jaxvars._ir.propagate import Analysis
 
 
 class Spread(enum.IntEnum):
@@ -48,35 +48,57 @@ def spreads(
     Raises:
         ValueError: If some replicas could wait in a collective that others never reach.
     """
-    known = dict(zip(jaxpr.invars, inputs, strict=True))
-
-    def find(atoms: Sequence[Any]) -> Spreads:
-        equal = Spread.EQUAL
-        return [equal if isinstance(x, core.Literal) else known.get(x, equal) for x in atoms]
-
-    for eqn in jaxpr.eqns:
-        known.update(zip(eqn.outvars, follow(eqn, find(eqn.invars), axis, doubts), strict=True))
-    return find(jaxpr.outvars)
+    return Spreading(axis, doubts).propagate(jaxpr, inputs)
 
 
-def follow(eqn: core.JaxprEqn, inputs: Spreads, axis: str, doubts: Doubts = None) -> Spreads:
+def follow(eqn: core.JaxprEqn, inputs: Spreads, axis: str) -> Spreads:
     """`spreads`, for one equation."""
-    match walk.opened(eqn):
-        case walk.Call(body, expanded=True):
-            return spreads(body.jaxpr, inputs, axis, doubts)
-        case walk.Call(body):
-            outputs = spreads(body.jaxpr, inputs, axis, doubts)
-        case walk.Cond(branches):
-            outputs = _cond(eqn, branches, inputs, axis, doubts)
-        case walk.Loop() as loop:
-            outputs = _loop(eqn, loop, inputs, axis, doubts)
-        case _ if eqn.primitive is linear_solve_p:
-            outputs = _linear_solve(eqn, inputs, axis, doubts)
-        case _ if unifies(eqn, axis):
-            outputs = [Spread.EQUAL] * len(eqn.outvars)
-        case _:
-            return [_without_rule(eqn, inputs, axis, doubts)] * len(eqn.outvars)
-    return outputs if is_known(eqn) else [max(spread, Spread.UNKNOWN) for spread in outputs]
+    return Spreading(axis).transfer(eqn, inputs)
+
+
+class Spreading(Analysis[Spread]):
+    nothing = Spread.EQUAL
+
+    def __init__(self, axis: str, doubts: Doubts = None) -> None:
+        super().__init__()
+        self._axis, self._doubts = axis, doubts
+
+    def join(self, first: Spread, second: Spread) -> Spread:
+        return max(first, second)
+
+    def transfer(self, eqn: core.JaxprEqn, inputs: Spreads) -> Spreads:
+        match bodies := walk.opened(eqn):
+            case walk.Call(expanded=True):
+                return self.enter(bodies, inputs)
+            case walk.Cond(branches):
+                self._check_choice(eqn, branches, inputs[0])
+                outputs = [max(x, inputs[0]) for x in self.enter(bodies, inputs)]
+            case walk.Loop(body, carry, walk.Body() as test):
+                outputs = self.enter(bodies, inputs)
+                given = test.inputs([*inputs[: carry.start], *outputs])
+                (choice,) = self.propagate(test.jaxpr, given)
+                self._check_choice(eqn, [test, body], choice)
+                outputs = [max(x, choice) for x in outputs]
+            case walk.Call() | walk.Loop():
+                outputs = self.enter(bodies, inputs)
+            case _ if eqn.primitive is linear_solve_p:
+                outputs = self._linear_solve(eqn, inputs)
+            case _ if unifies(eqn, self._axis):
+                outputs = [Spread.EQUAL] * len(eqn.outvars)
+            case _:
+                return [_without_rule(eqn, inputs, self._axis, self._doubts)] * len(eqn.outvars)
+        return outputs if is_known(eqn) else [max(spread, Spread.UNKNOWN) for spread in outputs]
+
+    def _check_choice(self, eqn: core.JaxprEqn, bodies: list[walk.Body], choice: Spread) -> None:
+        for body in bodies:
+            _check_no_collective(body.jaxpr, choice, eqn, self._axis, self._doubts)
+
+    def _linear_solve(self, eqn: core.JaxprEqn, inputs: Spreads) -> Spreads:
+        """Only the solver runs. The other three bodies are there for derivatives."""
+        lengths = eqn.params["const_lengths"]
+        start = lengths.matvec + lengths.vecmat
+        operands = inputs[start : start + lengths.solve] + inputs[sum(lengths) :]
+        return self.propagate(eqn.params["jaxprs"].solve.jaxpr, operands)
 
 
 def unifies(eqn: core.JaxprEqn, axis: str) -> bool:
@@ -110,55 +132,13 @@ def _introduced(eqn: core.JaxprEqn, axis: str) -> Spread:
         return Spread.DIFFERENT
     if not (is_known(eqn) or walk.expands(eqn)):
         return Spread.UNKNOWN
-    return Spread.UNORDERED if primitives.is_unordered(eqn) else Spread.EQUAL
+    return Spread.UNORDERED if is_unordered(eqn) else Spread.EQUAL
 
 
 def _use_of_axis(eqn: core.JaxprEqn, axis: str) -> str | None:
     if names_axis(eqn, axis):
         return "index" if eqn.primitive.name in primitives.SILENT else "collective"
-    return None if is_known(eqn) or walk.bodies(eqn) else primitives.hidden_use_of_axis(eqn, axis)
-
-
-def _greater(first: Sequence[Spread], second: Sequence[Spread]) -> Spreads:
-    return [max(pair) for pair in zip(first, second, strict=True)]
-
-
-def _cond(
-    eqn: core.JaxprEqn, branches: Sequence[walk.Body], inputs: Spreads, axis: str, doubts: Doubts
-) -> Spreads:
-    choice = inputs[0]
-    outputs = [choice] * len(eqn.outvars)
-    for branch in branches:
-        _check_no_collective(branch.jaxpr, choice, eqn, axis, doubts)
-        outputs = _greater(outputs, spreads(branch.jaxpr, branch.inputs(inputs), axis, doubts))
-    return outputs
-
-
-def _loop(
-    eqn: core.JaxprEqn, loop: walk.Loop, inputs: Spreads, axis: str, doubts: Doubts
-) -> Spreads:
-    """Follow the body again and again, until the spreads of the carry stop growing."""
-    body, test, count = loop.body, loop.test, len(loop.carry)
-    inputs, carry = list(inputs), slice(loop.carry.start, loop.carry.stop)
-    while True:
-        outputs = spreads(body.jaxpr, body.inputs(inputs), axis, doubts)
-        if (merged := _greater(inputs[carry], outputs[:count])) == inputs[carry]:
-            break
-        inputs[carry] = merged
-    if test is None:
-        return [*merged, *outputs[count:]]
-    (choice,) = spreads(test.jaxpr, test.inputs(inputs), axis, doubts)
-    _check_no_collective(test.jaxpr, choice, eqn, axis, doubts)
-    _check_no_collective(body.jaxpr, choice, eqn, axis, doubts)
-    return _greater(merged, [choice] * count)
-
-
-def _linear_solve(eqn: core.JaxprEqn, inputs: Spreads, axis: str, doubts: Doubts) -> Spreads:
-    """Only the solver runs. The other three bodies are there for derivatives."""
-    lengths = eqn.params["const_lengths"]
-    start = lengths.matvec + lengths.vecmat
-    operands = inputs[start : start + lengths.solve] + inputs[sum(lengths) :]
-    return spreads(eqn.params["jaxprs"].solve.jaxpr, operands, axis, doubts)
+    return None if is_known(eqn) or walk.bodies(eqn) else hidden_use_of_axis(eqn, axis)
 
 
 def _check_no_collective(

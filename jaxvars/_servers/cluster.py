@@ -11,12 +11,12 @@ from typing import Any, Self
 import numpy as np
 
 from jaxvars._core.frames.naming import STREAM
-from jaxvars._core.jaxprs import walk
 from jaxvars._core.specs.spec import Aggregation
 from jaxvars._core.state.layout import Layout
 from jaxvars._core.state.moving import moved, uncommitted
 from jaxvars._core.state.state import State, layout_of, stored_in
 from jaxvars._core.support.convert import widened
+from jaxvars._ir import walk
 from jaxvars._servers import numbering
 from jaxvars._servers.crew import Crew, Seat
 from jaxvars._servers.engines import Actor, Engine, InProcess, Lost

@@ -19,9 +19,10 @@ from jax.extend.core import primitives
 from jax.interpreters import partial_eval
 
 from jaxvars._core.frames.marks import Mark
-from jaxvars._core.jaxprs import walk
-from jaxvars._core.jaxprs.program import variables_in
 from jaxvars._core.support.errors import library_depth
+from jaxvars._ir import walk
+from jaxvars._ir.rebuild import substituted
+from jaxvars._ir.slicing import variables_in
 from jaxvars._servers.tracing import Trace, is_mark, line_of, marks_inside
 
 _HEAVY = {primitives.dot_general_p, primitives.conv_general_dilated_p}
@@ -117,7 +118,7 @@ def _carried_through(
     alone = walk.bodies(eqn)[0].replace(
         constvars=[], invars=operands, outvars=eqn.outvars, eqns=[eqn], effects=set()
     )
-    alone = walk.rewrite(alone, lambda e: jnp.zeros_like if is_mark(e, Mark.PUSH) else None)
+    alone = substituted(alone, lambda e: jnp.zeros_like if is_mark(e, Mark.PUSH) else None)
     carried = 0
     for result, fed in suspects:
         used = inputs_needed(alone, [var is result for var in eqn.outvars])

@@ -8,8 +8,8 @@ import jax
 from jax.extend import core
 
 from jaxvars._core.frames.marks import Mark
-from jaxvars._core.jaxprs.program import variables_in
 from jaxvars._core.state.blocks import is_small
+from jaxvars._ir.slicing import variables_in
 from jaxvars._servers.cutting import Cut
 from jaxvars._servers.tracing import Trace, is_mark
 

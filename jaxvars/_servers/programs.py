@@ -15,11 +15,13 @@ from jax.extend import core
 
 from jaxvars._core.frames.marks import Mark
 from jaxvars._core.frames.naming import STREAM
-from jaxvars._core.jaxprs import lookups, walk
-from jaxvars._core.jaxprs.program import Program
 from jaxvars._core.state.blocks import is_small
 from jaxvars._core.support.errors import library_depth
 from jaxvars._core.variables.keys import branch_stream
+from jaxvars._ir import walk
+from jaxvars._ir.program import Program
+from jaxvars._ir.rebuild import substituted
+from jaxvars._rewrites import rows
 from jaxvars._servers.cutting import Cut, conditions, cut_step, inputs_needed
 from jaxvars._servers.placing import Homes, own_ids, place
 from jaxvars._servers.portable import Portable, shapes_of
@@ -98,15 +100,15 @@ def _commit(trace: Trace, parts: Cut, homes: Homes, server: int, on: Sequence[st
     program = trace.program([trace.writes[x] for x in names], trace.inputs | parts.messages)
     types = _types(program) | {name: trace.specs[name] for name in names}
     for name in homes.split.keys() & types.keys():
-        rows, spec = homes.rows(name, server), trace.specs[name]
-        types[name] = jax.ShapeDtypeStruct((rows.stop - rows.start, *spec.shape[1:]), spec.dtype)
+        own, spec = homes.rows(name, server), trace.specs[name]
+        types[name] = jax.ShapeDtypeStruct((own.stop - own.start, *spec.shape[1:]), spec.dtype)
 
     def substitute(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
         if is_mark(eqn, Mark.ROWS) and eqn.params["name"] in homes.split:
             return functools.partial(own_ids, rows=homes.rows(eqn.params["name"], server))
         return None
 
-    program = dataclasses.replace(program, jaxpr=walk.rewrite(program.jaxpr, substitute))
+    program = dataclasses.replace(program, jaxpr=substituted(program.jaxpr, substitute))
     return Commit(Portable.of(program, types, on), names)
 
 
@@ -139,25 +141,25 @@ class _PulledRows:
             for key in filter(trace.is_shared, program.keys)
             if not (is_small(trace.specs[key]) or trace.specs[key].belongs_to("optimizer"))
         }
-        uses = lookups.find_uses(program.jaxpr, self._input_names(program))
+        uses = rows.Uses(program.jaxpr, self._input_names(program))
         # A table behind `stop_gradient` in a loop is not followed to its lookups.
         eqns = walk.all_equations(program.jaxpr)
         hidden = {walk.aval(e.invars[0]).shape for e in eqns if e.primitive.name == "stop_gradient"}
         self._counts = dict.fromkeys(self.names, 0)
-        for lookup in uses.lookups:
-            self._counts[lookup.table] += math.prod(lookup.shape)
+        for lookup in uses.taps:
+            self._counts[lookup.name] += math.prod(rows.shape_of(lookup))
         for name, count in self._counts.items():
             spec = trace.specs[name]
             is_whole = name in uses.whole or name in uses.returned or spec.shape in hidden
             if is_whole or not 0 < count < spec.shape[0]:
                 self.names.remove(name)
-            if name in uses.whole and uses.whole[name].primitive.name.startswith("scat"):
+            if (place := uses.whole.get(name)) and place.eqn.primitive.name.startswith("scat"):
                 warnings.warn(
-                    f"The step reads {name!r} after writing it at {line_of(uses.whole[name])}, so "
+                    f"The step reads {name!r} after writing it at {line_of(place.eqn)}, so "
                     "each worker pulls the whole table. Look up its rows before the write.",
                     stacklevel=library_depth(),
                 )
-        self._lookups = [lookup for lookup in uses.lookups if lookup.table in self.names]
+        self._lookups = [lookup for lookup in uses.taps if lookup.name in self.names]
 
     def row_types(self) -> dict[str, jax.ShapeDtypeStruct]:
         specs = (self._trace.specs[name] for name in self.names)
@@ -168,13 +170,14 @@ class _PulledRows:
 
     def evaluate(self, program: Program, values: Mapping[str, Any]) -> list[Any]:
         """`program`, given each table's rows in the order of `id_program`."""
-        taken, rows = dict.fromkeys(self.names, 0), []
-        for table, shape, *_ in self._lookups:
+        taken, parts = dict.fromkeys(self.names, 0), []
+        for lookup in self._lookups:
+            table, shape = lookup.name, rows.shape_of(lookup)
             start, taken[table] = taken[table], taken[table] + math.prod(shape)
             part = values[table][start : taken[table]]
-            rows.append(part.reshape(*shape, *part.shape[1:]))
+            parts.append(part.reshape(*shape, *part.shape[1:]))
         inputs = program.inputs(values, ())
-        return lookups.replay(program.jaxpr, inputs, self._input_names(program), rows)
+        return rows.replay(program.jaxpr, inputs, self._input_names(program), parts)
 
     def id_program(self, program: Program, on: Sequence[str]) -> Portable | None:
         if not self.names:
@@ -184,11 +187,11 @@ class _PulledRows:
         def find(given: dict[str, Any]) -> dict[str, jax.Array]:
             values = {key: jnp.zeros(x.shape, x.dtype) for key, x in types.items()} | given
             inputs = program.inputs(_with_stream(values), ())
-            found = lookups.ids_of(program.jaxpr, inputs, self._input_names(program))
+            found = rows.ids_of(program.jaxpr, inputs, self._input_names(program))
             ids: dict[str, list[jax.Array]] = {name: [] for name in names}
             for lookup, own in zip(self._lookups, found, strict=True):
-                length = self._trace.specs[lookup.table].shape[0]
-                ids[lookup.table].append(jnp.clip(own.ravel(), 0, length - 1))
+                length = self._trace.specs[lookup.name].shape[0]
+                ids[lookup.name].append(jnp.clip(own.ravel(), 0, length - 1))
             return {name: jnp.concat(parts) for name, parts in ids.items()}
 
         # A dict's keys are traced in sorted order.

@@ -11,7 +11,7 @@ import jax
 from jax.extend import core
 from jax.ref import AbstractRef
 
-from jaxvars._core.jaxprs import walk
+from jaxvars._ir import walk
 
 
 def is_ref(atom: Any) -> bool:

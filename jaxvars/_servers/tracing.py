@@ -11,11 +11,12 @@ from jaxvars._core.frames.marks import Mark, mark_p
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.pure import ApplyFrame
 from jaxvars._core.frames.staging import INITIAL, stage
-from jaxvars._core.jaxprs import walk
-from jaxvars._core.jaxprs.program import Program, has_side_effects, variables_in
 from jaxvars._core.specs.spec import Aggregation, Spec, Synchronization
 from jaxvars._core.state.state import State, layout_of
 from jaxvars._core.support.trees import Skeleton
+from jaxvars._ir import walk
+from jaxvars._ir.program import Program
+from jaxvars._ir.slicing import has_side_effects, needed, variables_in
 from jaxvars._servers.refs import is_ref, uses_refs, without_refs
 
 
@@ -47,14 +48,10 @@ class Trace:
 
     def program(self, outputs: Sequence[Any], inputs: Mapping[core.Var, str]) -> Program:
         """The part of the step that computes `outputs` from `inputs`."""
-        live, eqns = set(variables_in(outputs)), []
-        for eqn in reversed(self.jaxpr.eqns):
-            if any(var in live and var not in inputs for var in eqn.outvars):
-                eqns.append(eqn)
-                live.update(variables_in(eqn.invars))
+        eqns, live = needed(self.jaxpr.eqns, outputs, given=inputs)
         consts = {var: value for var, value in self.consts.items() if var in live}
         used = {var: key for var, key in inputs.items() if var in live}
-        part = self.jaxpr.replace(invars=[*consts, *used], outvars=list(outputs), eqns=eqns[::-1])
+        part = self.jaxpr.replace(invars=[*consts, *used], outvars=list(outputs), eqns=eqns)
         return Program(part, list(consts.values()), list(used.values()), [])
 
 

@@ -13,10 +13,11 @@ from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.staging import INITIAL, stage
-from jaxvars._core.jaxprs import lookups, walk
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.support.errors import user_line
 from jaxvars._core.transforms.row_gradients import input_names
+from jaxvars._ir.rebuild import substituted
+from jaxvars._rewrites import rows
 from jaxvars.debug._probes import P, T, replica_id, wrap
 
 #: Labels operations whose lookups have been observed, since each outer trace has them too.
@@ -99,15 +100,15 @@ class _LookupWatcher:
         specs = (staged.spec(key) for key in values if INITIAL not in key)
         tables = {s.name for s in specs if staged.frame.axis or not s.placement.per_replica}
         names = input_names(staged, tables)
-        if found := lookups.find_uses(jaxpr, names).lookups:
+        if found := rows.Uses(jaxpr, names).taps:
             # Finding the ids runs parts of the function again, such as a whole `scan`.
-            quiet = walk.rewrite(jaxpr, _silenced)
-            ids = lookups.ids_of(quiet, staged.main.inputs(values, ()), names)
+            quiet = substituted(jaxpr, _silenced)
+            ids = rows.ids_of(quiet, staged.main.inputs(values, ()), names)
             for lookup, own in zip(found, ids, strict=True):
-                asked_to_clip = lookup.clips and "mode" in lookup.eqn.params
+                asked_to_clip = rows.clips(lookup) and "mode" in lookup.eqn.params
                 if not asked_to_clip and _WATCHED not in str(lookup.source_info.name_stack):
                     line = source_info_util.summarize(lookup.source_info)
-                    self._observe(staged.spec(lookup.table), own, line)
+                    self._observe(staged.spec(lookup.name), own, line)
         with jax.named_scope(_WATCHED):
             out, writes = staged(values)
         staged.commit(writes)

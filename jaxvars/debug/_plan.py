@@ -15,6 +15,7 @@ from jaxvars._core.state.moving import sharding_of
 from jaxvars._core.state.state import State, arrays_of, layout_of
 from jaxvars._core.support.trees import is_array, partition
 from jaxvars._core.transforms.transform import Transformed
+from jaxvars._ir.reasons import Reason, listening
 from jaxvars.debug._traffic import Traffic, traffic_in
 
 
@@ -29,6 +30,7 @@ class Plan:
         others: The other variables, and the step's arguments and results.
         temporaries: What the step needs besides, at its peak.
         traffic: For each kind of collective and mesh axis: `kind`, `axis`, `calls` and `bytes`.
+        reasons: For each saving that jaxvars gave up on: its `cost`, `why`, and at which `line`.
     """
 
     devices: int
@@ -37,6 +39,7 @@ class Plan:
     others: int
     temporaries: int
     traffic: tuple[Traffic, ...]
+    reasons: tuple[Reason, ...] = ()
 
     @property
     def total(self) -> int:
@@ -44,7 +47,8 @@ class Plan:
         return self.weights + self.slots + self.others + self.temporaries
 
     def __repr__(self) -> str:
-        return "\n\n".join("\n".join(aligned(table)) for table in self._tables())
+        parts = [*map(aligned, self._tables()), map(str, self.reasons)]
+        return "\n\n".join(filter(None, map("\n".join, parts)))
 
     def _repr_html_(self) -> str:
         def row(cells: tuple[str, ...], tag: str) -> str:
@@ -53,7 +57,8 @@ class Plan:
         rows = (
             row(head, "th") + "".join(row(x, "td") for x in rest) for head, *rest in self._tables()
         )
-        return "".join(f"<table>{table}</table>" for table in rows)
+        reasons = (f"<p>{html.escape(str(reason))}</p>" for reason in self.reasons)
+        return "".join([*(f"<table>{table}</table>" for table in rows), *reasons])
 
     def _tables(self) -> list[list[tuple[str, ...]]]:
         kinds = ("weights", "slots", "others", "temporaries", "total")
@@ -102,12 +107,14 @@ def plan(transformed: Transformed[Any], /, *args: Any, **kwargs: Any) -> Plan:
     step = jax.jit(
         lambda *inputs: call(transformed.apply, *inputs), donate_argnums=0, keep_unused=True
     )
-    compiled: Any = step.lower(state, arrays).compile()
+    with listening() as reasons:
+        compiled: Any = step.lower(state, arrays).compile()
     memory, devices = compiled.memory_analysis(), layout.mesh.size if layout.mesh else 1
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     sizes["others"] = held - sizes["weights"] - sizes["slots"]
     traffic = traffic_in(compiled.as_text(), model_size(layout.mesh), devices)
-    return Plan(devices, **sizes, temporaries=memory.temp_size_in_bytes, traffic=traffic)
+    sizes["temporaries"] = memory.temp_size_in_bytes
+    return Plan(devices, **sizes, traffic=traffic, reasons=tuple(reasons))
 
 
 def _role(spec: Spec) -> str:

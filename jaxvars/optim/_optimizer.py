@@ -158,9 +158,10 @@ class Optimizer:
 
         def as_rows(variable: Variable, use: Use) -> bool:
             plan = self._plan(variable, use.rows, looked_up=True)
-            why = use.whole and f"the loss needs it whole, for the {use.whole}"
-            why_dense[variable.name] = why or plan.why_dense
-            return not why and plan.gains_from_rows
+            why_dense[variable.name] = use.why_whole or plan.why_dense
+            if use.whole and self._plan(variable, use.rows or 1, looked_up=True).gains_from_rows:
+                use.report(variable.name)
+            return not use.whole and plan.gains_from_rows
 
         def gradients_of(fn: Callable[[], Any], has_aux: bool) -> Differentiated:
             return differentiate(fn, var_list, has_aux, self._scale(), as_rows)

@@ -12,7 +12,6 @@ import optax
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.staging import outside_replicas
-from jaxvars._core.jaxprs.program import cut, one_by_one
 from jaxvars._core.specs.operations import Write
 from jaxvars._core.specs.spec import Aggregation, Synchronization
 from jaxvars._core.specs.start import Start
@@ -21,6 +20,7 @@ from jaxvars._core.support.convert import wide, widened
 from jaxvars._core.support.errors import user_line
 from jaxvars._core.variables.declare import library_variable
 from jaxvars._core.variables.variable import Variable, check_writable, resolve
+from jaxvars._ir.program import cut, one_by_one
 
 #: Identifies a leaf of an Optax state: its variable's name (None if it has none), and its slot.
 Place = tuple[str | None, str]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxvars as jv
-from jaxvars._core.jaxprs import walk
+from jaxvars._ir import walk
 from jaxvars.creators import LoRA, share
 from tests.creators.adapters import (
     X,
@@ -52,10 +52,16 @@ def test_a_second_adapter_adapts_the_weight(axes):
 
 
 def test_stacked_adapters_stay_in_their_factors():
-    fn = within(lambda x: x @ jv.get_variable("w", (4, 50)), LoRA(1), LoRA(2, name="other"))
+    fn = within(lambda x: x @ jv.get_variable("w", (4, 50)), LoRA(1), LoRA(2, name="b", axes="oi"))
     trace = jax.make_jaxpr(jv.transform(jv.remat(fn)).apply)(started(fn, X), X)
     products = [x for x in walk.all_equations(trace.jaxpr) if x.primitive.name == "dot_general"]
-    assert [x.outvars[0].aval.shape for x in products] == [(8, 50), (8, 3), (8, 50)]
+    assert [x.outvars[0].aval.shape for x in products] == [
+        (8, 50),
+        (8, 2),
+        (8, 50),
+        (8, 1),
+        (8, 50),
+    ]
 
 
 def test_two_adapters_of_one_name_may_not_share_a_weight():

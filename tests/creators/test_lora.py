@@ -11,9 +11,9 @@ from flax import nnx
 from jax import lax
 
 import jaxvars as jv
-from jaxvars._core.jaxprs import walk
 from jaxvars._core.state.state import layout_of
 from jaxvars._export.tracing import export_function
+from jaxvars._ir import walk
 from tests.helpers import KEY, devices, mirrored
 
 X, IDS = jax.random.normal(KEY, (4, 12)), np.array([3, 0, 11, 3])
@@ -36,6 +36,7 @@ FACTORED = {
     "scanned": lambda w, x: lax.scan(
         lambda _, part: (None, x[:, :4] @ part), None, w.reshape(3, 4, 20)
     )[1],
+    "cond": lambda w, x: lax.cond(x.sum() > 0, lambda: x @ w, lambda: -x @ w),
     "lookup": lambda w, x: w[IDS] * x[:, :1],
 }
 SUMMED = {
@@ -43,7 +44,6 @@ SUMMED = {
     "rounded": lambda w, x: x @ (w + lax.stop_gradient(w.astype("float8_e4m3fn").astype(float))),
     "mixed axes": lambda w, x: x[:, :8] @ w.reshape(8, 30),
     "with itself": lambda w, x: x @ (w @ w.T),
-    "cond": lambda w, x: lax.cond(x.sum() > 0, lambda: x @ w, lambda: -x @ w),
 }
 
 

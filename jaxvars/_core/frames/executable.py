@@ -11,16 +11,16 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxvars._core.frames.staging import INITIAL, Staged
-from jaxvars._core.jaxprs.compiling import compile_once
-from jaxvars._core.jaxprs.extremes import with_nans_kept
-from jaxvars._core.jaxprs.program import Program, is_ref, one_by_one
-from jaxvars._core.jaxprs.walk import all_equations
 from jaxvars._core.specs.placement import sharding
 from jaxvars._core.state.blocks import Block, Buffers
 from jaxvars._core.state.layout import mesh_of
 from jaxvars._core.state.moving import place, place_like, portable, uncommitted
 from jaxvars._core.support.convert import check_fits, is_traced
 from jaxvars._core.support.hosts import from_first_process, to_devices
+from jaxvars._ir.compiling import compile_once
+from jaxvars._ir.program import Program, is_ref, one_by_one
+from jaxvars._ir.walk import all_equations
+from jaxvars._rewrites.extremes import with_nans_kept
 
 
 class Executable:

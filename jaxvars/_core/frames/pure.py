@@ -13,9 +13,6 @@ from jaxvars._core.frames.frame import Frame, Loader, RootFrame
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import stage
 from jaxvars._core.frames.store import StoreRef
-from jaxvars._core.jaxprs.compiling import compile_once, needs_compiling
-from jaxvars._core.jaxprs.extremes import nans_kept
-from jaxvars._core.jaxprs.program import Program
 from jaxvars._core.specs.adapters import (
     Factor,
     adapter_of,
@@ -32,6 +29,9 @@ from jaxvars._core.state.moving import extract, moved, stored_value
 from jaxvars._core.state.state import State, arrays_of, buffers_of, layout_of, spec_in
 from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._core.support.traces import is_untraced
+from jaxvars._ir.compiling import compile_once, needs_compiling
+from jaxvars._ir.program import Program
+from jaxvars._rewrites.extremes import nans_kept
 
 _TAKE_FACTORS = (
     "Wrap the model in the LoRA of the training, or pass `lora.merge(state)`. For the base alone, "

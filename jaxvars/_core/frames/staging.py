@@ -17,13 +17,13 @@ from jax.sharding import AbstractMesh, Mesh
 from jaxvars._core.frames import context
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.marks import Mark, marked
-from jaxvars._core.jaxprs.low_rank import factored
-from jaxvars._core.jaxprs.program import Program, cut, input_p, step_or_initial_p
-from jaxvars._core.jaxprs.watching import watching_rules
 from jaxvars._core.specs.spec import Spec, is_statistic
 from jaxvars._core.support.collectives import varying
 from jaxvars._core.support.convert import check_fits
 from jaxvars._core.support.trees import Skeleton, is_data, is_handle, partition
+from jaxvars._ir.program import Program, cut, input_p, step_or_initial_p
+from jaxvars._rewrites.order import without_markers
+from jaxvars._rewrites.watching import watching_rules
 
 #: Added to a variable's name, it makes the key of an input that holds the initial value.
 INITIAL = ":initial"
@@ -269,7 +269,7 @@ def stage(
     except BaseException:
         parent.root.top_settings = top_settings  # `reuse_variables` may have changed them.
         raise
-    trace, writes = factored(trace, axis_env), list(frame.written)
+    trace, writes = without_markers(trace, axis_env), list(frame.written)
     main = cut(
         trace, range(skeleton.count + len(writes)), initial=False, lift_floats=frame.single_use
     )

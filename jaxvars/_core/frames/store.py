@@ -20,7 +20,6 @@ from jaxvars._core.frames.frame import Frame, Loader, RootFrame
 from jaxvars._core.frames.naming import EagerNames
 from jaxvars._core.frames.record import Record
 from jaxvars._core.frames.staging import Staged, stage
-from jaxvars._core.jaxprs.compiling import needs_compiling
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.blocks import Block, plan_blocks
 from jaxvars._core.state.display import Tabulated
@@ -29,6 +28,7 @@ from jaxvars._core.state.moving import extract, place_like
 from jaxvars._core.state.state import State
 from jaxvars._core.support.hosts import from_first_process
 from jaxvars._core.support.traces import UNTRACED, in_backward_pass, is_untraced
+from jaxvars._ir.compiling import needs_compiling
 
 
 class StoreRef:

@@ -12,7 +12,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxvars._core.jaxprs.low_rank import LowRank
+from jaxvars._rewrites.low_rank import LowRank
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -13,8 +13,6 @@ from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.marks import Mark, marked
 from jaxvars._core.frames.staging import Staged, StagingFrame, Values, stage
-from jaxvars._core.jaxprs.program import Program
-from jaxvars._core.jaxprs.wide_sums import sums_in_half, with_wide_reads, with_wide_sums
 from jaxvars._core.support.collectives import varying
 from jaxvars._core.support.convert import widened
 from jaxvars._core.support.matching import selects
@@ -24,6 +22,8 @@ from jaxvars._core.transforms.row_gradients import Tables, Use, uses_of
 from jaxvars._core.variables.lookup import handle_for
 from jaxvars._core.variables.roles import is_locked
 from jaxvars._core.variables.variable import Variable, admit
+from jaxvars._ir.program import Program
+from jaxvars._rewrites.wide_sums import sums_in_half, with_wide_reads, with_wide_sums
 
 VarList = Variable | str | Iterable[Variable | str] | Callable[[Variable], bool] | None
 

@@ -70,5 +70,5 @@ def adapted_value(frame: Frame, name: str, read: Callable[[str], jax.Array]) -> 
     for adapter in frame.record.adapted_by.get(name, ()):
         factor = frame.require(f"{name}/{adapter}_a").role
         assert isinstance(factor, Factor)
-        value = factor.parts(value, *map(read, factor.names(name))).whole()
+        value = factor.parts(value, *map(read, factor.names(name))).materialize()
     return value

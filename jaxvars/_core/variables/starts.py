@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.staging import INITIAL, stage
-from jaxvars._core.jaxprs.program import cut
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.specs.start import Start
 from jaxvars._core.support.convert import as_array
 from jaxvars._core.variables.keys import keys_for
 from jaxvars._core.variables.scopes import initial_value_scope
+from jaxvars._ir.program import cut
 
 
 def may_follow(spec: Spec) -> bool:

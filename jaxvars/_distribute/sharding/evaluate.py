@@ -12,21 +12,22 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend import core, source_info_util
 from jax.extend.core.primitives import jit_p, remat_p, scan_p
 
-from jaxvars._core.jaxprs import walk
-from jaxvars._core.jaxprs.program import variables_in
-from jaxvars._core.jaxprs.walk import bind
 from jaxvars._core.state.blocks import is_small
 from jaxvars._core.support.convert import is_traced
-from jaxvars._distribute.primitives import ELEMENTWISE, SCATTERS, is_known
 from jaxvars._distribute.sharding import rules
 from jaxvars._distribute.sharding.value import Value
 from jaxvars._distribute.uniformity import follow
+from jaxvars._ir import rebuild, walk
+from jaxvars._ir.primitives import ELEMENTWISE, SCATTERS, is_known
+from jaxvars._ir.propagate import reached
+from jaxvars._ir.reasons import give_up
+from jaxvars._ir.walk import bind
+
+_ADDS = ("add", "add_any")
 
 
 class _Step(NamedTuple):
@@ -117,10 +118,10 @@ def _evaluate(step: _Step) -> None:
     rule = rules.RULES.get(eqn.primitive.name)
     if understood and rule and rule(eqn, inputs, outputs[0]):
         return None
-    arrays = bind(eqn, *_operands(inputs))
-    for out, array in zip(
-        outputs, arrays if eqn.primitive.multiple_results else [arrays], strict=True
-    ):
+    is_opaque = not is_known(eqn) or eqn.primitive in walk.CONTROL_FLOW
+    if is_opaque and any(x.axis is not None and not is_small(x.aval) for x in inputs):
+        give_up("Each replica gathers a sharded array, and computes on all of it", eqn)
+    for out, array in zip(outputs, walk.listed(eqn, bind(eqn, *_operands(inputs))), strict=True):
         out.array = array
     if understood:
         outputs[0].sparse = rules.sparse_form(eqn, inputs)
@@ -186,16 +187,7 @@ def _remat(step: _Step, body: walk.Body) -> None:
         results = run_on_shards(body, values, outputs, (*inputs, *outputs)[0].replicas)
         return list(map(_result, results, outputs))
 
-    held, flags = list(map(_held, inputs)), eqn.params["prevent_cse"]
-    flags = [flags] * len(held) if isinstance(flags, bool) else flags
-    if eqn.params["differentiated"]:
-        # This is the recomputation. As in JAX, a barrier keeps XLA from merging it with the first.
-        barred = iter(
-            lax.optimization_barrier([x for x, on in zip(held, flags, strict=True) if on])
-        )
-        found = call([next(barred) if on else x for x, on in zip(held, flags, strict=True)])
-    else:
-        found = jax.checkpoint(call, prevent_cse=any(flags), policy=eqn.params["policy"])(held)
+    found = rebuild.remat(eqn.params, call, list(map(_held, inputs)))
     for out, forms, inner in zip(outputs, found, results, strict=True):
         _receive(out, forms, inner)
 
@@ -220,22 +212,23 @@ def _scan(step: _Step, loop: walk.Loop) -> None:
             return _Forms(array=value.whole(), total=forms.total)
         return _Forms(part=value.along(axis), total=forms.total)
 
-    def body(carry: list[_Forms], items: list[_Forms]) -> tuple[list[_Forms], list[_Forms]]:
+    def run(body: walk.Body, held: list[_Forms]) -> list[_Forms]:
         nonlocal results
+        carry, items = held[first:end], held[end:]
         values = [_holding(x.like(x.aval), _held(x), x.axis) for x in inputs[:first]]
         for start, forms, use in zip(starts, carry, wanted, strict=False):
             like = use.like(start.aval, max(start.spread, use.spread))
             values.append(_holding(like, forms, use.needed_axis))
         for x, forms, var in zip(rows, items, jaxpr.invars[end:], strict=True):
             values.append(_holding(x.like(var.aval), forms, x.axis and x.axis - 1))
-        results = run_on_shards(loop.body, values, wanted, (*inputs, *outputs)[0].replicas)
+        results = run_on_shards(body, values, wanted, (*inputs, *outputs)[0].replicas)
         ys = list(map(_result, results[count:], wanted[count:]))
-        return list(map(carried, results[:count], wanted)), ys
+        return [*map(carried, results[:count], wanted), *ys]
 
-    options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
-    last, ys = lax.scan(body, list(map(carried, starts, wanted)), list(map(_held, rows)), **options)
+    held = [*map(_held, inputs[:first]), *map(carried, starts, wanted), *map(_held, rows)]
+    found = rebuild.rebuilt(eqn, run, held)
     inner = [dataclasses.replace(x, axis=x.needed_axis) for x in wanted[:count]]
-    for out, forms, value in zip(outputs, [*last, *ys], [*inner, *results[count:]], strict=True):
+    for out, forms, value in zip(outputs, found, [*inner, *results[count:]], strict=True):
         _receive(out, forms, value)
 
 
@@ -252,9 +245,5 @@ def _by_rows(x: Value) -> Value:
 
 def _only_accumulates(jaxpr: core.Jaxpr, source: int, result: int) -> bool:
     """Whether a loop's body adds to a carry, as it does to the gradient of a shared weight."""
-    sums = {jaxpr.invars[source]}
-    for eqn in jaxpr.eqns:
-        operands = variables_in(eqn.invars)
-        if eqn.primitive.name in ("add", "add_any") and not sums.isdisjoint(operands):
-            sums.update(eqn.outvars)
-    return not sums.isdisjoint(variables_in(jaxpr.outvars[result : result + 1]))
+    marks = [position == source for position in range(len(jaxpr.invars))]
+    return reached(jaxpr, marks, lambda e, is_sum: is_sum and e.primitive.name in _ADDS)[result]

@@ -16,13 +16,15 @@ from jax.extend import core, source_info_util
 from jax.ref import AbstractRef
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxvars._core.jaxprs import walk
-from jaxvars._core.jaxprs.extremes import keeping_nan
 from jaxvars._core.specs.placement import MODEL_AXIS
 from jaxvars._core.support.collectives import first_replica
 from jaxvars._core.support.convert import is_half, is_traced, widened
-from jaxvars._distribute.primitives import SILENT, names_axis
-from jaxvars._distribute.uniformity import Spread, follow, spreads
+from jaxvars._distribute.axis_use import names_axis
+from jaxvars._distribute.uniformity import Spread, Spreading, spreads
+from jaxvars._ir import walk
+from jaxvars._ir.primitives import SILENT
+from jaxvars._ir.rebuild import call_changed, substituted, with_bodies
+from jaxvars._rewrites.extremes import keeping_nan
 
 _REDUCING = ("psum", "psum_invariant", "pmax", "pmin", "reduce_scatter")
 
@@ -31,8 +33,7 @@ def run_guarded(
     fn: Callable[..., Any], inputs: Sequence[Any], given: Sequence[Spread], axis: str
 ) -> Any:
     """`fn(*inputs)`, whose arrays have the `given` spreads along the replica `axis`."""
-    closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*inputs)
-    uneven = set(map(id, _uneven(closed.jaxpr, given, axis)))
+    uneven: set[int] = set()
 
     def substitute(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
         name = eqn.primitive.name
@@ -49,9 +50,11 @@ def run_guarded(
             return functools.partial(_in_float32, eqn)
         return keeping_nan(eqn)
 
-    jaxpr = walk.rewrite(closed.jaxpr, substitute)
-    outputs = jax.core.eval_jaxpr(jaxpr, closed.consts, *inputs)
-    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+    def guarded(jaxpr: core.Jaxpr) -> core.Jaxpr:
+        uneven.update(map(id, _uneven(jaxpr, given, axis)))
+        return substituted(jaxpr, substitute)
+
+    return call_changed(fn, inputs, guarded)
 
 
 def _is_callback(eqn: core.JaxprEqn) -> bool:
@@ -64,14 +67,9 @@ def _calls_back(eqn: core.JaxprEqn) -> bool:
 
 def _uneven(jaxpr: core.Jaxpr, inputs: Sequence[Spread], axis: str) -> Iterator[core.JaxprEqn]:
     """The outermost equations whose bodies some replicas may run more often than others."""
-    known = dict(zip(jaxpr.invars, inputs, strict=True))
+    (found := Spreading(axis)).propagate(jaxpr, inputs)
     for eqn in jaxpr.eqns:
-        given = [
-            Spread.EQUAL if isinstance(x, core.Literal) else known.get(x, Spread.EQUAL)
-            for x in eqn.invars
-        ]
-        results = follow(eqn, given, axis)
-        known.update(zip(eqn.outvars, results, strict=True))
+        given, results = [found[x] for x in eqn.invars], [found[x] for x in eqn.outvars]
         choice = Spread.EQUAL
         bodies: list[walk.Body] = []
         match walk.opened(eqn):
@@ -108,7 +106,7 @@ def _by_itself(eqn: core.JaxprEqn, *operands: Any) -> Any:
     if isinstance(call := walk.opened(eqn), walk.Call) and call.expanded:
         body = _retraced(core.ClosedJaxpr(call.body.jaxpr, call.body.consts))
         return _without_derivative(eqn, core.jaxpr_as_fun(body))(*operands)
-    params, mesh = walk.with_bodies(eqn.params, _retraced), jax.sharding.get_abstract_mesh()
+    params, mesh = with_bodies(eqn.params, _retraced), jax.sharding.get_abstract_mesh()
     placed = {key: x.update(mesh=mesh) for key, x in params.items() if isinstance(x, NamedSharding)}
     return walk.bind(eqn, *operands, **(params | placed))
 
@@ -148,8 +146,7 @@ def _retraced(body: core.ClosedJaxpr) -> core.ClosedJaxpr:
 
     def apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         with jax.sharding.use_abstract_mesh(mesh):
-            results = _by_itself(eqn, *map(untyped, operands))
-        return results if eqn.primitive.multiple_results else [results]
+            return walk.listed(eqn, _by_itself(eqn, *map(untyped, operands)))
 
     def run(*inputs: Any) -> list[Any]:
         outputs = walk.evaluate(walk.Body(body.jaxpr, body.consts, ()), inputs, apply)

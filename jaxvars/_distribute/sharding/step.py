@@ -10,7 +10,6 @@ from jax.extend import core
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxvars._core.frames.staging import INITIAL, Staged
-from jaxvars._core.jaxprs import walk
 from jaxvars._core.specs.placement import (
     MAX_PADDING,
     MODEL_AXIS,
@@ -22,13 +21,14 @@ from jaxvars._distribute.sharding.evaluate import run_on_shards
 from jaxvars._distribute.sharding.model_axis import run_guarded
 from jaxvars._distribute.sharding.value import Value
 from jaxvars._distribute.uniformity import Spread
+from jaxvars._ir import walk
+from jaxvars._ir.propagate import Analysis
 
 
 def run_step(staged: Staged, inputs: Sequence[Any], spreads: Sequence[Spread], mesh: Mesh) -> Any:
     """The flat outputs of `staged.main`. A sharded variable goes in and out as a part."""
     main, axis = staged.main, replica_axis(mesh)
-    read = [None if INITIAL in key else staged.spec(key).placement for key in main.keys]
-    read = [*[None] * len(main.consts), *read, *[None] * len(main.positions)]
+    read = main.by_input(lambda key: None if INITIAL in key else staged.spec(key).placement)
     written = [*[None] * staged.skeleton.count, *(staged.spec(x).placement for x in staged.writes)]
 
     def pinned(array: Any, where: Placement | None) -> Any:
@@ -73,11 +73,11 @@ def keep_layers_whole(staged: Staged) -> None:
     created, main = staged.frame.created, staged.main
     if not any(spec.placement.shard_axis == 0 for spec in created.values()):
         return
-    scanned: set[str] = set()
-    _find_scanned(main.jaxpr, [*[None] * len(main.consts), *main.keys], scanned)
+    scanned = _Scanned()
+    scanned.propagate(main.jaxpr, main.by_input(lambda key: key))
     for name, spec in created.items():
         owner = staged.frame.known()[spec.beside or name]
-        is_stack = owner.name in scanned and owner.shape == spec.shape and len(spec.shape) > 1
+        is_stack = owner.name in scanned.found and owner.shape == spec.shape and len(spec.shape) > 1
         if is_stack and spec.placement.shard_axis == 0:
             other = spec.placed(spec.placement.mesh, stacks=("",))
             padded = math.prod(other.placement.padded_shape(spec.shape))
@@ -85,17 +85,26 @@ def keep_layers_whole(staged: Staged) -> None:
                 created[name] = other
 
 
-def _find_scanned(jaxpr: core.Jaxpr, names: Sequence[str | None], found: set[str]) -> None:
-    known: dict[Any, str | None] = dict(zip(jaxpr.invars, names, strict=False))
-    for eqn in jaxpr.eqns:
-        operands = [None if isinstance(x, core.Literal) else known.get(x) for x in eqn.invars]
-        if not any(operands):
-            continue
-        match walk.opened(eqn):
+class _Scanned(Analysis[str | None]):
+    """Finds the named inputs whose rows a scan runs over."""
+
+    nothing = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: set[str] = set()
+
+    def transfer(self, eqn: core.JaxprEqn, inputs: list[str | None]) -> Sequence[str | None]:
+        match any(inputs) and walk.opened(eqn):
             case walk.Call(body):
-                _find_scanned(body.jaxpr, operands, found)
+                self.propagate(body.jaxpr, inputs)
             case walk.Loop(body, carry, None):
-                found.update(filter(None, operands[carry.stop :]))
-                _find_scanned(body.jaxpr, operands[: carry.stop], found)
-            case _ if eqn.primitive.name in ("convert_element_type", "copy", "stop_gradient"):
-                known[eqn.outvars[0]] = operands[0]
+                self.found.update(filter(None, inputs[carry.stop :]))
+                self.propagate(
+                    body.jaxpr, [*inputs[: carry.stop], *(None for _ in inputs[carry.stop :])]
+                )
+        return (
+            inputs
+            if eqn.primitive.name in ("convert_element_type", "copy", "stop_gradient")
+            else ()
+        )

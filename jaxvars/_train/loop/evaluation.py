@@ -9,11 +9,11 @@ import jax
 import numpy as np
 
 import jaxvars._api as jv
-from jaxvars._core.jaxprs.program import cut
 from jaxvars._core.state.blocks import Block
 from jaxvars._core.state.layout import Layout, assemble
 from jaxvars._core.state.state import arrays_of, layout_of, stored_in, with_owners
 from jaxvars._distribute.strategy import Strategy, get_strategy
+from jaxvars._ir.program import cut
 from jaxvars._train.loop.dataset import Dataset
 from jaxvars._train.loop.feeds import check_is_stream, each_once
 from jaxvars._train.support import memory

@@ -13,9 +13,9 @@ import numpy as np
 from jax.extend import core
 
 import jaxvars._api as jv
-from jaxvars._core.jaxprs.walk import all_equations, aval
 from jaxvars._core.state.state import layout_of
 from jaxvars._distribute.strategy import Strategy
+from jaxvars._ir.walk import all_equations, aval
 from jaxvars._train.loop.probe import Probe, differ, made_up, setting
 from jaxvars._train.loop.stepper import Stepper
 from jaxvars._train.support.errors import ConfigError

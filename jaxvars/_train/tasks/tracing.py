@@ -8,7 +8,7 @@ import jax
 from jax.extend import core
 
 import jaxvars._api as jv
-from jaxvars._core.jaxprs.walk import all_equations
+from jaxvars._ir.walk import all_equations
 
 #: A number of rows that marks the batch's axis through any reshape: a prime, and no layer's width.
 _MARKED_ROWS = 7919

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxvars._core.jaxprs.low_rank import Use
 from jaxvars._core.specs.adapters import Base, Factor, Whole, weight_of
 from jaxvars._core.specs.spec import Spec, is_bookkeeping
+from jaxvars._rewrites.low_rank import Use
 from jaxvars.checkpoint._matching import Rename
 
 

@@ -16,7 +16,6 @@ from jaxvars._core.frames.context import Creator
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.layer import own_layer, spec_in_root
 from jaxvars._core.frames.staging import StagingFrame
-from jaxvars._core.jaxprs.low_rank import Use, low_rank_p
 from jaxvars._core.specs.adapters import Base, Factor, Whole, not_taken
 from jaxvars._core.specs.spec import (
     Aggregation,
@@ -31,6 +30,7 @@ from jaxvars._core.variables.declare import get_variable
 from jaxvars._core.variables.derived import Derived
 from jaxvars._core.variables.roles import give_role
 from jaxvars._core.variables.variable import Variable
+from jaxvars._rewrites.low_rank import Use, low_rank_p
 from jaxvars.creators._lora.plan import Plan, Planned, Target
 from jaxvars.creators._support import frozen, is_frozen_weight, is_weight
 
@@ -132,8 +132,8 @@ class Adapter:
         def adapted() -> jax.Array:
             parts = update.factor.parts(*map(jnp.asarray, (base, a, b)))
             if not isinstance(current_frame(), StagingFrame):
-                return parts.whole()
-            return low_rank_p.bind(parts.base, parts.a, parts.b, observers=(observe,))
+                return parts.materialize()
+            return low_rank_p.bind(parts.base, parts.a, parts.b, name=name, observers=(observe,))
 
         return Derived(base, base.dtype, adapted) if _is_variable(base) else adapted()  # type: ignore[return-value]
 

@@ -30,7 +30,7 @@ def merge(adapter: str, plan: Plan, state: Mapping[str, Any], dtype: Any) -> dic
         base = jnp.asarray(values[weight])
         factor = role_of(name) or plan.meaning_of(_spec(weight, base), a)
         _check_mergeable(weight, factor)
-        whole = factor.parts(base.astype(wide(base.dtype)), a, b).whole()
+        whole = factor.parts(base.astype(wide(base.dtype)), a, b).materialize()
         values[weight] = whole if dtype is None else whole.astype(dtype)
     return values
 

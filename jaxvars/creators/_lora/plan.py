@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxvars._core.jaxprs.low_rank import Use
 from jaxvars._core.specs.adapters import Factor
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.support.convert import wide
 from jaxvars._core.support.matching import Match, selects
+from jaxvars._rewrites.low_rank import Use
 from jaxvars.creators._support import Selector
 
 

@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import jaxvars as jv
-from jaxvars._core.jaxprs.walk import all_equations
+from jaxvars._ir.walk import all_equations
 from tests.helpers import KEY, mirrored
 
 X = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxvars._core.jaxprs.low_rank import Use
 from jaxvars._core.specs.spec import Spec
+from jaxvars._rewrites.low_rank import Use
 from jaxvars.creators._lora.contents import Update
 from jaxvars.creators._lora.peft import hub
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxvars._core.jaxprs.low_rank import Use
 from jaxvars._core.specs.spec import Spec
+from jaxvars._rewrites.low_rank import Use
 from jaxvars.checkpoint._matching import Rename
 from jaxvars.creators._lora.contents import Update
 from jaxvars.creators._lora.loaded import LoadedPlan

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxvars._core.jaxprs.low_rank import Use
 from jaxvars._core.specs.adapters import Factor
 from jaxvars._core.specs.spec import Spec, is_bookkeeping
 from jaxvars._core.state.state import State, layout_of
+from jaxvars._rewrites.low_rank import Use
 from jaxvars.checkpoint._matching import Rename
 from jaxvars.creators._lora.contents import Contents
 from jaxvars.creators._lora.peft import folder, hub, layouts

@@ -7,7 +7,7 @@ addend changes nothing, so a frequent id or a long sequence would hardly count.
 
 import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -16,9 +16,12 @@ from jax import lax
 from jax.extend import core
 from jax.extend.core import primitives
 
-from jaxvars._core.jaxprs import walk
-from jaxvars._core.jaxprs.program import variables_in
 from jaxvars._core.support.convert import is_half, widened
+from jaxvars._ir import walk
+from jaxvars._ir.primitives import is_known
+from jaxvars._ir.reasons import give_up
+from jaxvars._ir.rebuild import call_changed, can_rebuild, rebuilt, substituted
+from jaxvars._ir.slicing import variables_in
 
 
 def sums_in_half(jaxpr: core.Jaxpr) -> bool:
@@ -32,39 +35,41 @@ def sums_in_half(jaxpr: core.Jaxpr) -> bool:
 
 def with_wide_sums(fn: Callable[[Any], Any], operand: Any) -> Any:
     """`fn(operand)`, in which each half-precision `scatter-add` and scanned sum is float32."""
-    traced, shapes = jax.make_jaxpr(fn, return_shape=True)(operand)
-    jaxpr = walk.rewrite(traced.jaxpr, _in_float32)
-    outputs = jax.core.eval_jaxpr(jaxpr, traced.consts, *jax.tree.leaves(operand))
-    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+    return call_changed(fn, [operand], lambda jaxpr: substituted(jaxpr, _in_float32, _is_typed))
 
 
 def with_wide_reads(jaxpr: core.Jaxpr) -> core.Jaxpr:
     """`jaxpr`, for others to differentiate: what it reads again and again, it reads as float32."""
-    return walk.rewrite(jaxpr, _read_in_float32)
+    return substituted(jaxpr, _read_in_float32, _is_typed)
+
+
+def _is_typed(eqn: core.JaxprEqn) -> bool:
+    """A `shard_map` may check how its values vary, which a substitute's types do not say."""
+    if is_typed := bool(eqn.params.get("check_vma")):
+        give_up("Gradients are summed in half precision", eqn, why="`shard_map` has `check_vma`")
+    return is_typed
 
 
 def _read_in_float32(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
     if _repeats_in_half(eqn, primitives.gather_p):
         return lambda table, ids: walk.bind(eqn, widened(table), ids).astype(table.dtype)
-    if eqn.primitive is primitives.scan_p and isinstance(loop := walk.opened(eqn), walk.Loop):
+    if _is_scan(eqn) and isinstance(loop := walk.opened(eqn), walk.Loop):
         positions = {i for i in range(loop.carry.start) if _is_half(eqn.invars[i])}
         return functools.partial(_scan_with_wide_constants, eqn, positions) if positions else None
     return None
 
 
 def _scan_with_wide_constants(scan: core.JaxprEqn, positions: set[int], *operands: Any) -> Any:
-    body = scan.params["jaxpr"]
-    inner = with_wide_reads(body.jaxpr)
+    def run(body: walk.Body, inputs: list[Any]) -> list[jax.Array]:
+        for i in positions:
+            inputs[i] = inputs[i].astype(operands[i].dtype)
+        return jax.core.eval_jaxpr(with_wide_reads(body.jaxpr), body.consts, *inputs)
 
-    def step(*inputs: Any) -> list[jax.Array]:
-        given = (
-            x.astype(body.in_avals[i].dtype) if i in positions else x for i, x in enumerate(inputs)
-        )
-        return jax.core.eval_jaxpr(inner, body.consts, *given)
+    return rebuilt(scan, run, _widened_at(operands, positions))
 
-    operands = tuple(widened(x) if i in positions else x for i, x in enumerate(operands))
-    types = [jax.typeof(operands[i]) if i in positions else x for i, x in enumerate(body.in_avals)]
-    return walk.bind(scan, *operands, jaxpr=jax.make_jaxpr(step)(*types))
+
+def _widened_at(operands: Sequence[Any], positions: Container[int]) -> list[Any]:
+    return [widened(x) if i in positions else x for i, x in enumerate(operands)]
 
 
 def _is_half(atom: Any) -> bool:
@@ -72,13 +77,18 @@ def _is_half(atom: Any) -> bool:
 
 
 def _repeats_in_half(eqn: core.JaxprEqn, primitive: core.Primitive) -> bool:
-    return eqn.primitive is primitive and _is_half(eqn.outvars[0]) and walk.may_repeat(eqn)
+    is_half = eqn.primitive is primitive and _is_half(eqn.outvars[0])
+    return is_half and is_known(eqn) and walk.may_repeat(eqn)
+
+
+def _is_scan(eqn: core.JaxprEqn) -> bool:
+    return eqn.primitive is primitives.scan_p and can_rebuild(eqn)
 
 
 def _in_float32(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
     if _repeats_in_half(eqn, primitives.scatter_add_p):
         return functools.partial(_add, eqn.params)
-    if eqn.primitive is primitives.scan_p and (sums := _gradient_sums(eqn)):
+    if _is_scan(eqn) and (sums := _gradient_sums(eqn)):
         return functools.partial(_scan, eqn, sums)
     return None
 
@@ -116,17 +126,14 @@ def _gradient_sums(scan: core.JaxprEqn) -> dict[int, int]:
 
 def _scan(scan: core.JaxprEqn, sums: dict[int, int], *operands: Any) -> list[jax.Array]:
     """`scan`, whose body adds to zeros in place of `sums`, which are kept beside it in float32."""
-    body, positions = scan.params["jaxpr"], set(sums.values())
-    inner = walk.rewrite(body.jaxpr, _in_float32)
 
-    def step(*inputs: Any) -> list[jax.Array]:
-        given = list(inputs)
-        for operand in positions:
-            given[operand] = jnp.zeros_like(inputs[operand], body.in_avals[operand].dtype)
-        outputs = jax.core.eval_jaxpr(inner, body.consts, *given)
+    def run(body: walk.Body, inputs: list[Any]) -> list[jax.Array]:
+        zeros = {i: jnp.zeros_like(inputs[i], operands[i].dtype) for i in sums.values()}
+        given = (zeros.get(i, x) for i, x in enumerate(inputs))
+        outputs = jax.core.eval_jaxpr(
+            substituted(body.jaxpr, _in_float32, _is_typed), body.consts, *given
+        )
         return [inputs[sums[i]] + widened(x) if i in sums else x for i, x in enumerate(outputs)]
 
-    operands = tuple(widened(x) if i in positions else x for i, x in enumerate(operands))
-    types = [jax.typeof(operands[i]) if i in positions else x for i, x in enumerate(body.in_avals)]
-    results = walk.bind(scan, *operands, jaxpr=jax.make_jaxpr(step)(*types))
-    return [x.astype(body.out_avals[i].dtype) if i in sums else x for i, x in enumerate(results)]
+    results = rebuilt(scan, run, _widened_at(operands, sums.values()))
+    return [x.astype(operands[sums[i]].dtype) if i in sums else x for i, x in enumerate(results)]

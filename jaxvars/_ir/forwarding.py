@@ -6,7 +6,8 @@ from typing import Any
 from jax.extend import core
 from jax.extend.core import primitives
 
-from jaxvars._core.jaxprs import walk
+from jaxvars._ir import walk
+from jaxvars._ir.propagate import Analysis
 
 #: Other calls, such as `shard_map` and `custom_vmap_call`, may do more than their body shows.
 _PLAIN_CALLS = ("jit", "remat2", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call")
@@ -14,27 +15,33 @@ _PLAIN_CALLS = ("jit", "remat2", "closed_call", "eval_jaxpr", "custom_jvp_call",
 
 def output_sources(jaxpr: Any) -> list[Any]:
     """For each output, the earliest variable or literal in `jaxpr` that has the same value."""
-    same: dict[Any, Any] = {}
-    transposed: dict[Any, tuple[Any, Sequence[int]]] = {}
+    return _Same().propagate(jaxpr, jaxpr.invars)
 
-    def source(atom: Any) -> Any:
-        return atom if isinstance(atom, core.Literal) else same.get(atom, atom)
 
-    for eqn in jaxpr.eqns:
-        operands = [source(atom) for atom in eqn.invars]
-        if eqn.primitive is primitives.transpose_p and not isinstance(operands[0], core.Literal):
+class _Same(Analysis[Any]):
+    """The fact about a value is the earliest atom that has it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: For each result of transposes: what they started from, and the order of its axes.
+        self._transposed: dict[Any, tuple[Any, Sequence[int]]] = {}
+
+    def __getitem__(self, atom: Any) -> Any:
+        return atom if isinstance(atom, core.Literal) else self.known.get(atom, atom)
+
+    def transfer(self, eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
+        if eqn.primitive is primitives.transpose_p and not isinstance(x := inputs[0], core.Literal):
             # To map or scan over another axis, Flax moves it to the front and then back.
-            start, order = transposed.get(operands[0], (operands[0], range(operands[0].aval.ndim)))
+            start, order = self._transposed.get(x, (x, range(x.aval.ndim)))
             order = [order[axis] for axis in eqn.params["permutation"]]
-            transposed[eqn.outvars[0]] = start, order
-            if order == sorted(order):
-                same[eqn.outvars[0]] = start
-            continue
-        for result, options in zip(eqn.outvars, _forwarded(eqn), strict=False):
-            picked = [None if option is None else operands[option] for option in options]
+            self._transposed[eqn.outvars[0]] = start, order
+            return [start] if order == sorted(order) else eqn.outvars
+        results = list(eqn.outvars)
+        for place, options in enumerate(_forwarded(eqn)):
+            picked = [None if option is None else inputs[option] for option in options]
             if picked[0] is not None and all(atom is picked[0] for atom in picked):
-                same[result] = picked[0]
-    return [source(atom) for atom in jaxpr.outvars]
+                results[place] = picked[0]
+        return results
 
 
 def _forwarded(eqn: core.JaxprEqn) -> Sequence[Sequence[int | None]]:

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.extend.core import primitives
 
-from jaxvars._core.jaxprs import walk
-from jaxvars._core.jaxprs.relay import Relay
+from jaxvars._ir import walk
+from jaxvars._ir.rebuild import substituted, with_bodies
+from jaxvars._ir.relay import Relay
 
 
 def keeping_nan(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
@@ -26,7 +27,7 @@ def keeping_nan(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
 
 def with_nans_kept(jaxpr: core.Jaxpr) -> core.Jaxpr:
     """`jaxpr`, for inputs that are split. What it maps by hand sees to its own parts."""
-    return walk.rewrite(jaxpr, keeping_nan, skip=["shard_map"])
+    return substituted(jaxpr, keeping_nan, skip=lambda eqn: eqn.primitive.name == "shard_map")
 
 
 def nans_kept() -> contextlib.AbstractContextManager[Any]:
@@ -41,9 +42,7 @@ class _Keeper(Relay):
                 return _reduce(primitive, params, *args)
             inner = (e for body in core.jaxprs_in_params(params) for e in walk.all_equations(body))
             if primitive.name != "shard_map" and any(map(keeping_nan, inner)):
-                params = walk.with_bodies(
-                    params, lambda x: x.replace(jaxpr=with_nans_kept(x.jaxpr))
-                )
+                params = with_bodies(params, lambda x: x.replace(jaxpr=with_nans_kept(x.jaxpr)))
         return super().process_primitive(primitive, args, params)
 
 

@@ -1,4 +1,4 @@
-"""Looking inside equations, and replacing them. Every pass over a jaxpr opens bodies through here.
+"""Looking inside equations. Every pass over a jaxpr opens bodies through here.
 
 JAX keeps a body in one of two ways. `jit`, `scan` and the like hold a jaxpr in their parameters.
 A *high-level* primitive, such as `custom_root` on JAX 0.12, holds none, and is expanded to ordinary
@@ -6,11 +6,10 @@ primitives only when it is compiled.
 """
 
 import math
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax import lax
 from jax.extend import core, source_info_util
 from jax.extend.core import primitives
 
@@ -62,13 +61,13 @@ def opened(eqn: core.JaxprEqn) -> Call | Cond | Loop | None:
     """How `eqn` runs its bodies. None if it has none, or runs them in a way not known here."""
     params, count = eqn.params, len(eqn.invars)
     if eqn.primitive is primitives.cond_p:
-        return Cond([_body(branch, range(1, count)) for branch in params["branches"]])
+        return Cond([body_of(branch, range(1, count)) for branch in params["branches"]])
     if eqn.primitive is primitives.scan_p:
-        return Loop(_body(params["jaxpr"], range(count)), _scan_carry(eqn))
+        return Loop(body_of(params["jaxpr"], range(count)), _scan_carry(eqn))
     if eqn.primitive is primitives.while_p:
         carry, own = range(count - len(eqn.outvars), count), params["cond_nconsts"]
-        test = _body(params["cond_jaxpr"], [*range(own), *carry])
-        return Loop(_body(params["body_jaxpr"], range(own, count)), carry, test)
+        test = body_of(params["cond_jaxpr"], [*range(own), *carry])
+        return Loop(body_of(params["body_jaxpr"], range(own, count)), carry, test)
     expanded = _expanded(eqn)
     jaxpr: Any = expanded
     if expanded is None and eqn.primitive.name in CALLS:
@@ -76,12 +75,12 @@ def opened(eqn: core.JaxprEqn) -> Call | Cond | Loop | None:
         jaxpr = next(held, None)
     if jaxpr is None:
         return None
-    body = _body(jaxpr, range(count))
+    body = body_of(jaxpr, range(count))
     fits = (len(body.jaxpr.invars), len(body.jaxpr.outvars)) == (count, len(eqn.outvars))
     return Call(body, expanded is not None) if fits else None
 
 
-def _body(jaxpr: Any, operands: Sequence[int]) -> Body:
+def body_of(jaxpr: Any, operands: Sequence[int]) -> Body:
     closed = isinstance(jaxpr, core.ClosedJaxpr)
     return Body(jaxpr.jaxpr, jaxpr.consts, operands) if closed else Body(jaxpr, (), operands)
 
@@ -89,6 +88,10 @@ def _body(jaxpr: Any, operands: Sequence[int]) -> Body:
 def aval(atom: core.Var | core.Literal) -> Any:
     """The type of an operand or a result. For an array, it has `shape` and `dtype`."""
     return atom.aval
+
+
+def is_explicitly_sharded(type_: Any) -> bool:
+    return isinstance(type_, jax.core.ShapedArray) and any(type_.sharding.spec)
 
 
 def bodies(eqn: core.JaxprEqn) -> list[core.Jaxpr]:
@@ -109,7 +112,7 @@ def _expanded(eqn: core.JaxprEqn) -> core.ClosedJaxpr | None:
     if any(core.jaxprs_in_params(eqn.params)) or not primitive.is_high(*avals, **eqn.params):
         return None
     try:
-        return _trace(eqn, lambda *operands: primitive.to_lojax(*operands, **eqn.params))
+        return trace_on_operands(eqn, lambda *operands: primitive.to_lojax(*operands, **eqn.params))
     except Exception:  # It stays an unknown primitive, which no pass takes for harmless.
         return None
 
@@ -127,6 +130,16 @@ def may_repeat(eqn: core.JaxprEqn) -> bool:
     numbers, indices = eqn.params["dimension_numbers"], aval(eqn.invars[1])
     batches = [aval(eqn.invars[0]).shape[axis] for axis in numbers.operand_batching_dims]
     return not eqn.params["unique_indices"] and math.prod(indices.shape[:-1]) > math.prod(batches)
+
+
+def is_row_lookup(eqn: core.JaxprEqn) -> bool:
+    """Whether a gather is `table[ids]`: whole rows, after the axes of the ids."""
+    numbers, (_, *row) = eqn.params["dimension_numbers"], aval(eqn.invars[0]).shape
+    start = aval(eqn.invars[1]).ndim - 1
+    by_row = numbers.start_index_map == numbers.collapsed_slice_dims == (0,)
+    in_order = tuple(numbers.offset_dims) == tuple(range(start, start + len(row)))
+    is_whole = list(eqn.params["slice_sizes"][1:]) == row
+    return by_row and in_order and is_whole and not numbers.operand_batching_dims
 
 
 def _scan_carry(eqn: core.JaxprEqn) -> range:
@@ -147,17 +160,9 @@ def bind(eqn: core.JaxprEqn, *operands: Any, **changes: Any) -> Any:
     return primitive.bind(*operands, **primitive.get_bind_params({**eqn.params, **changes}))
 
 
-def checkpoint_like(params: Mapping[str, Any], fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` under `jax.checkpoint`, with the options among the parameters of a `remat`."""
-    flags = params["prevent_cse"]  # There may be one for each of the old operands.
-    prevent_cse = flags if isinstance(flags, bool) else any(flags)
-    return jax.checkpoint(fn, prevent_cse=prevent_cse, policy=params["policy"])
-
-
-def scan_like(eqn: core.JaxprEqn, step: Callable[..., Any], carry: Any, rows: Any) -> Any:
-    """`lax.scan`, with the options of the scan `eqn`."""
-    options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
-    return lax.scan(step, carry, rows, **options)
+def listed(eqn: core.JaxprEqn, results: Any) -> Sequence[Any]:
+    """What `bind` has returned, with an entry for each result."""
+    return results if eqn.primitive.multiple_results else [results]
 
 
 def evaluate(
@@ -178,50 +183,7 @@ def evaluate(
     return find(jaxpr.outvars)
 
 
-def rewrite(
-    jaxpr: core.Jaxpr,
-    substitute: Callable[[core.JaxprEqn], Callable[..., Any] | None],
-    skip: Container[str] = (),
-) -> core.Jaxpr:
-    """`jaxpr`, in which `substitute(eqn)`, unless it is None, computes what `eqn` did.
-
-    This reaches the jaxprs in parameters, but not into high-level primitives or those in `skip`.
-    """
-
-    def within(body: core.ClosedJaxpr) -> core.ClosedJaxpr:
-        return body.replace(jaxpr=rewrite(body.jaxpr, substitute, skip))
-
-    def rewritten(eqn: core.JaxprEqn) -> core.JaxprEqn:
-        if (fn := substitute(eqn)) is not None:
-            (call,) = _trace(eqn, jax.jit(fn)).eqns
-            return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
-        inner = (e for body in core.jaxprs_in_params(eqn.params) for e in all_equations(body))
-        if eqn.primitive.name in skip or not any(map(substitute, inner)):
-            return eqn  # JAX caches what it derives from a body by the body's identity.
-        return eqn.replace(params=with_bodies(eqn.params, within))
-
-    return jaxpr.replace(eqns=list(map(rewritten, jaxpr.eqns)))
-
-
-def with_bodies(
-    params: Mapping[str, Any], change: Callable[[core.ClosedJaxpr], core.ClosedJaxpr]
-) -> dict[str, Any]:
-    """`params`, with `change` applied to each jaxpr in them."""
-
-    def within(param: Any) -> Any:
-        if isinstance(param, core.ClosedJaxpr):
-            return change(param)
-        if isinstance(param, core.Jaxpr):
-            return change(core.ClosedJaxpr(param, ())).jaxpr
-        if type(param) is tuple:
-            return tuple(map(within, param))
-        is_named = isinstance(param, tuple) and hasattr(param, "_fields")  # A solver's four bodies.
-        return type(param)(*map(within, param)) if is_named else param
-
-    return {key: within(param) for key, param in params.items()}
-
-
-def _trace(eqn: core.JaxprEqn, fn: Callable[..., Any]) -> core.ClosedJaxpr:
+def trace_on_operands(eqn: core.JaxprEqn, fn: Callable[..., Any]) -> core.ClosedJaxpr:
     """Trace `fn` on the operands of `eqn`, under the mapped axes that `eqn` was traced under."""
     with eqn.ctx.manager:
         mesh = jax.sharding.get_abstract_mesh()

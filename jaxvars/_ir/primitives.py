@@ -1,18 +1,13 @@
-"""What the passes over a replica's program know about JAX's primitives.
+"""The guard through which every pass fails closed: what jaxvars knows of JAX's primitives.
 
 Whatever is not listed here is unknown, and so is a listed primitive with a parameter that is not.
-The drift check then doubts its result, and the partitioner gathers its operands.
+No rule is used for it: lazy values are materialized, the partitioner gathers its operands, and the
+drift check doubts its result.
 """
 
-import functools
-import re
-
-import jax
-import jax.numpy as jnp
 from jax.extend import core
-from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
-from jaxvars._core.jaxprs.walk import CALLS, aval, bind, may_repeat
+from jaxvars._ir.walk import CALLS
 
 #: Over all replicas, these give each the same result.
 UNIFYING = frozenset("psum psum_invariant pmin pmax all_gather all_gather_invariant".split())
@@ -60,6 +55,9 @@ _PARAMETERS_BY_GROUP: list[tuple[frozenset[str] | set[str], str]] = [
     ({"custom_linear_solve"}, "jaxprs const_lengths"),
     (ELEMENTWISE,   "accuracy new_dtype weak_type out_dtype sharding y rounding_method "
                     "exponent_bits mantissa_bits input_dtype"),
+    ({"dot_general"}, "dimension_numbers precision preferred_element_type out_sharding"),
+    ({"split", "unstack"}, "sizes axis"),
+    ({"pvary"},     "axes"),
     (REDUCTIONS,    "axes out_sharding"),
     (SCATTERS,      "dimension_numbers mode indices_are_sorted unique_indices update_jaxpr "
                     "update_consts out_sharding"),
@@ -81,46 +79,3 @@ def is_known(eqn: core.JaxprEqn) -> bool:
     if name not in _PARAMETERS:
         return name in _NAMES
     return all(key in _PARAMETERS[name] or value is None for key, value in eqn.params.items())
-
-
-def names_axis(eqn: core.JaxprEqn, axis: str) -> bool:
-    """Whether `eqn` is itself a collective over `axis`, or asks for its index."""
-    named = eqn.params.get("axis_name", eqn.params.get("axes", ()))
-    return axis in named if isinstance(named, tuple | list) else named == axis
-
-
-def is_unordered(eqn: core.JaxprEqn) -> bool:
-    """Whether an accelerator may combine the elements that `eqn` scatters in any order."""
-    name = eqn.primitive.name
-    if name not in {*SCATTERS, "select_and_scatter_add"} - {"scatter-min", "scatter-max"}:
-        return False
-    if name in SCATTERS and not may_repeat(eqn):
-        return False
-    # Integers add up to the same in any order, but of several plain updates any one may win.
-    return name == "scatter" or jnp.issubdtype(aval(eqn.outvars[0]).dtype, jnp.inexact)
-
-
-_COLLECTIVE = re.compile(r"stablehlo\.(all_|collective_|reduce_scatter|send|recv)")
-_REPLICA_ID = re.compile(r"stablehlo\.(partition|replica)_id")
-
-
-def hidden_use_of_axis(eqn: core.JaxprEqn, axis: str) -> str | None:
-    """For an unknown primitive with no body: "collective", "index", or None if it shows neither.
-
-    It may declare its use of the axis as an effect. If it does not, its lowering tells.
-    """
-    if any(getattr(effect, "name", None) == axis for effect in eqn.effects):
-        return "collective"
-    mesh, whole = AbstractMesh((2,), (axis,), (AxisType.Auto,)), PartitionSpec()
-    run = functools.partial(bind, eqn)
-    mapped = jax.shard_map(run, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
-    try:
-        operands = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(aval, eqn.invars)]
-        with jax.core.eval_context(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-            traced = jax.jit(mapped).trace(*operands)
-            text = traced.lower(lowering_platforms=(jax.default_backend(),)).as_text()
-    except Exception:  # It is doubted all the same.
-        return None
-    if _COLLECTIVE.search(text):
-        return "collective"
-    return "index" if _REPLICA_ID.search(text) else None

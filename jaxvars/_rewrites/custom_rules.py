@@ -14,14 +14,13 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend import core, linear_util, source_info_util
 from jax.extend.core import primitives
 
-from jaxvars._core.jaxprs import walk
-from jaxvars._core.jaxprs.program import is_ref
 from jaxvars._core.support.convert import is_traced
 from jaxvars._core.support.trees import partition
+from jaxvars._ir import rebuild, walk
+from jaxvars._ir.program import is_ref
 
 #: By the `id` of a tracer that a rule may close over: the value that stands for it here.
 Reachable = Mapping[int, Any]
@@ -100,36 +99,22 @@ def _apply(eqn: core.JaxprEqn, operands: list[Any], reachable: Reachable) -> Seq
         eqn = rules.as_traced()
     elif may_close_over(eqn.primitive, eqn.params, reachable):
         return _rebuilt(eqn, operands, reachable)
-    results = walk.bind(eqn, *operands)
-    return results if eqn.primitive.multiple_results else [results]
+    return walk.listed(eqn, walk.bind(eqn, *operands))
 
 
 def _rebuilt(eqn: core.JaxprEqn, operands: list[Any], reachable: Reachable) -> Sequence[Any]:
     """The results of a holder, whose bodies are traced anew so that they can gain operands."""
     kind, params = _described(eqn.primitive, eqn.params)
 
-    def run(body: Any, *inputs: Any) -> list[Any]:
-        closed = body if isinstance(body, core.ClosedJaxpr) else core.ClosedJaxpr(body, ())
-        return evaluate(closed, inputs, reachable)
+    def run(body: walk.Body, inputs: list[Any]) -> list[Any]:
+        return evaluate(core.ClosedJaxpr(body.jaxpr, body.consts), inputs, reachable)
 
-    if kind == "cond":
-        branches = [functools.partial(run, branch) for branch in params["branches"]]
-        return lax.switch(operands[0], branches, *operands[1:])
-    body = functools.partial(run, params["jaxpr"])
-    if kind in _REMAT:
-        return walk.checkpoint_like(params, body)(*operands)
-    if kind != "scan":
-        return body(*operands)
-    loop = walk.opened(eqn)
-    assert isinstance(loop, walk.Loop)
-    start, stop, count = loop.carry.start, loop.carry.stop, len(loop.carry)
-
-    def step(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
-        outputs = body(*operands[:start], *carry, *rows)
-        return outputs[:count], outputs[count:]
-
-    carry, stacked = walk.scan_like(eqn, step, operands[start:stop], operands[stop:])
-    return [*carry, *stacked]
+    if kind == eqn.primitive.name:
+        return rebuild.rebuilt(eqn, run, operands)
+    # A high-level `remat`, whose expansion has lost its options.
+    return rebuild.remat(
+        params, functools.partial(run, walk.body_of(params["jaxpr"], ())), operands
+    )
 
 
 class _Rules:

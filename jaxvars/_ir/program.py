@@ -8,16 +8,17 @@ differ only in what the markers stand for.
 import bisect
 import collections
 import dataclasses
-import functools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend import core
-from jax.ref import AbstractRef
+
+from jaxvars._ir.slicing import affected_by, needed, variables_in
+
+T = TypeVar("T")
 
 #: Stands for an input of the program, named by `key`.
 input_p = core.Primitive("jaxvars_input")
@@ -48,6 +49,10 @@ class Program:
         named = (values[key] for key in self.keys)
         inputs = [*self.consts, *named, *(args[position] for position in self.positions)]
         return [jax.new_ref(x[...]) if self.aside and is_ref(x) else x for x in inputs]
+
+    def by_input(self, of_key: Callable[[str], T]) -> list[T | None]:
+        """For each input of the jaxpr: what `of_key` says of it, if it has a key."""
+        return [*[None] * len(self.consts), *map(of_key, self.keys), *[None] * len(self.positions)]
 
     def with_consts(self, consts: Sequence[Any]) -> "Program":
         return dataclasses.replace(self, consts=list(consts))
@@ -91,32 +96,13 @@ def cut(
             eqns.append(eqn.replace(invars=[resolve(atom) for atom in eqn.invars]))
 
     outvars = [resolve(jaxpr.outvars[position]) for position in outputs]
-    kept, live = _sources(eqns, outvars, effects=not initial)
+    kept, live = needed(eqns, outvars, effects=not initial)
     consts = {var: value for var, value in consts.items() if var in live}
     inputs = {var: key for var, key in inputs.items() if var in live}
     positions = [position for position, var in enumerate(jaxpr.invars) if var in live]
     invars = [*consts, *inputs, *(jaxpr.invars[position] for position in positions)]
     part = jaxpr.replace(constvars=[], invars=invars, outvars=outvars, eqns=kept, effects=set())
     return Program(part, list(consts.values()), list(inputs.values()), positions, aside=initial)
-
-
-def _sources(
-    eqns: Sequence[core.JaxprEqn], outputs: Sequence[Any], *, effects: bool = False
-) -> tuple[list[core.JaxprEqn], set[core.Var]]:
-    """The equations that `outputs` need, or that have `effects`, and the variables they use."""
-    kept, live = [], set(variables_in(outputs))
-    for eqn in reversed(eqns):
-        if (effects and has_side_effects(eqn)) or not live.isdisjoint(affected_by(eqn)):
-            kept.append(eqn)
-            live.update(variables_in(eqn.invars))
-    return kept[::-1], live
-
-
-def affected_by(eqn: core.JaxprEqn) -> Sequence[Any]:
-    """The variables whose values may depend on `eqn`: its results, and the refs that it takes."""
-    if not eqn.effects:
-        return eqn.outvars
-    return [*eqn.outvars, *(x for x in eqn.invars if isinstance(x.aval, AbstractRef))]
 
 
 def is_ref(value: Any) -> bool:
@@ -149,26 +135,3 @@ def one_by_one(program: Program) -> Iterator[Program]:
         kept = [jaxpr.eqns[number] for number in sorted(eqns)]
         part = jaxpr.replace(invars=invars, outvars=[output], eqns=kept)
         yield Program(part, *kinds, aside=program.aside)
-
-
-def sources_of_first_output(jaxpr: core.Jaxpr) -> list[bool]:
-    """For each output, whether the first one is computed from it."""
-    _, sources = _sources(jaxpr.eqns, jaxpr.outvars[:1])
-    return [not isinstance(atom, core.Literal) and atom in sources for atom in jaxpr.outvars]
-
-
-def has_side_effects(eqn: core.JaxprEqn) -> bool:
-    # JAX also records the use of a mapped axis as an effect, but an unused collective can go.
-    return any(not isinstance(effect, _axis_effects()) for effect in eqn.effects)
-
-
-@functools.cache
-def _axis_effects() -> tuple[type, ...]:
-    """The class of that effect, which JAX does not publish."""
-    with jax.core.eval_context():
-        trace = jax.make_jaxpr(lambda: lax.axis_index("probe"), axis_env=[("probe", 1)])()
-    return tuple(map(type, trace.effects))
-
-
-def variables_in(atoms: Sequence[Any]) -> Iterator[core.Var]:
-    return (atom for atom in atoms if not isinstance(atom, core.Literal))

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core, linear_util
 
-from jaxvars._core.jaxprs import custom_rules
-from jaxvars._core.jaxprs.custom_rules import Reachable
-from jaxvars._core.jaxprs.relay import Relay
+from jaxvars._ir.relay import Relay
+from jaxvars._rewrites import custom_rules
+from jaxvars._rewrites.custom_rules import Reachable
 
 
 @contextlib.contextmanager

@@ -1,1 +1,0 @@
-"""Reading, cutting, rewriting and compiling jaxprs."""

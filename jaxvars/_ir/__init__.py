@@ -1,0 +1,1 @@
+"""Reading, analysing and rebuilding JAX's traces. Nothing here knows about variables."""
