@@ -15,9 +15,9 @@ from jax.extend import core
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.staging import stage
-from jaxvars._core.support.convert import is_key, is_traced
-from jaxvars._core.support.trees import is_array
 from jaxvars._ir.forwarding import output_sources
+from jaxvars._support.convert import is_key, is_traced
+from jaxvars._support.trees import is_array
 
 K = TypeVar("K")
 #: Each variable's value before a call, and after it.

@@ -17,7 +17,7 @@ from jaxvars._bridges.stacks import Axes
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.staging import stage
-from jaxvars._core.support.collectives import varying
+from jaxvars._support.collectives import varying
 
 Types = Mapping[Path, jax.ShapeDtypeStruct]
 #: Calls the module with these parameters, and returns all that it computes.

@@ -24,10 +24,10 @@ from jaxvars._core.frames.staging import outside_replicas
 from jaxvars._core.specs.placement import model_size
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.state import State, layout_of
-from jaxvars._core.support.convert import is_traced
-from jaxvars._core.support.trees import is_array, partition, values_of
 from jaxvars._core.variables.keys import key_for, next_key
 from jaxvars._core.variables.lookup import handle_for
+from jaxvars._support.convert import is_traced
+from jaxvars._support.trees import is_array, partition, values_of
 
 #: The collection of FP8 scales, which a Flax training loop replaces with their "gradients".
 FP8_SCALES = "_overwrite_with_gradient"

@@ -25,10 +25,10 @@ from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.layer import layer_scopes
 from jaxvars._core.specs.placement import model_size
-from jaxvars._core.support.convert import as_array, canonical_dtype, is_traced
-from jaxvars._core.support.errors import library_depth
-from jaxvars._core.support.trees import is_array, partition
 from jaxvars._core.variables.keys import next_key
+from jaxvars._support.convert import as_array, canonical_dtype, is_traced
+from jaxvars._support.errors import library_depth
+from jaxvars._support.trees import is_array, partition
 
 #: A path in the list of a call's objects. It starts with 0 for the module, and then counts the
 #: NNX objects among the arguments.

@@ -6,9 +6,9 @@ from typing import TypeVar
 import jax
 
 from jaxvars._core.frames.current import current_frame
-from jaxvars._core.support.collectives import REPLICA_AXIS
-from jaxvars._core.support.convert import is_traced
-from jaxvars._core.support.trees import Skeleton, partition
+from jaxvars._support.collectives import REPLICA_AXIS
+from jaxvars._support.convert import is_traced
+from jaxvars._support.trees import Skeleton, partition
 
 T = TypeVar("T")
 

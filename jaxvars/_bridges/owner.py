@@ -14,10 +14,10 @@ from jaxvars._core.frames.frame import RootFrame
 from jaxvars._core.frames.pure import ApplyFrame
 from jaxvars._core.frames.store import StoreFrame
 from jaxvars._core.specs.spec import Spec
-from jaxvars._core.support.convert import canonical_dtype, is_key, is_traced
-from jaxvars._core.support.hosts import to_host
-from jaxvars._core.support.matching import in_scope
 from jaxvars._core.variables.owners import Owner, Tenancy, Verdict, is_alive
+from jaxvars._support.convert import canonical_dtype, is_key, is_traced
+from jaxvars._support.hosts import to_host
+from jaxvars._support.matching import in_scope
 
 #: The fields that put a Linen module in a mode, such as training, and leave it the same model.
 _MODE = re.compile("train|eval|test|infer|determ|decode|dropout|running_average")

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxvars._bridges.base import Bridge
 from jaxvars._bridges.owner import TreeOwner
 from jaxvars._bridges.stacks import Axes, has_creators, stacked_in
-from jaxvars._core.support.trees import is_array
+from jaxvars._support.trees import is_array
 
 
 def from_pytree(tree: Any, name: str | None = None) -> Any:

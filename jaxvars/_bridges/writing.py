@@ -11,9 +11,9 @@ from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.specs.spec import Aggregation, Synchronization
 from jaxvars._core.state.fusing import Fuser
-from jaxvars._core.support.collectives import COMBINERS
-from jaxvars._core.support.convert import is_key, wide
 from jaxvars._core.variables.variable import Variable, spec_of
+from jaxvars._support.collectives import COMBINERS
+from jaxvars._support.convert import is_key, wide
 
 
 def write_back(changes: Iterable[tuple[Any, Any]]) -> None:

@@ -14,14 +14,14 @@ from jax.extend.core import primitives
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import INITIAL, Staged
-from jaxvars._core.support.collectives import first_replica
-from jaxvars._core.support.convert import is_traced
-from jaxvars._core.support.errors import library_depth
 from jaxvars._core.variables.variable import has_copies
 from jaxvars._distribute.uniformity import Spread, spreads, unknown_equations
 from jaxvars._ir import walk
 from jaxvars._ir.program import Program, is_ref
 from jaxvars._ir.rebuild import substituted, with_bodies
+from jaxvars._support.collectives import first_replica
+from jaxvars._support.convert import is_traced
+from jaxvars._support.errors import library_depth
 
 
 class Agreement(NamedTuple):

@@ -14,11 +14,11 @@ from jaxvars._core.frames import context
 from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.specs.placement import MODEL_AXIS, model_size, replica_count, sharding
 from jaxvars._core.state.moving import put
-from jaxvars._core.support.collectives import REPLICA_AXIS
-from jaxvars._core.support.traces import is_untraced
 from jaxvars._distribute.replicate import replicate
 from jaxvars._distribute.strategy import Strategy, checked_args
 from jaxvars._distribute.values import PerReplica
+from jaxvars._support.collectives import REPLICA_AXIS
+from jaxvars._support.traces import is_untraced
 
 
 class MirroredStrategy(Strategy):

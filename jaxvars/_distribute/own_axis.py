@@ -14,14 +14,14 @@ from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import INITIAL, stage
 from jaxvars._core.specs import rules
 from jaxvars._core.state.state import State
-from jaxvars._core.support.collectives import first_replica, varying
-from jaxvars._core.support.convert import is_traced
 from jaxvars._core.transforms.transform import Transformed
 from jaxvars._core.variables.keys import branch_stream, split_stream
 from jaxvars._core.variables.variable import has_copies
 from jaxvars._distribute.agreement import check_replicas_agree
 from jaxvars._distribute.strategy import Strategy
 from jaxvars._distribute.values import PerReplica
+from jaxvars._support.collectives import first_replica, varying
+from jaxvars._support.convert import is_traced
 
 T = TypeVar("T")
 

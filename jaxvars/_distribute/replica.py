@@ -11,12 +11,12 @@ from jax import lax
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.specs.spec import ReduceOp
-from jaxvars._core.support.collectives import COMBINERS
-from jaxvars._core.support.convert import as_floats, check_fits, to_jax
-from jaxvars._core.support.errors import user_line
-from jaxvars._core.support.trees import is_array, values_of
 from jaxvars._distribute.strategy import Strategy, get_strategy
 from jaxvars._distribute.values import PerReplica, map_values
+from jaxvars._support.collectives import COMBINERS
+from jaxvars._support.convert import as_floats, check_fits, to_jax
+from jaxvars._support.errors import user_line
+from jaxvars._support.trees import is_array, values_of
 
 
 class ReplicaContext:

@@ -14,9 +14,6 @@ from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import INITIAL, Staged, Values, stage
 from jaxvars._core.specs.placement import model_size, replica_axis, replica_count
 from jaxvars._core.state.blocks import Block, pad
-from jaxvars._core.support.collectives import first_replica
-from jaxvars._core.support.convert import check_fits
-from jaxvars._core.support.trees import is_array, partition
 from jaxvars._core.variables.keys import branch_stream, split_stream
 from jaxvars._distribute.agreement import (
     check_replicas_agree,
@@ -29,6 +26,9 @@ from jaxvars._distribute.values import PerReplica, is_value, map_values
 from jaxvars._ir import walk
 from jaxvars._ir.program import Program
 from jaxvars._ir.propagate import reached
+from jaxvars._support.collectives import first_replica
+from jaxvars._support.convert import check_fits
+from jaxvars._support.trees import is_array, partition
 
 
 def replicate(mesh: Mesh, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

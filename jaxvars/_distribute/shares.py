@@ -12,11 +12,11 @@ from jax import lax
 from jax.extend import core
 
 from jaxvars._core.frames.staging import Staged
-from jaxvars._core.support.convert import is_key, is_traced
 from jaxvars._distribute.agreement import input_spreads, may_be_split
 from jaxvars._distribute.uniformity import Spread, follow, unifies
 from jaxvars._ir import walk
 from jaxvars._ir.propagate import Analysis
+from jaxvars._support.convert import is_key, is_traced
 
 
 class Is(enum.Flag):

@@ -11,15 +11,15 @@ from jax import lax
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.specs.spec import Aggregation, ReduceOp, is_on_read
-from jaxvars._core.support.collectives import COMBINERS
-from jaxvars._core.support.convert import check_batch_fits, is_half, to_jax, widened
-from jaxvars._core.support.trees import is_array, partition
 from jaxvars._core.transforms.loops import scan
 from jaxvars._core.variables.scopes import variable_creator_scope
 from jaxvars._core.variables.variable import Variable, has_copies, resolve
 from jaxvars._distribute import batches
 from jaxvars._distribute.replicate import check_replica_count
 from jaxvars._distribute.values import PerReplica, is_value, map_values
+from jaxvars._support.collectives import COMBINERS
+from jaxvars._support.convert import check_batch_fits, is_half, to_jax, widened
+from jaxvars._support.trees import is_array, partition
 
 
 class Strategy:

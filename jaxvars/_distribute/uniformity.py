@@ -16,11 +16,11 @@ from jax.extend.core.primitives import linear_solve_p
 from jax.ref import AbstractRef
 
 from jaxvars._core.specs.rules import WRITE_SCOPE
-from jaxvars._core.support.errors import library_depth
 from jaxvars._distribute.axis_use import hidden_use_of_axis, is_unordered, names_axis
 from jaxvars._ir import primitives, walk
 from jaxvars._ir.primitives import is_known
 from jaxvars._ir.propagate import Analysis
+from jaxvars._support.errors import library_depth
 
 
 class Spread(enum.IntEnum):

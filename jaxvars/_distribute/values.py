@@ -6,7 +6,7 @@ from typing import Any, NoReturn, Self
 import jax
 import jax.numpy as jnp
 
-from jaxvars._core.support.trees import is_data, is_handle
+from jaxvars._support.trees import is_data, is_handle
 
 
 @jax.tree_util.register_pytree_node_class

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxvars._core.support.files import write_whole
 from jaxvars._export import ASSETS, FUNCTIONS, MANIFEST, VERSION, WEIGHTS
+from jaxvars._support.files import write_whole
 from jaxvars.checkpoint import _format as checkpoint_format
 from jaxvars.checkpoint._integrity import corrupt, record_files, seal, unseal
 

@@ -16,7 +16,7 @@ from jaxvars._core.frames.staging import INITIAL, Staged, stage
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.layout import Layout
 from jaxvars._core.state.state import State
-from jaxvars._core.support.convert import canonical_dtype, is_key
+from jaxvars._support.convert import canonical_dtype, is_key
 
 #: With these options, JAX writes no file's path into a program. They hold for the whole process.
 _NO_LOCATIONS = {

@@ -16,9 +16,9 @@ import numpy as np
 from jax.extend import core
 from jax.extend.core import primitives
 
-from jaxvars._core.support.convert import is_key
 from jaxvars._ir import walk
 from jaxvars._ir.program import Program
+from jaxvars._support.convert import is_key
 
 _CAPACITY = 256
 _compiled: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()

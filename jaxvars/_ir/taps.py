@@ -15,13 +15,13 @@ import jax
 from jax.extend import core
 from jax.extend.core import primitives
 
-from jaxvars._core.support.trees import partition
 from jaxvars._ir import rebuild, walk
 from jaxvars._ir.interpret import Interpreter, caller_of
 from jaxvars._ir.lazy import Lazy, Rule
 from jaxvars._ir.primitives import is_known
 from jaxvars._ir.program import cut
 from jaxvars._ir.propagate import Analysis
+from jaxvars._support.trees import partition
 
 
 def _enters(eqn: core.JaxprEqn) -> bool:

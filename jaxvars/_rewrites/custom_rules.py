@@ -17,10 +17,10 @@ import numpy as np
 from jax.extend import core, linear_util, source_info_util
 from jax.extend.core import primitives
 
-from jaxvars._core.support.convert import is_traced
-from jaxvars._core.support.trees import partition
 from jaxvars._ir import rebuild, walk
 from jaxvars._ir.program import is_ref
+from jaxvars._support.convert import is_traced
+from jaxvars._support.trees import partition
 
 #: By the `id` of a tracer that a rule may close over: the value that stands for it here.
 Reachable = Mapping[int, Any]

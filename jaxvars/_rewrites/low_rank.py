@@ -17,10 +17,10 @@ from jax import lax
 from jax.extend import core
 from jax.extend.core import primitives
 
-from jaxvars._core.support.convert import wide
 from jaxvars._ir import lazy, walk
 from jaxvars._ir.interpret import apply
 from jaxvars._ir.lazy import Lazy, Rules, materialized
+from jaxvars._support.convert import wide
 
 #: Stands for `LowRank(*operands, **params).materialize()`, until the end of its trace.
 low_rank_p = core.Primitive("jaxvars_low_rank")

@@ -15,10 +15,10 @@ from jax import lax
 from jax.extend import core
 from jax.extend.core import primitives
 
-from jaxvars._core.support.convert import widened
 from jaxvars._ir import walk
 from jaxvars._ir.lazy import Lazy, materialized
 from jaxvars._ir.taps import Survey, Tap, Tapped
+from jaxvars._support.convert import widened
 
 _MODE = lax.GatherScatterMode
 

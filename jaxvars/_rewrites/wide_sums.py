@@ -16,12 +16,12 @@ from jax import lax
 from jax.extend import core
 from jax.extend.core import primitives
 
-from jaxvars._core.support.convert import is_half, widened
 from jaxvars._ir import walk
 from jaxvars._ir.primitives import is_known
 from jaxvars._ir.reasons import give_up
 from jaxvars._ir.rebuild import call_changed, can_rebuild, rebuilt, substituted
 from jaxvars._ir.slicing import variables_in
+from jaxvars._support.convert import is_half, widened
 
 
 def sums_in_half(jaxpr: core.Jaxpr) -> bool:

@@ -15,7 +15,6 @@ from jaxvars._core.specs.spec import Aggregation
 from jaxvars._core.state.layout import Layout
 from jaxvars._core.state.moving import moved, uncommitted
 from jaxvars._core.state.state import State, layout_of, stored_in
-from jaxvars._core.support.convert import widened
 from jaxvars._ir import walk
 from jaxvars._servers import numbering
 from jaxvars._servers.crew import Crew, Seat
@@ -26,6 +25,7 @@ from jaxvars._servers.programs import plan
 from jaxvars._servers.server import Server, Servers
 from jaxvars._servers.tracing import trace_step
 from jaxvars._servers.worker import Data, Worker
+from jaxvars._support.convert import widened
 
 _SERVER, _WORKER = "server {}", "worker {}"
 

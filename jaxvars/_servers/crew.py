@@ -9,9 +9,9 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxvars._core.support.errors import library_depth
 from jaxvars._servers.engines import Actor, Lost
 from jaxvars._servers.ledger import Attempt, Ledger
+from jaxvars._support.errors import library_depth
 
 _POLL_SECONDS = 0.1
 

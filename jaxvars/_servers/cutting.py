@@ -19,11 +19,11 @@ from jax.extend.core import primitives
 from jax.interpreters import partial_eval
 
 from jaxvars._core.frames.marks import Mark
-from jaxvars._core.support.errors import library_depth
 from jaxvars._ir import walk
 from jaxvars._ir.rebuild import substituted
 from jaxvars._ir.slicing import variables_in
 from jaxvars._servers.tracing import Trace, is_mark, line_of, marks_inside
+from jaxvars._support.errors import library_depth
 
 _HEAVY = {primitives.dot_general_p, primitives.conv_general_dilated_p}
 

@@ -10,7 +10,7 @@ import jaxlib
 import numpy as np
 from jax import export
 
-from jaxvars._core.support.convert import convert, is_key
+from jaxvars._support.convert import convert, is_key
 
 _ANY_KERNEL = [export.DisabledSafetyCheck.custom_call("ALL")]
 

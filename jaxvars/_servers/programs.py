@@ -16,7 +16,6 @@ from jax.extend import core
 from jaxvars._core.frames.marks import Mark
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.state.blocks import is_small
-from jaxvars._core.support.errors import library_depth
 from jaxvars._core.variables.keys import branch_stream
 from jaxvars._ir import walk
 from jaxvars._ir.program import Program
@@ -26,6 +25,7 @@ from jaxvars._servers.cutting import Cut, conditions, cut_step, inputs_needed
 from jaxvars._servers.placing import Homes, own_ids, place
 from jaxvars._servers.portable import Portable, shapes_of
 from jaxvars._servers.tracing import Trace, check_can_be_sent, is_mark, line_of
+from jaxvars._support.errors import library_depth
 
 #: Is folded into each step's stream, so that its keys are none that a serial run splits off.
 _SALT = 0x7073

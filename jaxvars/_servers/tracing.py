@@ -13,11 +13,11 @@ from jaxvars._core.frames.pure import ApplyFrame
 from jaxvars._core.frames.staging import INITIAL, stage
 from jaxvars._core.specs.spec import Aggregation, Spec, Synchronization
 from jaxvars._core.state.state import State, layout_of
-from jaxvars._core.support.trees import Skeleton
 from jaxvars._ir import walk
 from jaxvars._ir.program import Program
 from jaxvars._ir.slicing import has_side_effects, needed, variables_in
 from jaxvars._servers.refs import is_ref, uses_refs, without_refs
+from jaxvars._support.trees import Skeleton
 
 
 def argument_key(position: int) -> str:

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 from jaxvars._core.frames.naming import STREAM
-from jaxvars._core.support.convert import check_fits
-from jaxvars._core.support.trees import is_data
 from jaxvars._servers.ledger import Attempt
 from jaxvars._servers.portable import untyped
 from jaxvars._servers.programs import Work
 from jaxvars._servers.server import Arrays, Servers
 from jaxvars._servers.tracing import argument_key
+from jaxvars._support.convert import check_fits
+from jaxvars._support.trees import is_data
 
 Data = Callable[[int], Callable[[int], Any]]
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from jaxvars._core.support.files import write_whole
+from jaxvars._support.files import write_whole
 from jaxvars._train.data import spreadsheet
 from jaxvars._train.runs import cluster, launcher, migrations, trained, training
 from jaxvars._train.runs.checkpoints import describe

@@ -21,7 +21,7 @@ from jaxvars._core.specs.adapters import (
     weight_of,
 )
 from jaxvars._core.specs.spec import Spec, counts_updates, is_bookkeeping
-from jaxvars._core.support.matching import in_scope
+from jaxvars._support.matching import in_scope
 from jaxvars.checkpoint._format import Entry, PathLike
 from jaxvars.checkpoint._matching import (
     Partial,

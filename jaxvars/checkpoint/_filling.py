@@ -14,7 +14,7 @@ from jaxvars._core.specs.spec import Spec, is_bookkeeping
 from jaxvars._core.state.blocks import Block
 from jaxvars._core.state.moving import place, place_like, sharding_of
 from jaxvars._core.state.restarting import check_can_restart, followers_of, restart
-from jaxvars._core.support.convert import is_traced
+from jaxvars._support.convert import is_traced
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._matching import (
     Partial,

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jaxvars._core.support.files import sync_folder
+from jaxvars._support.files import sync_folder
 
 
 class CorruptCheckpoint(ValueError):

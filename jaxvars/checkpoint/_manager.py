@@ -13,8 +13,8 @@ from typing import Any, Self, overload
 
 from jaxvars._core.frames.store import Store
 from jaxvars._core.state.state import State
-from jaxvars._core.support.errors import library_depth
-from jaxvars._core.support.files import InUse
+from jaxvars._support.errors import library_depth
+from jaxvars._support.files import InUse
 from jaxvars.checkpoint._bases import Bases, frozen_digests
 from jaxvars.checkpoint._deferred import Deferred
 from jaxvars.checkpoint._format import MANIFEST, PathLike, read_content, writable_path

@@ -17,8 +17,8 @@ from jaxvars._core.specs.adapters import (
 )
 from jaxvars._core.specs.spec import Spec, is_bookkeeping
 from jaxvars._core.state.moving import is_movable
-from jaxvars._core.support.errors import library_depth
-from jaxvars._core.support.matching import in_scope, scopes_of, selects
+from jaxvars._support.errors import library_depth
+from jaxvars._support.matching import in_scope, scopes_of, selects
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._migrations import (
     FOREIGN,

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._core.specs.spec import WEIGHED_BY_ROWS, Spec
-from jaxvars._core.support.errors import library_depth
+from jaxvars._support.errors import library_depth
 from jaxvars.checkpoint._format import Entry
 
 #: Collections that a reader gives its entries. The first marks all that another library saved.

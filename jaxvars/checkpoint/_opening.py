@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxvars._core.support.convert import is_key
+from jaxvars._support.convert import is_key
 from jaxvars.checkpoint import _orbax, _safetensors
 from jaxvars.checkpoint._format import Entry, Manifest, PathLike, read_content, read_manifest
 from jaxvars.checkpoint._sharing import retrying

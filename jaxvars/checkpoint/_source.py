@@ -14,8 +14,8 @@ import numpy as np
 from jaxvars._core.specs.adapters import FactorName
 from jaxvars._core.specs.spec import Aggregation, Spec
 from jaxvars._core.state.moving import moved, plain_value
-from jaxvars._core.support.convert import is_key
-from jaxvars._core.support.errors import library_depth
+from jaxvars._support.convert import is_key
+from jaxvars._support.errors import library_depth
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._migrations import shape_for, upgraded
 

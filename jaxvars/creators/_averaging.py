@@ -9,12 +9,12 @@ from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Creator
 from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.specs.start import Start
-from jaxvars._core.support.convert import wide
-from jaxvars._core.support.matching import Match
 from jaxvars._core.variables.declare import library_variable
 from jaxvars._core.variables.lookup import collection, handle_for
 from jaxvars._core.variables.owners import Owner
 from jaxvars._core.variables.variable import Variable, spec_of
+from jaxvars._support.convert import wide
+from jaxvars._support.matching import Match
 from jaxvars.creators._support import Selector
 
 

@@ -16,8 +16,8 @@ from jaxvars._core.frames.staging import stage
 from jaxvars._core.specs.placement import replica_axis
 from jaxvars._core.specs.spec import Spec, Synchronization
 from jaxvars._core.state.layout import mesh_of
-from jaxvars._core.support.collectives import first_replica
-from jaxvars._core.support.matching import Match
+from jaxvars._support.collectives import first_replica
+from jaxvars._support.matching import Match
 from jaxvars.debug._probes import Clock, P, Step, T, copies, replica_id, selected, wrap
 
 

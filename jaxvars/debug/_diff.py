@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from jaxvars._core.state.state import State, spec_in, stored_in
-from jaxvars._core.support.convert import is_key
-from jaxvars._core.support.hosts import to_host
+from jaxvars._support.convert import is_key
+from jaxvars._support.hosts import to_host
 
 
 class _Changes(dict[str, str]):

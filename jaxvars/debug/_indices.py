@@ -14,10 +14,10 @@ from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.staging import INITIAL, stage
 from jaxvars._core.specs.spec import Spec
-from jaxvars._core.support.errors import user_line
 from jaxvars._core.transforms.row_gradients import input_names
 from jaxvars._ir.rebuild import substituted
 from jaxvars._rewrites import rows
+from jaxvars._support.errors import user_line
 from jaxvars.debug._probes import P, T, replica_id, wrap
 
 #: Labels operations whose lookups have been observed, since each outer trace has them too.

@@ -13,9 +13,9 @@ from jaxvars._core.state.blocks import Block
 from jaxvars._core.state.display import aligned
 from jaxvars._core.state.moving import sharding_of
 from jaxvars._core.state.state import State, arrays_of, layout_of
-from jaxvars._core.support.trees import is_array, partition
 from jaxvars._core.transforms.transform import Transformed
 from jaxvars._ir.reasons import Reason, listening
+from jaxvars._support.trees import is_array, partition
 from jaxvars.debug._traffic import Traffic, traffic_in
 
 

@@ -14,10 +14,10 @@ from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.frame import Frame, Search
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.state import State
-from jaxvars._core.support.convert import is_key
-from jaxvars._core.support.matching import Match, matcher
-from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._core.variables.variable import Variable
+from jaxvars._support.convert import is_key
+from jaxvars._support.matching import Match, matcher
+from jaxvars._support.spelling import did_you_mean
 
 P = ParamSpec("P")
 T = TypeVar("T")

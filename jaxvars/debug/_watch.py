@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxvars._core.frames.frame import Frame
-from jaxvars._core.support.matching import Match
+from jaxvars._support.matching import Match
 from jaxvars.debug._probes import Clock, P, Step, T, copies, replica_id, selected, wrap
 
 

@@ -13,7 +13,12 @@ import numpy as np
 
 from jaxvars._core.frames.current import atomic
 from jaxvars._core.state.state import State, layout_of, spec_in
-from jaxvars._core.support.convert import (
+from jaxvars._core.variables.declare import library_variable
+from jaxvars._core.variables.lookup import exists, handle_for
+from jaxvars._core.variables.owners import Owner
+from jaxvars._core.variables.variable import Variable
+from jaxvars._distribute.replica import row_weights
+from jaxvars._support.convert import (
     as_array,
     as_floats,
     canonical_dtype,
@@ -21,12 +26,7 @@ from jaxvars._core.support.convert import (
     is_traced,
     widened,
 )
-from jaxvars._core.support.promotion import usual_promotion
-from jaxvars._core.variables.declare import library_variable
-from jaxvars._core.variables.lookup import exists, handle_for
-from jaxvars._core.variables.owners import Owner
-from jaxvars._core.variables.variable import Variable
-from jaxvars._distribute.replica import row_weights
+from jaxvars._support.promotion import usual_promotion
 from jaxvars.metrics import _totals
 
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._core.state.state import State
-from jaxvars._core.support.convert import is_traced
-from jaxvars._core.support.promotion import usual_promotion
+from jaxvars._support.convert import is_traced
+from jaxvars._support.promotion import usual_promotion
 from jaxvars.metrics._base import Metric, check_same_shape, ratio, refuse_outside
 from jaxvars.metrics._means import Averaged, averaged, weighted_sum
 from jaxvars.metrics._totals import histogram

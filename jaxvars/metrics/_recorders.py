@@ -9,10 +9,10 @@ import numpy as np
 
 from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.state.state import State, stored_in
-from jaxvars._core.support.convert import is_traced
-from jaxvars._core.support.hosts import to_host
-from jaxvars._core.support.promotion import usual_promotion
 from jaxvars._distribute.replica import row_weights
+from jaxvars._support.convert import is_traced
+from jaxvars._support.hosts import to_host
+from jaxvars._support.promotion import usual_promotion
 from jaxvars.metrics._base import Streaming
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._core.specs.operations import add_in_order
-from jaxvars._core.support.convert import is_traced
+from jaxvars._support.convert import is_traced
 
 _UNIT = 2**16
 _WRAP = 2.0**32

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.specs.spec import WEIGHED_BY_ROWS
 from jaxvars._core.state.fusing import Arrays, Fuser
-from jaxvars._core.support.convert import wide
-from jaxvars._core.support.trees import is_array, is_handle
 from jaxvars._core.transforms.grad import Differentiated
 from jaxvars._core.variables.variable import Variable
 from jaxvars._distribute.replica import get_replica_context, recording_means
 from jaxvars._ir.slicing import sources_of_first_output
+from jaxvars._support.convert import wide
+from jaxvars._support.trees import is_array, is_handle
 from jaxvars.optim._slots import ACCUMULATOR, Slots, read, write
 
 _ROWS = "accumulated_rows"

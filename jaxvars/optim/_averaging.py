@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxvars._api as jv
-from jaxvars._core.support.promotion import usual_promotion
+from jaxvars._support.promotion import usual_promotion
 from jaxvars.optim._optimizer import Optimizer
 
 

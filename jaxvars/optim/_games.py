@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import optax
 
 import jaxvars._api as jv
-from jaxvars._core.support.collectives import varying
-from jaxvars._core.support.convert import widened
-from jaxvars._core.support.promotion import usual_promotion
 from jaxvars._rewrites.wide_sums import with_wide_sums
+from jaxvars._support.collectives import varying
+from jaxvars._support.convert import widened
+from jaxvars._support.promotion import usual_promotion
 from jaxvars.optim._gradients import open_replica_axis, replica_count
 from jaxvars.optim._optimizer import Optimizer
 from jaxvars.optim._summed import forget_losses, with_shares

@@ -12,13 +12,13 @@ from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.marks import Mark, marked
 from jaxvars._core.specs.spec import ReduceOp, Spec
 from jaxvars._core.state.fusing import Arrays, Fuser
-from jaxvars._core.support.collectives import COMBINERS
-from jaxvars._core.support.convert import convert, wide, widened
 from jaxvars._core.transforms.row_gradients import Rows
 from jaxvars._core.variables.lookup import handle_for
 from jaxvars._core.variables.variable import Variable, resolve
 from jaxvars._distribute.strategy import get_strategy
 from jaxvars._distribute.values import PerReplica, stack_of
+from jaxvars._support.collectives import COMBINERS
+from jaxvars._support.convert import convert, wide, widened
 from jaxvars.optim import _rows
 from jaxvars.optim._accumulation import Step
 from jaxvars.optim._rows import Plan

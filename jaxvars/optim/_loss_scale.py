@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxvars._core.frames.current import current_frame
-from jaxvars._core.support.errors import user_line
+from jaxvars._support.errors import user_line
 from jaxvars.optim._slots import Slots, read, write
 
 

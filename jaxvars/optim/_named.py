@@ -14,8 +14,8 @@ from typing import Any
 import optax
 
 from jaxvars._core.frames.current import current_frame
-from jaxvars._core.support.matching import Match, matcher
-from jaxvars._core.support.spelling import did_you_mean
+from jaxvars._support.matching import Match, matcher
+from jaxvars._support.spelling import did_you_mean
 from jaxvars.optim._optimizer import Optimizer
 from jaxvars.optim._transformations import (
     Scheduled,

@@ -14,14 +14,14 @@ from jaxvars._core.frames import context
 from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.marks import Mark, marked
 from jaxvars._core.state.fusing import Arrays, Fuser
-from jaxvars._core.support.convert import widened
-from jaxvars._core.support.promotion import usual_promotion
-from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._core.transforms.grad import Differentiated, VarList, check_loss, differentiate
 from jaxvars._core.transforms.row_gradients import Use
 from jaxvars._core.variables.lookup import collection, exists, handle_for
 from jaxvars._core.variables.owners import Owner
 from jaxvars._core.variables.variable import Variable, resolve, spec_of
+from jaxvars._support.convert import widened
+from jaxvars._support.promotion import usual_promotion
+from jaxvars._support.spelling import did_you_mean
 from jaxvars.optim._accumulation import Accumulator, Weight, differentiate_and_weigh, pending
 from jaxvars.optim._gradients import Gradients, open_replica_axis, over_replicas, replica_count
 from jaxvars.optim._loss_scale import (

@@ -16,11 +16,11 @@ from jaxvars._core.specs.operations import Write
 from jaxvars._core.specs.spec import Aggregation, Synchronization
 from jaxvars._core.specs.start import Start
 from jaxvars._core.state.blocks import is_small
-from jaxvars._core.support.convert import wide, widened
-from jaxvars._core.support.errors import user_line
 from jaxvars._core.variables.declare import library_variable
 from jaxvars._core.variables.variable import Variable, check_writable, resolve
 from jaxvars._ir.program import cut, one_by_one
+from jaxvars._support.convert import wide, widened
+from jaxvars._support.errors import user_line
 
 #: Identifies a leaf of an Optax state: its variable's name (None if it has none), and its slot.
 Place = tuple[str | None, str]

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from jaxvars._core.frames import context
 from jaxvars._core.specs.operations import scatter_write
 from jaxvars._core.specs.spec import Spec
-from jaxvars._core.support.convert import wide
 from jaxvars._core.transforms.row_gradients import Rows
+from jaxvars._support.convert import wide
 
 
 class IndexedSlices(NamedTuple):

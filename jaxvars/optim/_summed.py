@@ -14,10 +14,10 @@ from jax.extend import core
 
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.staging import Staged, StagingFrame, stage
-from jaxvars._core.support.convert import widened
 from jaxvars._distribute.shares import NO_SHARE, NOTHING, Facts, Is, facts_of, union
 from jaxvars._ir import walk
 from jaxvars._ir.slicing import variables_in
+from jaxvars._support.convert import widened
 
 
 def with_shares(fn: Callable[[], Any], positions: Iterable[int]) -> tuple[list[jax.Array], Any]:

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import optax
 
 from jaxvars._core.state.fusing import Arrays, Fuser
-from jaxvars._core.support.convert import widened
 from jaxvars._core.variables.variable import Variable
 from jaxvars._rewrites.rows import take_rows
+from jaxvars._support.convert import widened
 from jaxvars.optim._accumulation import Step
 from jaxvars.optim._slots import Place, Slots, read, write, write_rows
 

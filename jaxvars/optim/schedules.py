@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxvars._core.support.promotion import usual_promotion
+from jaxvars._support.promotion import usual_promotion
 
 __all__ = [
     "cosine_decay",

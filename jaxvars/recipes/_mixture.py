@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 import jaxvars._api as jv
-from jaxvars._core.support.promotion import usual_promotion
+from jaxvars._support.promotion import usual_promotion
 from jaxvars.recipes._base import (
     Recipe,
     check_choice,

@@ -16,7 +16,7 @@ import pytest
 
 import jaxvars as jv
 from jaxvars import checkpoint
-from jaxvars._core.support.files import NotSynced
+from jaxvars._support.files import NotSynced
 from jaxvars._train.runs.checkpoints import describe
 from jaxvars.checkpoint import _orbax, _save
 from jaxvars.checkpoint._bases import digests, folder

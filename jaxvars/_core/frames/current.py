@@ -7,7 +7,7 @@ from jaxvars._core.frames import context
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.naming import Settings
 from jaxvars._core.frames.store import StoreFrame, StoreRef
-from jaxvars._core.support.traces import UNTRACED
+from jaxvars._support.traces import UNTRACED
 
 _DEFAULT = StoreFrame(seed=0)
 

@@ -15,12 +15,12 @@ from jaxvars._core.specs.placement import sharding
 from jaxvars._core.state.blocks import Block, Buffers
 from jaxvars._core.state.layout import mesh_of
 from jaxvars._core.state.moving import place, place_like, portable, uncommitted
-from jaxvars._core.support.convert import check_fits, is_traced
-from jaxvars._core.support.hosts import from_first_process, to_devices
 from jaxvars._ir.compiling import compile_once
 from jaxvars._ir.program import Program, is_ref, one_by_one
 from jaxvars._ir.walk import all_equations
 from jaxvars._rewrites.extremes import with_nans_kept
+from jaxvars._support.convert import check_fits, is_traced
+from jaxvars._support.hosts import from_first_process, to_devices
 
 
 class Executable:

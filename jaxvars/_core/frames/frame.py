@@ -19,8 +19,8 @@ from jaxvars._core.frames.record import Record
 from jaxvars._core.specs.operations import Write
 from jaxvars._core.specs.spec import Spec, check_same_replicas
 from jaxvars._core.state.moving import uncommitted
-from jaxvars._core.support.errors import user_line
-from jaxvars._core.support.spelling import did_you_mean
+from jaxvars._support.errors import user_line
+from jaxvars._support.spelling import did_you_mean
 
 #: Gives a variable's stored value, for the spec that the variable is declared with.
 Loader = Callable[[Spec], Any]

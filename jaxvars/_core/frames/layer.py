@@ -12,7 +12,7 @@ from jaxvars._core.frames.frame import Frame, Loader
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import StagingFrame, outside_replicas
 from jaxvars._core.specs.spec import Spec
-from jaxvars._core.support.matching import in_scope
+from jaxvars._support.matching import in_scope
 
 
 class LayerFrame(StagingFrame):

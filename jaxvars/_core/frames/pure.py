@@ -27,11 +27,11 @@ from jaxvars._core.state.blocks import Block
 from jaxvars._core.state.layout import Layout, mesh_of
 from jaxvars._core.state.moving import extract, moved, stored_value
 from jaxvars._core.state.state import State, arrays_of, buffers_of, layout_of, spec_in
-from jaxvars._core.support.spelling import did_you_mean
-from jaxvars._core.support.traces import is_untraced
 from jaxvars._ir.compiling import compile_once, needs_compiling
 from jaxvars._ir.program import Program
 from jaxvars._rewrites.extremes import nans_kept
+from jaxvars._support.spelling import did_you_mean
+from jaxvars._support.traces import is_untraced
 
 _TAKE_FACTORS = (
     "Wrap the model in the LoRA of the training, or pass `lora.merge(state)`. For the base alone, "

@@ -7,7 +7,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxvars._core.support.trees import Handle
+from jaxvars._support.trees import Handle
 
 
 @dataclass(eq=False, slots=True)

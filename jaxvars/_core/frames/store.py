@@ -26,9 +26,9 @@ from jaxvars._core.state.display import Tabulated
 from jaxvars._core.state.layout import Layout, assemble
 from jaxvars._core.state.moving import extract, place_like
 from jaxvars._core.state.state import State
-from jaxvars._core.support.hosts import from_first_process
-from jaxvars._core.support.traces import UNTRACED, in_backward_pass, is_untraced
 from jaxvars._ir.compiling import needs_compiling
+from jaxvars._support.hosts import from_first_process
+from jaxvars._support.traces import UNTRACED, in_backward_pass, is_untraced
 
 
 class StoreRef:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxvars._core.specs.spec import Spec
-from jaxvars._core.support.convert import as_array, convert, is_half, is_traced, widened
+from jaxvars._support.convert import as_array, convert, is_half, is_traced, widened
 
 # A traced index outside the variable is dropped. JAX's default would wrap a negative one.
 _DROP: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}

@@ -10,8 +10,8 @@ from jax import lax
 
 from jaxvars._core.specs.operations import Write
 from jaxvars._core.specs.spec import Aggregation, Spec, Synchronization
-from jaxvars._core.support.collectives import COMBINERS
-from jaxvars._core.support.convert import is_half, widened
+from jaxvars._support.collectives import COMBINERS
+from jaxvars._support.convert import is_half, widened
 
 #: Prefixes the `named_scope` around an aggregated write, so that a hang can name the variable.
 WRITE_SCOPE = "write:"

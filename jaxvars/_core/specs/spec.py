@@ -18,7 +18,7 @@ from jaxvars._core.specs.placement import (
     replica_count,
 )
 from jaxvars._core.specs.start import Start
-from jaxvars._core.support.convert import is_key
+from jaxvars._support.convert import is_key
 
 #: The collection of an optimizer's accumulators that count each micro-batch by its rows.
 WEIGHED_BY_ROWS = "optimizer/by_rows"

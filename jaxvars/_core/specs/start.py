@@ -10,8 +10,8 @@ from typing import Any, Self, cast
 
 import jax
 
-from jaxvars._core.support.convert import is_traced
 from jaxvars._ir.program import Program
+from jaxvars._support.convert import is_traced
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

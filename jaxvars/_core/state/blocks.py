@@ -15,8 +15,8 @@ import numpy as np
 from jax import lax
 
 from jaxvars._core.specs.spec import Spec
-from jaxvars._core.support.convert import is_key, is_traced
-from jaxvars._core.support.hosts import to_host
+from jaxvars._support.convert import is_key, is_traced
+from jaxvars._support.hosts import to_host
 
 #: Arrays of up to this many elements are packed. The tests also run with -1, which packs nothing.
 LIMIT = 4096

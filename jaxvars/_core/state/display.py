@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.blocks import Block
-from jaxvars._core.support.convert import is_key
-from jaxvars._core.support.hosts import is_local
+from jaxvars._support.convert import is_key
+from jaxvars._support.hosts import is_local
 
 COLUMNS = ("name", "shape", "dtype", "trainable", "modes", "placement", "size")
 #: A printed table has at most so many rows, and shows values of at most so many elements.

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.blocks import Block, plan_blocks
 from jaxvars._core.state.moving import place
-from jaxvars._core.support.hosts import from_first_process
+from jaxvars._support.hosts import from_first_process
 
 
 class Layout:

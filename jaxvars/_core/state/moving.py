@@ -11,9 +11,9 @@ from jax.sharding import Mesh, NamedSharding
 from jaxvars._core.specs import rules
 from jaxvars._core.specs.spec import Aggregation, Spec, Synchronization
 from jaxvars._core.state.blocks import Block
-from jaxvars._core.support.convert import convert_unmoved, is_key, is_traced
-from jaxvars._core.support.hosts import on_key_data, to_devices, to_host
-from jaxvars._core.support.traces import is_untraced
+from jaxvars._support.convert import convert_unmoved, is_key, is_traced
+from jaxvars._support.hosts import on_key_data, to_devices, to_host
+from jaxvars._support.traces import is_untraced
 
 
 def put(array: Any, where: NamedSharding) -> jax.Array:

@@ -16,10 +16,10 @@ from jaxvars._core.state.display import Tabulated
 from jaxvars._core.state.layout import Layout
 from jaxvars._core.state.moving import extract, place, plain_value, replace_array, stored_value
 from jaxvars._core.state.restarting import check_can_restart, followers_of, restart
-from jaxvars._core.support.convert import is_key, is_traced
-from jaxvars._core.support.hosts import to_host
-from jaxvars._core.support.matching import Match, matcher
-from jaxvars._core.support.spelling import did_you_mean
+from jaxvars._support.convert import is_key, is_traced
+from jaxvars._support.hosts import to_host
+from jaxvars._support.matching import Match, matcher
+from jaxvars._support.spelling import did_you_mean
 
 
 @jax.tree_util.register_pytree_node_class

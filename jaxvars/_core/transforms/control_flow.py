@@ -11,10 +11,10 @@ from jax import lax
 from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import Staged, Values, stage
-from jaxvars._core.support.convert import check_batch_fits
-from jaxvars._core.support.trees import is_data, is_handle, values_of
 from jaxvars._core.transforms.loops import first_row, like_reads
 from jaxvars._core.variables.keys import branch_stream, split_stream
+from jaxvars._support.convert import check_batch_fits
+from jaxvars._support.trees import is_data, is_handle, values_of
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -12,8 +12,8 @@ from jaxvars._core.frames.executable import Executable
 from jaxvars._core.frames.frame import Search
 from jaxvars._core.frames.staging import stage
 from jaxvars._core.frames.store import StoreFrame
-from jaxvars._core.support.trees import is_data, partition
 from jaxvars._core.variables.variable import Variable, identity_of
+from jaxvars._support.trees import is_data, partition
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -13,17 +13,17 @@ from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.marks import Mark, marked
 from jaxvars._core.frames.staging import Staged, StagingFrame, Values, stage
-from jaxvars._core.support.collectives import varying
-from jaxvars._core.support.convert import widened
-from jaxvars._core.support.matching import selects
-from jaxvars._core.support.spelling import did_you_mean
-from jaxvars._core.support.trees import is_handle
 from jaxvars._core.transforms.row_gradients import Tables, Use, uses_of
 from jaxvars._core.variables.lookup import handle_for
 from jaxvars._core.variables.roles import is_locked
 from jaxvars._core.variables.variable import Variable, admit
 from jaxvars._ir.program import Program
 from jaxvars._rewrites.wide_sums import sums_in_half, with_wide_reads, with_wide_sums
+from jaxvars._support.collectives import varying
+from jaxvars._support.convert import widened
+from jaxvars._support.matching import selects
+from jaxvars._support.spelling import did_you_mean
+from jaxvars._support.trees import is_handle
 
 VarList = Variable | str | Iterable[Variable | str] | Callable[[Variable], bool] | None
 

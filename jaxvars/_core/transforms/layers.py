@@ -17,12 +17,12 @@ from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.layer import LayerFrame
 from jaxvars._core.frames.staging import INITIAL, Staged, Values, outside_replicas
 from jaxvars._core.specs.spec import Spec
-from jaxvars._core.support.convert import check_batch_fits
-from jaxvars._core.support.trees import is_handle
 from jaxvars._core.transforms.loops import LoopState, first_row, like_reads, stage_loop
 from jaxvars._core.variables.scopes import variable_scope
 from jaxvars._core.variables.variable import Variable, spec_of
 from jaxvars._ir.program import cut, one_by_one
+from jaxvars._support.convert import check_batch_fits
+from jaxvars._support.trees import is_handle
 
 Carry = TypeVar("Carry")
 

@@ -12,8 +12,8 @@ from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.frame import Frame, Search
 from jaxvars._core.frames.staging import Staged, StagingFrame, Values, stage
 from jaxvars._core.state.blocks import Block, Buffers, plan_blocks
-from jaxvars._core.support.collectives import varying
-from jaxvars._core.support.convert import check_batch_fits
+from jaxvars._support.collectives import varying
+from jaxvars._support.convert import check_batch_fits
 
 Carry = TypeVar("Carry")
 

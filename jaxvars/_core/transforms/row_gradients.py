@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
 from jaxvars._core.frames.staging import Staged, Values
-from jaxvars._core.support.collectives import varying
-from jaxvars._core.support.convert import widened
 from jaxvars._ir import walk
 from jaxvars._ir.program import cut
 from jaxvars._ir.reasons import give_up
 from jaxvars._ir.taps import Tap
 from jaxvars._rewrites import rows
+from jaxvars._support.collectives import varying
+from jaxvars._support.convert import widened
 
 
 class Rows(NamedTuple):

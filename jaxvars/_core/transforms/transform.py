@@ -11,9 +11,9 @@ from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Context
 from jaxvars._core.frames.pure import InitFrame, applying
 from jaxvars._core.state.state import State, with_owners, with_writes
-from jaxvars._core.support.convert import is_key, is_traced
-from jaxvars._core.support.trees import is_array, partition, values_of
 from jaxvars._core.variables.variable import Variable
+from jaxvars._support.convert import is_key, is_traced
+from jaxvars._support.trees import is_array, partition, values_of
 
 T = TypeVar("T")
 

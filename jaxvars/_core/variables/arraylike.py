@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvars._core.support.convert import as_array, check_fits, is_traced
-from jaxvars._core.support.hosts import is_local, to_host
-from jaxvars._core.support.trees import Handle, is_array
 from jaxvars._rewrites.extremes import nans_kept
+from jaxvars._support.convert import as_array, check_fits, is_traced
+from jaxvars._support.hosts import is_local, to_host
+from jaxvars._support.trees import Handle, is_array
 
 _ARITHMETIC = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split()
 _COMPARISONS = "eq ne lt le gt ge".split()

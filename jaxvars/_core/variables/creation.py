@@ -22,14 +22,14 @@ from jaxvars._core.specs.spec import (
     partitioned_axis,
 )
 from jaxvars._core.specs.start import Start
-from jaxvars._core.support.convert import as_array, canonical_dtype, convert, is_key
-from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._core.variables.derived import Held
 from jaxvars._core.variables.keys import keys_for
 from jaxvars._core.variables.roles import give_role, is_locked, redeclared
 from jaxvars._core.variables.scopes import initial_value_scope
 from jaxvars._core.variables.starts import may_follow, traced_start
 from jaxvars._core.variables.variable import Constraint, Regularizer, Variable
+from jaxvars._support.convert import as_array, canonical_dtype, convert, is_key
+from jaxvars._support.spelling import did_you_mean
 
 
 @dataclasses.dataclass(frozen=True)

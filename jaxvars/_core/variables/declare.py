@@ -15,13 +15,13 @@ from jaxvars._core.frames.current import current_frame, current_settings, take_n
 from jaxvars._core.frames.naming import Reuse, Settings, full_name
 from jaxvars._core.specs.spec import Synchronization, parse_modes
 from jaxvars._core.specs.start import Start
-from jaxvars._core.support.convert import as_array, canonical_dtype, convert, convert_unmoved
-from jaxvars._core.support.errors import user_line
 from jaxvars._core.variables.creation import Request, find_or_create
 from jaxvars._core.variables.keys import key_for, keys_for
 from jaxvars._core.variables.scopes import initial_value_scope
 from jaxvars._core.variables.starts import traced_start
 from jaxvars._core.variables.variable import Constraint, Variable, latest_handle, resolve
+from jaxvars._support.convert import as_array, canonical_dtype, convert, convert_unmoved
+from jaxvars._support.errors import user_line
 
 
 def variable(

@@ -14,8 +14,8 @@ from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import outside_replicas
 from jaxvars._core.specs.spec import Spec
-from jaxvars._core.support.collectives import first_replica
-from jaxvars._core.support.errors import user_line
+from jaxvars._support.collectives import first_replica
+from jaxvars._support.errors import user_line
 
 
 @jax.jit

@@ -7,11 +7,11 @@ from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.frame import Search
 from jaxvars._core.specs.spec import collection_meant
-from jaxvars._core.support.matching import matcher, scopes_of
-from jaxvars._core.support.spelling import misspelling_of
 from jaxvars._core.variables.declare import library_variable
 from jaxvars._core.variables.roles import adapted_value
 from jaxvars._core.variables.variable import Variable, latest_handle, spec_of
+from jaxvars._support.matching import matcher, scopes_of
+from jaxvars._support.spelling import misspelling_of
 
 
 def collection(name: str, scope: str | None = None) -> list[Variable]:

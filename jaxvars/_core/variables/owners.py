@@ -24,8 +24,8 @@ from jaxvars._core.frames.pure import ApplyFrame
 from jaxvars._core.frames.store import StoreFrame
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.state import State, layout_of, with_owners
-from jaxvars._core.support.errors import user_frame, user_line
-from jaxvars._core.support.matching import in_scope
+from jaxvars._support.errors import user_frame, user_line
+from jaxvars._support.matching import in_scope
 
 _clock = itertools.count()
 

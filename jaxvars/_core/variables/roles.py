@@ -8,7 +8,7 @@ import jax
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.specs.adapters import Base, Factor, Role, Whole
 from jaxvars._core.specs.spec import Spec
-from jaxvars._core.support.convert import widened
+from jaxvars._support.convert import widened
 
 
 def is_locked(spec: Spec) -> bool:

@@ -12,7 +12,7 @@ from jaxvars._core.frames.current import current_frame, current_settings, take_n
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.naming import Reuse, Settings, full_name
 from jaxvars._core.frames.staging import outside_replicas
-from jaxvars._core.support.errors import user_line
+from jaxvars._support.errors import user_line
 
 P = ParamSpec("P")
 T = TypeVar("T")

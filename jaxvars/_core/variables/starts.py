@@ -10,10 +10,10 @@ from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.staging import INITIAL, stage
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.specs.start import Start
-from jaxvars._core.support.convert import as_array
 from jaxvars._core.variables.keys import keys_for
 from jaxvars._core.variables.scopes import initial_value_scope
 from jaxvars._ir.program import cut
+from jaxvars._support.convert import as_array
 
 
 def may_follow(spec: Spec) -> bool:

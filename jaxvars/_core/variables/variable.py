@@ -19,11 +19,11 @@ from jaxvars._core.specs import rules
 from jaxvars._core.specs.operations import dense_write, scatter_write
 from jaxvars._core.specs.spec import Aggregation, Spec, Synchronization, check_same_variable
 from jaxvars._core.state import display
-from jaxvars._core.support.convert import check_fits
-from jaxvars._core.support.errors import user_line
-from jaxvars._core.support.trees import is_array
 from jaxvars._core.variables.arraylike import ArrayLike
 from jaxvars._core.variables.roles import note_write
+from jaxvars._support.convert import check_fits
+from jaxvars._support.errors import user_line
+from jaxvars._support.trees import is_array
 
 Constraint = Callable[[jax.Array], jax.Array]
 Regularizer = Callable[[jax.Array], Any]

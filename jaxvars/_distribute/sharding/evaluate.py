@@ -17,7 +17,6 @@ from jax.extend import core, source_info_util
 from jax.extend.core.primitives import jit_p, remat_p, scan_p
 
 from jaxvars._core.state.blocks import is_small
-from jaxvars._core.support.convert import is_traced
 from jaxvars._distribute.sharding import rules
 from jaxvars._distribute.sharding.value import Value
 from jaxvars._distribute.uniformity import follow
@@ -26,6 +25,7 @@ from jaxvars._ir.primitives import ELEMENTWISE, SCATTERS, is_known
 from jaxvars._ir.propagate import reached
 from jaxvars._ir.reasons import give_up
 from jaxvars._ir.walk import bind
+from jaxvars._support.convert import is_traced
 
 _ADDS = ("add", "add_any")
 

@@ -17,14 +17,14 @@ from jax.ref import AbstractRef
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxvars._core.specs.placement import MODEL_AXIS
-from jaxvars._core.support.collectives import first_replica
-from jaxvars._core.support.convert import is_half, is_traced, widened
 from jaxvars._distribute.axis_use import names_axis
 from jaxvars._distribute.uniformity import Spread, Spreading, spreads
 from jaxvars._ir import walk
 from jaxvars._ir.primitives import SILENT
 from jaxvars._ir.rebuild import call_changed, substituted, with_bodies
 from jaxvars._rewrites.extremes import keeping_nan
+from jaxvars._support.collectives import first_replica
+from jaxvars._support.convert import is_half, is_traced, widened
 
 _REDUCING = ("psum", "psum_invariant", "pmax", "pmin", "reduce_scatter")
 

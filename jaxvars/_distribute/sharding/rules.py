@@ -13,11 +13,11 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxvars._core.support.convert import is_traced, wide
 from jaxvars._distribute.sharding.value import Sparse, Value
 from jaxvars._distribute.uniformity import Spread
 from jaxvars._ir.primitives import ELEMENTWISE, REARRANGING, SCATTERS
 from jaxvars._ir.walk import aval, bind
+from jaxvars._support.convert import is_traced, wide
 
 _MODE = lax.GatherScatterMode
 #: The ways to treat an index out of range that the rules below reproduce.

@@ -15,8 +15,8 @@ from jax.sharding import PartitionSpec
 
 from jaxvars._core.specs.placement import MODEL_AXIS
 from jaxvars._core.state.blocks import pad
-from jaxvars._core.support.convert import widened
 from jaxvars._distribute.uniformity import Spread
+from jaxvars._support.convert import widened
 
 
 class Sparse(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from jaxvars._core.support.spelling import did_you_mean
+from jaxvars._support.spelling import did_you_mean
 from jaxvars._train.config.schema import Config, keys_of, parse_keys, validate
 from jaxvars._train.config.section import is_reference
 from jaxvars._train.config.user_code import named_by

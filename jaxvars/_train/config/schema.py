@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import Field, PositiveInt
 
-from jaxvars._core.support.spelling import did_you_mean
+from jaxvars._support.spelling import did_you_mean
 from jaxvars._train.config.data_keys import FOR_TABLES, DataConfig
 from jaxvars._train.config.section import (
     Fraction,

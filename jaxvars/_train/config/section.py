@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import pydantic
 from pydantic import Field
 
-from jaxvars._core.support.spelling import did_you_mean
+from jaxvars._support.spelling import did_you_mean
 
 _REFERENCE = r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*"
 

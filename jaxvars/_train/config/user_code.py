@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from jaxvars._core.support.spelling import did_you_mean
+from jaxvars._support.spelling import did_you_mean
 from jaxvars._train.config.schema import Config
 from jaxvars._train.config.section import is_reference
 from jaxvars._train.support.errors import ConfigError

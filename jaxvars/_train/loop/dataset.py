@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxvars._core.support.convert import check_fits
 from jaxvars._distribute.batches import count_rows
 from jaxvars._distribute.strategy import Strategy, distribute_stack, get_strategy
+from jaxvars._support.convert import check_fits
 
 
 class Dataset:

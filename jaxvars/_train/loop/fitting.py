@@ -13,9 +13,9 @@ from typing import Any
 import jaxvars._api as jv
 from jaxvars import checkpoint
 from jaxvars._core.state.state import layout_of
-from jaxvars._core.support.hosts import to_host
-from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._distribute.strategy import Strategy, get_strategy
+from jaxvars._support.hosts import to_host
+from jaxvars._support.spelling import did_you_mean
 from jaxvars._train.loop.asynchronous import Asynchronous, AsyncStepper
 from jaxvars._train.loop.dataset import Dataset
 from jaxvars._train.loop.evaluation import Evaluation, check_positive

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from jaxvars._core.support.files import replacing, write_whole
+from jaxvars._support.files import replacing, write_whole
 from jaxvars._train.loop.summary import SummaryWriter
 from jaxvars._train.support.damage import DamagedFile
 

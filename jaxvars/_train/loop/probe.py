@@ -23,11 +23,11 @@ from jaxvars._core.frames.pure import InitFrame
 from jaxvars._core.frames.staging import stage
 from jaxvars._core.specs.spec import Aggregation, is_bookkeeping
 from jaxvars._core.state.state import layout_of
-from jaxvars._core.support.convert import is_half
-from jaxvars._core.support.hosts import to_host
 from jaxvars._distribute.strategy import Strategy
 from jaxvars._ir.program import Program, cut
 from jaxvars._ir.walk import all_equations, aval
+from jaxvars._support.convert import is_half
+from jaxvars._support.hosts import to_host
 from jaxvars._train.loop.sketches import noise
 from jaxvars._train.support import memory
 from jaxvars._version import __version__

@@ -10,11 +10,11 @@ import numpy as np
 
 import jaxvars._api as jv
 from jaxvars._core.state.state import layout_of
-from jaxvars._core.support.convert import is_key
-from jaxvars._core.support.hosts import to_host
 from jaxvars._distribute.mirrored import devices_per_replica
 from jaxvars._distribute.strategy import Strategy, distribute_stack
 from jaxvars._ir.walk import all_equations
+from jaxvars._support.convert import is_key
+from jaxvars._support.hosts import to_host
 from jaxvars._train.loop.dataset import Dataset
 from jaxvars._train.loop.feeds import feed_for
 from jaxvars._train.support import memory

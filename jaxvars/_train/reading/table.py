@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from jaxvars._core.support.spelling import did_you_mean
+from jaxvars._support.spelling import did_you_mean
 from jaxvars._train.reading.numerals import parse_number
 from jaxvars._train.support.errors import ConfigError
 

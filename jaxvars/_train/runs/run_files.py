@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import pydantic
 
-from jaxvars._core.support.files import write_whole
+from jaxvars._support.files import write_whole
 from jaxvars._train.config import loading
 from jaxvars._train.config.data_keys import DataConfig
 from jaxvars._train.config.schema import Config

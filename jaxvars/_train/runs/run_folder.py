@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxvars import _export, checkpoint
-from jaxvars._core.support.files import write_whole
+from jaxvars._support.files import write_whole
 from jaxvars._train.config.schema import Config, differences
 from jaxvars._train.data.preparing import Preprocessing
 from jaxvars._train.loop.fingerprint import AnotherRun

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 import jaxvars._api as jv
-from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._distribute.strategy import Strategy
+from jaxvars._support.spelling import did_you_mean
 from jaxvars._train.config import user_code
 from jaxvars._train.config.schema import Config
 from jaxvars._train.data.labels import Quantity

@@ -15,7 +15,7 @@ from typing import Any
 
 import platformdirs
 
-from jaxvars._core.support.files import locked, write_whole
+from jaxvars._support.files import locked, write_whole
 from jaxvars._train.config import loading
 from jaxvars._train.config.schema import Config
 from jaxvars._train.config.user_code import named_by

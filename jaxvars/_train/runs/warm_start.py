@@ -11,11 +11,11 @@ from typing import Any
 import jaxvars._api as jv
 from jaxvars._core.specs.spec import Spec, is_bookkeeping
 from jaxvars._core.state.state import layout_of
-from jaxvars._core.support.convert import wide
-from jaxvars._core.support.matching import selects
-from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._export import ASSETS, WEIGHTS
 from jaxvars._export.swapping import locate
+from jaxvars._support.convert import wide
+from jaxvars._support.matching import selects
+from jaxvars._support.spelling import did_you_mean
 from jaxvars._train.config import user_code
 from jaxvars._train.config.schema import Config, LoRAConfig
 from jaxvars._train.config.section import is_reference

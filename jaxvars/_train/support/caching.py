@@ -14,7 +14,7 @@ import jax
 import numpy as np
 import platformdirs
 
-from jaxvars._core.support.files import write_whole
+from jaxvars._support.files import write_whole
 
 #: Beyond this many bytes or files of compiled programs, those that went unused longest are dropped.
 _PROGRAM_BYTES, _PROGRAM_FILES = 2**29, 2**12

@@ -5,7 +5,7 @@ from typing import Any
 import optax
 
 from jaxvars import optim
-from jaxvars._core.support.matching import matcher
+from jaxvars._support.matching import matcher
 from jaxvars._train.config import user_code
 from jaxvars._train.config.schema import Config, OptimizerConfig
 from jaxvars._train.support.errors import ConfigError

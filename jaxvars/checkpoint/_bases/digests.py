@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxvars._core.specs.adapters import Base
-from jaxvars._core.support.hosts import is_local
+from jaxvars._support.hosts import is_local
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._save import Snapshot
 

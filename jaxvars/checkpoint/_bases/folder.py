@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxvars._core.support.files import NotSynced
+from jaxvars._support.files import NotSynced
 from jaxvars.checkpoint._bases.digests import key_of
 from jaxvars.checkpoint._format import BASE, LEVELS, MANIFEST, BaseRecord, read_content
 from jaxvars.checkpoint._integrity import verify_files

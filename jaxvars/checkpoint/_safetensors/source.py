@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._core.specs.spec import Spec
-from jaxvars._core.support.convert import is_key
+from jaxvars._support.convert import is_key
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._integrity import corrupt
 from jaxvars.checkpoint._migrations import FOREIGN

@@ -12,7 +12,7 @@ from jaxvars import checkpoint
 from jaxvars._core.frames.context import Creator
 from jaxvars._core.frames.store import Store
 from jaxvars._core.state.state import State, layout_of
-from jaxvars._core.support.matching import Match
+from jaxvars._support.matching import Match
 from jaxvars.checkpoint._format import PathLike
 from jaxvars.checkpoint._matching import Rename
 from jaxvars.creators._lora import files, merging, peft

@@ -16,8 +16,8 @@ from jaxvars._core.frames.layer import own_layer, spec_in_root
 from jaxvars._core.frames.store import StoreFrame
 from jaxvars._core.specs.adapters import Factor, FactorName, not_taken
 from jaxvars._core.specs.spec import Spec
-from jaxvars._core.support.spelling import did_you_mean
 from jaxvars._rewrites.low_rank import Use
+from jaxvars._support.spelling import did_you_mean
 from jaxvars.checkpoint._matching import Rename
 from jaxvars.creators._lora.contents import Contents, Update, dotted, renamer
 from jaxvars.creators._lora.plan import Plan, Planned, Target

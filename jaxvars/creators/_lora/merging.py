@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxvars._core.specs.adapters import Factor, not_taken, role_of, weight_of
 from jaxvars._core.specs.spec import Spec, is_bookkeeping
 from jaxvars._core.state.state import State, spec_in
-from jaxvars._core.support.convert import wide
+from jaxvars._support.convert import wide
 from jaxvars.creators._lora.contents import no_factors
 from jaxvars.creators._lora.plan import Plan
 

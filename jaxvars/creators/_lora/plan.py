@@ -8,9 +8,9 @@ import jax
 
 from jaxvars._core.specs.adapters import Factor
 from jaxvars._core.specs.spec import Spec
-from jaxvars._core.support.convert import wide
-from jaxvars._core.support.matching import Match, selects
 from jaxvars._rewrites.low_rank import Use
+from jaxvars._support.convert import wide
+from jaxvars._support.matching import Match, selects
 from jaxvars.creators._support import Selector
 
 

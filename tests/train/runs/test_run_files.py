@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jaxvars as jv
-from jaxvars._core.support.files import write_whole
+from jaxvars._support.files import write_whole
 from jaxvars._train.cli import main
 from jaxvars._train.data.preparing import VERSION
 from jaxvars._train.runs import run_files, training

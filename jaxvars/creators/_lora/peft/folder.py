@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxvars._core.support.files import replacing
+from jaxvars._support.files import replacing
 from jaxvars.checkpoint._safetensors import SUFFIX, SafetensorsSource
 from jaxvars.checkpoint._sharing import retrying
 

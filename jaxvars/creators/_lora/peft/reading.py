@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._core.specs.adapters import Factor
-from jaxvars._core.support.convert import wide
 from jaxvars._rewrites.low_rank import Use
+from jaxvars._support.convert import wide
 from jaxvars.creators._lora.contents import Contents, Update
 from jaxvars.creators._lora.peft import hub
 from jaxvars.creators._lora.peft.config import Config

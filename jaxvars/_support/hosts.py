@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxvars._core.support.convert import is_key, is_traced
+from jaxvars._support.convert import is_key, is_traced
 
 #: The most bytes that one broadcast between processes carries, and so adds to a device's memory.
 _CHUNK = 2**22

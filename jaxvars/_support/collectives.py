@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxvars._core.support.convert import is_half, is_key, widened
+from jaxvars._support.convert import is_half, is_key, widened
 
 #: The name of the axis that a `MirroredStrategy` maps.
 REPLICA_AXIS = "replica"

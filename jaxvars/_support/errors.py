@@ -9,7 +9,7 @@ from types import FrameType
 import jax
 from jax.extend import source_info_util
 
-_PACKAGE = str(Path(__file__).parents[2]) + os.sep
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _LIBRARIES = (_PACKAGE, os.path.dirname(jax.__file__) + os.sep, contextlib.__file__)
 
 # JAX's own messages and source maps then name the user's line, not ours.
