@@ -61,8 +61,10 @@ def save(
         for name, (fn, *examples) in functions.items()
     }
     used = {name for _, names in programs.values() for name in names}
+    meant = used | {x.beside for x in specs if x.name in used and x.belongs_to("moving_average")}
     for spec in specs:
-        if isinstance(spec.role, Factor) and weight_of(spec.name) in used and spec.name not in used:
+        is_left_out = weight_of(spec.name) in meant and spec.name not in meant
+        if isinstance(spec.role, Factor) and is_left_out:
             raise not_taken(
                 spec.name,
                 "the functions",
