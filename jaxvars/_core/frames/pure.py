@@ -24,8 +24,8 @@ from jaxvars._core.specs.adapters import (
 )
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.blocks import Block
-from jaxvars._core.state.layout import Layout, mesh_of
-from jaxvars._core.state.moving import extract, moved, stored_value
+from jaxvars._core.state.layout import Layout, assemble, mesh_of
+from jaxvars._core.state.moving import extract, moved, place, stored_value
 from jaxvars._core.state.state import State, arrays_of, buffers_of, layout_of, spec_in
 from jaxvars._ir.compiling import compile_once, needs_compiling
 from jaxvars._ir.program import Program
@@ -95,6 +95,10 @@ def applying(state: State) -> Iterator[ApplyFrame]:
         yield ApplyFrame(state)
 
 
+class Donated(State):
+    """A state that its owner gives up, so that `init_from` may keep its arrays without a copy."""
+
+
 class InitFrame(RootFrame):
     """Collects initial values. The function runs in a staging frame, and is never executed."""
 
@@ -105,6 +109,8 @@ class InitFrame(RootFrame):
         #: The store of each variable that the function has used through a store's handle.
         self._stores: dict[str, StoreRef] = {}
         self._mesh: Mesh | None = None
+        donated = arrays_of(values) if isinstance(values, Donated) else {}
+        self._donated = {block.specs: array for block, array in donated.items()}
         if isinstance(values, State):
             self._mesh, self.owners = layout_of(values).mesh, dict(layout_of(values).owners)
             for spec in layout_of(values).specs.values():
@@ -183,7 +189,11 @@ class InitFrame(RootFrame):
                     self._specs[name] = spec.placed(mesh)
         mesh = mesh or mesh_of(self._specs.values()) or self._mesh or fallback
         layout = Layout(self._specs.values(), mesh).with_owners(self.owners)
-        return State(layout, layout.pack(self._take))
+        return State(layout, [self._array(block, layout.mesh) for block in layout.blocks])
+
+    def _array(self, block: Block, mesh: Mesh | None) -> jax.Array:
+        kept = self._donated.get(block.specs)
+        return assemble(block, self._take, mesh) if kept is None else place(kept, block, mesh)
 
     def _check_factors_taken(self, frame: Frame) -> None:
         used = frame.record.handles
