@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,13 @@ _MEMORY_ADVICE = "Use a smaller model or batch_size, or fewer replicas."
 Step = Callable[[Any, jax.Array], Any]
 
 
+class FromShapes(NamedTuple):
+    """An `init` that needs no default values, so that none are made beside its own."""
+
+    #: It is given a function that traces the step anew, and returns the state's shapes.
+    values: Callable[[Callable[[], jv.State]], Mapping[str, Any]]
+
+
 class Stepper:
     """Runs any range of steps with one compiled program, so results never depend on the ranges."""
 
@@ -47,6 +54,9 @@ class Stepper:
     def start(self, init: Any, seed: int) -> jv.State:
         """The state before the first step, given the `init` of `fit`."""
         key = jax.random.key(seed)
+        if isinstance(init, FromShapes):
+            inputs = (key, self.feed.example(), 0, 0)
+            init = init.values(lambda: jax.eval_shape(jv.transform(self._many_steps).init, *inputs))
         if not callable(init):
             return self.init(init or {}, key)
         # Each of the three states is let go before the next one is made, or as it is.
