@@ -87,6 +87,7 @@ class LoRAConfig(Section):
     rank: Annotated[int, Field(ge=0, le=2**16)] = 0
     alpha: Positive | None = None
     match: Texts | None = None
+    train: Texts = []
     freeze_rest: bool = True
     axes: str | dict[str, str] | None = None
 

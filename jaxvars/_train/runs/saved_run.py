@@ -18,7 +18,7 @@ from jaxvars._core.state.state import arrays_of, layout_of
 from jaxvars._export import MANIFEST
 from jaxvars._train.config import user_code
 from jaxvars._train.config.loading import Overrides
-from jaxvars._train.config.schema import Config, OptimizerConfig
+from jaxvars._train.config.schema import Config, OptimizerConfig, differences
 from jaxvars._train.data import raw, sources
 from jaxvars._train.data.preparing import Batch, Prepared, Preprocessing, prepare_again
 from jaxvars._train.loop.fitting import BEST
@@ -32,6 +32,7 @@ from jaxvars._train.runs.run_folder import incompatible_changes
 from jaxvars._train.support import memory
 from jaxvars._train.support.errors import ConfigError
 from jaxvars._train.tasks.task import OUTPUTS, Task
+from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._matching import match
 from jaxvars.checkpoint._opening import open_source
 from jaxvars.checkpoint._sharing import Replaced, retrying
@@ -82,6 +83,11 @@ class SavedRun(SavedInputs):
         self._folder, self._is_trusted = folder, trusted or trust.is_own(text)
         self._stored = run_files.config_in(text, folder)
         config = run_files.config_in(text, folder, overrides)
+        if changes := differences(self._stored.lora, config.lora, "lora."):
+            raise ConfigError(
+                f"The lora keys say what the weights in {folder} mean, so they cannot change: "
+                f"{'; '.join(changes.values())}. Remove the override."
+            )
         super().__init__(config, run_files.read_preprocessing(folder))
 
     def importing(self, *keys: str) -> contextlib.AbstractContextManager[None]:
@@ -101,6 +107,8 @@ class SavedRun(SavedInputs):
             task = training.make_task(
                 config, checks.exact_for(features, config, self.preprocessing)
             )
+            if task.adapter:
+                task.adapter.resume(entry.spec for entry in retrying(self._entries).values())
             if task.ignores_model(example):
                 raise self._no_model()
             shapes = jax.eval_shape(jv.transform(task.predict).init, jax.random.key(0), example)
@@ -118,6 +126,9 @@ class SavedRun(SavedInputs):
                     f"another folder, with init.checkpoint={self._folder} to keep the weights."
                 )
             yield task, state
+
+    def _entries(self) -> dict[str, Entry]:
+        return open_source(find_checkpoint(self._folder, prefer_best=True)).entries
 
     def _restored(self, shapes: jv.State) -> tuple[jv.State, Any]:
         """The saved state, and the reading of the task's probe that was saved with it, if any.

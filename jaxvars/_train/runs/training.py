@@ -21,8 +21,9 @@ from jaxvars._train.data.labels import Quantity
 from jaxvars._train.data.preparing import Batch, Prepared, Preprocessing, prepare_again, prepare_for
 from jaxvars._train.loop.dataset import Dataset
 from jaxvars._train.loop.evaluation import Evaluation, Evaluator
-from jaxvars._train.loop.fitting import fit
+from jaxvars._train.loop.fitting import CHECKPOINTS, fit
 from jaxvars._train.loop.progress import Hook, Progress, Stamp
+from jaxvars._train.loop.stepper import FromShapes
 from jaxvars._train.runs import checks, migrations, run_files, run_folder, scores, servers
 from jaxvars._train.runs.cluster import devices_for
 from jaxvars._train.runs.streams import stream_for
@@ -32,9 +33,18 @@ from jaxvars._train.support.console import each_note_once, note, progress, say
 from jaxvars._train.support.errors import ConfigError
 from jaxvars._train.tasks import recipe_tasks
 from jaxvars._train.tasks.task import OUTPUTS, Task
+from jaxvars.checkpoint import Manager
+from jaxvars.checkpoint._opening import open_source
 
 #: For these metrics, more is better.
 _MAXIMISED = ("accuracy", "balanced_accuracy", "auc", "r2", "log_likelihood")
+#: The key that gives each creator its match, by the name that the creator's errors use.
+_KEYS = {
+    "LoRA": "lora.match",
+    "LoRA(train=)": "lora.train",
+    "LoRA(axes=)": "lora.axes",
+    "freeze": "init.freeze",
+}
 
 
 def run(
@@ -101,7 +111,7 @@ def train(
                     config.steps,
                     strategy=strategy,
                     seed=config.seed,
-                    init=start.values if start.is_needed else None,
+                    init=_init(start, task, folder),
                     evaluation=evaluation,
                     hooks=[*task.hooks, *config_hooks, *hooks, lambda now: show(now.history[-1])],
                     log_every=config.log_every,
@@ -142,6 +152,13 @@ def _prepare(
     if before and run_folder.is_earlier_run_to_continue(out, before, last):
         config = before  # So that the refusal names only what the user has changed.
     return config, prepare_for(config, start=start.preprocessing())
+
+
+def _init(start: Start, task: Task, folder: Path) -> Any:
+    """The `init` of `fit`. A run that resumes has none, and adapts what it has adapted so far."""
+    if task.adapter and (latest := Manager(folder / CHECKPOINTS).latest):
+        task.adapter.resume(entry.spec for entry in open_source(latest).entries.values())
+    return FromShapes(functools.partial(start.values, task.adapter)) if start.is_needed else None
 
 
 def make_task(config: Config, preprocessing: Preprocessing) -> Task:
@@ -198,7 +215,7 @@ def _naming_keys() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        for creator, key in (("LoRA", "lora.match"), ("freeze", "init.freeze")):
+        for creator, key in _KEYS.items():
             if str(error).startswith(start := f"`{creator}` does nothing for"):
                 raise ConfigError(f"{key} names{str(error).removeprefix(start)}") from None
         raise

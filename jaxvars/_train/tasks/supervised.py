@@ -1,6 +1,7 @@
 """Classification and regression by gradient descent."""
 
 import contextlib
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -22,6 +23,7 @@ from jaxvars._train.data.rich import RichFeatures
 from jaxvars._train.loop.probe import Probe, made_up
 from jaxvars._train.support.errors import ConfigError
 from jaxvars._train.tasks import tracing
+from jaxvars._train.tasks.adapting import Adapter
 from jaxvars._train.tasks.class_metrics import BalancedAccuracy, ExactAUC
 from jaxvars._train.tasks.models import make_model
 from jaxvars._train.tasks.optimizers import make_optimizer
@@ -69,7 +71,7 @@ class Supervised(Task):
         self._version, self._by_class = preprocessing.version, list[Any]()
         loss = metrics.Mean(name="loss")
         self._is_sequence = isinstance(target, Numbered) and target.per_position
-        self._lora = config.lora.rank and creators.LoRA(**config.lora.model_dump())
+        self.adapter = Adapter(config.lora, self._version) if config.lora.rank else None
         if isinstance(target, Classes | Numbered):
             perplexity = [_Perplexity(name="perplexity")] if self._is_sequence else []
             self.metrics = [metrics.Accuracy(), *perplexity, loss]
@@ -240,8 +242,8 @@ class Supervised(Task):
             and creators.freeze(config.init.freeze, statistics=config.init.freeze_statistics),
             self._average,
             config.precision != "float32" and creators.cast(config.precision),
-            self._lora,
-            (self._lora or config.init.freeze) and noting,
+            *(self.adapter.creators if self.adapter else ()),
+            (self.adapter or config.init.freeze) and noting,
         ]
         with contextlib.ExitStack() as scopes:
             for creator in filter(callable, outermost_first):
@@ -251,6 +253,9 @@ class Supervised(Task):
             except ValueError as error:
                 if str(error).startswith(_ABOUT_KEYS):
                     raise ConfigError(str(error)) from None
+                if "has a constraint, which LoRA" in str(error) and self.adapter:
+                    message = re.sub(r"`(train|match)`", r"lora.\1", str(error))
+                    raise ConfigError(message) from None
                 if declared and str(error).startswith("There is nothing to differentiate"):
                     raise ConfigError(
                         "lora.match and init.freeze leave nothing to train. LoRA adapts weights "

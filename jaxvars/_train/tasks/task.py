@@ -10,6 +10,7 @@ import numpy as np
 from jaxvars._train.data.preparing import Batch
 from jaxvars._train.loop.probe import Probe
 from jaxvars._train.loop.progress import Hook
+from jaxvars._train.tasks.adapting import Adapter
 from jaxvars.metrics import Mean
 
 #: The key of a checkpoint's metadata that holds a reading of `Task.probe`, from run format 4 on.
@@ -37,6 +38,8 @@ class Task(abc.ABC):
     #: What `measure` updates.
     metrics: Sequence[Any] = ()
     hooks: Sequence[Hook] = ()
+    #: The config's LoRA, if it has one.
+    adapter: Adapter | None = None
 
     @abc.abstractmethod
     def step(self, batch: Batch, mask: jax.Array) -> Any:
