@@ -259,7 +259,7 @@ class Deferred:
         return next_creator(**kwargs)
 
     def _offer(self, frame: Frame, name: str) -> None:
-        if name in self._saved and frame.find(name):
+        if name in self._saved and name in frame.root.known():
             self._met.add(name)
         elif name in self._saved:
             frame.root.saved.setdefault(name, self._saved[name])
