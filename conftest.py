@@ -69,6 +69,15 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
+def quick_compilation(request, monkeypatch):
+    """Most of a quick test's time is compilation, and its programs are too small to optimise."""
+    is_quick = not any(map(request.node.get_closest_marker, ("slow", "optimized")))
+    is_quick &= not request.config.getoption("--accelerator")
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(is_quick))  # For the command.
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+
+
+@pytest.fixture(autouse=True)
 def store(doctest_namespace):
     """Every test runs in a store of its own."""
     doctest_namespace.update(jax=jax, jnp=jnp, jv=jv, np=np, optax=optax)

@@ -69,6 +69,7 @@ def test_a_frequent_id_gets_its_whole_gradient_under_cast(store, lookup, replica
     assert (table[3].tolist(), abs(table).sum()) == ([-1, 0], 1)
 
 
+@pytest.mark.optimized
 def test_a_cast_lookup_still_exchanges_only_rows_of_a_sharded_table(strategy):
     def train(ids):
         step = (lambda ids: LOOKUPS["index"](ids).sum(), strategy.distribute_batch(ids))

@@ -44,6 +44,7 @@ def collectives(t):
     return [operands.count("%") for operands in found]
 
 
+@pytest.mark.optimized
 @pytest.mark.usefixtures("packed")
 @pytest.mark.parametrize("optimizer", [jv.optim.Adam(), jv.optim.Optimizer(optax.lamb(0.1))])
 @pytest.mark.slow_after_first
@@ -51,6 +52,7 @@ def test_small_variables_share_one_all_reduce(strategy, optimizer):
     assert [collectives(training(strategy, optimizer, layers)) for layers in (1, 12)] == [[1], [1]]
 
 
+@pytest.mark.optimized
 def test_on_read_updates_add_no_collective(strategy):
     def measure(x):
         jv.metrics.Mean().update(x)

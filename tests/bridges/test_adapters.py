@@ -295,6 +295,7 @@ def test_equinox_layers_under_vmap_each_have_their_own_factors():
     np.testing.assert_allclose(jv.transform(adapted).apply(state)[0], run(merged), atol=1e-5)
 
 
+@pytest.mark.optimized
 def test_a_frozen_module_counts_as_weights_in_a_plan():
     net = jv.with_creator(jv.from_flax(nn.Dense(8, use_bias=False)), jv.creators.freeze())
     assert jv.debug.plan(jv.transform(net), jnp.ones((1, 4))).weights == 4 * 8 * 4

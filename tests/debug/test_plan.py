@@ -10,6 +10,7 @@ from jaxvars.debug._traffic import traffic_in
 from tests.helpers import mirrored
 
 
+@pytest.mark.optimized
 def test_it_counts_memory_by_role_and_traffic_by_axis_without_making_a_variable():
     strategy, optimizer, size = mirrored(2, 2), jv.optim.Adam(), 2**18
 
@@ -29,6 +30,7 @@ def test_it_counts_memory_by_role_and_traffic_by_axis_without_making_a_variable(
     assert "<td>reduce-scatter</td><td>replica</td>" in plan._repr_html_()
 
 
+@pytest.mark.optimized
 def test_a_collective_in_a_loop_counts_for_each_iteration():
     strategy = mirrored(2, 2)
 
@@ -44,6 +46,7 @@ def test_a_collective_in_a_loop_counts_for_each_iteration():
     assert [row.calls for row in traffic if row.axis == "replica"] == [5]
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("groups", "axis"),
     [

@@ -62,6 +62,7 @@ def test_these_take_the_row_path(loss):
     assert jv.debug.update_paths(make_step(loss, "jit"), IDS, X)["w"].path == "rows"
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("placement", ["lora", "sharded"])
 def test_a_lookup_that_fills_makes_no_whole_table(placement):
     def lookup(ids):

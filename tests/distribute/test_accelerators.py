@@ -42,6 +42,7 @@ def scattering(strategy, operation, aggregation):
 IN_NUMPY = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("name", IN_NUMPY)
 def test_repeated_rows_are_combined_before_a_mirrored_scatter(strategy, store, name):
     step = scattering(strategy, f"scatter_{name}", "sum")
@@ -55,6 +56,7 @@ def test_repeated_rows_are_combined_before_a_mirrored_scatter(strategy, store, n
     np.testing.assert_allclose(store.state["v"], expected, rtol=1e-6)
 
 
+@pytest.mark.optimized
 @platforms
 def test_a_users_own_scatter_is_settled_by_the_first_replica_except_on_cpu(strategy, platform):
     def step(ids, updates):
@@ -70,6 +72,7 @@ def test_a_users_own_scatter_is_settled_by_the_first_replica_except_on_cpu(strat
     assert "all_reduce" not in lowered(train, "cpu", IDS, UPDATES)
 
 
+@pytest.mark.optimized
 @platforms
 def test_kmeans_needs_no_settling(strategy, platform):
     kmeans = jv.recipes.KMeans(3)
@@ -81,6 +84,7 @@ def test_kmeans_needs_no_settling(strategy, platform):
     assert counts[0] == counts[1] > 0
 
 
+@pytest.mark.optimized
 @platforms
 def test_a_step_with_every_training_feature_lowers(strategy, platform):
     step = training(strategy, jv.creators.cast("bfloat16"), jv.creators.shard())

@@ -224,6 +224,7 @@ def test_a_local_write_under_a_differing_condition_is_allowed(strategy):
     assert hits.result() == 3
 
 
+@pytest.mark.optimized
 def test_an_unknown_primitive_still_runs_and_all_take_the_first_replicas_value(strategy):
     t = assigning(strategy, lambda x: opaque(lambda y: 2 * y)(jnp.float32(3)))
     with pytest.warns(UserWarning, match=r"\['opaque'\].*'v'.*replica 0's"):
@@ -238,6 +239,7 @@ def test_an_unknown_primitive_before_a_collective_is_no_cause_for_doubt(strategy
     assert jax.jit(t.apply)(t.init(KEY))[1]["v"] == 5
 
 
+@pytest.mark.optimized
 @pytest.mark.filterwarnings("error")
 def test_all_follow_the_first_replica_where_an_unknown_primitive_guards_a_collective(strategy):
     def compute(x):

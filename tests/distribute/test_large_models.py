@@ -162,6 +162,7 @@ def wide_loss(form, layers):
     return lambda ids, y: model(y)[0].sum()
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("form", "options"),
     [
@@ -195,6 +196,7 @@ def test_other_forms_of_the_model_give_the_mirrored_weights(form):
     assert_close(states[1], states[0].trainable())
 
 
+@pytest.mark.optimized
 def test_a_stack_that_was_cut_along_its_layers_is_cut_anew_and_not_gathered():
     strategy, optimizer = mirrored(4), jv.optim.SGD(0.1)
     start = NUMBERS.normal(size=(8, 30, 30)).astype(np.float32) / 6
@@ -215,6 +217,7 @@ def test_a_stack_that_was_cut_along_its_layers_is_cut_anew_and_not_gathered():
     np.testing.assert_allclose(w, start - 0.1 * jax.grad(total)(start, x), rtol=1e-5, atol=1e-7)
 
 
+@pytest.mark.optimized
 def test_sharded_slots_take_a_share_and_sharding_them_by_name_points_there(monkeypatch):
     monkeypatch.setattr("jaxvars._core.state.blocks.LIMIT", 4096)  # Even with --no-packing.
     plans = [jv.debug.plan(jv.transform(training(x)), *BATCH) for x in ("mirrored", "slots")]
@@ -255,6 +258,7 @@ def test_a_scanned_variable_with_no_other_axis_to_cut_is_cut_along_its_rows():
         assert state[name].addressable_shards[0].data.shape == (1024, 1)
 
 
+@pytest.mark.optimized
 def test_an_initial_value_from_the_data_does_not_make_other_stacks_whole():
     def layer(x, _):
         scale = jv.variable(1.0, name="scale")
@@ -269,6 +273,7 @@ def test_an_initial_value_from_the_data_does_not_make_other_stacks_whole():
     assert f"f32[5,{WIDTH},{WIDTH}]" not in init.lower(KEY, *BATCH).compile().as_text()
 
 
+@pytest.mark.optimized
 def test_a_plan_counts_a_collective_in_the_condition_of_a_loop():
     strategy = mirrored(2)
 
@@ -417,6 +422,7 @@ def test_a_callback_in_a_branch_runs_once_for_each_replica_that_takes_it():
     assert seen == [1]
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("placement", ["slots", "tensor", "both"])
 @pytest.mark.slow_after_first
 def test_row_updates_stay_on_rows(placement):

@@ -118,6 +118,7 @@ def test_jax_differentiates_through_a_sharded_step(strategy):
     assert_same(gradient(SHARD), gradient())
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("rows", [4000, 4001])
 @pytest.mark.parametrize("flax", [False, True])
 @pytest.mark.slow_after_first
@@ -162,6 +163,7 @@ def peak_arrays():
         del known
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("way", ["init", "init_from", "state", "function", "eager", "numpy"])
 @pytest.mark.slow_after_first
 def test_creation_never_puts_the_whole_on_one_device(strategy, store, way):
@@ -190,6 +192,7 @@ def test_creation_never_puts_the_whole_on_one_device(strategy, store, way):
         np.testing.assert_array_equal(state["t"], values)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("operation", "add sub mul div min max update".split())
 def test_a_scatter_touches_only_its_rows(strategy, operation):
     start = RNG.uniform(1, 2, (1001, 4)).astype(np.float32)

@@ -341,6 +341,7 @@ def test_reading_a_variable_of_no_strategy_leaves_it_where_it_was(strategy):
     assert v + jax.device_put(1.0, jax.devices()[1]) == 2
 
 
+@pytest.mark.optimized
 def test_a_step_on_cpu_replicas_has_finished_when_function_returns(strategy):
     """XLA can deadlock if many steps with collectives are queued on CPU devices."""
     step = jv.function(lambda x: strategy.run(lambda: jv.global_mean(jnp.tanh(x @ x))))

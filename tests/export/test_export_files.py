@@ -181,6 +181,7 @@ def programs(path):
     return {name: jax.export.deserialize(bytearray(data)) for name, data in files.items()}
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 def test_an_export_lowers_for_every_platform(tmp_path, platform):
     program = programs(export(tmp_path / "model", 1))["f"]

@@ -52,6 +52,7 @@ def test_model_averaging(run, every, momentum):
     close(evaluate.apply(state, X, Y)[0], np.mean((X @ centre - Y) ** 2))
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("kind", [optim.ModelAveraging, optim.ElasticAveraging])
 def test_the_steps_between_exchanges_have_no_collective(strategy, kind):
     averaging = kind(optim.Adam(0.1), 5)

@@ -168,6 +168,7 @@ def test_the_norm_of_half_complex_and_sparse_gradients_does_not_overflow_or_coun
     np.testing.assert_allclose(norm, 1000 * np.sqrt(25 + 9 + 6), rtol=1e-6)
 
 
+@pytest.mark.optimized
 def test_the_norm_costs_no_collective():
     def collectives(**options):
         t = jv.transform(trainer(jv.optim.Adam(), 2, **options))

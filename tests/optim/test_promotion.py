@@ -85,6 +85,7 @@ def program(name, dtype, replicas):
     return jv.transform(step)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(("dtype", "replicas"), [("float32", 0), ("bfloat16", 2)])
 @pytest.mark.parametrize("name", STEPS)
 @pytest.mark.slow_after_first

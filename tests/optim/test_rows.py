@@ -133,6 +133,7 @@ def largest_exchange(step):
     return max(np.prod(list(map(int, shape.split(",")))) for shape in shapes)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(("replicas", "shard"), [(0, False), (4, False), (4, True)])
 @pytest.mark.parametrize("hard", [False, True])
 @pytest.mark.slow_after_first
@@ -150,6 +151,7 @@ def test_a_step_makes_no_temporary_of_the_tables_size(replicas, shard, hard):
     assert not replicas or largest_exchange(step) < 40 * WIDTH
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("shard", [False, True])
 @pytest.mark.parametrize(
     ("make", "tx", "declared", "reason"),
@@ -257,6 +259,7 @@ def test_a_skipped_step_changes_no_row_and_clipping_counts_all_variables(shard):
     assert state["optimizer/iterations"] == 2
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("aggregation", ["mean", "sum"])
 def test_indexed_slices_of_replicas_take_the_row_path(aggregation):
     strategy, optimizer = mirrored(4), jv.optim.SGD(1.0, 0.5, gradient_aggregation=aggregation)

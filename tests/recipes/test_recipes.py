@@ -152,6 +152,7 @@ def test_a_singular_start_gives_no_nan(variances):
     assert np.isfinite([step(WINE[:, :2]) for _ in range(3)]).all()
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 def test_wals_memory_follows_the_entries_and_the_factors(run):
     size, entries, rank = 100_000, 2_000, 8
@@ -231,6 +232,7 @@ def test_a_mask_excuses_only_the_indices_that_it_hides():
 POINTS, PLACES = np.arange(12, dtype="f4").reshape(6, 2), np.arange(6, dtype="i4") % 3
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("recipe", "batch"),
     [

@@ -179,6 +179,7 @@ def test_a_shard_map_that_checks_its_types_has_the_gradient_of_plain_jax():
     assert [x.why for x in heard] == ["`shard_map` has `check_vma`"]
 
 
+@pytest.mark.optimized
 def test_the_plan_names_the_operation_and_the_users_line():
     def loss(x):
         w = jv.get_variable("w", W.shape)
@@ -192,6 +193,7 @@ def test_the_plan_names_the_operation_and_the_users_line():
     assert "sum of &#x27;w&#x27;" in plan._repr_html_()
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("name", "primitive", "parameter"),
     [("low rank", "dot_general", "dimension_numbers"), ("rows", "gather", "slice_sizes")],

@@ -42,6 +42,7 @@ def test_wine_reaches_90_percent_and_evaluate_repeats_the_result(wine, capsys):
     assert json.loads(capsys.readouterr().out) == pytest.approx(result["metrics"])
 
 
+@pytest.mark.optimized
 def test_predict_takes_columns_in_any_order_and_writes_text_as_text(wine, tmp_path, capsys):
     run, columns, target = wine
     shuffled = {name.upper(): columns[name] for name in reversed(columns)}
