@@ -2,6 +2,9 @@
 
 It needs Linux. Each case runs in a new process. A figure is its peak above what it held after
 its imports, in copies of the base. That includes compiling, which a tiny base shows by itself.
+
+glibc keeps freed blocks of under 32 MB, so tensors that were copied on their way count twice, by
+chance. With `MALLOC_MMAP_THRESHOLD_=1048576` it gives them back, and only what is held counts.
 """
 
 import contextlib
