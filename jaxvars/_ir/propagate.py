@@ -43,7 +43,7 @@ class Analysis(abc.ABC, Generic[Fact]):
         self.known.update(zip(jaxpr.invars, inputs, strict=True))
         for eqn in jaxpr.eqns:
             given = [self[atom] for atom in eqn.invars]
-            results = self.transfer(eqn, given) or [self.nothing] * len(eqn.outvars)
+            results = self.transfer(eqn, list(given)) or [self.nothing] * len(eqn.outvars)
             self.known.update(zip(eqn.outvars, results, strict=True))
             if eqn.effects and (held := self.stored(eqn, given)) is not None:
                 self.known.update(dict.fromkeys(affected_by(eqn)[len(results) :], held))

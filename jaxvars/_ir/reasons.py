@@ -35,11 +35,11 @@ def listening() -> Iterator[dict[Reason, None]]:
         _heard.reset(token)
 
 
-def give_up(cost: str, eqn: core.JaxprEqn, source_info: Any = None, why: str = "") -> None:
+def give_up(cost: str, eqn: core.JaxprEqn, source_info: Any = None) -> None:
     """Record that `eqn` has this cost. Its own line is replaced by that of `source_info`."""
     if (heard := _heard.get()) is None:
         return
-    why = why or f"`{eqn.primitive.name}` needs the whole array"
+    why = f"`{eqn.primitive.name}` needs the whole array"
     if not (is_known(eqn) or walk.expands(eqn)):
         why = f"jaxvars does not know this form of `{eqn.primitive.name}`"
     # The call of a custom derivative has no line, but its body has.

@@ -101,14 +101,32 @@ def substituted(
 
     def changed(eqn: core.JaxprEqn) -> core.JaxprEqn:
         if (fn := substitute(eqn)) is not None:
-            (call,) = walk.trace_on_operands(eqn, jax.jit(fn)).eqns
-            return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
+            return _computed_by(eqn, fn)
         inner = (e for body in core.jaxprs_in_params(eqn.params) for e in walk.all_equations(body))
         if not any(map(substitute, inner)) or skip(eqn):
             return eqn  # JAX caches what it derives from a body by the body's identity.
+        if eqn.params.get("check_vma"):
+            return _computed_by(eqn, _mapped_like(eqn, lambda x: substituted(x, substitute, skip)))
         return eqn.replace(params=with_bodies(eqn.params, within))
 
     return jaxpr.replace(eqns=list(map(changed, jaxpr.eqns)))
+
+
+def _computed_by(eqn: core.JaxprEqn, fn: Callable[..., Any]) -> core.JaxprEqn:
+    (call,) = walk.trace_on_operands(eqn, jax.jit(fn)).eqns
+    return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
+
+
+def _mapped_like(
+    eqn: core.JaxprEqn, change: Callable[[core.Jaxpr], core.Jaxpr]
+) -> Callable[..., Any]:
+    """A `shard_map` whose body is changed inside it, where types say how values vary."""
+    params, (body,) = eqn.params, walk.bodies(eqn)
+    return jax.shard_map(
+        lambda *inputs: tuple(jax.core.eval_jaxpr(change(body), (), *inputs)),
+        axis_names=params["newly_manual_axes"],
+        **{key: params[key] for key in ("mesh", "in_specs", "out_specs")},
+    )
 
 
 def call_changed(

@@ -18,7 +18,6 @@ from jax.extend.core import primitives
 
 from jaxvars._ir import walk
 from jaxvars._ir.primitives import is_known
-from jaxvars._ir.reasons import give_up
 from jaxvars._ir.rebuild import call_changed, can_rebuild, rebuilt, substituted
 from jaxvars._ir.slicing import variables_in
 from jaxvars._support.convert import is_half, widened
@@ -35,19 +34,12 @@ def sums_in_half(jaxpr: core.Jaxpr) -> bool:
 
 def with_wide_sums(fn: Callable[[Any], Any], operand: Any) -> Any:
     """`fn(operand)`, in which each half-precision `scatter-add` and scanned sum is float32."""
-    return call_changed(fn, [operand], lambda jaxpr: substituted(jaxpr, _in_float32, _is_typed))
+    return call_changed(fn, [operand], lambda jaxpr: substituted(jaxpr, _in_float32))
 
 
 def with_wide_reads(jaxpr: core.Jaxpr) -> core.Jaxpr:
     """`jaxpr`, for others to differentiate: what it reads again and again, it reads as float32."""
-    return substituted(jaxpr, _read_in_float32, _is_typed)
-
-
-def _is_typed(eqn: core.JaxprEqn) -> bool:
-    """A `shard_map` may check how its values vary, which a substitute's types do not say."""
-    if is_typed := bool(eqn.params.get("check_vma")):
-        give_up("Gradients are summed in half precision", eqn, why="`shard_map` has `check_vma`")
-    return is_typed
+    return substituted(jaxpr, _read_in_float32)
 
 
 def _read_in_float32(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
@@ -130,9 +122,7 @@ def _scan(scan: core.JaxprEqn, sums: dict[int, int], *operands: Any) -> list[jax
     def run(body: walk.Body, inputs: list[Any]) -> list[jax.Array]:
         zeros = {i: jnp.zeros_like(inputs[i], operands[i].dtype) for i in sums.values()}
         given = (zeros.get(i, x) for i, x in enumerate(inputs))
-        outputs = jax.core.eval_jaxpr(
-            substituted(body.jaxpr, _in_float32, _is_typed), body.consts, *given
-        )
+        outputs = jax.core.eval_jaxpr(substituted(body.jaxpr, _in_float32), body.consts, *given)
         return [inputs[sums[i]] + widened(x) if i in sums else x for i, x in enumerate(outputs)]
 
     results = rebuilt(scan, run, _widened_at(operands, sums.values()))

@@ -158,7 +158,8 @@ def report(skipped: Skipped, partial: Partial, source: Source) -> None:
         raise ValueError(
             f"{source.path} does not match the variables, so nothing was restored:\n"
             f"{explained(skipped, source)}\n"
-            "Pass `rename=` if names have changed, or `partial=True` to skip these."
+            "Pass `rename=` if names have changed, or `partial=True` to skip these. For a model's "
+            "weights alone, pass `weights_only=True`, and name any new head in LoRA's `train`."
         )
 
 

@@ -47,7 +47,8 @@ class Selector:
                 f"`{self._creator}` does nothing for {match!r}, which matches no variable that it "
                 f"could act on.{did_you_mean(match, scopes_of(self._seen))} A match is a whole "
                 "name or scope, from the top: 'net/encoder', not 'encoder'. A pattern must fit the "
-                "whole name. The variable must be declared inside the creator's scope."
+                "whole name, as '*encoder*' does. The variable must be declared inside the "
+                "creator's scope."
             )
             if not self._only_warns:
                 raise ValueError(message)

@@ -1,5 +1,6 @@
 """An adapter's scale, axes and targets go wherever its factors go."""
 
+import copy
 import pathlib
 import pickle
 
@@ -114,8 +115,16 @@ def test_on_create_refuses_factors_for_a_weight_that_the_model_lacks(state, tmp_
 
 
 def test_merge_uses_the_scale_of_the_training(state, path):
-    for values in (state, jv.checkpoint.load(path)):
-        assert_close(by_hand(LoRA(7, axes="oi").merge(values)), expected(state))
+    assert_close(by_hand(LoRA(7, axes="oi").merge(state)), expected(state))
+    assert_close(by_hand(LoRA(2, 8).merge(jv.checkpoint.load(path))), expected(state))
+
+
+def test_merge_refuses_a_dict_whose_keys_contradict_the_creator(state):
+    other = started(within(model, LoRA(2)), X)
+    for values in (copy.deepcopy(state.to_dict()), {**state, **other.trainable()}):
+        for lora in (LoRA(2), LoRA(2, 8, axes="oi")):
+            with pytest.raises(ValueError, match="this LoRA has a scale"):
+                lora.merge(values)
 
 
 def test_merge_refuses_to_give_the_base_or_to_drop_factors(state):
@@ -123,7 +132,7 @@ def test_merge_refuses_to_give_the_base_or_to_drop_factors(state):
         LoRA(2, name="new").merge(state)
     for lacking in ("body/w", "head/w/lora_b"):
         with pytest.raises(ValueError, match="no weight in the state takes it"):
-            LoRA(2).merge({name: x for name, x in state.items() if name != lacking})
+            LoRA(2, 8).merge({name: x for name, x in state.items() if name != lacking})
 
 
 def test_merge_keeps_a_small_update_of_a_bfloat16_weight():

@@ -1,6 +1,7 @@
 """Every rewrite under every wrapper, against plain JAX. A new rewrite adds a row to `REWRITES`."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 
@@ -48,11 +49,9 @@ def with_custom_vjp(use, w, x):
     return call(w, x)
 
 
-def mapped(use, w, x, check_vma=False):
+def mapped(use, w, x):
     mesh, rows = jax.sharding.Mesh(devices(2), ("own",)), jax.P("own")
-    return jax.shard_map(
-        use, mesh=mesh, in_specs=(jax.P(), rows), out_specs=rows, check_vma=check_vma
-    )(w, x)
+    return jax.shard_map(use, mesh=mesh, in_specs=(jax.P(), rows), out_specs=rows)(w, x)
 
 
 WRAPPERS = {
@@ -61,6 +60,7 @@ WRAPPERS = {
     "remat": lambda use, w, x: jax.checkpoint(use)(w, x),
     "scan": scanned,
     "remat in scan": lambda use, w, x: scanned(jax.checkpoint(use), w, x),
+    "scan in shard_map": lambda use, w, x: mapped(functools.partial(scanned, use), w, x),
     "cond": lambda use, w, x: lax.cond(x.sum() > 0, use, lambda w, x: -use(w, x), w, x),
     "while_loop": looped,
     "vmap": lambda use, w, x: jax.vmap(use, (None, 0))(w, x[:, None]),
@@ -68,7 +68,7 @@ WRAPPERS = {
     "custom_vjp": with_custom_vjp,
     "shard_map": mapped,
 }
-OPAQUE = {"custom_jvp", "custom_vjp", "shard_map"}
+OPAQUE = {"custom_jvp", "custom_vjp", "shard_map", "scan in shard_map"}
 
 
 def product(w, x):
@@ -80,7 +80,7 @@ def lookup(w, ids):
 
 
 def columns(w, ids):
-    return w[:, ids].T
+    return 512 * w[:, ids].T  # So that the update is large beside the weight's rounding.
 
 
 def with_factors(*adapters):
@@ -144,11 +144,12 @@ def step_of(rewrite, wrapper):
 @pytest.mark.parametrize("name", REWRITES)
 def test_a_rewrite_keeps_the_numbers_and_says_where_it_gives_up(name, wrapper):
     rewrite, x = REWRITES[name], REWRITES[name].inputs
-    if rewrite.replicas and wrapper == "shard_map":
+    if rewrite.replicas and "shard_map" in wrapper:
         pytest.skip("JAX does not nest maps over different meshes.")
     step = step_of(rewrite, wrapper)
     shapes = jax.eval_shape(step.init, KEY, x)
-    start = {k: RNG.normal(size=shapes[k].shape) / 8 for k in shapes if k.startswith("w/")}
+    rng = np.random.default_rng(1)
+    start = {k: rng.normal(size=shapes[k].shape) / 8 for k in shapes if k.startswith("w/")}
     state = step.init_from(start, KEY, x)
     before = {k: np.asarray(state[k], "f") for k in ("w", *start)}
     with reasons.listening() as heard:
@@ -168,18 +169,6 @@ def test_a_rewrite_keeps_the_numbers_and_says_where_it_gives_up(name, wrapper):
     assert all("test_under_wrappers.py" in reason.line for reason in heard)
 
 
-def test_a_shard_map_that_checks_its_types_has_the_gradient_of_plain_jax():
-    def loss(w):
-        return mapped(lambda w, ids: w[ids], w, IDS, check_vma=True).astype("f").sum()
-
-    w = jv.variable(jnp.asarray(W, jnp.bfloat16), name="w")
-    with reasons.listening() as heard:
-        got = jv.grad(lambda: loss(w.read_value()))()["w"]
-    np.testing.assert_array_equal(got, jax.grad(loss)(w.read_value()))
-    assert [x.why for x in heard] == ["`shard_map` has `check_vma`"]
-
-
-@pytest.mark.optimized
 def test_the_plan_names_the_operation_and_the_users_line():
     def loss(x):
         w = jv.get_variable("w", W.shape)

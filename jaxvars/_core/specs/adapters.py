@@ -113,6 +113,9 @@ class FactorName(str):
         named.factor = role
         return named
 
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
     def __reduce__(self) -> tuple[Any, ...]:
         return str, (str(self),)  # A user's pickle must not depend on this class.
 

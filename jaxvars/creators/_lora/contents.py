@@ -1,7 +1,7 @@
 """An adapter apart from any model: what is taken from a state, and what a file holds."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,6 @@ import numpy as np
 from jaxvars._core.specs.adapters import Base, Factor, Whole, weight_of
 from jaxvars._core.specs.spec import Spec, is_bookkeeping
 from jaxvars._rewrites.low_rank import Use
-from jaxvars.checkpoint._matching import Rename
 
 
 class Update(NamedTuple):
@@ -67,27 +66,6 @@ def belonging_to(adapter: str, specs: Mapping[str, Spec]) -> set[str]:
 
 def adapters_among(specs: Mapping[str, Spec]) -> list[str]:
     return sorted({x.role.adapter for x in specs.values() if isinstance(x.role, Factor)})
-
-
-def dotted(name: str) -> str:
-    return name.replace("/", ".")
-
-
-def renamer(rename: Rename) -> Callable[[str], str | None]:
-    """`rename` as a function. In a dict, the longest scope counts, and "" is that of all names."""
-    if not isinstance(rename, Mapping):
-        return rename or (lambda name: name)
-    scopes = {dotted(old).removesuffix("."): new for old, new in rename.items()}
-
-    def renamed(name: str) -> str | None:
-        around = (old for old in scopes if not old or f"{dotted(name)}.".startswith(f"{old}."))
-        if (old := max(around, key=len, default=None)) is None:
-            return name
-        if (new := scopes[old]) is None:
-            return None
-        return (new.rstrip("./") + (name[len(old) :] if old else f".{name}")).lstrip("./")
-
-    return renamed
 
 
 def no_factors(adapter: str, others: list[str]) -> ValueError:

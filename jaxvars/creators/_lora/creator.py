@@ -79,11 +79,17 @@ class LoRA:
             path: What `save` wrote, PEFT's folder, or a checkpoint of the adapter's training.
             name: The name that it is to have. Of several in a checkpoint, this one is read.
             trainable: Whether it trains on, or is frozen with its base.
-            rename: From a weight's saved name to the model's, as in `checkpoint.restore`. Without
-                it, "/" matches ".", a stack its layers, and PEFT's names those that lack `model.`
-                or `transformer.`, have Flax's endings, or are under a bridge's scope.
+            rename: From a weight's saved name to the model's: a function, or a dict of names and
+                scopes, in which "" is the top. Without it, "/" matches ".", a stack its layers,
+                and PEFT's names those that lack `model.` or `transformer.`, have Flax's endings,
+                or are under a bridge's scope.
         """
         path, lora = Path(path).absolute(), cls.__new__(cls)
+        if not path.exists():
+            raise FileNotFoundError(
+                f"There is no adapter at {path}. Pass a local file or folder. For one on the Hub, "
+                "pass what `huggingface_hub.snapshot_download` returns."
+            )
         plan: LoadedPlan
         if folder := peft.folder_of(path):
             plan = peft.PeftPlan(_checked(name), folder, trainable, rename)
@@ -123,8 +129,10 @@ class LoRA:
     ) -> None:
         """Save all in which `state` may differ from the base, with its meaning, for `load`.
 
+        The factors of other adapters are left out, so any that it lies on count as its base.
+
         Args:
-            path: A `.safetensors` file, or the folder for PEFT.
+            path: A `.safetensors` file, or else a folder for a checkpoint or for PEFT.
             state: A state or a store that has this adapter's factors.
             format: "peft" for the folder that Hugging Face's PEFT reads. Other files in it stay.
             rename: For PEFT, from a name such as "h.0.attn.c_attn.weight" to the Hub's: a function,

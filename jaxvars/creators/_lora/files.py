@@ -22,9 +22,9 @@ def read(path: Path, name: str) -> Contents:
 def _chosen(path: Path, saved: list[str], name: str) -> str:
     if not saved:
         raise ValueError(
-            f"{path} has no LoRA factors that say their scale and their axes. If it has factors "
-            "without those, `restore` it into a model inside the LoRA of the training, and write "
-            "it again with `lora.save`."
+            f"{path} has no LoRA factors that say their scale and their axes. Pass the adapter, "
+            "not its base. If its factors lack those, `restore` it into a model inside the LoRA of "
+            "the training, and write it again with `lora.save`."
         )
     if len(saved) > 1 and name not in saved:
         raise ValueError(f"{path} has the adapters {saved}. Pass the `name` of the one to load.")

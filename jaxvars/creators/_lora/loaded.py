@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,40 +18,9 @@ from jaxvars._core.specs.spec import Spec
 from jaxvars._rewrites.low_rank import Use
 from jaxvars._support.spelling import did_you_mean
 from jaxvars.checkpoint._matching import Rename
-from jaxvars.creators._lora.contents import Contents, Update, dotted, renamer
+from jaxvars.creators._lora.contents import Contents, Update
+from jaxvars.creators._lora.names import Index, dotted, renamer
 from jaxvars.creators._lora.plan import Plan, Planned, Target
-
-
-class _Index:
-    """Finds saved names, however they are spelled, and whether or not layers are apart."""
-
-    def __init__(self, names: Mapping[str, str], spell: Callable[[str], str]) -> None:
-        """`names` has, for each saved name, the one under which it is to be found."""
-        self._spell = spell
-        self._exact = {new: name for name, new in names.items()}
-        self._saved = {spell(new): name for name, new in names.items()}
-        self._layers: dict[str, dict[int, str]] = {}
-        for new, name in self._saved.items():
-            for stack, layer in _as_layer(new):
-                self._layers.setdefault(stack, {})[layer] = name
-
-    def same(self, name: str) -> str | None:
-        return self._exact.get(name) or self._saved.get(self._spell(name))
-
-    def layers(self, stack: str) -> dict[int, str]:
-        """The saved name of each layer of a stack."""
-        return self._layers.get(self._spell(stack), {})
-
-    def stack(self, name: str) -> tuple[str, int] | None:
-        """The saved stack of which a variable may be one layer, and which."""
-        rows = _as_layer(self._spell(name))
-        return next(((self._saved[x], i) for x, i in rows if x in self._saved), None)
-
-
-def _as_layer(name: str) -> Iterator[tuple[str, int]]:
-    """Each way to read a name as that of one layer: the stack's name, and the layer's number."""
-    for found in re.finditer(r"[._](\d+)(?=\.)", name):
-        yield name[: found.start()] + name[found.end() :], int(found[1])
 
 
 class LoadedPlan(Plan):
@@ -64,7 +32,7 @@ class LoadedPlan(Plan):
         self._name, self._path, self._contents, self.trainable = name, path, contents, trainable
         self._names, self._is_renamed = _renamed(path, contents, rename), rename is not None
         self._updates, self._whole = (
-            _Index({x: self._names[x] for x in saved if x in self._names}, self._spelled)
+            Index({x: self._names[x] for x in saved if x in self._names}, self._spelled)
             for saved in (contents.updates, contents.whole)
         )
         #: The saved values that variables have taken: a name, and a layer or None for all.
@@ -233,7 +201,7 @@ class LoadedPlan(Plan):
 
     def _check_all_taken(self, frame: Frame) -> None:
         untaken = self._untaken()
-        known = _Index({x: self._alias(x) for x in frame.known() if untaken}, self._spelled)
+        known = Index({x: self._alias(x) for x in frame.known() if untaken}, self._spelled)
         for name in untaken:
             own = known.same(self._names[name]) or (known.stack(self._names[name]) or (None,))[0]
             spec = frame.known().get(own or "")

@@ -29,6 +29,8 @@ def merge(adapter: str, plan: Plan, state: Mapping[str, Any], dtype: Any) -> dic
         a, b = (jnp.asarray(values.pop(f"{weight}/{adapter}_{x}")) for x in "ab")
         base = jnp.asarray(values[weight])
         factor = role_of(name) or plan.meaning_of(_spec(weight, base), a)
+        if not is_state:  # A key may have outlived its value, as in `old | new`.
+            plan.check_is_own(name, factor)
         _check_mergeable(weight, factor)
         whole = factor.parts(base.astype(wide(base.dtype)), a, b).materialize()
         values[weight] = whole if dtype is None else whole.astype(dtype)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxvars._core.specs.adapters import Factor
+from jaxvars._core.specs.adapters import Factor, check_same_meaning, weight_of
 from jaxvars._core.specs.spec import Spec
 from jaxvars._rewrites.low_rank import Use
 from jaxvars._support.convert import wide
@@ -61,6 +61,9 @@ class Plan(abc.ABC):
     def values_for(self, base: Mapping[str, Spec]) -> dict[str, Any]:
         """All that the adapter's file has for a base that is not being declared, by name."""
         return {}
+
+    def check_is_own(self, name: str, factor: Factor) -> None:  # noqa: B027
+        """Refuse a meaning that contradicts what this adapter was told."""
 
     def check_use(self, weight: str, use: Use) -> None:  # noqa: B027
         """Refuse a use of an adapted weight for which its factors were not trained."""
@@ -123,6 +126,13 @@ class NewPlan(Plan):
         # `scan_layers` has added axes that the declaration did not have.
         layers = a.ndim - 2 - (self._given_letters(name) or "").count("s")
         return Factor(self._name, self._scale, self._letters(name, len(weight.shape) - layers, ()))
+
+    def check_is_own(self, name: str, factor: Factor) -> None:
+        if self._adapts.matches(weight := weight_of(name)):
+            given = self._given_letters(weight) or "i" * (factor.axes.count("i") or 1) + "o"
+            # Stacks are left aside, since a declaration may have had fewer than its weight.
+            both = (factor.scale, factor.axes), (self._scale, given)
+            check_same_meaning(name, *(Factor(self._name, x, y.replace("s", "")) for x, y in both))
 
     def _given_letters(self, name: str) -> str | None:
         return next((x for match, x in self._axes.items() if selects(match, name)), None)

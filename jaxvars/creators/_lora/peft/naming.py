@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxvars._core.specs.spec import Spec
 from jaxvars.checkpoint._matching import Rename
-from jaxvars.creators._lora.contents import Update, renamer
+from jaxvars.creators._lora.contents import Update
+from jaxvars.creators._lora.names import renamer
 from jaxvars.creators._lora.peft import hub
 
 

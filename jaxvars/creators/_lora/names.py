@@ -1,0 +1,59 @@
+"""Finding the names in an adapter's file, which a model may spell in another way."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+
+from jaxvars.checkpoint._matching import Rename
+
+
+class Index:
+    """Finds saved names, however they are spelled, and whether or not layers are apart."""
+
+    def __init__(self, names: Mapping[str, str], spell: Callable[[str], str]) -> None:
+        """`names` has, for each saved name, the one under which it is to be found."""
+        self._spell = spell
+        self._exact = {new: name for name, new in names.items()}
+        self._saved = {spell(new): name for name, new in names.items()}
+        self._layers: dict[str, dict[int, str]] = {}
+        for new, name in self._saved.items():
+            for stack, layer in _as_layer(new):
+                self._layers.setdefault(stack, {})[layer] = name
+
+    def same(self, name: str) -> str | None:
+        return self._exact.get(name) or self._saved.get(self._spell(name))
+
+    def layers(self, stack: str) -> dict[int, str]:
+        """The saved name of each layer of a stack."""
+        return self._layers.get(self._spell(stack), {})
+
+    def stack(self, name: str) -> tuple[str, int] | None:
+        """The saved stack of which a variable may be one layer, and which."""
+        rows = _as_layer(self._spell(name))
+        return next(((self._saved[x], i) for x, i in rows if x in self._saved), None)
+
+
+def _as_layer(name: str) -> Iterator[tuple[str, int]]:
+    """Each way to read a name as that of one layer: the stack's name, and the layer's number."""
+    for found in re.finditer(r"[._](\d+)(?=\.)", name):
+        yield name[: found.start()] + name[found.end() :], int(found[1])
+
+
+def dotted(name: str) -> str:
+    return name.replace("/", ".")
+
+
+def renamer(rename: Rename) -> Callable[[str], str | None]:
+    """`rename` as a function. In a dict, the longest scope counts, and "" is that of all names."""
+    if not isinstance(rename, Mapping):
+        return rename or (lambda name: name)
+    scopes = {dotted(old).removesuffix("."): new for old, new in rename.items()}
+
+    def renamed(name: str) -> str | None:
+        around = (old for old in scopes if not old or f"{dotted(name)}.".startswith(f"{old}."))
+        if (old := max(around, key=len, default=None)) is None:
+            return name
+        if (new := scopes[old]) is None:
+            return None
+        return (new.rstrip("./") + (name[len(old) :] if old else f".{name}")).lstrip("./")
+
+    return renamed
