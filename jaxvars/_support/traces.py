@@ -1,5 +1,8 @@
 """What JAX is doing around the running code."""
 
+import contextlib
+from collections.abc import Iterator
+
 import jax
 from jax.extend.core import get_opaque_trace_state
 from jax.extend.source_info_util import current_name_stack
@@ -20,3 +23,10 @@ def in_backward_pass() -> bool:
     """
     names = current_name_stack()
     return bool(names) and "transpose(" in str(names)
+
+
+@contextlib.contextmanager
+def outside_traces() -> Iterator[None]:
+    """Computes at once, and on no mesh, even while a function is being traced."""
+    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        yield

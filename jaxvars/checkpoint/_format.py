@@ -72,6 +72,8 @@ class Entry:
     offset: int | None
     #: The format version whose meaning it has. A value that waits in a store keeps its own.
     version: int = VERSION
+    #: Whether `scan_layers` had stacked it.
+    is_stack: bool = False
 
     def to_json(self) -> dict[str, Any]:
         spec = self.spec
@@ -88,7 +90,9 @@ class Entry:
             "array": self.array,
             "offset": self.offset,
             "version": self.version,
-        } | ({"adapter": role_to_json(spec.role)} if spec.role else {})
+            **({"adapter": role_to_json(spec.role)} if spec.role else {}),
+            **({"stack": True} if self.is_stack or any(spec.placement.stacks) else {}),
+        }
 
     @classmethod
     def from_json(cls, name: str, fields: dict[str, Any]) -> "Entry":
@@ -102,7 +106,7 @@ class Entry:
             role=role_from_json(fields["adapter"]) if "adapter" in fields else None,
         ).placed(fields["replicas"] and _replicas(fields["replicas"]), sharded=fields["sharded"])
         leading, version = tuple(fields["leading"]), fields.get("version", 1)
-        return cls(spec, leading, fields["array"], fields["offset"], version)
+        return cls(spec, leading, fields["array"], fields["offset"], version, "stack" in fields)
 
 
 @functools.cache

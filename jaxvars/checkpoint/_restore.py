@@ -1,13 +1,14 @@
 """Restoring into a state or a store, and loading into NumPy."""
 
+from collections.abc import Collection, Mapping
 from typing import overload
 
 import numpy as np
 
 from jaxvars._core.frames.store import Store, frame_of
-from jaxvars._core.specs.adapters import keeps_loaded_value
-from jaxvars._core.specs.spec import is_bookkeeping
-from jaxvars._core.state.state import State, arrays_of, layout_of
+from jaxvars._core.specs.adapters import Base, Whole, keeps_loaded_value
+from jaxvars._core.specs.spec import Spec, is_bookkeeping
+from jaxvars._core.state.state import State, arrays_of, layout_of, with_roles
 from jaxvars._core.variables.owners import as_restored, note_restored
 from jaxvars.checkpoint._deferred import Deferred
 from jaxvars.checkpoint._filling import Filling
@@ -117,6 +118,7 @@ def _restore(
     if isinstance(like, State):
         filling = Filling(source, arrays_of(like), layout_of(like).mesh, partial, weights_only)
         state = State(layout_of(like), tuple(filling.new_arrays().values()))
+        state = with_roles(state, _roles_gained(source, specs, filling.restored))
         return state if weights_only else as_restored(state)
     frame = frame_of(like)
     with frame.lock:
@@ -127,6 +129,22 @@ def _restore(
         filling.replace_in(frame.arrays)
         frame.returned_values.clear()
         note_restored(frame, filling.restored)
+        for name, role in _roles_gained(source, specs, filling.restored).items():
+            frame.amend(name, role=role)
         deferred = Deferred(source, source.entries, filling.unclaimed, partial, weights_only)
         deferred._wait_in(frame, filling.restored)
     return deferred
+
+
+def _roles_gained(
+    source: Source, specs: Mapping[str, Spec], restored: Collection[str]
+) -> dict[str, Whole]:
+    """What an adapter trained whole stays its own, if frozen here or if its base comes later."""
+    has_base = any(isinstance(entry.spec.role, Base) for entry in source.entries.values())
+    gained = {}
+    for name in source.entries.keys() & restored:
+        saved, own = source.entries[name].spec.role, specs[name].role
+        is_unmarked = isinstance(own, Whole) and not (own.loaded or has_base)
+        if isinstance(saved, Whole) and (isinstance(own, Base) or is_unmarked):
+            gained[name] = Whole(saved.adapter, loaded=True)
+    return gained

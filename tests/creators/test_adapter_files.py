@@ -130,8 +130,85 @@ def test_two_loaded_adapters_cannot_each_have_their_own_head(saved):
 def test_a_store_that_has_other_factors_of_that_name_is_refused(saved, store):
     with jv.variable_scope("", reuse="auto"):
         within(model, LoRA(2, 6, axes="oi"))(X)
-        with pytest.raises(ValueError, match="The store has other values for 'body/w/lora_a'"):
+        with pytest.raises(ValueError, match="'body/w/lora_a' belongs to another adapter"):
             within(model, LoRA.load(saved[1]))(X)
+
+
+def test_factors_of_another_origin_are_never_taken_for_the_files(saved, tmp_path):
+    other = started(within(model, lora := LoRA(2, 6, axes="oi", train="head")), X)
+    lora.save(path := tmp_path / "other.safetensors", other)
+
+    def net(x):
+        with jv.variable_scope("", reuse="auto"):
+            return model(x)
+
+    mine = within(net, LoRA.load(saved[1]))
+    for second in (LoRA.load(path), LoRA.load(saved[1], trainable=False)):
+        with pytest.raises(ValueError, match="belongs to another adapter named 'lora'"):
+            jv.transform(lambda x, fn=within(net, second): mine(x) - fn(x)).init(KEY, X)  # noqa: B008
+    with pytest.raises(ValueError, match="belongs to another adapter named 'lora'"):
+        jv.transform(mine).init_from(other, KEY, X)
+    same = within(model, LoRA.load(path))
+    with pytest.raises(ValueError, match="belongs to another adapter named 'lora'"):
+        output(mine, jv.transform(same).init_from(other, KEY, X))
+
+
+def test_each_program_must_take_all_of_a_loaded_adapter(saved):
+    lora = LoRA.load(saved[1])
+    jv.transform(within(model, lora)).init(KEY, X)
+    with pytest.raises(ValueError, match="no weight in the model takes it"):
+        jv.transform(within(renamed, lora)).init(KEY, X)
+
+
+def test_the_base_does_not_replace_a_head_that_came_first(saved):
+    base, adapter, want = saved
+    with pytest.raises(ValueError, match="'head/w' has its value from an adapter's file"):
+        started(within(model, LoRA.load(adapter)), X).replace(jv.checkpoint.load(base))
+    fn = within(model, LoRA(2, 6, axes="oi", train="head"))
+    state = jv.checkpoint.restore(adapter, jv.transform(fn).init(OTHER, X), partial=repr)
+    assert_close(output(fn, jv.checkpoint.restore(base, state, weights_only=True)), want)
+
+
+def test_a_program_that_freezes_a_trained_head_still_saves_it(saved, tmp_path):
+    base, adapter, want = saved
+    fn = within(model, lora := LoRA(2, 6, "body", axes="oi"))
+    state = jv.checkpoint.restore(adapter, restored(fn, base), partial=repr)
+    lora.save(path := tmp_path / "again.safetensors", state)
+    assert_close(by_hand(LoRA.load(path).merge(jv.checkpoint.load(base))), want)
+
+
+def test_merge_brings_a_head_that_was_trained_outside_the_lora(tmp_path):
+    body = within(lambda x: x @ jv.get_variable("body/w", (4, 4)), lora := LoRA(2))
+    _, state = trained(lambda x: body(x) @ jv.get_variable("head/w", (4, 2)))
+    lora.save(path := tmp_path / "adapter.safetensors", state)
+    merged = LoRA.load(path).merge({"body/w": state["body/w"]})
+    assert_close(merged["head/w"], state["head/w"])
+
+
+@pytest.mark.parametrize("options", [{"match": "mlp", "axes": "sio"}, {"match": "mlp_1"}])
+def test_a_numbered_name_is_not_taken_for_a_layer(options, tmp_path):
+    def numbered(x):
+        x = jnp.einsum("bi,eio->bo", x, jv.get_variable("mlp/w", (2, 4, 4)))
+        x = jnp.tanh(x * jv.get_variable("gate/s", (4,))) @ jv.get_variable("mlp_1/w", (4, 4))
+        return x * jv.get_variable("gate_1/s", ())
+
+    _, state = trained(fn := within(numbered, lora := LoRA(2, train="gate", **options)))
+    lora.save(path := tmp_path / "adapter.safetensors", state)
+    loaded = within(numbered, LoRA.load(path))
+    assert_close(output(loaded, jv.transform(loaded).init(KEY, X)), output(fn, state))
+
+
+def test_a_frozen_adapters_statistics_are_held(tmp_path):
+    def centred(x):
+        mean = jv.get_variable("norm/mean", (4,), initializer=0.0, trainable=False)
+        return model(x - mean.assign_add(x.mean(0)))
+
+    _, state = trained(within(centred, lora := LoRA(2, train="norm")))
+    lora.save(path := tmp_path / "adapter.safetensors", state)
+    first = LoRA.load(path, trainable=False)
+    assert "norm/mean" not in changed(*trained(within(centred, first, LoRA(1, name="b"))))
+    second = LoRA(1, name="b", train="norm")
+    assert "norm/mean" in changed(*trained(within(centred, first, second)))
 
 
 def renamed(x):

@@ -84,7 +84,7 @@ def test_a_state_refuses_another_scale_or_a_narrower_match(state):
     with pytest.raises(ValueError, match="no weight in this LoRA takes it"):
         output(within(model, LoRA(2, 8, "body")), state)
     with pytest.raises(ValueError, match="this LoRA has a scale"):
-        started(within(model, LoRA(2)), X).replace(state.trainable())
+        started(within(model, LoRA(2)), X).replace(state.to_dict())
 
 
 def test_a_partial_restore_does_not_skip_factors_of_another_rank(path):

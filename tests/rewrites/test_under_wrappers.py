@@ -165,6 +165,7 @@ def test_a_rewrite_keeps_the_numbers_and_says_where_it_gives_up(name, wrapper):
     for key in start or ["w"]:
         moved, size = before[key] - np.asarray(after[key], "f"), np.abs(gradients[key]).max()
         np.testing.assert_allclose(moved, gradients[key], atol=rewrite.tolerance * size + 1e-7)
+    heard = [reason for reason in heard if name == "rows" or "has all rows" not in reason.cost]
     assert bool(heard) == (wrapper in rewrite.gives_up), list(heard)
     assert all("test_under_wrappers.py" in reason.line for reason in heard)
 

@@ -12,7 +12,6 @@ from types import TracebackType
 from typing import Any, Self
 
 import jax
-from jax.sharding import AbstractMesh
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.executable import Executable, describe_loss, stored_initial_values
@@ -28,7 +27,7 @@ from jaxvars._core.state.moving import extract, place_like
 from jaxvars._core.state.state import State
 from jaxvars._ir.compiling import needs_compiling
 from jaxvars._support.hosts import from_first_process
-from jaxvars._support.traces import UNTRACED, in_backward_pass, is_untraced
+from jaxvars._support.traces import UNTRACED, in_backward_pass, is_untraced, outside_traces
 
 
 class StoreRef:
@@ -101,13 +100,8 @@ class StoreFrame(RootFrame):
             return
         if self._undo is not None:
             self._undo.callback(_refill, self.arrays, dict(self.arrays))
-        with _outside_traces():
+        with outside_traces():
             self.put(name, load(self._specs[name]))
-
-    def peek(self, name: str) -> jax.Array:
-        """A variable's value, even while a call is being traced."""
-        with _outside_traces():
-            return self.initial(name)
 
     def extract(self, name: str, target: Spec) -> Any:
         block = self.places[name]
@@ -156,7 +150,7 @@ class StoreFrame(RootFrame):
         gone = {name for name, spec in self._specs.items() if chosen(spec)}
         blocks = dict.fromkeys(self.places[name] for name in gone)
         kept = [self._specs[name] for block in blocks for name in block.index if name not in gone]
-        with _outside_traces():
+        with outside_traces():
             repacked = _new_arrays(kept, {spec.name: self.get(spec.name) for spec in kept})
         by_name: list[Any] = [self._specs, self.places, *self._record.lasting_maps()]
         if self._undo is not None:
@@ -207,12 +201,6 @@ class StoreFrame(RootFrame):
         for block in arrays if self.saved else ():
             for name in block.index:
                 self.saved.pop(name, None)
-
-
-@contextlib.contextmanager
-def _outside_traces() -> Iterator[None]:
-    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-        yield
 
 
 def _refill(table: MutableMapping[Any, Any], contents: Mapping[Any, Any]) -> None:

@@ -25,6 +25,8 @@ class Factor:
     axes: str
     #: False if another creator computes what the update is made of, or added to.
     mergeable: bool = True
+    #: If they started from an adapter's file: a checksum of its factors.
+    origin: int | None = None
 
     def __post_init__(self) -> None:
         # So that one layer of a stack and the whole stack have the same meaning.
@@ -71,6 +73,8 @@ class Whole:
     adapter: str
     #: Whether its value came from the adapter's file. The base's must then not replace it.
     loaded: bool = False
+    #: In a declaration: whether it is a batch statistic of an adapter that is frozen.
+    held: bool = dataclasses.field(default=False, compare=False)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """`State`: the values of all variables, as an immutable mapping and a pytree."""
 
+import dataclasses
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -9,7 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._core.specs import rules
-from jaxvars._core.specs.adapters import FactorName, check_same_meaning, role_of
+from jaxvars._core.specs.adapters import (
+    Base,
+    Factor,
+    FactorName,
+    Role,
+    check_same_meaning,
+    keeps_loaded_value,
+    role_of,
+)
 from jaxvars._core.specs.spec import Spec, collection_meant, counts_updates, is_bookkeeping
 from jaxvars._core.state.blocks import Block, Buffers
 from jaxvars._core.state.display import Tabulated
@@ -84,7 +93,7 @@ class State(Tabulated, Mapping[str, jax.Array]):
     def collection(self, name: str) -> dict[str, jax.Array]:
         """One collection as a plain dict: trainable, global, local, metric or your own."""
         name = collection_meant(name)
-        return {key: self[key] for key in self if self._layout.specs[key].belongs_to(name)}
+        return {s.name: self[s.name] for s in self._layout.specs.values() if s.belongs_to(name)}
 
     def select(self, match: Match) -> "State":
         """A state of copies of the variables that `match` selects, to save them by themselves.
@@ -123,6 +132,7 @@ class State(Tabulated, Mapping[str, jax.Array]):
         If the state's optimizers have made no update yet, the values are starting values. A slot
         or a moving average that starts from one of them then starts from the new value.
         """
+        _check_keeps_loaded(self._layout.specs, values)
         buffers = buffers_of(self)
         for name, value in values.items():
             spec, block = spec_in(self, name), self._layout.places[name]
@@ -148,6 +158,18 @@ class State(Tabulated, Mapping[str, jax.Array]):
         if self._table is None:
             self._table = dict(zip(self._layout.blocks, self._arrays, strict=True))
         return self._table
+
+
+def _check_keeps_loaded(specs: Mapping[str, Spec], given: Collection[str]) -> None:
+    """Refuse to load a base over what an adapter's file has brought."""
+    roles = {name: specs[name].role for name in given if name in specs}
+    if any(isinstance(role, Base) for role in roles.values()):
+        adapters = {role.adapter for role in roles.values() if isinstance(role, Factor)}
+        for name in (name for name, role in roles.items() if keeps_loaded_value(role, adapters)):
+            raise ValueError(
+                f"{name!r} has its value from an adapter's file, which these values of the base "
+                "would replace. Leave it out, or load the base with `restore` or `init_from`."
+            )
 
 
 def _followed(state: State, given: Collection[str]) -> State:
@@ -197,6 +219,13 @@ def buffers_of(state: State) -> Buffers:
 def with_owners(state: State, owners: Mapping[str, Any]) -> State:
     """The same values, remembered as those of `owners`. With none, any object may use them."""
     return State(state._layout.with_owners(owners), state._arrays)
+
+
+def with_roles(state: State, roles: Mapping[str, Role]) -> State:
+    """The same values, some of which have other roles in an adapter."""
+    old = state._layout
+    specs = (dataclasses.replace(x, role=roles.get(x.name, x.role)) for x in old.specs.values())
+    return State(Layout(specs, old.mesh).with_owners(old.owners), state._arrays) if roles else state
 
 
 def with_writes(state: State, buffers: Buffers) -> State:

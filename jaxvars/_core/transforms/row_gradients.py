@@ -11,6 +11,7 @@ from jax.extend import core, source_info_util
 
 from jaxvars._core.frames.staging import Staged, Values
 from jaxvars._ir import walk
+from jaxvars._ir.primitives import is_known
 from jaxvars._ir.program import cut
 from jaxvars._ir.reasons import give_up
 from jaxvars._ir.taps import Tap
@@ -65,7 +66,8 @@ def uses_of(staged: Staged, names: Collection[str]) -> dict[str, Use]:
         counts[lookup.name] += math.prod(rows.shape_of(lookup))
     for name, place in whole.items():  # It may be looked up where that is not followed.
         inner = (e for body in walk.bodies(place.eqn) for e in walk.all_equations(body))
-        if any(e.primitive.name in ("gather", "dynamic_slice") for e in (place.eqn, *inner)):
+        unknown = () if is_known(place.eqn) else (place.eqn,)
+        if any(e.primitive.name in ("gather", "dynamic_slice") for e in (*unknown, *inner)):
             counts.setdefault(name, 0)
     return {name: Use(count, whole.get(name)) for name, count in counts.items()}
 

@@ -9,7 +9,7 @@ from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.layer import stack_saved_layers
 from jaxvars._core.frames.naming import Reuse, full_name
-from jaxvars._core.specs.adapters import Base, Factor, Role, check_same_meaning
+from jaxvars._core.specs.adapters import Base, Factor, Role, Whole, check_same_meaning
 from jaxvars._core.specs.placement import Placement
 from jaxvars._core.specs.spec import (
     Spec,
@@ -132,7 +132,8 @@ def find_or_create(
             record.adapted_by[name] = adapter_role.adapted_by
     if (declared := context.current().declared) is not None:
         declared.append(name)
-    return Held(handle) if isinstance(spec.role, Base) and spec.role.held else handle
+    role = adapter_role if isinstance(adapter_role, Whole) else spec.role
+    return Held(handle) if isinstance(role, Base | Whole) and role.held else handle
 
 
 def _was_trainable(role: Role | None) -> bool:

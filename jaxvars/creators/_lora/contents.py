@@ -1,7 +1,9 @@
 """An adapter apart from any model: what is taken from a state, and what a file holds."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+import zlib
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,9 +35,24 @@ class Contents:
     optional: frozenset[str] = frozenset()
     #: Those of `whole` that do not train. They are the base that the rest was trained on.
     fixed: frozenset[str] = frozenset()
+    #: Those of `optional` that were trained. A model that has one must take it.
+    trained: frozenset[str] = frozenset()
+    #: What `scan_layers` has stacked.
+    stacks: frozenset[str] = frozenset()
+
+    @functools.cached_property
+    def checksum(self) -> int:
+        factors = (x for _, update in sorted(self.updates.items()) for x in (update.a, update.b))
+        return functools.reduce(lambda crc, x: zlib.crc32(x.tobytes(), crc), factors, 0)
 
     @classmethod
-    def of(cls, adapter: str, specs: Mapping[str, Spec], values: Mapping[str, Any]) -> "Contents":
+    def of(
+        cls,
+        adapter: str,
+        specs: Mapping[str, Spec],
+        values: Mapping[str, Any],
+        stacks: Iterable[str] = (),
+    ) -> "Contents":
         """The contents of `adapter`, from the `values` that `belonging_to` has chosen."""
         updates, whole, optional = {}, {}, set()
         for name in values:
@@ -47,7 +64,10 @@ class Contents:
                 whole[name] = values[name]
                 if not (isinstance(role, Whole) and role.adapter == adapter):
                     optional.add(name)
-        return cls(updates, whole, frozenset(optional), frozenset(whole.keys() & updates.keys()))
+        trained = (name for name in optional if specs[name].trainable)
+        stacks = (name if name in whole else weight_of(name) for name in stacks if name in values)
+        kinds = (optional, whole.keys() & updates.keys(), trained, stacks)
+        return cls(updates, whole, *map(frozenset, kinds))
 
 
 def belonging_to(adapter: str, specs: Mapping[str, Spec]) -> set[str]:

@@ -95,6 +95,8 @@ class Adapter:
         role = Whole(self.name, loaded=saved is not None)
         if saved is None and isinstance(spec.role, Whole):
             role = spec.role
+        is_held = not (self.plan.trainable or isinstance(spec.role, Whole) or spec.frozen)
+        role = dataclasses.replace(role, held=is_held and _is_batch_statistic(spec))
         if self.plan.trainable and target.adaptable:
             kwargs = {**kwargs, "trainable": True}
         elif not (self.plan.trainable or isinstance(spec.role, Whole)):

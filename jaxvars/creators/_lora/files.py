@@ -14,7 +14,8 @@ def read(path: Path, name: str) -> Contents:
         source = open_source(path)
         specs = {name: entry.spec for name, entry in source.entries.items()}
         adapter = _chosen(path, adapters_among(specs), name)
-        return Contents.of(adapter, specs, source.load(belonging_to(adapter, specs)))
+        stacks = (name for name, entry in source.entries.items() if entry.is_stack)
+        return Contents.of(adapter, specs, source.load(belonging_to(adapter, specs)), stacks)
 
     return retrying(attempt)
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,15 @@ import numpy as np
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
-from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.frame import Frame, RootFrame
 from jaxvars._core.frames.layer import own_layer, spec_in_root
-from jaxvars._core.frames.store import StoreFrame
+from jaxvars._core.frames.pure import ApplyFrame
 from jaxvars._core.specs.adapters import Factor, FactorName, not_taken
 from jaxvars._core.specs.spec import Spec
 from jaxvars._rewrites.low_rank import Use
+from jaxvars._support.convert import is_traced
 from jaxvars._support.spelling import did_you_mean
+from jaxvars._support.traces import outside_traces
 from jaxvars.checkpoint._matching import Rename
 from jaxvars.creators._lora.contents import Contents, Update
 from jaxvars.creators._lora.names import Index, dotted, renamer
@@ -35,12 +38,15 @@ class LoadedPlan(Plan):
             Index({x: self._names[x] for x in saved if x in self._names}, self._spelled)
             for saved in (contents.updates, contents.whole)
         )
+        self._stacks = Index(
+            {x: self._names[x] for x in contents.stacks if x in self._names}, self._spelled
+        )
+        #: The program, by its root frame, that the next two are about.
+        self._program: Callable[[], Frame | None] = lambda: None
         #: The saved values that variables have taken: a name, and a layer or None for all.
         self._taken: set[tuple[str, int | None]] = set()
-        self._uses: dict[str, Use | None] = {}
         self._seen: dict[str, Spec] = {}
-        #: The factors that it has declared in each store.
-        self._met: set[tuple[Any, str]] = set()
+        self._uses: dict[str, Use | None] = {}
         #: The plan of a second adapter, under this one, that brings the values which do not train.
         self.base = _BasePlan(self) if contents.fixed else None
 
@@ -49,10 +55,11 @@ class LoadedPlan(Plan):
         if (update := self._update(spec_in_root(frame, weight))) is None:
             return None
         self._uses[weight.name] = update.use
-        factor = dataclasses.replace(update.factor, adapter=self._name, mergeable=True)
+        own = {"adapter": self._name, "mergeable": True, "origin": self._contents.checksum}
+        factor = dataclasses.replace(update.factor, **own)  # type: ignore[arg-type]
         names, starts = factor.names(weight.name), (update.a, update.b)
         for name, value in zip(names, starts, strict=True):
-            self._check_is_not_another(frame, name, value)
+            self._check_is_not_another(frame, name, factor, value)
         first, second = (functools.partial(_start, weight, value) for value in starts)
         identity = self._updates.same(self._alias(weight.name)) or weight.name
         return Planned(factor, update.a.shape[-1], update.a.dtype, (first, second), identity)
@@ -60,13 +67,15 @@ class LoadedPlan(Plan):
     def is_whole(self, spec: Spec) -> bool:
         if (checks := context.current().creator_checks) is not None:
             checks[self._check_all_taken] = None
+        if self._program() is not (root := current_frame().root):
+            self._program, self._taken, self._seen = weakref.ref(root), set(), {}
         self._seen[spec.name] = spec
         return not self.is_fixed(spec) and self.saved_value(spec) is not None
 
     def is_fixed(self, spec: Spec) -> bool:
         """Whether the file has a value for a variable that is to replace the base's, not train."""
         fixed, alias = self._contents.fixed, self._alias(spec.name)
-        row = self._whole.stack(alias) if fixed else None
+        row = self._stacks.stack(alias) if fixed else None
         saved = [self._whole.same(alias), *self._whole.layers(alias).values(), row and row[0]]
         return not fixed.isdisjoint(saved)
 
@@ -84,13 +93,13 @@ class LoadedPlan(Plan):
             value, taken = self._fitted_value(name, spec, spec.shape), [(name, None)]
         elif (
             spec.shape
-            and (layers := index.layers(alias))
+            and (layers := index.layers(alias, is_scanned=any(spec.placement.stacks)))
             and set(layers) == set(range(spec.shape[0]))
         ):
             rows = (layers[i] for i in sorted(layers))
             value = np.stack([self._fitted_value(row, spec, spec.shape[1:]) for row in rows])
             taken = [(name, None) for name in layers.values()]
-        elif (row := index.stack(alias)) and values[row[0]].shape[:1] > (row[1],):
+        elif (row := self._stacks.stack(alias)) and len(values.get(row[0], ())) > row[1]:
             value, taken = values[row[0]][row[1]], [row]  # type: ignore[list-item]
         else:
             return None
@@ -103,8 +112,7 @@ class LoadedPlan(Plan):
         raise self._misfit(spec, f"a value of shape {value.shape}")
 
     def values_for(self, base: Mapping[str, Spec]) -> dict[str, Any]:
-        self._taken.clear()
-        self._seen |= base
+        self._program, self._taken, self._seen = lambda: None, set(), dict(base)
         values: dict[str, Any] = {}
         for name, spec in base.items():
             if (value := self.saved_value(spec)) is not None:
@@ -114,7 +122,9 @@ class LoadedPlan(Plan):
                 a, b = (FactorName.of(own, factor) for own in factor.names(name))
                 values |= {a: update.a, b: update.b}
         # The base has no place for a new head yet.
-        for name in sorted(set(self._untaken()) - self._contents.optional):
+        for name in sorted(
+            set(self._untaken()) - (self._contents.optional - self._contents.trained)
+        ):
             if name in self._contents.updates:
                 raise self._not_taken(name, base)
             values[self._new_name(name, base)] = self._contents.whole[name]
@@ -136,15 +146,18 @@ class LoadedPlan(Plan):
         if name := index.same(alias):
             update = self._fitted_update(name, weight, weight.shape)
             self._taken.add((name, None))
-        elif len(weight.shape) > 2 and (layers := index.layers(alias)):
+        elif len(weight.shape) > 2 and (
+            layers := index.layers(alias, is_scanned=any(weight.placement.stacks))
+        ):
             layers = {i: name for i, name in layers.items() if i < weight.shape[0]}
             if not layers:
                 return None
             rows = {i: self._fitted_update(x, weight, weight.shape[1:]) for i, x in layers.items()}
             update = self._stacked(weight, rows)
             self._taken.update((name, None) for name in layers.values())
-        elif (row := index.stack(alias)) and updates[row[0]].a.shape[:-2][:1] > (row[1],):
-            update = updates[row[0]]
+        elif (row := self._stacks.stack(alias)) and row[0] in updates:
+            if len((update := updates[row[0]]).a) <= row[1]:
+                return None
             update = update._replace(a=update.a[row[1]], b=update.b[row[1]])
             self._taken.add(row)
         else:
@@ -178,17 +191,20 @@ class LoadedPlan(Plan):
             "that the adapter was trained on."
         )
 
-    def _check_is_not_another(self, frame: Frame, name: str, saved: np.ndarray) -> None:
-        """A store may have factors of this name already, which the file's would not replace."""
-        store = frame.root
-        if not isinstance(store, StoreFrame) or (store.store_ref, name) in self._met:
+    def _check_is_not_another(self, frame: Frame, name: str, own: Factor, saved: Any) -> None:
+        """Factors of this name may exist already, and the file's would not replace them."""
+        if not isinstance(role := getattr(frame.known().get(name), "role", None), Factor):
             return
-        if name in store.known() and not np.array_equal(store.peek(name), saved):
-            raise ValueError(
-                f"The store has other values for {name!r} than {self._path}. Load the adapter with "
-                "another `name`, or use it in a new store."
-            )
-        self._met.add((store.store_ref, name))
+        if role.origin == own.origin:
+            if frame.record.asked_trainable.get(name, self.trainable) == self.trainable:
+                return
+        elif name in frame.root.known() and _may_be(frame.root, name, role, saved):
+            frame.amend(name, role=own)
+            return
+        raise ValueError(
+            f"{name!r} belongs to another adapter named {self._name!r}, so it would not have the "
+            f"values in {self._path}. Load that with another `name`, or start from the base alone."
+        )
 
     def _untaken(self) -> list[str]:
         def is_taken(name: str, value: np.ndarray) -> bool:
@@ -206,7 +222,9 @@ class LoadedPlan(Plan):
             own = known.same(self._names[name]) or (known.stack(self._names[name]) or (None,))[0]
             spec = frame.known().get(own or "")
             # State outside the adapter, such as a count of steps, is not the model's.
-            if name in self._contents.optional and not (spec and (spec.trainable or spec.role)):
+            if name in self._contents.optional and not (
+                spec and (spec.trainable or spec.frozen or spec.role)
+            ):
                 continue
             if own and own not in self._seen and own not in frame.record.reads and not frame.eager:
                 continue  # It is in a part of the model that this call does not run.
@@ -282,6 +300,15 @@ def _renamed(path: Path, contents: Contents, rename: Rename) -> dict[str, str]:
         elif (other := saved.setdefault(new, name)) != name:
             raise ValueError(f"`rename` gives both {other!r} and {name!r} the name {new!r}.")
     return {name: new for new, name in saved.items()}
+
+
+def _may_be(root: RootFrame, name: str, role: Factor, saved: np.ndarray) -> bool:
+    """Whether factors of another origin can be a file's. `apply` takes them from any training."""
+    if isinstance(root, ApplyFrame):
+        return role.origin is None
+    with outside_traces():
+        value = root.initial(name)
+    return not is_traced(value) and np.array_equal(value, saved)
 
 
 def _start(weight: Spec, stack: np.ndarray, *_: Any) -> Any:

@@ -14,17 +14,24 @@ class Index:
         self._spell = spell
         self._exact = {new: name for name, new in names.items()}
         self._saved = {spell(new): name for name, new in names.items()}
-        self._layers: dict[str, dict[int, str]] = {}
+        self._layers = {True: self._by_stack("._"), False: self._by_stack(".")}
+
+    def _by_stack(self, marks: str) -> dict[str, dict[int, str]]:
+        layers: dict[str, dict[int, str]] = {}
         for new, name in self._saved.items():
-            for stack, layer in _as_layer(new):
-                self._layers.setdefault(stack, {})[layer] = name
+            for stack, layer in _as_layer(new, marks):
+                layers.setdefault(stack, {})[layer] = name
+        return layers
 
     def same(self, name: str) -> str | None:
         return self._exact.get(name) or self._saved.get(self._spell(name))
 
-    def layers(self, stack: str) -> dict[int, str]:
-        """The saved name of each layer of a stack."""
-        return self._layers.get(self._spell(stack), {})
+    def layers(self, stack: str, *, is_scanned: bool = True) -> dict[int, str]:
+        """The saved name of each layer of a stack.
+
+        Flax calls a second `dense` "dense_1", so that is a layer only of what is surely a stack.
+        """
+        return self._layers[is_scanned].get(self._spell(stack), {})
 
     def stack(self, name: str) -> tuple[str, int] | None:
         """The saved stack of which a variable may be one layer, and which."""
@@ -32,9 +39,9 @@ class Index:
         return next(((self._saved[x], i) for x, i in rows if x in self._saved), None)
 
 
-def _as_layer(name: str) -> Iterator[tuple[str, int]]:
+def _as_layer(name: str, marks: str = "._") -> Iterator[tuple[str, int]]:
     """Each way to read a name as that of one layer: the stack's name, and the layer's number."""
-    for found in re.finditer(r"[._](\d+)(?=\.)", name):
+    for found in re.finditer(rf"[{marks}](\d+)(?=\.)", name):
         yield name[: found.start()] + name[found.end() :], int(found[1])
 
 
