@@ -169,6 +169,13 @@ def test_the_base_does_not_replace_a_head_that_came_first(saved):
     assert_close(output(fn, jv.checkpoint.restore(base, state, weights_only=True)), want)
 
 
+def test_a_base_whose_average_would_miss_the_loaded_head_is_refused(saved):
+    average = jv.creators.MovingAverage(0.5)
+    base = jv.transform(within(model, average)).init(KEY, X)
+    with pytest.raises(ValueError, match="'ema/head/w' has started from the base's"):
+        jv.transform(within(model, LoRA.load(saved[1]), average)).init_from(base, KEY, X)
+
+
 def test_a_program_that_freezes_a_trained_head_still_saves_it(saved, tmp_path):
     base, adapter, want = saved
     fn = within(model, lora := LoRA(2, 6, "body", axes="oi"))

@@ -106,6 +106,7 @@ class Adapter:
         before = frame.find(spec.name)
         made = next_creator(**{**kwargs, "adapter_role": role})
         if saved is not None and before and before.role != role == frame.known()[spec.name].role:
+            _check_not_followed(spec.name)
             frame.root.start_again(spec.name, functools.partial(stored_value, value=saved))
         return made
 
@@ -212,6 +213,15 @@ def _add_constants_to_base(declared: list[str]) -> None:
     for spec in map(frame.known().__getitem__, declared):
         if not (spec.role or spec.trainable or spec.frozen or is_bookkeeping(spec)):
             give_role(frame, spec.name, Base())
+
+
+def _check_not_followed(name: str) -> None:
+    for spec in current_frame().root.known().values():
+        if spec.start and name in spec.start.sources:
+            raise ValueError(
+                f"An adapter's file has a value for {name!r}, but {spec.name!r} has started from "
+                "the base's. Start from the base's weights alone, without averages or slots."
+            )
 
 
 def _is_variable(value: Any) -> bool:
