@@ -114,10 +114,8 @@ class LowRank(Lazy):
 
 def _make(eqn: core.JaxprEqn, base: Any, a: Any, b: Any) -> Any:
     """The factors stay apart unless the sum's rounding matters, or its type has a sharding."""
-    parts, type_ = (
-        LowRank(base, *map(materialized, (a, b)), **eqn.params),
-        walk.aval(eqn.outvars[0]),
-    )
+    parts = LowRank(base, materialized(a), materialized(b), **eqn.params)
+    type_ = walk.aval(eqn.outvars[0])
     if _is_precise(type_.dtype) and not walk.is_explicitly_sharded(type_):
         return parts
     return parts.materialize()

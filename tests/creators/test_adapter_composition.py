@@ -35,6 +35,7 @@ def masked(next_creator, **kwargs):
 
 
 @pytest.mark.parametrize("axes", ["io", "oi"])
+@pytest.mark.slow_after_first
 def test_a_second_adapter_adapts_the_weight(axes):
     first, second = LoRA(1, 3, name="sft"), LoRA(2, 1, name="dpo", axes=axes)
     state = started(fn := within(layer, first, second), X)
@@ -72,6 +73,7 @@ def test_two_adapters_of_one_name_may_not_share_a_weight():
 
 
 @pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.slow_after_first
 def test_what_one_adapter_trains_another_does_not_freeze(order):
     adapters = [LoRA(1, match="body", name="a"), LoRA(1, name="b", train="head")][::order]
     factors = {f"body/w/{name}_{x}" for name in "ab" for x in "ab"}
@@ -144,6 +146,7 @@ def test_a_tie_that_would_see_two_weights_is_refused(order):
 
 
 @pytest.mark.parametrize("layers", [None, 3])
+@pytest.mark.slow_after_first
 def test_a_regularizer_sees_the_adapted_weight(layers):
     def declare(*_):
         jv.get_variable("w", (4, 4), regularizer=lambda w: jnp.abs(w).max())

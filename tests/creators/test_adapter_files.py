@@ -110,6 +110,7 @@ def test_its_later_training_is_not_replaced_by_the_file(saved, tmp_path):
 
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("train", [None, "head"])
+@pytest.mark.slow_after_first
 def test_a_frozen_adapter_lies_under_a_new_one(order, train, saved):
     base, adapter, want = saved
     adapters = [LoRA.load(adapter, name="sft", trainable=False), LoRA(1, name="dpo", train=train)]
@@ -193,6 +194,7 @@ def test_merge_brings_a_head_that_was_trained_outside_the_lora(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"match": "mlp", "axes": "sio"}, {"match": "mlp_1"}])
+@pytest.mark.slow_after_first
 def test_a_numbered_name_is_not_taken_for_a_layer(options, tmp_path):
     def numbered(x):
         x = jnp.einsum("bi,eio->bo", x, jv.get_variable("mlp/w", (2, 4, 4)))
@@ -260,6 +262,7 @@ def unrolled(x):
 @pytest.mark.parametrize(
     ("source", "target"), [(scanned,) * 2, (scanned, unrolled), (unrolled, scanned)]
 )
+@pytest.mark.slow_after_first
 def test_layers_may_be_stacked_or_apart(source, target, tmp_path):
     before, after = trained(fn := within(source, lora := LoRA(2, 4, train="*/b")))
     base = {name: x for name, x in before.items() if name.endswith(("/w", "/b"))}

@@ -20,6 +20,7 @@ def preference(policy, reference):
 
 @pytest.mark.parametrize("mode", ["jit", "function", "replicas"])
 @pytest.mark.parametrize("reference_first", [False, True])
+@pytest.mark.slow_after_first
 def test_a_plain_reference_does_not_train_the_base(mode, reference_first, store):
     net, optimizer = jv.template("net", model), jv.optim.SGD(0.5)
     policy = within(net, LoRA(2))
