@@ -1,5 +1,6 @@
 """Writing an export."""
 
+import dataclasses
 import re
 import shutil
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ import jax
 
 from jaxvars import checkpoint
 from jaxvars._core.frames.store import Store
-from jaxvars._core.specs.adapters import Factor, not_taken, weight_of
+from jaxvars._core.specs.adapters import Factor, Whole, not_taken, weight_of
 from jaxvars._core.state.layout import Layout, assemble
 from jaxvars._core.state.moving import stored_value
 from jaxvars._core.state.state import State, arrays_of, layout_of, spec_in
@@ -69,7 +70,7 @@ def save(
                 spec.name,
                 "the functions",
                 "Export the model inside its LoRA, or on a state that starts from `lora.merge("
-                "state)`. For the base alone, leave the factors out with `state.select`.",
+                "state)`. To do without the update, leave the factors out with `state.select`.",
             )
     weights = _on_one_device(state, used)
 
@@ -108,6 +109,10 @@ def _is_replaceable(path: Path) -> bool:
 
 def _on_one_device(state: State, names: set[str]) -> State:
     specs = {name: spec_in(state, name).placed(None, sharded=False) for name in names}
+    for name, spec in specs.items():  # An average stands for what an adapter has trained whole.
+        if spec.belongs_to("moving_average") and spec.beside in state:
+            role = spec_in(state, spec.beside or "").role
+            specs[name] = dataclasses.replace(spec, role=role if isinstance(role, Whole) else None)
     layout, own = Layout(specs.values()), {x.specs: a for x, a in arrays_of(state).items()}
 
     def stored(name: str) -> Any:

@@ -214,7 +214,10 @@ class Start:
         """Whether `init.rename` leaves out `scope`. In a user's model, any scope may be the one."""
         rename, name = self._init.rename, f"{scope}/kernel"
         if not self._is_built_in and scope.startswith("model/"):
-            return isinstance(rename, str) or None in rename.values()
+            # To leave out only LoRA's factors keeps every layer.
+            return isinstance(rename, str) or any(
+                new is None and "lora_" not in old for old, new in rename.items()
+            )
         if isinstance(rename, str):
             function = user_code.checked("init.rename", rename, "name")
             return function(name if scope.startswith("model/") else scope) is None

@@ -18,7 +18,7 @@ from jaxvars._train.runs import run_files
 from jaxvars._train.runs.run_files import CONFIG, PREPROCESSING, RESULT
 from jaxvars._train.support.damage import DamagedFile
 from jaxvars._train.support.errors import ConfigError
-from jaxvars.checkpoint._format import MANIFEST
+from jaxvars.checkpoint._format import BASE, MANIFEST
 from jaxvars.checkpoint._processes import Team
 
 #: What a run writes. A folder counts as a run's, not the user's, only if its pattern matches.
@@ -84,7 +84,7 @@ def opened(
                 if _saved_step(folder) < config.steps:  # More steps outdate the result.
                     (folder / RESULT).unlink(missing_ok=True)
             else:
-                notice = _move_earlier_run(folder)
+                notice = _move_earlier_run(folder, config.init.checkpoint)
                 run_files.write_preprocessing(folder, preprocessing)
             run_files.write_config(folder, config)
         except DamagedFile:
@@ -159,19 +159,34 @@ def _saved_step(folder: Path) -> int:
     return checkpoint.metadata(latest or folder).get("step", 0)
 
 
-def _move_earlier_run(folder: Path) -> str:
+def _move_earlier_run(folder: Path, start: str | None) -> str:
     """Move an earlier run to `previous/`.
 
-    The config moves first, so that after a crash the files left here are not taken for a run.
+    The config moves first, so that after a crash the files left here are not taken for a run. Its
+    frozen variables move last, since its checkpoints find them in either place.
     """
     earlier = [file for file in _FILES if (folder / file).exists()]
     earlier += [name for name, pattern in _FOLDERS.items() if any((folder / name).glob(pattern))]
     if not earlier:
         return ""
+    if start is not None and _has_checkpoints(folder):
+        _check_start_stays(Path(start).resolve(), folder.resolve(), earlier)
     previous = _new_folder(folder / "previous")
     for file in earlier:
         (folder / file).rename(previous / file)
+    manifests = (x.read_text(errors="replace") for x in previous.rglob(MANIFEST))
+    for base in {name for text in manifests for name in BASE.findall(text)}:
+        if (folder / base).is_dir():
+            (folder / base).rename(previous / base)
     return f"Moved the earlier run's files to {previous}"
+
+
+def _check_start_stays(start: Path, folder: Path, moving: list[str]) -> None:
+    if start == folder or any(start.is_relative_to(folder / name) for name in moving):
+        raise ConfigError(
+            f"init.checkpoint is in the run that this one would replace, in {folder}. Choose "
+            "another folder with --out."
+        )
 
 
 def _resumes(folder: Path, config: Config, preprocessing: Preprocessing) -> bool:

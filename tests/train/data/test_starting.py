@@ -76,6 +76,12 @@ def test_rows_that_do_not_fit_are_refused_with_the_fix(prepared, rows, keys, mes
         prepared(rows, "model.hidden=[4]", *keys, start=prepared(PETS))
 
 
+def test_leaving_out_factors_does_not_leave_out_a_head(prepared):
+    keys = (PARTIAL, "model.name=tests.train.tuned:linear", "init.rename={'*/lora_*': null}")
+    with pytest.raises(ConfigError, match="same shape"):
+        prepared(PETS.replace("eel", "ant"), *keys, start=prepared(PETS, keys[1]))
+
+
 def test_a_partial_start_learns_anew_only_what_cannot_be_misread(prepared):
     first = prepared(PETS)
 

@@ -203,7 +203,7 @@ def test_an_averaged_run_with_a_new_head_is_exported_and_started_from(tmp_path):
             run(tmp_path / "wrong", tmp_path / source, {"lora.rank": 1})
         state = run(tmp_path / f"from-{source}", tmp_path / source, {**LORA, "steps": 0})
         np.testing.assert_allclose(chances(state), expected, rtol=1e-5)
-    assert "head/w" in state.trainable()
+        assert "head/w" in state.trainable()
     with pytest.raises(jv.train.ConfigError, match=r"lora\.alpha was 4\.0 and is now 1"):
         jv.train.evaluate(tmp_path / "run", None, {"lora.alpha": 1})
 

@@ -40,10 +40,13 @@ def test_a_moved_run_is_scored_exported_started_from_and_replaced(tmp_path, caps
     for name in ("v", "w", "w/lora_a", "w/lora_b"):
         np.testing.assert_array_equal(started.state[name], best[name])
 
-    assert train(run, *RUN, "seed=1") == 0  # Another base, while `previous/` needs the first.
-    assert len(list(run.glob("frozen-arrays-*"))) == 2
-    np.testing.assert_equal(jv.checkpoint.load(run / "previous/best"), best)
-    shutil.rmtree(base)
-    assert main(["inspect", str(run / "previous")]) == 1
+    with pytest.raises(jv.train.ConfigError, match="in the run that this one would replace"):
+        jv.train.run("digits", [*RUN, "seed=1", f"init.checkpoint={run}"], out=run)
+    assert train(run, *RUN, "seed=1") == 0
+    previous = shutil.move(run / "previous", tmp_path / "previous")  # It takes its base along.
+    assert [x.name for x in run.glob("frozen-arrays-*")] != [base.name]
+    np.testing.assert_equal(jv.checkpoint.load(previous / "best"), best)
+    shutil.rmtree(previous / base.name)
+    assert main(["inspect", str(previous)]) == 1
     assert base.name in capsys.readouterr().err
     jv.export.load(tmp_path / "export")

@@ -21,7 +21,7 @@ from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._matching import factors_in, misfit
 from jaxvars.creators._lora.plan import NewPlan
 
-FOR_THE_BASE = """For the base alone, set init.rename='{"*/%s_*": null}'."""
+FOR_THE_BASE = """To leave the update out, set init.rename='{"*/%s_*": null}'."""
 
 
 def with_roles(entries: Mapping[str, Entry], lora: LoRAConfig) -> dict[str, Entry]:
