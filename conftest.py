@@ -62,19 +62,16 @@ def pytest_report_header():
     return f"JAX {jax.__version__} on {jax.device_count()} x {jax.devices()[0].device_kind}"
 
 
+@pytest.hookimpl(tryfirst=True)  # Before any fixture compiles something.
 def pytest_runtest_setup(item):
+    # Most of a quick test's time is compilation, and its programs are too small to optimise.
+    is_quick = not any(map(item.get_closest_marker, ("slow", "optimized")))
+    is_quick &= not item.config.getoption("--accelerator")
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)  # For the command.
+    jax.config.update("jax_disable_most_optimizations", is_quick)
     examples = item.dtest.docstring if isinstance(item, pytest.DoctestItem) else ""
     if "jax.devices()[:2]" in examples and jax.device_count() < 2:
         pytest.skip("needs 2 devices")
-
-
-@pytest.fixture(autouse=True)
-def quick_compilation(request, monkeypatch):
-    """Most of a quick test's time is compilation, and its programs are too small to optimise."""
-    is_quick = not any(map(request.node.get_closest_marker, ("slow", "optimized")))
-    is_quick &= not request.config.getoption("--accelerator")
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(is_quick))  # For the command.
-    jax.config.update("jax_disable_most_optimizations", is_quick)
 
 
 @pytest.fixture(autouse=True)

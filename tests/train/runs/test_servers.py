@@ -16,7 +16,7 @@ SMALL = ("model.hidden=[16]", "log_every=10", "optimizer.schedule=constant")
 
 @pytest.mark.slow
 def test_the_digits_train_on_threads(tmp_path, capsys):
-    assert train(tmp_path, "ps.workers=2", "ps.servers=2", "optimizer.learning_rate=0.003") == 0
+    assert train(tmp_path, "ps.workers=2", "ps.servers=2", "optimizer.learning_rate=0.005") == 0
     assert "2 worker(s) and 2 parameter server(s) on threads" in capsys.readouterr().out
     assert read(tmp_path)[0]["metrics"]["accuracy"] >= 0.97
 
