@@ -18,7 +18,8 @@ from jaxvars._train.runs import run_files
 from jaxvars._train.runs.run_files import CONFIG, PREPROCESSING, RESULT
 from jaxvars._train.support.damage import DamagedFile
 from jaxvars._train.support.errors import ConfigError
-from jaxvars.checkpoint._format import BASE, MANIFEST
+from jaxvars.checkpoint._bases import Bases
+from jaxvars.checkpoint._format import MANIFEST
 from jaxvars.checkpoint._processes import Team
 
 #: What a run writes. A folder counts as a run's, not the user's, only if its pattern matches.
@@ -174,10 +175,7 @@ def _move_earlier_run(folder: Path, start: str | None) -> str:
     previous = _new_folder(folder / "previous")
     for file in earlier:
         (folder / file).rename(previous / file)
-    manifests = (x.read_text(errors="replace") for x in previous.rglob(MANIFEST))
-    for base in {name for text in manifests for name in BASE.findall(text)}:
-        if (folder / base).is_dir():
-            (folder / base).rename(previous / base)
+    Bases(folder).move_into(previous)
     return f"Moved the earlier run's files to {previous}"
 
 

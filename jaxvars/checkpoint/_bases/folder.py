@@ -36,6 +36,12 @@ class Bases:
         """Have the next save read a base in full before it relies on it."""
         self._intact.clear()
 
+    def move_into(self, inner: Path) -> None:
+        """Move the bases that the checkpoints in a subfolder name into that folder."""
+        for name in self._names():
+            if any(checkpoint.is_relative_to(inner) for checkpoint in self._naming(name)):
+                (self._folder / name).rename(inner / name)
+
     @contextlib.contextmanager
     def sharing(
         self, snapshot: Snapshot, digests: Mapping[str, list[int]], team: Team
