@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 
 import jaxvars as jv
-from jaxvars._train.config.data_keys import DataConfig
-from jaxvars._train.data.preparing import prepare
+from jaxvars._command.data.preparing import prepare
+from jaxvars._tables.keys import DataConfig
 
 
 def epoch(rows: int, folder: Path) -> Callable[[], object]:

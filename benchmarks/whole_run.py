@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from jaxvars._train.data.sources import FASHION_MNIST
+from jaxvars._command.data.sources import FASHION_MNIST
 
 #: Both sides compile in every round.
 UNCACHED = {**os.environ, "JAX_ENABLE_COMPILATION_CACHE": "false"}

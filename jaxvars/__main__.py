@@ -2,7 +2,7 @@
 
 import sys
 
-from jaxvars._train.cli import main
+from jaxvars._command.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -10,8 +10,8 @@ import pytest
 
 import jaxvars as jv
 from docs import check_site
-from jaxvars._train.cli import main
-from jaxvars._train.config.schema import keys_of
+from jaxvars._command.cli import main
+from jaxvars._command.config.schema import keys_of
 from tests.public_names import exports, public_objects
 
 ROOT = pathlib.Path(__file__).parents[1]

@@ -103,7 +103,7 @@ def test_importing_loads_no_heavy_package_and_starts_no_backend():
     code = """if True:
         import sys, jax
         from jaxvars import *
-        heavy = {"flax", "orbax", "pydantic", "sklearn", "jaxvars._train"} & set(sys.modules)
+        heavy = {"flax", "orbax", "pydantic", "sklearn", "jaxvars._command"} & set(sys.modules)
         jax.config.update("jax_num_cpu_devices", 3)
         print(sorted(heavy), len(jax.devices("cpu")))
     """

@@ -14,10 +14,10 @@ from jaxvars import checkpoint
 from jaxvars._export import ASSETS, MANIFEST, WEIGHTS
 from jaxvars._export.manifest import Manifest, check_weights, read_manifest
 from jaxvars._export.swapping import locate
+from jaxvars._storage.integrity import CorruptCheckpoint, verify_files
 from jaxvars._support.convert import convert
 from jaxvars._support.spelling import did_you_mean
 from jaxvars.checkpoint._format import LaterFormat, PathLike
-from jaxvars.checkpoint._integrity import CorruptCheckpoint, verify_files
 from jaxvars.checkpoint._sharing import retrying, unless_replaced
 
 

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from jaxvars._export import ASSETS, FUNCTIONS, MANIFEST, VERSION, WEIGHTS
-from jaxvars._support.files import write_whole
+from jaxvars._storage.files import write_whole
+from jaxvars._storage.integrity import corrupt, record_files, seal, unseal
 from jaxvars.checkpoint import _format as checkpoint_format
-from jaxvars.checkpoint._integrity import corrupt, record_files, seal, unseal
 
 _VERSION_1_FIELDS = {"format", "version", "jax", "functions", "assets", "files"}
 

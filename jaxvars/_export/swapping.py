@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxvars._export import MANIFEST, WEIGHTS
-from jaxvars._support.files import NotSynced, sync_replacement
+from jaxvars._storage.files import NotSynced, sync_replacement
 from jaxvars.checkpoint._sharing import holding_briefly
 
 #: How many seconds to wait for another job's export to the same folder.

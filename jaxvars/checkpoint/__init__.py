@@ -1,7 +1,7 @@
 """Saving and restoring variables by name. Orbax, which stores them, is imported on first use."""
 
+from jaxvars._storage.integrity import CorruptCheckpoint
 from jaxvars.checkpoint._deferred import Deferred, on_create
-from jaxvars.checkpoint._integrity import CorruptCheckpoint
 from jaxvars.checkpoint._manager import Manager
 from jaxvars.checkpoint._matching import Skipped
 from jaxvars.checkpoint._opening import metadata

@@ -21,9 +21,9 @@ from jax.sharding import AbstractMesh
 
 from jaxvars._core.specs.adapters import role_from_json, role_to_json
 from jaxvars._core.specs.spec import Spec, parse_modes
+from jaxvars._storage.files import write_whole
+from jaxvars._storage.integrity import CorruptCheckpoint, seal, unseal, verify_files
 from jaxvars._support.convert import is_key
-from jaxvars._support.files import write_whole
-from jaxvars.checkpoint._integrity import CorruptCheckpoint, seal, unseal, verify_files
 from jaxvars.checkpoint._sharing import unless_replaced
 
 VERSION = 3

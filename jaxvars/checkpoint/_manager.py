@@ -13,12 +13,12 @@ from typing import Any, Self, overload
 
 from jaxvars._core.frames.store import Store
 from jaxvars._core.state.state import State
+from jaxvars._storage.files import InUse
+from jaxvars._storage.integrity import CorruptCheckpoint
 from jaxvars._support.errors import library_depth
-from jaxvars._support.files import InUse
 from jaxvars.checkpoint._bases import Bases, frozen_digests
 from jaxvars.checkpoint._deferred import Deferred
 from jaxvars.checkpoint._format import MANIFEST, PathLike, read_content, writable_path
-from jaxvars.checkpoint._integrity import CorruptCheckpoint
 from jaxvars.checkpoint._matching import Partial, Rename
 from jaxvars.checkpoint._processes import Team
 from jaxvars.checkpoint._restore import restore

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from jaxvars._support.files import locked
+from jaxvars._storage.files import locked
 
 LOCK = ".lock"
 _ATTEMPTS = 100

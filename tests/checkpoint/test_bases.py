@@ -16,8 +16,8 @@ import pytest
 
 import jaxvars as jv
 from jaxvars import checkpoint
-from jaxvars._support.files import NotSynced
-from jaxvars._train.runs.checkpoints import describe
+from jaxvars._command.runs.checkpoints import describe
+from jaxvars._storage.files import NotSynced
 from jaxvars.checkpoint import _orbax, _save
 from jaxvars.checkpoint._bases import digests, folder
 from tests.checkpoint.disks import fail_folder_syncs, once

@@ -14,8 +14,8 @@ from safetensors.numpy import load_file, save_file
 import jaxvars as jv
 from jaxvars import checkpoint
 from jaxvars._core.specs.adapters import Factor, FactorName
+from jaxvars._storage.integrity import seal
 from jaxvars.checkpoint import _safetensors
-from jaxvars.checkpoint._integrity import seal
 from tests.checkpoint.programs import ODD, ROWS, assert_identical, odd, training
 from tests.helpers import KEY, as_lists, mirrored
 

@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import jaxvars as jv
-from jaxvars._train.cli import main
+from jaxvars._command.cli import main
 from jaxvars.checkpoint._tensorflow.counting import updates_of_adam
 from jaxvars.checkpoint._tensorflow.table import masked
 from tests.helpers import KEY, mirrored

@@ -12,7 +12,7 @@ from sklearn.datasets import load_digits, load_wine
 from sklearn.preprocessing import normalize
 
 import jaxvars as jv
-from jaxvars._train.cli import main
+from jaxvars._command.cli import main
 from jaxvars.recipes import WALS, GaussianMixture, KMeans
 from tests.train.commands import read, train
 

@@ -7,7 +7,7 @@ import pathlib
 import subprocess
 import sys
 
-from jaxvars._train.cli import main
+from jaxvars._command.cli import main
 from tests.helpers import devices
 
 ENVIRONMENT = {**os.environ, "JAX_PLATFORMS": "cpu"}

@@ -12,9 +12,9 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
 import jaxvars as jv
-from jaxvars._train.cli import main
-from jaxvars._train.config import loading as config
-from jaxvars._train.support.console import progress
+from jaxvars._command.cli import main
+from jaxvars._command.config import loading as config
+from jaxvars._support.console import progress
 from tests.train.commands import read
 
 

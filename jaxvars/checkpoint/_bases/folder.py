@@ -12,10 +12,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxvars._support.files import NotSynced
+from jaxvars._storage.files import NotSynced
+from jaxvars._storage.integrity import verify_files
 from jaxvars.checkpoint._bases.digests import key_of
 from jaxvars.checkpoint._format import BASE, LEVELS, MANIFEST, BaseRecord, read_content
-from jaxvars.checkpoint._integrity import verify_files
 from jaxvars.checkpoint._processes import Team
 from jaxvars.checkpoint._save import Snapshot
 from jaxvars.checkpoint._sharing import holding_briefly

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxvars._storage.integrity import corrupt, is_sealed, seal, unseal
 from jaxvars.checkpoint._format import Entry, LaterFormat, check_version
-from jaxvars.checkpoint._integrity import corrupt, is_sealed, seal, unseal
 
 #: The key and the version of what jaxvars keeps in the metadata.
 _KEY, VERSION = "jaxvars", 2

@@ -4,8 +4,8 @@ import json
 import re
 from pathlib import Path
 
+from jaxvars._storage.integrity import corrupt
 from jaxvars.checkpoint._format import MANIFEST
-from jaxvars.checkpoint._integrity import corrupt
 
 SUFFIX = ".safetensors"
 #: A variant, such as `fp16`, is named after `index`, or in older folders before it.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxvars._core.specs.spec import Aggregation
-from jaxvars._support.files import replacing
+from jaxvars._storage.files import replacing
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._safetensors.header import DTYPES, strings_for
 

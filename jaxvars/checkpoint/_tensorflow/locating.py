@@ -3,8 +3,8 @@
 import re
 from pathlib import Path, PureWindowsPath
 
+from jaxvars._storage.integrity import corrupt
 from jaxvars.checkpoint._format import MANIFEST
-from jaxvars.checkpoint._integrity import corrupt
 
 _STATE_FILE, _LONGEST_STATE = "checkpoint", 2**24
 

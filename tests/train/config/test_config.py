@@ -3,9 +3,9 @@
 import jax
 import pytest
 
-from jaxvars._train.cli import main
-from jaxvars._train.config import user_code
-from jaxvars._train.config.loading import as_yaml, load, presets
+from jaxvars._command.cli import main
+from jaxvars._command.config import user_code
+from jaxvars._command.config.loading import as_yaml, load, presets
 
 TEXT = "# Größe\nsteps: 7\noptimizer:\n  learning_rate: 1e-3\n"
 

@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jaxvars._train.config import loading
-from jaxvars._train.config.data_keys import DataConfig
-from jaxvars._train.data.preparing import Preprocessing, prepare_for
-from jaxvars._train.data.sources import from_python
-from jaxvars._train.data.words import words_in
-from jaxvars._train.support.errors import ConfigError
+from jaxvars._command.config import loading
+from jaxvars._command.data.preparing import Preprocessing, prepare_for
+from jaxvars._command.data.sources import from_python
+from jaxvars._support.reported import ConfigError
+from jaxvars._tables.encoding.words import words_in
+from jaxvars._tables.keys import DataConfig
 
 RANDOM = np.random.default_rng(0)
 N, NOISE = np.arange(60), RANDOM.normal(size=60).round(2)

@@ -12,9 +12,9 @@ import sklearn.metrics
 from sklearn.preprocessing import StandardScaler
 
 import jaxvars as jv
-from jaxvars._train.cli import main
-from jaxvars._train.config import loading as config
-from jaxvars._train.data.preparing import prepare_for
+from jaxvars._command.cli import main
+from jaxvars._command.config import loading as config
+from jaxvars._command.data.preparing import prepare_for
 from tests.train.commands import read, train
 
 LINEAR = ("model.hidden=[]", "data.holdout=0")

@@ -8,12 +8,12 @@ import pandas as pd
 import pytest
 
 import jaxvars as jv
-from jaxvars._train.config import loading
-from jaxvars._train.config.data_keys import DataConfig
-from jaxvars._train.data import rich
-from jaxvars._train.data.preparing import prepare_for
-from jaxvars._train.data.sources import from_python
-from jaxvars._train.support.errors import ConfigError
+from jaxvars._command.config import loading
+from jaxvars._command.data.preparing import prepare_for
+from jaxvars._command.data.sources import from_python
+from jaxvars._support.reported import ConfigError
+from jaxvars._tables.encoding import rich
+from jaxvars._tables.keys import DataConfig
 from tests.train.commands import TABLES, read, train_table
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jaxvars._train.config import loading
-from jaxvars._train.data.preparing import prepare_again, prepare_for
-from jaxvars._train.support.errors import ConfigError
+from jaxvars._command.config import loading
+from jaxvars._command.data.preparing import prepare_again, prepare_for
+from jaxvars._support.reported import ConfigError
 
 _A, _B = np.random.default_rng(0).normal(size=(2, 60)).round(3)
 FRAME = pd.DataFrame({"a": _A, "b": 5 * _B, "y": _A - _B})

@@ -10,10 +10,10 @@ import pytest
 from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import StandardScaler
 
-from jaxvars._train.config.data_keys import DataConfig
-from jaxvars._train.data.preparing import prepare
-from jaxvars._train.data.spreadsheet import as_csv
-from jaxvars._train.support.errors import ConfigError
+from jaxvars._command.data.preparing import prepare
+from jaxvars._support.reported import ConfigError
+from jaxvars._tables.keys import DataConfig
+from jaxvars._tables.spreadsheet import as_csv
 
 HEADER = ["Größe", "price", "colour", "kind"]
 ROWS = [

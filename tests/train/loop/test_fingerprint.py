@@ -11,9 +11,9 @@ import optax
 import pytest
 
 import jaxvars as jv
-from jaxvars._train.loop.probe import Probe, differ, made_up
-from jaxvars._train.loop.progress import Stamp
-from jaxvars._train.loop.sketches import alike, sketch
+from jaxvars._loop.probe import Probe, differ, made_up
+from jaxvars._loop.progress import Stamp
+from jaxvars._loop.sketches import alike, sketch
 from tests.helpers import KEY, mirrored
 
 X = np.random.default_rng(0).normal(size=(24, 4)).astype(np.float32)

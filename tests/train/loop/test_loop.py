@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import jaxvars as jv
 from jaxvars import train
-from jaxvars._train.loop.locking import lock_folder
+from jaxvars._loop.locking import lock_folder
 from tests.helpers import compilations, mirrored
 
 

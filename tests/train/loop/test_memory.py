@@ -9,7 +9,7 @@ import pytest
 
 import jaxvars as jv
 from jaxvars._core.state import blocks, layout, moving
-from jaxvars._train.loop.stepper import Stepper
+from jaxvars._loop.stepper import Stepper
 from jaxvars.checkpoint import _orbax
 from tests.helpers import compilations, mirrored
 

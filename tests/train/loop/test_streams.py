@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxvars as jv
-from jaxvars._train.loop import positions
+from jaxvars._loop import positions
 from tests.helpers import compilations, mirrored
 from tests.train.language import Resumable
 

@@ -4,11 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jaxvars._train.config.data_keys import DataConfig
-from jaxvars._train.reading.cells import Cells
-from jaxvars._train.reading.dates import are_dates, read_dates
-from jaxvars._train.reading.table import Column, Table
-from jaxvars._train.support.errors import ConfigError
+from jaxvars._support.reported import ConfigError
+from jaxvars._tables.keys import DataConfig
+from jaxvars._tables.reading.cells import Cells
+from jaxvars._tables.reading.dates import are_dates, read_dates
+from jaxvars._tables.reading.table import Column, Table
 
 TIMES = pd.date_range("2021-01-02 03:04:05", periods=60, freq="31h")
 

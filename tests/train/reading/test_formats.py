@@ -15,11 +15,11 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from jaxvars._train.config.data_keys import DataConfig
-from jaxvars._train.reading import files
-from jaxvars._train.reading.cells import Cells
-from jaxvars._train.reading.dates import read_dates
-from jaxvars._train.support.errors import ConfigError
+from jaxvars._support.reported import ConfigError
+from jaxvars._tables.keys import DataConfig
+from jaxvars._tables.reading import files
+from jaxvars._tables.reading.cells import Cells
+from jaxvars._tables.reading.dates import read_dates
 from tests.train.commands import TABLES
 
 CLEAN = b"size,colour,kind\n0.25,dark red,a\n12,blue,b\n-3.5,blue,a\n"

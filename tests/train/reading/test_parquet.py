@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from jaxvars._train.config.data_keys import DataConfig
-from jaxvars._train.reading import parquet
-from jaxvars._train.reading.limits import Limit
+from jaxvars._tables.keys import DataConfig
+from jaxvars._tables.reading import parquet
+from jaxvars._tables.reading.limits import Limit
 
 SPARK = {"use_deprecated_int96_timestamps": True, "store_schema": False}
 
@@ -73,7 +73,7 @@ class NoPandas:
         if name == "pandas":
             raise ModuleNotFoundError(name)
 sys.meta_path.insert(0, NoPandas())
-from jaxvars._train.reading import files
+from jaxvars._tables.reading import files
 table = files.read(pathlib.Path({str(path)!r}), files.DataConfig()).main
 print(*(column.texts()[0] for column in table.columns))
 """

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from jaxvars._train.config.data_keys import DataConfig
-from jaxvars._train.reading import delimited, totals
-from jaxvars._train.reading.cells import Cells
+from jaxvars._tables.keys import DataConfig
+from jaxvars._tables.reading import delimited, totals
+from jaxvars._tables.reading.cells import Cells
 
 X = np.random.default_rng(0).uniform([1, 10], [9, 20], (40, 2)).round(1)
 DATA = [(f"shop{i % 4}", *row) for i, row in enumerate(X)]

@@ -11,8 +11,8 @@ import pandas as pd
 import pytest
 
 import jaxvars as jv
-from jaxvars._train.cli import main
-from jaxvars._train.loop.stepper import Stepper
+from jaxvars._command.cli import main
+from jaxvars._loop.stepper import Stepper
 from jaxvars.checkpoint._filling import Filling
 from tests.helpers import devices
 

@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 import jaxvars as jv
-from jaxvars._train.cli import main
-from jaxvars._train.runs import run_files
+from jaxvars._command.cli import main
+from jaxvars._command.runs import run_files
 from tests.train.commands import TABLES, read, started, train_table
 
 #: The command that made the stored runs, which were stopped after their checkpoint at step 100.

@@ -6,9 +6,9 @@ import types
 import jax
 import pytest
 
-from jaxvars._train.cli import main
-from jaxvars._train.config.loading import load
-from jaxvars._train.runs import cluster, training
+from jaxvars._command.cli import main
+from jaxvars._command.config.loading import load
+from jaxvars._command.runs import cluster, training
 
 DETECT = ["cluster.detect=true"]
 THIRD = ["cluster.process_id=2"]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxvars as jv
-from jaxvars._train.cli import main
+from jaxvars._command.cli import main
 from tests.train.commands import read, train
 
 ACTIVATION = nn.relu

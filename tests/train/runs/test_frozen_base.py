@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxvars as jv
-from jaxvars._train.cli import main
+from jaxvars._command.cli import main
 from tests.train.commands import read, train
 
 RUN = (f"model.name={__name__}:wide", "lora.rank=1", "steps=2", "eval.every=1")

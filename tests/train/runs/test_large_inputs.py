@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxvars as jv
-from jaxvars._train.cli import main
+from jaxvars._command.cli import main
 
 
 def parity(outputs):

@@ -6,12 +6,12 @@ import pathlib
 import pytest
 
 import jaxvars as jv
-from jaxvars._train.config import loading
-from jaxvars._train.config.data_keys import DataConfig
-from jaxvars._train.config.schema import Config
-from jaxvars._train.data.preparing import VERSION
-from jaxvars._train.runs import migrations, run_files
-from jaxvars._train.runs.migrations import Changes, Format
+from jaxvars._command.config import loading
+from jaxvars._command.config.schema import Config
+from jaxvars._command.data.preparing import VERSION
+from jaxvars._command.runs import migrations, run_files
+from jaxvars._command.runs.migrations import Changes, Format
+from jaxvars._tables.keys import DataConfig
 
 DATA = pathlib.Path(__file__).parents[2] / "data"
 

@@ -12,7 +12,7 @@ import sklearn.metrics
 from sklearn.datasets import load_diabetes, load_wine
 
 import jaxvars as jv
-from jaxvars._train.cli import main
+from jaxvars._command.cli import main
 from tests.train.commands import read, train
 
 NAMES = ["Rosé", "=1+1", "-1"]

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jaxvars._train.cli import main
+from jaxvars._command.cli import main
 from tests.helpers import devices
 from tests.train.commands import ENVIRONMENT, read, train
 

@@ -8,7 +8,7 @@ import socket
 import pytest
 
 import jaxvars as jv
-from jaxvars._train.cli import main
+from jaxvars._command.cli import main
 from tests.checkpoint.programs import assert_identical
 from tests.train.commands import read, started, train
 

@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 
 import jaxvars as jv
-from jaxvars._support.files import write_whole
-from jaxvars._train.cli import main
-from jaxvars._train.data.preparing import VERSION
-from jaxvars._train.runs import run_files, training
-from jaxvars._train.runs.run_files import JSON_SEAL, sealed
-from jaxvars._train.support.damage import DamagedFile
+from jaxvars._command.cli import main
+from jaxvars._command.data.preparing import VERSION
+from jaxvars._command.runs import run_files, training
+from jaxvars._command.runs.run_files import JSON_SEAL, sealed
+from jaxvars._storage.damage import DamagedFile
+from jaxvars._storage.files import write_whole
 from tests.train.commands import read, train
 
 DATA = pathlib.Path(__file__).parents[2] / "data"

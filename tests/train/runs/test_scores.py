@@ -6,8 +6,8 @@ import pytest
 from sklearn import dummy, metrics
 
 import jaxvars as jv
-from jaxvars._train.cli import main
-from jaxvars._train.runs import scores
+from jaxvars._command.cli import main
+from jaxvars._command.runs import scores
 from tests.train.commands import TABLES, read, train_table
 
 QUICK = ["steps=30", "optimizer.warmup=0", "model.hidden=[8]", "eval.batch_size=16"]

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import jaxvars as jv
-from jaxvars._train.cli import main
-from jaxvars._train.config import loading
+from jaxvars._command.cli import main
+from jaxvars._command.config import loading
 from tests.helpers import devices
 from tests.train import language
 from tests.train.commands import ENVIRONMENT, read

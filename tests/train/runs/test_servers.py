@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 import jaxvars as jv
+from jaxvars._command.cli import main
 from jaxvars._servers.crew import Crew
-from jaxvars._train.cli import main
 from tests.train.commands import read, started, train
 
 SMALL = ("model.hidden=[16]", "log_every=10", "optimizer.schedule=constant")
@@ -98,6 +98,6 @@ def test_the_command_joins_a_scheduler_with_its_tls_files(tmp_path, capsys):
 def test_the_workers_pause_only_for_the_loops_own_periods(tmp_path, monkeypatch):
     asked, run = [], Crew.run
     monkeypatch.setattr(Crew, "run", lambda crew, n, stops: asked.append(n) or run(crew, n, stops))
-    monkeypatch.setattr("jaxvars._train.loop.stepper._DISPATCH_SECONDS", 1e-9)
+    monkeypatch.setattr("jaxvars._loop.stepper._DISPATCH_SECONDS", 1e-9)
     assert train(tmp_path, *SMALL, "steps=20", "ps.workers=2") == 0
     assert asked == [1, 9, 10]

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxvars as jv
-from jaxvars._train.cli import main
-from jaxvars._train.runs import run_files, trust
+from jaxvars._command.cli import main
+from jaxvars._command.runs import run_files, trust
 from tests.train.commands import TABLES, read
 
 MODULE = """

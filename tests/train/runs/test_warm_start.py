@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import jaxvars as jv
-from jaxvars._train.cli import main
+from jaxvars._command.cli import main
 
 KEYS = {"data.label": "y", "model.hidden": [], "optimizer.learning_rate": 0.1}
 

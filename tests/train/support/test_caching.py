@@ -8,12 +8,12 @@ import types
 import numpy as np
 import pytest
 
-from jaxvars._train.support import caching
+from jaxvars._command import caching
 from tests.train.commands import ENVIRONMENT, read
 
 REPORT = """
 import sys
-from jaxvars._train.cli import main
+from jaxvars._command.cli import main
 try:
     main(sys.argv[1:])
 finally:

@@ -14,18 +14,18 @@ import pyarrow.parquet
 import pytest
 
 import jaxvars as jv
-from jaxvars._train.config.data_keys import DataConfig
-from jaxvars._train.data.preparing import prepare
-from jaxvars._train.reading import table
-from jaxvars._train.runs import training
-from jaxvars._train.support import memory
-from jaxvars._train.support.errors import ConfigError
+from jaxvars._command.data.preparing import prepare
+from jaxvars._command.runs import training
+from jaxvars._support import memory
+from jaxvars._support.reported import ConfigError
+from jaxvars._tables.keys import DataConfig
+from jaxvars._tables.reading import table
 from tests.train.commands import ENVIRONMENT, train
 
 # The cap is set above what the imports took, which grows with the machine's number of cores.
 CAPPED = """
 import resource, sys, psutil
-from jaxvars._train.cli import main
+from jaxvars._command.cli import main
 cap = psutil.Process().memory_info().vms + int(sys.argv[1])
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 sys.exit(main(sys.argv[2:]))
@@ -102,7 +102,7 @@ def test_an_evaluation_that_cannot_fit_is_refused(monkeypatch):
 def test_more_processes_than_fit_are_not_started(tmp_path, capsys, monkeypatch):
     small = memory.psutil.virtual_memory()._replace(total=10**8)
     monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: small)
-    monkeypatch.delattr("jaxvars._train.runs.launcher.subprocess")
+    monkeypatch.delattr("jaxvars._command.runs.launcher.subprocess")
     assert train(tmp_path, "replicas=4", "processes=4") == 1
     assert "processes=4 would need" in capsys.readouterr().err
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxvars as jv
-from jaxvars._train.runs import training
+from jaxvars._command.runs import training
 from tests.train.commands import read, train
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxvars._support.files import replacing
+from jaxvars._storage.files import replacing
 from jaxvars.checkpoint._safetensors import SUFFIX, SafetensorsSource
 from jaxvars.checkpoint._sharing import retrying
 

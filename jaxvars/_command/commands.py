@@ -1,0 +1,128 @@
+"""The commands that need JAX, and how their failures are reported."""
+
+import argparse
+import json
+import logging
+import signal
+import sys
+import traceback
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxvars._command import caching
+from jaxvars._command.runs import cluster, launcher, migrations, trained, training
+from jaxvars._command.runs.checkpoints import describe
+from jaxvars._storage.damage import DamagedFile
+from jaxvars._storage.files import write_whole
+from jaxvars._storage.integrity import CorruptCheckpoint
+from jaxvars._support.reported import ConfigError, Diverged, tell
+from jaxvars._tables import spreadsheet
+from jaxvars.checkpoint._format import LaterFormat
+
+_FAILURES = (CorruptCheckpoint, LaterFormat, OSError, MemoryError, jax.errors.JaxRuntimeError)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    """Run the command that `arguments` name, and return its exit status."""
+    # Orbax logs each failure with a traceback, and then raises it.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            caching.turn_on()
+            return _COMMANDS[arguments.command](arguments) or 0
+    except (DamagedFile, Diverged) as error:
+        tell(f"error: {error}")
+        return 1
+    except (KeyboardInterrupt, SystemExit) as stop:
+        status = 128 + signal.SIGINT if isinstance(stop, KeyboardInterrupt) else stop.code
+        if status not in (128 + signal.SIGINT, 128 + signal.SIGTERM):
+            raise
+        tell(f"interrupted. {cluster.RESUME}" if arguments.command == "train" else "interrupted")
+        return int(status)
+    except (ConfigError, BrokenPipeError):
+        raise
+    except Exception as error:
+        in_cluster = jax.distributed.is_initialized()
+        if in_cluster and cluster.is_lost_peer(error):
+            tell(
+                f"error: another process has stopped, or cannot be reached. {cluster.RESUME} "
+                f"The cause: {error}"
+            )
+        elif _is_failed_allocation(error):
+            tell(f"error: memory ran out. Use a smaller model, batch or data set. {error}")
+        elif isinstance(error, _FAILURES):
+            tell(f"error: {error}")
+        elif in_cluster:
+            traceback.print_exc()
+        else:
+            raise
+        return cluster.exit_now(1) if in_cluster else 1
+
+
+def _is_failed_allocation(error: Exception) -> bool:
+    """Whether `error` is a report that memory ran out which gives no advice of its own."""
+    is_bare = isinstance(error, MemoryError) and not error.args
+    # XLA raises several types, so only the text tells. A test pins it with a real allocation.
+    return is_bare or str(error).startswith("RESOURCE_EXHAUSTED")
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    tell(f"warning: {message}")
+
+
+def _train(arguments: argparse.Namespace) -> int:
+    config, source, overrides = arguments.settings, arguments.config, arguments.overrides
+    if launcher.must_launch(config):
+        return launcher.launch(config, source, overrides, arguments.out)
+    before = migrations.as_it_was(source, overrides)
+    training.train(config, Path(source).stem, arguments.out, before=before)
+    return 0
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
+    file, overrides = arguments.file, arguments.overrides
+    if file and "=" in file and not Path(file).exists():
+        file, overrides = None, [file, *overrides]
+    print(
+        json.dumps(
+            trained.evaluate(arguments.run, file, overrides, trust=arguments.trust), indent=2
+        )
+    )
+
+
+def _predict(arguments: argparse.Namespace) -> None:
+    out = arguments.out
+    if out and out.exists() and Path(arguments.file).exists() and out.samefile(arguments.file):
+        raise ConfigError(f"--out would overwrite the data in {out}. Choose another file.")
+    text = spreadsheet.as_csv(
+        trained.predict(
+            arguments.run,
+            arguments.file,
+            arguments.overrides,
+            keep=arguments.keep,
+            trust=arguments.trust,
+        )
+    )
+    if out is None:
+        sys.stdout.write(text)
+    else:  # Without a BOM, Excel takes UTF-8 for a Windows encoding.
+        write_whole(out, text.encode("utf-8" if text.isascii() else "utf-8-sig"))
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    out = arguments.out or arguments.run / "export"
+    trained.export(arguments.run, out, trust=arguments.trust)
+    print(f"Wrote {out}")
+
+
+_COMMANDS: dict[str, Any] = {
+    "train": _train,
+    "evaluate": _evaluate,
+    "predict": _predict,
+    "export": _export,
+    "inspect": lambda arguments: print(describe(arguments.path)),
+}

@@ -1,0 +1,148 @@
+"""Writing a run's config, preprocessing and result, and reading them back checked."""
+
+import json
+import warnings
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import pydantic
+
+from jaxvars._command.config import loading
+from jaxvars._command.config.schema import Config
+from jaxvars._command.data.preparing import VERSION, Preprocessing
+from jaxvars._command.runs import migrations, trust
+from jaxvars._storage.damage import DamagedFile
+from jaxvars._storage.files import write_whole
+from jaxvars._support.reported import ConfigError
+from jaxvars._tables.keys import DataConfig
+from jaxvars.checkpoint._format import LaterFormat
+
+CONFIG, RESULT, PREPROCESSING = trust.CONFIG, "result.json", "preprocessing.json"
+
+#: A seal is a first line with the CRC-32 of the rest of its file. In JSON, it opens the object.
+#: A checkpoint's seal is laid out differently, and stored runs depend on these exact bytes.
+YAML_SEAL = b"# crc32: %08x (delete this line if you edit the file)\n"
+JSON_SEAL = b'{"crc32": "%08x",\n'
+
+_RESTORE = "Restore it from a copy, or train again in another folder."
+
+#: The keys that `predict` needs beside an export. The other `data` keys say how to read a file.
+_TO_PREDICT = {
+    "precision": True,
+    "data": DataConfig.model_fields.keys() - {"name", "path", "test_path", "holdout", "options"},
+    "eval": {"batch_size"},
+}
+
+
+def write_config(folder: Path, config: Config) -> None:
+    text = trust.signed(migrations.stamped(loading.as_yaml(config)))
+    write_whole(folder / CONFIG, sealed(YAML_SEAL, text))
+
+
+def write_assets(folder: Path, config: Config, preprocessing: Preprocessing) -> dict[str, Path]:
+    """Write what an export needs of a run's files, and no more, since it is for handing on."""
+    keys = dict(_TO_PREDICT)
+    # A run that starts from the export must know what its weights were trained for.
+    if config.model.uses_activation:
+        keys["model"] = {"activation"}
+    if config.lora.rank:
+        keys["lora"] = {"rank", "alpha", "axes"}
+    text = migrations.stamped(loading.as_yaml(config, keys))
+    write_whole(folder / CONFIG, sealed(YAML_SEAL, text))
+    write_preprocessing(folder, preprocessing.model_copy(update={"checksum": 0}))
+    return {name: folder / name for name in (PREPROCESSING, CONFIG)}
+
+
+def read_assets(folder: Path, overrides: loading.Overrides) -> tuple[Config, Preprocessing]:
+    if not (folder / CONFIG).is_file():
+        raise ConfigError(
+            f"{folder.parent} is not a run's export: it has no {CONFIG}. Use `jv.export.load`."
+        )
+    return config_in(config_text(folder), folder, overrides, whole=False), read_preprocessing(
+        folder
+    )
+
+
+def read_config(folder: Path) -> Config:
+    return config_in(config_text(folder), folder)
+
+
+def config_in(
+    text: str, folder: Path, overrides: loading.Overrides = (), *, whole: bool = True
+) -> Config:
+    values = migrations.config_values(text, str(folder / CONFIG))
+    return loading.build(values, folder, overrides, whole=whole)
+
+
+def config_text(folder: Path) -> str:
+    path = folder / CONFIG
+    data = path.read_bytes()
+    advice = f"{_RESTORE} If you edited it on purpose, delete its first line."
+    # An unsealed file that lacks its last section was cut short, and would load with defaults.
+    if not _has_seal(YAML_SEAL, path, data, advice) and b"\ncluster:" not in data:
+        raise DamagedFile(
+            f"{path} is damaged: it was cut short. {_RESTORE} If you removed its last section on "
+            "purpose, end the file with the line `cluster: {}`."
+        )
+    return loading.read(str(path))
+
+
+def write_preprocessing(folder: Path, preprocessing: Preprocessing) -> None:
+    fields = preprocessing.model_dump_json(indent=1).removeprefix("{\n")
+    write_whole(folder / PREPROCESSING, sealed(JSON_SEAL, fields))
+
+
+def read_preprocessing(folder: Path) -> Preprocessing:
+    path = folder / PREPROCESSING
+    if not path.is_file():
+        raise DamagedFile(f"{path} is missing, so the model's inputs are not known. {_RESTORE}")
+    data = path.read_bytes()
+    has_seal = _has_seal(JSON_SEAL, path, data, _RESTORE)
+    if has_seal and (version := json.loads(data)["version"]) > VERSION:
+        raise LaterFormat(
+            f"{path} has format version {version}, but this jaxvars reads versions up to "
+            f"{VERSION}. Upgrade jaxvars."
+        )
+    try:
+        values = migrations.preprocessing_values(json.loads(data))
+        preprocessing = Preprocessing.model_validate_json(json.dumps(values))
+    except pydantic.ValidationError as error:
+        raise DamagedFile(f"{path} is damaged: {error.errors()[0]['msg']}. {_RESTORE}") from None
+    except (ValueError, LookupError, TypeError):
+        raise DamagedFile(f"{path} is damaged: it is not JSON with a version. {_RESTORE}") from None
+    if preprocessing.version > 1 and not has_seal:
+        raise DamagedFile(f"{path} is damaged: its checksum is gone. {_RESTORE}")
+    return preprocessing
+
+
+def write_result(folder: Path, result: dict[str, Any]) -> None:
+    if jax.process_index() == 0:
+        write_whole(folder / RESULT, json.dumps(result, indent=2) + "\n")
+
+
+def finished_at(folder: Path) -> int | None:
+    """The step of the run's result, if it has one. Resuming writes a damaged one anew."""
+    try:
+        return json.loads((folder / RESULT).read_bytes())["step"]
+    except FileNotFoundError:
+        return None
+    except (ValueError, LookupError, TypeError):
+        warnings.warn(f"{folder / RESULT} is damaged, and will be written anew.", stacklevel=1)
+        return None
+
+
+def sealed(seal: bytes, text: str) -> bytes:
+    body = text.encode()
+    return seal % zlib.crc32(body) + body
+
+
+def _has_seal(seal: bytes, path: Path, data: bytes, advice: str) -> bool:
+    """Whether `data` has a seal, which format version 1 lacks. Raises if the checksum is wrong."""
+    first, newline, body = data.partition(b"\n")
+    if b"crc32" not in first:
+        return False
+    if first + newline != seal % zlib.crc32(body):
+        raise DamagedFile(f"{path} is damaged: it has changed since it was saved. {advice}")
+    return True

@@ -1,0 +1,5 @@
+"""Starting a run from another's weights."""
+
+from jaxvars._command.runs.warm_start.start import Start
+
+__all__ = ["Start"]

@@ -1,0 +1,1 @@
+"""What every stored format shares: locks, checksums, and replacing files and folders whole."""

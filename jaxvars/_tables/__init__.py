@@ -1,0 +1,1 @@
+"""People's files as tables, and tables as a model's inputs. Nothing here knows of runs."""

@@ -1,1 +1,0 @@
-"""The `jaxvars train` command: config, data, loop and run folder."""

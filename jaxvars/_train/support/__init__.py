@@ -1,1 +1,0 @@
-"""What every other part of the command uses: errors, printing, memory checks and signals."""
