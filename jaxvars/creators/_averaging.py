@@ -5,14 +5,17 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxvars._core.frames import context
-from jaxvars._core.frames.context import Creator
-from jaxvars._core.frames.current import atomic, current_frame
-from jaxvars._core.specs.start import Start
-from jaxvars._core.variables.declare import library_variable
-from jaxvars._core.variables.lookup import collection, handle_for
-from jaxvars._core.variables.owners import Owner
-from jaxvars._core.variables.variable import Variable, spec_of
+from jaxvars._api import Owner, Variable, collection
+from jaxvars._inner import (
+    Creator,
+    Start,
+    atomic,
+    context,
+    current_frame,
+    handle_for,
+    library_variable,
+    spec_of,
+)
 from jaxvars._support.convert import wide
 from jaxvars._support.matching import Match
 from jaxvars.creators._support import Selector

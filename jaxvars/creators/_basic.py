@@ -6,15 +6,19 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxvars._core.frames import context
-from jaxvars._core.frames.context import Creator
-from jaxvars._core.frames.current import current_frame
-from jaxvars._core.specs.adapters import Factor
-from jaxvars._core.specs.spec import is_on_read, is_statistic
-from jaxvars._core.variables.declare import get_variable
-from jaxvars._core.variables.derived import Derived, Held
-from jaxvars._core.variables.lookup import handle_for
-from jaxvars._core.variables.variable import Variable, spec_of
+from jaxvars._api import Variable, get_variable
+from jaxvars._inner import (
+    Creator,
+    Derived,
+    Factor,
+    Held,
+    context,
+    current_frame,
+    handle_for,
+    is_on_read,
+    is_statistic,
+    spec_of,
+)
 from jaxvars._support.errors import library_depth
 from jaxvars._support.matching import Match, in_scope, selects
 from jaxvars._support.spelling import misspelling_of

@@ -5,9 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxvars._core.frames import context
-from jaxvars._core.frames.current import current_frame
-from jaxvars._core.frames.frame import Frame
+from jaxvars._inner import Frame, context, current_frame
 from jaxvars._support.errors import library_depth
 from jaxvars._support.matching import Match, matcher, scopes_of, selects
 from jaxvars._support.spelling import did_you_mean

@@ -10,12 +10,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jaxvars._core.frames.frame import Frame
-from jaxvars._core.frames.naming import STREAM
-from jaxvars._core.frames.staging import stage
-from jaxvars._core.specs.placement import replica_axis
-from jaxvars._core.specs.spec import Spec, Synchronization
-from jaxvars._core.state.layout import mesh_of
+from jaxvars._api import Synchronization
+from jaxvars._inner import STREAM, Frame, Spec, mesh_of, replica_axis, stage
 from jaxvars._support.collectives import first_replica
 from jaxvars._support.matching import Match
 from jaxvars.debug._probes import Clock, P, Step, T, copies, replica_id, selected, wrap

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxvars._core.state.state import State, spec_in, stored_in
+from jaxvars._api import State
+from jaxvars._inner import spec_in, stored_in
 from jaxvars._support.convert import is_key
 from jaxvars._support.hosts import to_host
 

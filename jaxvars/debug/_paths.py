@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxvars._core.frames import context
-from jaxvars._core.frames.current import current_frame
-from jaxvars._core.frames.staging import stage
+from jaxvars._inner import context, current_frame, stage
 from jaxvars.debug._probes import check_not_apply
 
 

@@ -2,19 +2,20 @@
 
 import dataclasses
 import html
-import math
 from typing import Any
 
 import jax
 
-from jaxvars._core.specs.placement import model_size
-from jaxvars._core.specs.spec import Spec
-from jaxvars._core.state.blocks import Block
-from jaxvars._core.state.display import aligned
-from jaxvars._core.state.moving import sharding_of
-from jaxvars._core.state.state import State, arrays_of, layout_of
-from jaxvars._core.transforms.transform import Transformed
-from jaxvars._ir.reasons import Reason, listening
+from jaxvars._inner import (
+    Reason,
+    Spec,
+    Transformed,
+    aligned,
+    as_if_placed,
+    layout_of,
+    listening,
+    model_size,
+)
 from jaxvars._support.trees import is_array, partition
 from jaxvars.debug._traffic import Traffic, traffic_in
 
@@ -92,27 +93,19 @@ def plan(transformed: Transformed[Any], /, *args: Any, **kwargs: Any) -> Plan:
         return fn(first, *args, **kwargs)
 
     like = jax.eval_shape(lambda arrays: call(transformed.init, jax.random.key(0), arrays), arrays)
-    layout, sizes = layout_of(like), dict.fromkeys(("weights", "slots", "others"), 0)
-
-    def abstract(block: Block, array: Any) -> jax.ShapeDtypeStruct:
-        where = sharding_of(block, array.ndim, layout.mesh)
-        own = math.prod(where.shard_shape(array.shape) if where else array.shape)
-        for spec in block.specs:
-            share = spec.size / max(1, block.starts[-1])
-            sizes[_role(spec)] += round(own * share) * array.dtype.itemsize
-        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where)
-
-    shapes: list[Any] = [abstract(*pair) for pair in arrays_of(like).items()]
-    state = State(layout, shapes)
+    mesh, sizes = layout_of(like).mesh, dict.fromkeys(("weights", "slots", "others"), 0)
+    state, of_variables = as_if_placed(like)
+    for spec, size in of_variables:
+        sizes[_role(spec)] += size
     step = jax.jit(
         lambda *inputs: call(transformed.apply, *inputs), donate_argnums=0, keep_unused=True
     )
     with listening() as reasons:
         compiled: Any = step.lower(state, arrays).compile()
-    memory, devices = compiled.memory_analysis(), layout.mesh.size if layout.mesh else 1
+    memory, devices = compiled.memory_analysis(), mesh.size if mesh else 1
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     sizes["others"] = held - sizes["weights"] - sizes["slots"]
-    traffic = traffic_in(compiled.as_text(), model_size(layout.mesh), devices)
+    traffic = traffic_in(compiled.as_text(), model_size(mesh), devices)
     sizes["temporaries"] = memory.temp_size_in_bytes
     return Plan(devices, **sizes, traffic=traffic, reasons=tuple(reasons))
 

@@ -10,11 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxvars._core.frames.current import atomic, current_frame
-from jaxvars._core.frames.frame import Frame, Search
-from jaxvars._core.specs.spec import Spec
-from jaxvars._core.state.state import State
-from jaxvars._core.variables.variable import Variable
+from jaxvars._api import State, Variable
+from jaxvars._inner import Frame, Search, Spec, atomic, current_frame
 from jaxvars._support.convert import is_key
 from jaxvars._support.matching import Match, matcher
 from jaxvars._support.spelling import did_you_mean

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxvars._core.frames.frame import Frame
+from jaxvars._inner import Frame
 from jaxvars._support.matching import Match
 from jaxvars.debug._probes import Clock, P, Step, T, copies, replica_id, selected, wrap
 

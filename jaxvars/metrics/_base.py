@@ -11,13 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvars._core.frames.current import atomic
-from jaxvars._core.state.state import State, layout_of, spec_in
-from jaxvars._core.variables.declare import library_variable
-from jaxvars._core.variables.lookup import exists, handle_for
-from jaxvars._core.variables.owners import Owner
-from jaxvars._core.variables.variable import Variable
-from jaxvars._distribute.replica import row_weights
+from jaxvars._api import Owner, State, Variable
+from jaxvars._inner import (
+    atomic,
+    exists,
+    handle_for,
+    layout_of,
+    library_variable,
+    row_weights,
+    spec_in,
+)
 from jaxvars._support.convert import (
     as_array,
     as_floats,

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvars._core.state.state import State
+from jaxvars._api import State
 from jaxvars._support.convert import is_traced
 from jaxvars._support.promotion import usual_promotion
 from jaxvars.metrics._base import Metric, check_same_shape, ratio, refuse_outside

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvars._core.frames.current import atomic, current_frame
-from jaxvars._core.state.state import State, stored_in
-from jaxvars._distribute.replica import row_weights
+from jaxvars._api import State
+from jaxvars._inner import atomic, current_frame, row_weights, stored_in
 from jaxvars._support.convert import is_traced
 from jaxvars._support.hosts import to_host
 from jaxvars._support.promotion import usual_promotion

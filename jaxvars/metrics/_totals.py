@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvars._core.specs.operations import add_in_order
+from jaxvars._inner import add_in_order
 from jaxvars._support.convert import is_traced
 
 _UNIT = 2**16

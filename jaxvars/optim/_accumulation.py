@@ -6,16 +6,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxvars._core.frames.current import current_frame
-from jaxvars._core.specs.spec import WEIGHED_BY_ROWS
-from jaxvars._core.state.fusing import Arrays, Fuser
-from jaxvars._core.transforms.grad import Differentiated
-from jaxvars._core.variables.variable import Variable
-from jaxvars._distribute.replica import get_replica_context, recording_means
-from jaxvars._ir.slicing import sources_of_first_output
+from jaxvars._api import Variable, get_replica_context
+from jaxvars._inner import (
+    WEIGHED_BY_ROWS,
+    Arrays,
+    Differentiated,
+    Fuser,
+    current_frame,
+    read_copy,
+    recording_means,
+    write_copy,
+)
 from jaxvars._support.convert import wide
 from jaxvars._support.trees import is_array, is_handle
-from jaxvars.optim._slots import ACCUMULATOR, Slots, read, write
+from jaxvars.optim._slots import ACCUMULATOR, Slots
 
 _ROWS = "accumulated_rows"
 _PER_REPLICA: dict[str, Any] = {"synchronization": "on_read", "aggregation": "mean"}
@@ -56,7 +60,7 @@ class Accumulator:
     def __init__(self, slots: Slots, count: int, weight: Weight | None, applies: Any) -> None:
         self._slots, self._counts = slots, jnp.bool_(True) if applies is None else applies
         seen = slots.scalar("micro_steps", jnp.int32)
-        self._complete = self._counts & (read(seen) + 1 >= count)
+        self._complete = self._counts & (read_copy(seen) + 1 >= count)
         self._add_to(seen, 1)
         marks = (WEIGHED_BY_ROWS,) if weight and weight.replicas else ()
         self._collections = ("global", "optimizer", *marks)
@@ -76,7 +80,7 @@ class Accumulator:
         for name, variable in variables.items():
             like = jax.ShapeDtypeStruct(variable.shape, wide(variable.dtype))
             sums[name] = slots.slot(variable, ACCUMULATOR, like, collections=self._collections)
-        before = {name: read(slot) for name, slot in sums.items()}
+        before = {name: read_copy(slot) for name, slot in sums.items()}
         dense = fuser.masks(lambda name: name not in absent and name not in step.rows)
         gradients, kept = {}, {}
         for key, old in fuser.join(before).items():
@@ -85,7 +89,7 @@ class Accumulator:
             added = self._counts & ~self._complete & (dense[key] is True or dense[key] | _used(old))
             kept[key] = jnp.where(added & (rest == 0), -0.0, rest)  # See `_used`.
         for name, value in fuser.split(kept).items():
-            write(sums[name], value)
+            write_copy(sums[name], value)
 
         rows, used = {}, {}
         for name, variable in variables.items():
@@ -112,7 +116,7 @@ class Accumulator:
         if weight.replicas:
             # Some checkpoints count one replica's rows, and do not say how many replicas there
             # were. Restoring negates their count, and that one update is finished in their unit.
-            sign = jnp.where(read(so_far) < 0, -sign, sign)
+            sign = jnp.where(read_copy(so_far) < 0, -sign, sign)
             amount = jnp.where(sign < 0, amount / weight.replicas, amount)
         total = sign * self._add_to(so_far, sign * amount)
         return amount, jnp.where(total == 0, 1, total)
@@ -128,8 +132,8 @@ class Accumulator:
         return total, jnp.where(self._complete, 0, total)
 
     def _add_to(self, variable: Variable, amount: Any) -> jax.Array:
-        total, kept = self._add(read(variable), amount)
-        write(variable, kept)
+        total, kept = self._add(read_copy(variable), amount)
+        write_copy(variable, kept)
         return total
 
 
@@ -168,8 +172,8 @@ def differentiate_and_weigh(
 
     result = differentiate(with_means, True)
     means, out = result.out[1]
-    # The outputs are the loss, then (mean, weight) pairs.
-    feeds_loss = sources_of_first_output(result.staged.main.jaxpr)[1::2]
+    # After the loss come (mean, weight) pairs.
+    feeds_loss = result.feeds_loss()[::2]
     weights = [weight for (_, weight), feeds in zip(means, feeds_loss, strict=False) if feeds]
     if len(weights) > 1:
         raise _ambiguous("is made of several `global_mean`s")

@@ -11,13 +11,12 @@ import jax.numpy as jnp
 import optax
 
 import jaxvars._api as jv
-from jaxvars._rewrites.wide_sums import with_wide_sums
+from jaxvars._inner import forget_losses, with_shares, with_wide_sums
 from jaxvars._support.collectives import varying
 from jaxvars._support.convert import widened
 from jaxvars._support.promotion import usual_promotion
 from jaxvars.optim._gradients import open_replica_axis, replica_count
 from jaxvars.optim._optimizer import Optimizer
-from jaxvars.optim._summed import forget_losses, with_shares
 
 #: One dict from name to array for each player.
 Pair = list[dict[str, jax.Array]]

@@ -7,22 +7,25 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxvars._core.frames import context
-from jaxvars._core.frames.current import current_frame
-from jaxvars._core.frames.marks import Mark, marked
-from jaxvars._core.specs.spec import ReduceOp, Spec
-from jaxvars._core.state.fusing import Arrays, Fuser
-from jaxvars._core.transforms.row_gradients import Rows
-from jaxvars._core.variables.lookup import handle_for
-from jaxvars._core.variables.variable import Variable, resolve
-from jaxvars._distribute.strategy import get_strategy
-from jaxvars._distribute.values import PerReplica, stack_of
+from jaxvars._api import PerReplica, ReduceOp, Variable, get_strategy
+from jaxvars._inner import (
+    Arrays,
+    Fuser,
+    Mark,
+    Rows,
+    Spec,
+    context,
+    current_frame,
+    handle_for,
+    marked,
+    resolve,
+    stack_of,
+)
 from jaxvars._support.collectives import COMBINERS
 from jaxvars._support.convert import convert, wide, widened
-from jaxvars.optim import _rows
 from jaxvars.optim._accumulation import Step
 from jaxvars.optim._rows import Plan
-from jaxvars.optim._sparse import IndexedSlices, checked_rows
+from jaxvars.optim._sparse import IndexedSlices
 
 
 class Gradients:
@@ -53,7 +56,7 @@ class Gradients:
             self.variables[spec.name] = variable
             gradient = _one_value(gradient, aggregation)
             if isinstance(gradient, IndexedSlices):
-                gradient = checked_rows(spec, gradient)
+                gradient = Rows.checked(spec, *gradient, context.current().on_indices)
             if isinstance(gradient, Rows):
                 self._add_rows(spec, gradient, plan(variable, len(gradient.ids), looked_up))
             else:
@@ -74,12 +77,12 @@ class Gradients:
         ids = {}
         for name, (rows, plan) in self._sparse.items():
             length = len(self.variables[name])
-            rows = _rows.exchanged(Rows(rows.ids, joined[name]), length, how, open_replica_axis())
+            rows = Rows(rows.ids, joined[name]).exchanged(length, how, open_replica_axis())
             rows = marked(Mark.PUSH, name, rows)
             if plan.why_dense is None:
                 ids[name], gradients[name] = marked(Mark.ROWS, name, rows.ids), rows.values
                 continue
-            gradients[name], counts = _rows.densify(rows, length, repeats=False)
+            gradients[name], counts = rows.dense(length, repeats=False)
             if plan.lazy:
                 touched[name] = counts
         return Step(gradients, touched, None, ids, {})
@@ -88,7 +91,7 @@ class Gradients:
         if plan.exchanged:
             self._sparse[spec.name] = rows, plan
             return
-        self._dense[spec.name], counts = _rows.densify(rows, spec.shape[0])
+        self._dense[spec.name], counts = rows.dense(spec.shape[0])
         if plan.lazy:
             self._touched[spec.name] = counts
 

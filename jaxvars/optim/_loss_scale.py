@@ -8,9 +8,9 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from jaxvars._core.frames.current import current_frame
+from jaxvars._inner import current_frame, read_copy, write_copy
 from jaxvars._support.errors import user_line
-from jaxvars.optim._slots import Slots, read, write
+from jaxvars.optim._slots import Slots
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +66,7 @@ def _check_scale(scale: object) -> float:
 def current_scale(scaling: LossScale, slots: Slots) -> jax.Array:
     """The scale for this step. It is float32, since float16 ends at 65,504."""
     if isinstance(scaling, DynamicLossScale):
-        return read(slots.scalar("loss_scale", jnp.float32, scaling.initial_scale))
+        return read_copy(slots.scalar("loss_scale", jnp.float32, scaling.initial_scale))
     return jnp.float32(scaling)
 
 
@@ -79,7 +79,7 @@ def adjust_scale(scaling: LossScale, slots: Slots, finite: jax.Array) -> None:
         slots.scalar("good_steps", jnp.int32),
         slots.scalar("bad_steps", jnp.int32),
     )
-    scale, good, bad = map(read, variables)
+    scale, good, bad = map(read_copy, variables)
     grows = finite & (good + 1 >= scaling.growth_interval)
     shrinks = ~finite & (bad + 1 >= scaling.backoff_interval)
     scale = jnp.where(grows & jnp.isfinite(scale * scaling.up), scale * scaling.up, scale)
@@ -87,7 +87,7 @@ def adjust_scale(scaling: LossScale, slots: Slots, finite: jax.Array) -> None:
     good = jnp.where(finite & ~grows, good + 1, 0)
     bad = jnp.where(grows | shrinks, 0, jnp.where(finite, bad, bad + 1))
     for variable, value in zip(variables, (scale, good, bad), strict=True):
-        write(variable, value)
+        write_copy(variable, value)
 
 
 def keep_statistics_finite(overwritten: Mapping[str, jax.Array], finite: jax.Array) -> None:

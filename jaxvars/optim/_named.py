@@ -13,7 +13,7 @@ from typing import Any
 
 import optax
 
-from jaxvars._core.frames.current import current_frame
+from jaxvars._inner import current_frame
 from jaxvars._support.matching import Match, matcher
 from jaxvars._support.spelling import did_you_mean
 from jaxvars.optim._optimizer import Optimizer

@@ -10,15 +10,30 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxvars._core.frames import context
-from jaxvars._core.frames.current import atomic, current_frame
-from jaxvars._core.frames.marks import Mark, marked
-from jaxvars._core.state.fusing import Arrays, Fuser
-from jaxvars._core.transforms.grad import Differentiated, VarList, check_loss, differentiate
-from jaxvars._core.transforms.row_gradients import Use
-from jaxvars._core.variables.lookup import collection, exists, handle_for
-from jaxvars._core.variables.owners import Owner
-from jaxvars._core.variables.variable import Variable, resolve, spec_of
+from jaxvars._api import Owner, Variable, collection
+from jaxvars._inner import (
+    Arrays,
+    Differentiated,
+    Fuser,
+    Mark,
+    Use,
+    VarList,
+    as_shares,
+    atomic,
+    check_loss,
+    context,
+    current_frame,
+    differentiate,
+    exists,
+    forget_losses,
+    handle_for,
+    marked,
+    read_copy,
+    resolve,
+    spec_of,
+    with_shares,
+    write_copy,
+)
 from jaxvars._support.convert import widened
 from jaxvars._support.promotion import usual_promotion
 from jaxvars._support.spelling import did_you_mean
@@ -32,8 +47,7 @@ from jaxvars.optim._loss_scale import (
     keep_statistics_finite,
 )
 from jaxvars.optim._rows import Plan, plan_for
-from jaxvars.optim._slots import Slots, read, write
-from jaxvars.optim._summed import as_shares, forget_losses, with_shares
+from jaxvars.optim._slots import Slots
 from jaxvars.optim._update import Traits, update
 
 
@@ -314,9 +328,9 @@ class Optimizer:
         iterations = self.iterations
         offer = functools.partial(_loss_keywords, of, how, accumulator) if of else None
         rule = (self._tx, self._traits, self._slots)
-        update(*rule, variables, fuser, step, read(iterations), extra or {}, offer, constrain)
+        update(*rule, variables, fuser, step, read_copy(iterations), extra or {}, offer, constrain)
         for counter in [iterations] if global_step is None else [iterations, global_step]:
-            write(counter, read(counter) + (1 if step.applies is None else step.applies))
+            write_copy(counter, read_copy(counter) + (1 if step.applies is None else step.applies))
         if context.current().workers:
             self._slots.keep_scalars_with_local(variables)
         return functools.partial(usual_promotion()(optax.tree.norm), step.gradients)

@@ -1,17 +1,8 @@
 """The row path: updating a table at the cost of the rows that a step has used."""
 
-import functools
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import lax
-
-from jaxvars._core.frames import context
-from jaxvars._core.specs.operations import OPERATIONS, add_in_order
-from jaxvars._core.specs.spec import Spec
-from jaxvars._core.state.blocks import is_small
-from jaxvars._core.transforms.row_gradients import Rows
+from jaxvars._inner import Spec, context, is_small
 from jaxvars.optim._update import Traits
 
 
@@ -57,37 +48,3 @@ def _why_rows_cost_more(spec: Spec, count: int) -> str | None:
     if is_small(spec) or not count:
         return "it is so small that updating all of it is faster"
     return None
-
-
-def exchanged(rows: Rows, length: int, how: str, axis: str | None) -> Rows:
-    """The "sum" or "mean" of the replicas' gradients, or with "none" this one's, as `distinct`."""
-    if axis is None or how == "none":
-        return distinct(rows, length)
-    ids, values = distinct(lax.all_gather(rows, axis, tiled=True), length)
-    return Rows(ids, values / lax.axis_size(axis) if how == "mean" else values)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def distinct(rows: Rows, length: int) -> Rows:
-    """The same gradient with no id repeated. Unused places have the id `length`, and zeros."""
-    ids, count = rows.ids, len(rows.ids)
-    ids = jnp.where((ids < 0) | (ids >= length), length, ids)
-    ordered = lax.sort(ids, is_stable=False)
-    firsts = jnp.searchsorted(ordered, ids, method="scan_unrolled")
-    # A GPU would add a row's gradients in any order, so that replicas could round differently.
-    add = OPERATIONS["scatter_add"] if jax.default_backend() == "cpu" else add_in_order
-    sums = add(jnp.zeros_like(rows.values), jnp.where(ids == length, count, firsts), rows.values)
-    is_first = jnp.append(True, ordered[1:] != ordered[:-1])
-    return Rows(jnp.where(is_first, ordered, length), sums)
-
-
-def densify(rows: Rows, length: int, *, repeats: bool = True) -> tuple[jax.Array, jax.Array]:
-    """The dense gradient, and how often each row is touched."""
-
-    def add(shape: tuple[int, ...], values: jax.Array) -> jax.Array:
-        places = jnp.zeros(shape, values.dtype).at[rows.ids]
-        return places.add(
-            values, mode="drop", wrap_negative_indices=False, unique_indices=not repeats
-        )
-
-    return add((length, *rows.values.shape[1:]), rows.values), add((length,), jnp.float32(1))

@@ -9,18 +9,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxvars._core.frames import context
-from jaxvars._core.frames.current import current_frame
-from jaxvars._core.frames.staging import outside_replicas
-from jaxvars._core.specs.operations import Write
-from jaxvars._core.specs.spec import Aggregation, Synchronization
-from jaxvars._core.specs.start import Start
-from jaxvars._core.state.blocks import is_small
-from jaxvars._core.variables.declare import library_variable
-from jaxvars._core.variables.variable import Variable, check_writable, resolve
-from jaxvars._ir.program import cut, one_by_one
+from jaxvars._api import Aggregation, Synchronization, Variable
+from jaxvars._inner import context, current_frame, is_small, library_variable, resolve, starts_of
 from jaxvars._support.convert import wide, widened
-from jaxvars._support.errors import user_line
 
 #: Identifies a leaf of an Optax state: its variable's name (None if it has none), and its slot.
 Place = tuple[str | None, str]
@@ -28,31 +19,6 @@ Place = tuple[str | None, str]
 ACCUMULATOR = "accumulated_gradient"
 
 _declare = functools.partial(library_variable, collections=("global", "optimizer"))
-
-
-def read(variable: Variable) -> jax.Array:
-    """This replica's copy."""
-    frame, spec = resolve(variable)
-    return frame.get(spec.name)
-
-
-def write(variable: Variable, value: jax.Array) -> None:
-    """Replace this replica's copy, whatever the variable's aggregation."""
-    frame, spec = resolve(variable)
-    if jnp.shape(value) != spec.shape:
-        raise ValueError(
-            f"The update would change the shape of {spec.name!r} from {spec.shape} to "
-            f"{jnp.shape(value)}. A constraint or an Optax rule must keep shapes."
-        )
-    check_writable(frame, spec)
-    frame.put(spec.name, jnp.asarray(value, spec.dtype), user_line())
-
-
-def write_rows(variable: Variable, ids: jax.Array, rows: jax.Array) -> None:
-    """Like `write`, for distinct rows. An id out of range is left out."""
-    frame, spec = resolve(variable)
-    check_writable(frame, spec)
-    frame.write(spec.name, Write("scatter_update", (ids, rows.astype(spec.dtype)), distinct=True))
 
 
 class Slots:
@@ -108,12 +74,14 @@ class Slots:
         It sees them as at least float32, since a running sum in half precision stops growing.
         """
 
+        def first_state(weights: Mapping[str, Any]) -> dict[Place, Any]:
+            return self.flatten(tx.init({k: widened(x) for k, x in weights.items()}), variables)
+
         @functools.cache
         def initial() -> dict[Place, Any]:
-            values = {name: widened(v.initialized_value()) for name, v in variables.items()}
-            return self.flatten(tx.init(values), variables)
+            return first_state({name: v.initialized_value() for name, v in variables.items()})
 
-        starts = functools.cache(lambda: self._starts(tx, variables))
+        starts = functools.cache(lambda: starts_of(first_state, variables))
         shapes = {
             name: jax.ShapeDtypeStruct(v.shape, wide(v.dtype)) for name, v in variables.items()
         }
@@ -128,26 +96,6 @@ class Slots:
             else:
                 declared[place] = self.slot(variables[owner], field, like, start, find_start=find)
         return declared
-
-    def _starts(
-        self, tx: optax.GradientTransformation, variables: Mapping[str, Variable]
-    ) -> dict[Place, Start | None]:
-        """How each leaf of the first state follows from the weights. One trace serves them all."""
-        names, places = list(variables), list[Place]()
-
-        def leaves(values: list[jax.Array]) -> list[Any]:
-            state = tx.init(dict(zip(names, map(widened, values), strict=True)))
-            places.extend(flat := self.flatten(state, variables))
-            return list(flat.values())
-
-        shapes = [jax.ShapeDtypeStruct(v.shape, v.dtype) for v in variables.values()]
-        with outside_replicas(current_frame()):
-            trace = jax.make_jaxpr(leaves)(shapes)
-        programs = one_by_one(cut(trace, range(len(places)), initial=True))
-        return {
-            place: Start.of(program, [names[position] for position in program.positions])
-            for place, program in zip(places, programs, strict=True)
-        }
 
     def flatten(self, state: Any, names: Container[str]) -> dict[Place, Any]:
         """The leaves of an Optax state, in order. A slot is named after the field that holds it.

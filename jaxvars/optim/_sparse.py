@@ -1,13 +1,6 @@
 """Sparse gradients."""
 
-import dataclasses
 from typing import Any, NamedTuple
-
-from jaxvars._core.frames import context
-from jaxvars._core.specs.operations import scatter_write
-from jaxvars._core.specs.spec import Spec
-from jaxvars._core.transforms.row_gradients import Rows
-from jaxvars._support.convert import wide
 
 
 class IndexedSlices(NamedTuple):
@@ -22,9 +15,3 @@ class IndexedSlices(NamedTuple):
 
     indices: Any  #: Row numbers, in any shape.
     values: Any  #: One row for each index.
-
-
-def checked_rows(spec: Spec, gradient: IndexedSlices) -> Rows:
-    """The gradient as a vector of ids and their rows, in at least float32."""
-    spec, observe = dataclasses.replace(spec, dtype=wide(spec.dtype)), context.current().on_indices
-    return Rows(*scatter_write(spec, "scatter_add", *gradient, observe).operands)

@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxvars._core.state.fusing import Arrays, Fuser
-from jaxvars._core.variables.variable import Variable
-from jaxvars._rewrites.rows import take_rows
+from jaxvars._api import Variable
+from jaxvars._inner import Arrays, Fuser, read_copy, take_rows, write_copy, write_rows
 from jaxvars._support.convert import widened
 from jaxvars.optim._accumulation import Step
-from jaxvars.optim._slots import Place, Slots, read, write, write_rows
+from jaxvars.optim._slots import Place, Slots
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +55,11 @@ def update(
     """
 
     def current(variable: Variable, owner: str | None) -> jax.Array:
-        return take_rows(read(variable), step.ids[owner]) if owner in step.ids else read(variable)
+        return (
+            take_rows(read_copy(variable), step.ids[owner])
+            if owner in step.ids
+            else read_copy(variable)
+        )
 
     declared = slots.for_state(tx, variables)
     weights = {name: current(variable, name) for name, variable in variables.items()}
@@ -90,7 +93,7 @@ def update(
         if owner in step.ids:
             write_rows(variable, step.ids[owner], new)
         else:
-            write(variable, new)
+            write_copy(variable, new)
 
     for name, variable in variables.items():
         new = touched_rows(name, new_weights[name].astype(variable.dtype), weights[name])

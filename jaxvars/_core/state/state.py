@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -23,7 +24,14 @@ from jaxvars._core.specs.spec import Spec, collection_meant, counts_updates, is_
 from jaxvars._core.state.blocks import Block, Buffers
 from jaxvars._core.state.display import Tabulated
 from jaxvars._core.state.layout import Layout
-from jaxvars._core.state.moving import extract, place, plain_value, replace_array, stored_value
+from jaxvars._core.state.moving import (
+    extract,
+    place,
+    plain_value,
+    replace_array,
+    sharding_of,
+    stored_value,
+)
 from jaxvars._core.state.restarting import check_can_restart, followers_of, restart
 from jaxvars._support.convert import is_key, is_traced
 from jaxvars._support.hosts import to_host
@@ -209,6 +217,19 @@ def stored_in(state: State, name: str) -> jax.Array:
     """A variable's stored value, with its copies if it is per-replica."""
     block = state._layout.places[name]
     return block.read(state._by_block()[block], name)
+
+
+def as_if_placed(like: State) -> tuple[State, list[tuple[Spec, int]]]:
+    """An abstract state with the shardings it would have, and each variable's bytes on a device."""
+    arrays, sizes = list[Any](), []
+    for block, array in like._by_block().items():
+        where = sharding_of(block, array.ndim, like._layout.mesh)
+        arrays.append(jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where))
+        own = math.prod(where.shard_shape(array.shape) if where else array.shape)
+        for spec in block.specs:
+            share = spec.size / max(1, block.starts[-1])
+            sizes.append((spec, round(own * share) * array.dtype.itemsize))
+    return State(like._layout, arrays), sizes
 
 
 def buffers_of(state: State) -> Buffers:

@@ -18,6 +18,7 @@ from jaxvars._core.variables.lookup import handle_for
 from jaxvars._core.variables.roles import is_locked
 from jaxvars._core.variables.variable import Variable, admit
 from jaxvars._ir.program import Program
+from jaxvars._ir.slicing import sources_of_first_output
 from jaxvars._rewrites.wide_sums import sums_in_half, with_wide_reads, with_wide_sums
 from jaxvars._support.collectives import varying
 from jaxvars._support.convert import widened
@@ -141,6 +142,10 @@ class Differentiated(NamedTuple):
     overwritten: Values
     #: The loss at other values of the trainables. It makes no writes.
     loss_at: Callable[[Values], jax.Array]
+
+    def feeds_loss(self) -> list[bool]:
+        """For each output after the loss, whether the loss is computed from it."""
+        return sources_of_first_output(self.staged.main.jaxpr)[1:]
 
 
 #: Is asked about each trainable that is looked up, and says whether to give its gradient as rows.

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
 from jaxvars._core.frames.staging import Staged, Values
+from jaxvars._core.specs.rows import Rows
 from jaxvars._ir import walk
 from jaxvars._ir.primitives import is_known
 from jaxvars._ir.program import cut
@@ -18,13 +19,6 @@ from jaxvars._ir.taps import Tap
 from jaxvars._rewrites import rows
 from jaxvars._support.collectives import varying
 from jaxvars._support.convert import widened
-
-
-class Rows(NamedTuple):
-    """A gradient that is the sum of `values[i]` in row `ids[i]`. An id out of range has none."""
-
-    ids: jax.Array
-    values: jax.Array
 
 
 class Use(NamedTuple):
