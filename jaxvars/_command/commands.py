@@ -15,12 +15,10 @@ import jax
 from jaxvars._command import caching
 from jaxvars._command.runs import cluster, launcher, migrations, trained, training
 from jaxvars._command.runs.checkpoints import describe
-from jaxvars._storage.damage import DamagedFile
+from jaxvars._storage.errors import CorruptCheckpoint, DamagedFile, LaterFormat
 from jaxvars._storage.files import write_whole
-from jaxvars._storage.integrity import CorruptCheckpoint
 from jaxvars._support.reported import ConfigError, Diverged, tell
 from jaxvars._tables import spreadsheet
-from jaxvars.checkpoint._format import LaterFormat
 
 _FAILURES = (CorruptCheckpoint, LaterFormat, OSError, MemoryError, jax.errors.JaxRuntimeError)
 

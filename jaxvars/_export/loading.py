@@ -12,13 +12,13 @@ import numpy as np
 
 from jaxvars import checkpoint
 from jaxvars._export import ASSETS, MANIFEST, WEIGHTS
-from jaxvars._export.manifest import Manifest, check_weights, read_manifest
-from jaxvars._export.swapping import locate
-from jaxvars._storage.integrity import CorruptCheckpoint, verify_files
+from jaxvars._export.manifest import Manifest, check_weights, locate, read_manifest
+from jaxvars._storage.errors import CorruptCheckpoint, LaterFormat
+from jaxvars._storage.files import PathLike
+from jaxvars._storage.integrity import verify_files
+from jaxvars._storage.rereading import retrying, unless_replaced
 from jaxvars._support.convert import convert
 from jaxvars._support.spelling import did_you_mean
-from jaxvars.checkpoint._format import LaterFormat, PathLike
-from jaxvars.checkpoint._sharing import retrying, unless_replaced
 
 
 class Export(Mapping[str, Callable[..., Any]]):

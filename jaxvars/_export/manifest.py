@@ -10,8 +10,10 @@ import jax
 import numpy as np
 
 from jaxvars._export import ASSETS, FUNCTIONS, MANIFEST, VERSION, WEIGHTS
+from jaxvars._storage import folders
+from jaxvars._storage.errors import check_version, corrupt
 from jaxvars._storage.files import write_whole
-from jaxvars._storage.integrity import corrupt, record_files, seal, unseal
+from jaxvars._storage.integrity import record_files, seal, unseal
 from jaxvars.checkpoint import _format as checkpoint_format
 
 _VERSION_1_FIELDS = {"format", "version", "jax", "functions", "assets", "files"}
@@ -55,11 +57,16 @@ def write_manifest(folder: Path, functions: Mapping[str, list[str]], assets: lis
     write_whole(folder / MANIFEST, seal(content, indent=1))
 
 
+def locate(path: Path) -> tuple[Path, object]:
+    """The folder that holds the export of `path` now, and its stamp, or None if there is none."""
+    return folders.locate(path, MANIFEST)
+
+
 def read_manifest(folder: Path, stamp: object) -> Manifest:
     file = folder / MANIFEST
     data = file.read_bytes()
     content = _as_version_1(data) or unseal(file, data)
-    checkpoint_format.check_version(file, content, VERSION)
+    check_version(file, content["version"], VERSION)
     functions = {name: entry["weights"] for name, entry in content["functions"].items()}
     return Manifest(folder, stamp, content["jax"], functions, content["assets"], content["files"])
 

@@ -17,9 +17,10 @@ from jaxvars._core.state.moving import stored_value
 from jaxvars._core.state.state import State, arrays_of, layout_of, spec_in
 from jaxvars._export import ASSETS, FUNCTIONS, WEIGHTS
 from jaxvars._export.manifest import lists_all_files, write_manifest
-from jaxvars._export.swapping import replacing_folder
 from jaxvars._export.tracing import export_function
-from jaxvars.checkpoint._format import PathLike, writable_path
+from jaxvars._storage.files import PathLike
+from jaxvars._storage.folders import replacing_folder
+from jaxvars.checkpoint._format import writable_path
 
 _NAME = re.compile(r"\w[\w.-]*")
 

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
+
 import jaxvars._api as jv
 from jaxvars import checkpoint
 from jaxvars._core.state.state import layout_of
@@ -19,9 +21,9 @@ from jaxvars._loop.dataset import Dataset
 from jaxvars._loop.evaluation import Evaluation, check_positive
 from jaxvars._loop.fingerprint import KEY, AnotherRun, Fingerprint
 from jaxvars._loop.journal import Journal
-from jaxvars._loop.locking import lock_folder
 from jaxvars._loop.progress import Hook, Progress, Stamp
 from jaxvars._loop.stepper import Step, Stepper
+from jaxvars._storage.locks import holding_run
 from jaxvars._support import signals
 from jaxvars._support.hosts import to_host
 from jaxvars._support.reported import ConfigError, Diverged
@@ -91,8 +93,8 @@ def fit(
         raise ValueError("checkpoint_every needs `out`, the folder to save in.")
     folder = None if out is None else Path(out)
     with contextlib.ExitStack() as stack:
-        if folder is not None:
-            stack.enter_context(lock_folder(folder))
+        if folder is not None and jax.process_index() == 0:
+            stack.enter_context(holding_run(folder))
         kind: Any = AsyncStepper if isinstance(strategy, Asynchronous) else Stepper
         stepper = kind(step, data, strategy or get_strategy())
         stack.callback(stepper.close)

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from jaxvars._loop.summary import SummaryWriter
-from jaxvars._storage.damage import DamagedFile
+from jaxvars._storage.errors import DamagedFile
 from jaxvars._storage.files import replacing, write_whole
 
 CURVE, EVENTS, PICTURE = "metrics.jsonl", "tensorboard", "loss.png"

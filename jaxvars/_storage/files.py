@@ -1,4 +1,4 @@
-"""Replacing a file whole or not at all, forcing it to the disk, and taking turns at a folder."""
+"""Replacing a file whole or not at all, and forcing it to the disk."""
 
 import contextlib
 import errno
@@ -9,6 +9,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+PathLike = str | os.PathLike[str]
+
 #: What a system answers if it cannot sync a folder at all, as on some network mounts, or if the
 #: folder may be entered but not read.
 _CANNOT_SYNC = {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES}
@@ -18,8 +20,9 @@ class NotSynced(OSError):
     """A file was replaced, but the disk did not confirm it."""
 
 
-class InUse(TimeoutError):
-    """Another process or thread kept a lock for longer than the caller would wait."""
+def sync_file(file: Path) -> None:
+    with file.open("r+b") as stream:
+        os.fsync(stream.fileno())
 
 
 def sync_folder(folder: Path) -> None:
@@ -55,8 +58,7 @@ def replacing(
     draft = (drafts or path.parent) / f".draft-{secrets.token_hex(6)}{path.suffix}"
     try:
         yield draft
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
+        sync_file(draft)
         with contextlib.suppress(OSError):  # There may be no old file, or no modes on this mount.
             shutil.copymode(path, draft)
         draft.replace(path)
@@ -103,25 +105,3 @@ def write_whole(
     """Make `data` the content of `path`, as `replacing` does. Text is written as UTF-8."""
     with replacing(path, drafts=drafts, through_link=through_link) as draft:
         draft.write_bytes(data.encode() if isinstance(data, str) else data)
-
-
-@contextlib.contextmanager
-def locked(file: Path, timeout: float) -> Iterator[None]:
-    """Hold the lock `file`, which guards its folder. Raise `InUse` after `timeout` seconds.
-
-    The system frees the lock however its holder ends. But on a mount without `flock`, the file
-    itself is the lock, and one that a killed job left on another host stays until it is removed.
-    """
-    import filelock
-
-    try:
-        held = filelock.FileLock(file).acquire(timeout=timeout)
-    except filelock.Timeout:
-        waited = f", and did not finish within {timeout:g} s" if timeout else ""
-        raise InUse(
-            f"Another job is writing to {file.parent}{waited}. Wait for it to end, or choose "
-            f"another folder. If no such job is running on any host, a killed one left its lock "
-            f"behind: remove {file}."
-        ) from None
-    with held:
-        yield

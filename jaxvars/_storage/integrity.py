@@ -1,4 +1,4 @@
-"""Checksums of stored files, and the seal with which a manifest vouches for itself."""
+"""Checksums of stored files, and the seal with which a file vouches for itself."""
 
 import json
 import os
@@ -6,31 +6,40 @@ import zlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from jaxvars._storage.errors import corrupt
 from jaxvars._storage.files import sync_folder
 
 
-class CorruptCheckpoint(ValueError):
-    """A file of a checkpoint is missing, cut short or changed. The message names it."""
+class Seal(NamedTuple):
+    """The first bytes of a file, which hold the CRC-32 of all that follows them."""
+
+    layout: bytes
+
+    def on(self, text: str) -> bytes:
+        body = text.encode()
+        return self.layout % zlib.crc32(body) + body
+
+    def is_intact(self, data: bytes) -> bool:
+        length = len(self.layout % 0)
+        return data[:length] == self.layout % zlib.crc32(data[length:])
 
 
-def corrupt(path: Path, what: str) -> CorruptCheckpoint:
-    return CorruptCheckpoint(
-        f"{path} {what}, so it is damaged and cannot be used. Use a copy of it, or an earlier save."
-    )
+# A seal is checked before the version is read, so no later format may change these bytes.
+MANIFEST_SEAL = Seal(b'{"crc32": "%08x", ')
+JSON_SEAL = Seal(b'{"crc32": "%08x",\n')
+YAML_SEAL = Seal(b"# crc32: %08x (delete this line if you edit the file)\n")
 
 
 def seal(content: Mapping[str, Any], *, indent: int | None = None) -> bytes:
-    """`content` as JSON, after a first field that holds the checksum of all that follows."""
-    body = json.dumps(content, indent=indent).encode().removeprefix(b"{") + b"\n"
-    return _first_field(body) + body
+    """A manifest: `content` as JSON, with the seal as its first field."""
+    return MANIFEST_SEAL.on(json.dumps(content, indent=indent).removeprefix("{") + "\n")
 
 
 def unseal(file: Path, data: bytes) -> dict[str, Any]:
     """The content of `file`, whose bytes are `data`, if it is as `seal` made it."""
-    length = len(_first_field(b""))
-    if data[:length] != _first_field(data[length:]):
+    if not MANIFEST_SEAL.is_intact(data):
         raise corrupt(file, "has changed since it was saved, or was cut short")
     return json.loads(data)
 
@@ -38,11 +47,6 @@ def unseal(file: Path, data: bytes) -> dict[str, Any]:
 def is_sealed(data: bytes) -> bool:
     """Whether `data` begins as `seal` begins it, whatever its checksum."""
     return data.startswith(b'{"crc32": "')
-
-
-def _first_field(body: bytes) -> bytes:
-    # This is checked before the version is read, so no later format may change it.
-    return b'{"crc32": "%08x", ' % zlib.crc32(body)
 
 
 def record_files(folder: Path, names: list[str]) -> dict[str, list[int]]:

@@ -1,6 +1,6 @@
 """Saving and restoring variables by name. Orbax, which stores them, is imported on first use."""
 
-from jaxvars._storage.integrity import CorruptCheckpoint
+from jaxvars._storage.errors import CorruptCheckpoint
 from jaxvars.checkpoint._deferred import Deferred, on_create
 from jaxvars.checkpoint._manager import Manager
 from jaxvars.checkpoint._matching import Skipped

@@ -21,8 +21,10 @@ from jaxvars._core.specs.adapters import (
     weight_of,
 )
 from jaxvars._core.specs.spec import Spec, counts_updates, is_bookkeeping
+from jaxvars._storage.files import PathLike
+from jaxvars._storage.rereading import retrying
 from jaxvars._support.matching import in_scope
-from jaxvars.checkpoint._format import Entry, PathLike
+from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._matching import (
     Partial,
     Rename,
@@ -40,7 +42,6 @@ from jaxvars.checkpoint._matching import (
 )
 from jaxvars.checkpoint._migrations import OPTIONAL, is_dropped, start_for, warn_of_dropped
 from jaxvars.checkpoint._opening import open_source
-from jaxvars.checkpoint._sharing import retrying
 from jaxvars.checkpoint._source import Source, fitted, renamed
 from jaxvars.checkpoint._stacks import are_layers, layers_of, miscounted
 

@@ -21,10 +21,11 @@ from jax.sharding import AbstractMesh
 
 from jaxvars._core.specs.adapters import role_from_json, role_to_json
 from jaxvars._core.specs.spec import Spec, parse_modes
-from jaxvars._storage.files import write_whole
-from jaxvars._storage.integrity import CorruptCheckpoint, seal, unseal, verify_files
+from jaxvars._storage.errors import CorruptCheckpoint, check_version
+from jaxvars._storage.files import PathLike, write_whole
+from jaxvars._storage.integrity import seal, unseal, verify_files
+from jaxvars._storage.rereading import unless_replaced
 from jaxvars._support.convert import is_key
-from jaxvars.checkpoint._sharing import unless_replaced
 
 VERSION = 3
 MANIFEST = "checkpoint.json"
@@ -32,21 +33,6 @@ ARRAYS = re.compile(r"arrays-[0-9a-f]{12}")
 BASE = re.compile(r"frozen-arrays-[0-9a-f]{12}")
 #: A base lies in its checkpoint's folder, or up to this many levels above it.
 LEVELS = 3
-
-PathLike = str | os.PathLike[str]
-
-
-class LaterFormat(ValueError):
-    """A later release wrote this."""
-
-
-def check_version(file: Path, content: Mapping[str, Any], newest: int) -> None:
-    """Refuse a manifest whose format is later than `newest`."""
-    if content["version"] > newest:
-        raise LaterFormat(
-            f"{file} has format version {content['version']}, but this jaxvars reads versions up "
-            f"to {newest}. Upgrade jaxvars."
-        )
 
 
 def writable_path(path: PathLike) -> Path:
@@ -211,7 +197,7 @@ def read_content(path: PathLike) -> dict[str, Any]:
             f"{os.fspath(path)} is not a checkpoint: {file} is missing.{hint}"
         ) from None
     content = unseal(file, data)
-    check_version(file, content, VERSION)
+    check_version(file, content["version"], VERSION)
     return content
 
 

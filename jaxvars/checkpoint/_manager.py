@@ -13,17 +13,18 @@ from typing import Any, Self, overload
 
 from jaxvars._core.frames.store import Store
 from jaxvars._core.state.state import State
-from jaxvars._storage.files import InUse
-from jaxvars._storage.integrity import CorruptCheckpoint
+from jaxvars._storage.errors import CorruptCheckpoint
+from jaxvars._storage.files import PathLike
+from jaxvars._storage.locks import InUse, holding_briefly
+from jaxvars._storage.rereading import Replaced, retrying
 from jaxvars._support.errors import library_depth
 from jaxvars.checkpoint._bases import Bases, frozen_digests
 from jaxvars.checkpoint._deferred import Deferred
-from jaxvars.checkpoint._format import MANIFEST, PathLike, read_content, writable_path
+from jaxvars.checkpoint._format import MANIFEST, read_content, writable_path
 from jaxvars.checkpoint._matching import Partial, Rename
 from jaxvars.checkpoint._processes import Team
 from jaxvars.checkpoint._restore import restore
 from jaxvars.checkpoint._save import Snapshot, clear_remains, delete
-from jaxvars.checkpoint._sharing import Replaced, holding_briefly, retrying
 
 _NAME = re.compile(r"ckpt-\d+")
 #: The folder whose lock a manager holds while it saves. It exists only meanwhile.

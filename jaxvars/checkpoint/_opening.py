@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxvars._storage.files import PathLike
+from jaxvars._storage.rereading import retrying
 from jaxvars._support.convert import is_key
 from jaxvars.checkpoint import _orbax, _safetensors
-from jaxvars.checkpoint._format import Entry, Manifest, PathLike, read_content, read_manifest
-from jaxvars.checkpoint._sharing import retrying
+from jaxvars.checkpoint._format import Entry, Manifest, read_content, read_manifest
 from jaxvars.checkpoint._source import Source
 from jaxvars.checkpoint._tensorflow.locating import find_prefix
 

@@ -10,13 +10,13 @@ from jaxvars._core.specs.adapters import Base, Whole, keeps_loaded_value
 from jaxvars._core.specs.spec import Spec, is_bookkeeping
 from jaxvars._core.state.state import State, arrays_of, layout_of, with_roles
 from jaxvars._core.variables.owners import as_restored, note_restored
+from jaxvars._storage.files import PathLike
+from jaxvars._storage.rereading import retrying
 from jaxvars.checkpoint._deferred import Deferred
 from jaxvars.checkpoint._filling import Filling
-from jaxvars.checkpoint._format import PathLike
 from jaxvars.checkpoint._matching import Partial, Rename, by_new_name, factors_in, model_entries
 from jaxvars.checkpoint._migrations import IMPLIED
 from jaxvars.checkpoint._opening import open_source
-from jaxvars.checkpoint._sharing import retrying
 from jaxvars.checkpoint._source import Source
 from jaxvars.checkpoint._stacks import restacked
 

@@ -18,8 +18,9 @@ from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.blocks import Block
 from jaxvars._core.state.moving import plain_value
 from jaxvars._core.state.state import State, arrays_of
-from jaxvars._storage.files import NotSynced, sync_folder
+from jaxvars._storage.files import NotSynced, PathLike, sync_folder
 from jaxvars._storage.integrity import record_files
+from jaxvars._storage.locks import LOCK, holding, holding_briefly
 from jaxvars._support.convert import is_key, is_traced
 from jaxvars._support.hosts import is_local, to_host
 from jaxvars.checkpoint import _orbax, _safetensors
@@ -31,12 +32,10 @@ from jaxvars.checkpoint._format import (
     BaseRecord,
     Entry,
     Manifest,
-    PathLike,
     read_content,
     writable_path,
 )
 from jaxvars.checkpoint._processes import Team
-from jaxvars.checkpoint._sharing import LOCK, holding, holding_briefly
 
 
 def save(

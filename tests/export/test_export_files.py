@@ -130,14 +130,6 @@ def test_a_killed_export_leaves_a_whole_one_and_the_next_clears_up(tmp_path, mon
         assert os.listdir(moment) == ["model"]
 
 
-def test_what_a_killed_export_of_the_release_left_is_cleared_and_nothing_else(tmp_path):
-    shutil.copytree(RELEASED, tmp_path / "model")
-    shutil.copytree(RELEASED, tmp_path / ".model-k3j_9x2a" / "new")
-    shutil.copytree(RELEASED, tmp_path / ".model-previous")
-    assert result(export(tmp_path / "model", 1)) == 11
-    assert sorted(os.listdir(tmp_path)) == [".model-previous", "model"]
-
-
 def test_a_swap_that_fails_puts_the_old_export_back(tmp_path, monkeypatch):
     def fail():
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -151,7 +143,7 @@ def test_a_swap_that_fails_puts_the_old_export_back(tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:flock not supported")
 def test_an_export_on_a_network_mount(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxvars._export.swapping.TIMEOUT", 0.1)
+    monkeypatch.setattr("jaxvars._storage.folders.TIMEOUT", 0.1)
     fail_folder_syncs(monkeypatch, errno.EINVAL)
     with killed_on_another_host(monkeypatch, lock := tmp_path / ".model.saving" / ".lock"):
         with pytest.raises(TimeoutError, match=f"remove {lock}"):

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from jaxvars._core.state.display import text_table
 from jaxvars._loop.fitting import BEST, CHECKPOINTS
+from jaxvars._storage.rereading import retrying
 from jaxvars._support.reported import ConfigError
 from jaxvars.checkpoint import Manager
 from jaxvars.checkpoint._format import MANIFEST
 from jaxvars.checkpoint._migrations import IMPLIED
 from jaxvars.checkpoint._opening import open_source
 from jaxvars.checkpoint._safetensors import find_file
-from jaxvars.checkpoint._sharing import retrying
 from jaxvars.checkpoint._tensorflow.locating import find_prefix
 
 

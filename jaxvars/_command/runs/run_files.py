@@ -2,7 +2,6 @@
 
 import json
 import warnings
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +12,13 @@ from jaxvars._command.config import loading
 from jaxvars._command.config.schema import Config
 from jaxvars._command.data.preparing import VERSION, Preprocessing
 from jaxvars._command.runs import migrations, trust
-from jaxvars._storage.damage import DamagedFile
+from jaxvars._storage.errors import DamagedFile, check_version
 from jaxvars._storage.files import write_whole
+from jaxvars._storage.integrity import JSON_SEAL, YAML_SEAL, Seal
 from jaxvars._support.reported import ConfigError
 from jaxvars._tables.keys import DataConfig
-from jaxvars.checkpoint._format import LaterFormat
 
 CONFIG, RESULT, PREPROCESSING = trust.CONFIG, "result.json", "preprocessing.json"
-
-#: A seal is a first line with the CRC-32 of the rest of its file. In JSON, it opens the object.
-#: A checkpoint's seal is laid out differently, and stored runs depend on these exact bytes.
-YAML_SEAL = b"# crc32: %08x (delete this line if you edit the file)\n"
-JSON_SEAL = b'{"crc32": "%08x",\n'
 
 _RESTORE = "Restore it from a copy, or train again in another folder."
 
@@ -38,7 +32,7 @@ _TO_PREDICT = {
 
 def write_config(folder: Path, config: Config) -> None:
     text = trust.signed(migrations.stamped(loading.as_yaml(config)))
-    write_whole(folder / CONFIG, sealed(YAML_SEAL, text))
+    write_whole(folder / CONFIG, YAML_SEAL.on(text))
 
 
 def write_assets(folder: Path, config: Config, preprocessing: Preprocessing) -> dict[str, Path]:
@@ -50,7 +44,7 @@ def write_assets(folder: Path, config: Config, preprocessing: Preprocessing) -> 
     if config.lora.rank:
         keys["lora"] = {"rank", "alpha", "axes"}
     text = migrations.stamped(loading.as_yaml(config, keys))
-    write_whole(folder / CONFIG, sealed(YAML_SEAL, text))
+    write_whole(folder / CONFIG, YAML_SEAL.on(text))
     write_preprocessing(folder, preprocessing.model_copy(update={"checksum": 0}))
     return {name: folder / name for name in (PREPROCESSING, CONFIG)}
 
@@ -91,7 +85,7 @@ def config_text(folder: Path) -> str:
 
 def write_preprocessing(folder: Path, preprocessing: Preprocessing) -> None:
     fields = preprocessing.model_dump_json(indent=1).removeprefix("{\n")
-    write_whole(folder / PREPROCESSING, sealed(JSON_SEAL, fields))
+    write_whole(folder / PREPROCESSING, JSON_SEAL.on(fields))
 
 
 def read_preprocessing(folder: Path) -> Preprocessing:
@@ -100,11 +94,8 @@ def read_preprocessing(folder: Path) -> Preprocessing:
         raise DamagedFile(f"{path} is missing, so the model's inputs are not known. {_RESTORE}")
     data = path.read_bytes()
     has_seal = _has_seal(JSON_SEAL, path, data, _RESTORE)
-    if has_seal and (version := json.loads(data)["version"]) > VERSION:
-        raise LaterFormat(
-            f"{path} has format version {version}, but this jaxvars reads versions up to "
-            f"{VERSION}. Upgrade jaxvars."
-        )
+    if has_seal:
+        check_version(path, json.loads(data)["version"], VERSION)
     try:
         values = migrations.preprocessing_values(json.loads(data))
         preprocessing = Preprocessing.model_validate_json(json.dumps(values))
@@ -133,16 +124,10 @@ def finished_at(folder: Path) -> int | None:
         return None
 
 
-def sealed(seal: bytes, text: str) -> bytes:
-    body = text.encode()
-    return seal % zlib.crc32(body) + body
-
-
-def _has_seal(seal: bytes, path: Path, data: bytes, advice: str) -> bool:
+def _has_seal(seal: Seal, path: Path, data: bytes, advice: str) -> bool:
     """Whether `data` has a seal, which format version 1 lacks. Raises if the checksum is wrong."""
-    first, newline, body = data.partition(b"\n")
-    if b"crc32" not in first:
+    if b"crc32" not in data.partition(b"\n")[0]:
         return False
-    if first + newline != seal % zlib.crc32(body):
+    if not seal.is_intact(data):
         raise DamagedFile(f"{path} is damaged: it has changed since it was saved. {advice}")
     return True

@@ -14,9 +14,9 @@ from jaxvars._command.runs.run_files import CONFIG, PREPROCESSING, RESULT
 from jaxvars._loop.fingerprint import AnotherRun
 from jaxvars._loop.fitting import BEST, CHECKPOINTS
 from jaxvars._loop.journal import CURVE, EVENTS, PICTURE
-from jaxvars._loop.locking import lock_folder
-from jaxvars._storage.damage import DamagedFile
+from jaxvars._storage.errors import DamagedFile
 from jaxvars._storage.files import write_whole
+from jaxvars._storage.locks import holding_run
 from jaxvars._support.reported import ConfigError
 from jaxvars.checkpoint._bases import Bases
 from jaxvars.checkpoint._format import MANIFEST
@@ -78,7 +78,7 @@ def opened(
     def prepare() -> dict[str, str]:
         try:
             folder = _new_folder(Path("runs", name)) if path is None else path
-            stack.enter_context(lock_folder(folder))
+            stack.enter_context(holding_run(folder))
             if _has_checkpoints(folder) and _resumes(folder, config, preprocessing):
                 notice = f"Resuming the run in {folder}"
                 stack.enter_context(_undone_on_failure(folder))

@@ -29,13 +29,13 @@ from jaxvars._export import MANIFEST
 from jaxvars._loop import room
 from jaxvars._loop.fitting import BEST
 from jaxvars._loop.probe import differ
+from jaxvars._storage.rereading import Replaced, retrying
 from jaxvars._support.reported import ConfigError
 from jaxvars._tables.reading import files
 from jaxvars._tables.reading.table import Table
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._matching import match
 from jaxvars.checkpoint._opening import open_source
-from jaxvars.checkpoint._sharing import Replaced, retrying
 
 
 class SavedInputs:

@@ -16,14 +16,14 @@ from jaxvars._command.runs import checks, run_files, training
 from jaxvars._command.runs.run_files import PREPROCESSING
 from jaxvars._command.runs.saved_run import SavedInputs, SavedRun
 from jaxvars._export import ASSETS
-from jaxvars._export.swapping import locate
+from jaxvars._export.manifest import locate
 from jaxvars._loop.dataset import Dataset
+from jaxvars._storage.files import PathLike
 from jaxvars._support.console import note
 from jaxvars._support.reported import ConfigError
 from jaxvars._tables.encoding.labels import STANDARDISED, Classes, Quantity
 from jaxvars._tables.reading import files
 from jaxvars._tables.reading.table import Table
-from jaxvars.checkpoint._format import PathLike
 
 
 def evaluate(

@@ -19,7 +19,8 @@ from jaxvars._command.config import loading
 from jaxvars._command.config.schema import Config
 from jaxvars._command.config.user_code import named_by
 from jaxvars._command.runs import migrations
-from jaxvars._storage.files import locked, write_whole
+from jaxvars._storage.files import write_whole
+from jaxvars._storage.locks import holding
 from jaxvars._support.reported import ConfigError
 
 CONFIG = "config.resolved.yaml"
@@ -88,7 +89,7 @@ def _secret() -> bytes | None:
 
 def _new_secret() -> bytes:
     (file := _secret_file()).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with locked(file.with_suffix(".lock"), timeout=10):  # Two first runs must agree on it.
+    with holding(file.parent, timeout=10):  # Two first runs must agree on it.
         if (secret := _secret()) is None:
             write_whole(file, secret := secrets.token_bytes(_SECRET_BYTES))
             file.chmod(0o600)

@@ -14,11 +14,11 @@ from typing import Any
 
 from jaxvars._storage.files import NotSynced
 from jaxvars._storage.integrity import verify_files
+from jaxvars._storage.locks import holding_briefly
 from jaxvars.checkpoint._bases.digests import key_of
 from jaxvars.checkpoint._format import BASE, LEVELS, MANIFEST, BaseRecord, read_content
 from jaxvars.checkpoint._processes import Team
 from jaxvars.checkpoint._save import Snapshot
-from jaxvars.checkpoint._sharing import holding_briefly
 
 #: The folder whose lock a job holds while it uses or drops bases. It exists only meanwhile.
 _TURN = ".saving-frozen"

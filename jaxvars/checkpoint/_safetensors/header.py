@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxvars._storage.integrity import corrupt, is_sealed, seal, unseal
-from jaxvars.checkpoint._format import Entry, LaterFormat, check_version
+from jaxvars._storage.errors import LaterFormat, check_version, corrupt
+from jaxvars._storage.integrity import is_sealed, seal, unseal
+from jaxvars.checkpoint._format import Entry
 
 #: The key and the version of what jaxvars keeps in the metadata.
 _KEY, VERSION = "jaxvars", 2
@@ -96,7 +97,8 @@ def read_header(file: Path) -> Header:
 def _own_header(file: Path, tensors: dict[str, Tensor], data: bytes) -> Header:
     own = unseal(file, data) if is_sealed(data) else None
     try:
-        check_version(file, own := own or json.loads(data), VERSION)
+        own = own or json.loads(data)
+        check_version(file, own["version"], VERSION)
         entries = {name: Entry.from_json(name, x) for name, x in own["variables"].items()}
         if own["version"] == 1:
             checksums, fits = own["crc32"], own["crc32"].keys() == tensors.keys()

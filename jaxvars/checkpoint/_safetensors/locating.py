@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from jaxvars._storage.integrity import corrupt
+from jaxvars._storage.errors import corrupt
 from jaxvars.checkpoint._format import MANIFEST
 
 SUFFIX = ".safetensors"

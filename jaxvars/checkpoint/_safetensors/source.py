@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._core.specs.spec import Spec
-from jaxvars._storage.integrity import corrupt
+from jaxvars._storage.errors import corrupt
+from jaxvars._storage.rereading import unless_replaced
 from jaxvars._support.convert import is_key
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._migrations import FOREIGN
 from jaxvars.checkpoint._safetensors.header import DTYPES, Header, read_header
 from jaxvars.checkpoint._safetensors.locating import is_index, listed_in
-from jaxvars.checkpoint._sharing import unless_replaced
 from jaxvars.checkpoint._source import Source
 
 _READABLE = {

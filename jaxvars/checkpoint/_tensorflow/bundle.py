@@ -10,7 +10,7 @@ import google_crc32c
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvars._storage.integrity import CorruptCheckpoint, corrupt
+from jaxvars._storage.errors import CorruptCheckpoint, corrupt
 from jaxvars.checkpoint._tensorflow.messages import parse, text
 from jaxvars.checkpoint._tensorflow.table import masked, read_table, unsupported, varint
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Container
 from typing import Any
 
-from jaxvars._storage.integrity import corrupt
+from jaxvars._storage.errors import corrupt
 from jaxvars.checkpoint._tensorflow.bundle import Bundle
 from jaxvars.checkpoint._tensorflow.messages import parse, text
 

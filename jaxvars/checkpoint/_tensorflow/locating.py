@@ -3,7 +3,7 @@
 import re
 from pathlib import Path, PureWindowsPath
 
-from jaxvars._storage.integrity import corrupt
+from jaxvars._storage.errors import corrupt
 from jaxvars.checkpoint._format import MANIFEST
 
 _STATE_FILE, _LONGEST_STATE = "checkpoint", 2**24

@@ -6,7 +6,7 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
-from jaxvars._storage.integrity import corrupt
+from jaxvars._storage.errors import corrupt
 
 #: Each field's number and type. A type in brackets is repeated. Names are bytes, as in C++.
 _FIELDS = {

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import google_crc32c
 
-from jaxvars._storage.integrity import CorruptCheckpoint, corrupt
+from jaxvars._storage.errors import CorruptCheckpoint, corrupt
 
 _FOOTER_BYTES, _MAGIC = 48, (0xDB4775248B80FB57).to_bytes(8, "little")
 #: Each key may repeat the start of the one before, so a small file could hold many huge keys.

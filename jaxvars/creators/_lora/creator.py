@@ -12,8 +12,8 @@ from jaxvars import checkpoint
 from jaxvars._core.frames.context import Creator
 from jaxvars._core.frames.store import Store
 from jaxvars._core.state.state import State, layout_of
+from jaxvars._storage.files import PathLike
 from jaxvars._support.matching import Match
-from jaxvars.checkpoint._format import PathLike
 from jaxvars.checkpoint._matching import Rename
 from jaxvars.creators._lora import files, merging, peft
 from jaxvars.creators._lora.contents import Contents, adapters_among, belonging_to, no_factors

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from jaxvars._storage.rereading import retrying
 from jaxvars.checkpoint._opening import open_source
-from jaxvars.checkpoint._sharing import retrying
 from jaxvars.creators._lora.contents import Contents, adapters_among, belonging_to
 
 

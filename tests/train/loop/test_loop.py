@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import jaxvars as jv
 from jaxvars import train
-from jaxvars._loop.locking import lock_folder
+from jaxvars._storage.locks import holding_run
 from tests.helpers import compilations, mirrored
 
 
@@ -198,11 +198,11 @@ def test_a_run_that_ends_before_its_first_update_is_refused(make, tmp_path):
 
 def test_a_folder_is_locked_against_other_threads_but_not_its_own(tmp_path):
     def enter():
-        with lock_folder(tmp_path):
+        with holding_run(tmp_path):
             pass
 
     with ThreadPoolExecutor(1) as other:
-        with lock_folder(tmp_path):
+        with holding_run(tmp_path):
             enter()  # Leaving the inner block must not release the outer one's lock.
             with pytest.raises(train.ConfigError, match="Another run is using"):
                 other.submit(enter).result()

@@ -16,9 +16,9 @@ import jaxvars as jv
 from jaxvars._command.cli import main
 from jaxvars._command.data.preparing import VERSION
 from jaxvars._command.runs import run_files, training
-from jaxvars._command.runs.run_files import JSON_SEAL, sealed
-from jaxvars._storage.damage import DamagedFile
+from jaxvars._storage.errors import DamagedFile
 from jaxvars._storage.files import write_whole
+from jaxvars._storage.integrity import JSON_SEAL
 from tests.train.commands import read, train
 
 DATA = pathlib.Path(__file__).parents[2] / "data"
@@ -140,7 +140,7 @@ def test_a_config_may_be_edited_once_its_seal_is_deleted(run):
 
 
 def test_a_later_format_is_told_from_damage(run):
-    (run / "preprocessing.json").write_bytes(sealed(JSON_SEAL, '"version": 99}'))
+    (run / "preprocessing.json").write_bytes(JSON_SEAL.on('"version": 99}'))
     with pytest.raises(ValueError, match=r"version 99.*Upgrade jaxvars"):
         jv.train.predict(run, np.ones((1, 1)))
 

@@ -56,7 +56,7 @@ def edit(run, old, new):
     text = path.read_text()
     text = text.partition("\n")[2] if text.startswith("# crc32") else text
     assert old in text
-    path.write_bytes(run_files.sealed(run_files.YAML_SEAL, text.replace(old, new)))
+    path.write_bytes(run_files.YAML_SEAL.on(text.replace(old, new)))
 
 
 def test_ones_own_run_needs_no_flag_wherever_it_is_moved(run):

@@ -22,9 +22,10 @@ from jaxvars._core.specs.spec import Spec, is_bookkeeping
 from jaxvars._core.state.layout import Layout
 from jaxvars._core.state.state import layout_of
 from jaxvars._export import ASSETS, WEIGHTS
-from jaxvars._export.swapping import locate
+from jaxvars._export.manifest import locate
 from jaxvars._loop import room
 from jaxvars._loop.fitting import BEST, CHECKPOINTS
+from jaxvars._storage.rereading import retrying
 from jaxvars._support.console import note
 from jaxvars._support.convert import wide
 from jaxvars._support.matching import matcher
@@ -42,7 +43,6 @@ from jaxvars.checkpoint._matching import (
 )
 from jaxvars.checkpoint._migrations import warn_of_dropped
 from jaxvars.checkpoint._opening import open_source
-from jaxvars.checkpoint._sharing import retrying
 from jaxvars.checkpoint._source import Source
 from jaxvars.checkpoint._stacks import restacked
 

@@ -2,16 +2,15 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxvars._storage.files import replacing
+from jaxvars._storage.files import replacing, sync_file
+from jaxvars._storage.rereading import retrying
 from jaxvars.checkpoint._safetensors import SUFFIX, SafetensorsSource
-from jaxvars.checkpoint._sharing import retrying
 
 CONFIG, TENSORS, PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 #: Every tensor's name starts with this.
@@ -71,8 +70,7 @@ def save(folder: Path, fields: Mapping[str, Any], tensors: Mapping[str, np.ndarr
         with replacing(folder / TENSORS, through_link=False) as draft:
             draft.write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
             for file in (config, draft):  # A full disk must show while the old files are whole.
-                with file.open("r+b") as stream:
-                    os.fsync(stream.fileno())
+                sync_file(file)
             # A kill between the two renames must not leave new factors with the old scale.
             with contextlib.suppress(FileNotFoundError):
                 if (folder / CONFIG).read_bytes() != text:
