@@ -14,7 +14,7 @@ from jaxvars._storage import folders
 from jaxvars._storage.errors import check_version, corrupt
 from jaxvars._storage.files import write_whole
 from jaxvars._storage.integrity import record_files, seal, unseal
-from jaxvars.checkpoint import _format as checkpoint_format
+from jaxvars.checkpoint._inner import MANIFEST as WEIGHTS_MANIFEST
 
 _VERSION_1_FIELDS = {"format", "version", "jax", "functions", "assets", "files"}
 
@@ -41,7 +41,7 @@ def write_manifest(folder: Path, functions: Mapping[str, list[str]], assets: lis
     """Finish the export in `folder`, and force it to the disk."""
     programs = _program_files(functions)
     # The weights' own manifest holds their checksums, so listing it ties them to this export.
-    weights = f"{WEIGHTS}/{checkpoint_format.MANIFEST}"
+    weights = f"{WEIGHTS}/{WEIGHTS_MANIFEST}"
     names = [*programs, *(f"{ASSETS}/{x}" for x in assets), weights]
     content = {
         "format": "jaxvars export",

@@ -20,7 +20,7 @@ from jaxvars._export.manifest import lists_all_files, write_manifest
 from jaxvars._export.tracing import export_function
 from jaxvars._storage.files import PathLike
 from jaxvars._storage.folders import replacing_folder
-from jaxvars.checkpoint._format import writable_path
+from jaxvars.checkpoint._inner import writable_path
 
 _NAME = re.compile(r"\w[\w.-]*")
 

@@ -28,10 +28,7 @@ from jaxvars._support import signals
 from jaxvars._support.hosts import to_host
 from jaxvars._support.reported import ConfigError, Diverged
 from jaxvars._support.spelling import did_you_mean
-from jaxvars.checkpoint._format import MANIFEST
-from jaxvars.checkpoint._manager import RunManager
-from jaxvars.checkpoint._matching import match
-from jaxvars.checkpoint._opening import open_source
+from jaxvars.checkpoint._inner import MANIFEST, RunManager, match, open_source
 
 CHECKPOINTS, BEST = "checkpoints", "best"
 #: The fields of `Progress` that a checkpoint's metadata holds.

@@ -27,9 +27,7 @@ from jaxvars._support.matching import in_scope
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._matching import (
     Partial,
-    Rename,
     Skipped,
-    by_new_name,
     explained,
     factors_in,
     is_expected,
@@ -42,6 +40,7 @@ from jaxvars.checkpoint._matching import (
 )
 from jaxvars.checkpoint._migrations import OPTIONAL, is_dropped, start_for, warn_of_dropped
 from jaxvars.checkpoint._opening import open_source
+from jaxvars.checkpoint._renaming import Rename, by_new_name
 from jaxvars.checkpoint._source import Source, fitted, renamed
 from jaxvars.checkpoint._stacks import are_layers, layers_of, miscounted
 

@@ -21,8 +21,9 @@ from jaxvars._support.errors import library_depth
 from jaxvars.checkpoint._bases import Bases, frozen_digests
 from jaxvars.checkpoint._deferred import Deferred
 from jaxvars.checkpoint._format import MANIFEST, read_content, writable_path
-from jaxvars.checkpoint._matching import Partial, Rename
+from jaxvars.checkpoint._matching import Partial
 from jaxvars.checkpoint._processes import Team
+from jaxvars.checkpoint._renaming import Rename
 from jaxvars.checkpoint._restore import restore
 from jaxvars.checkpoint._save import Snapshot, clear_remains, delete
 

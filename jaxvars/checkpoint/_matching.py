@@ -18,7 +18,7 @@ from jaxvars._core.specs.adapters import (
 from jaxvars._core.specs.spec import Spec, is_bookkeeping
 from jaxvars._core.state.moving import is_movable
 from jaxvars._support.errors import library_depth
-from jaxvars._support.matching import in_scope, scopes_of, selects
+from jaxvars._support.matching import in_scope
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._migrations import (
     FOREIGN,
@@ -29,9 +29,6 @@ from jaxvars.checkpoint._migrations import (
     start_for,
 )
 from jaxvars.checkpoint._source import Source
-
-#: A new name of None leaves the saved value out.
-Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,57 +203,3 @@ def misfit(entry: Entry, target: Spec, leading: tuple[int, ...] = ()) -> str | N
             f"{saved.placement.replicas} on_read copies with aggregation 'none'"
         )
     return None
-
-
-def by_new_name(source: Source, rename: Rename) -> dict[str, Entry]:
-    """The saved variables, under the names that they are to have."""
-    if rename is None:
-        return source.entries
-    if isinstance(rename, Mapping):
-        rename = _by_scope(source, rename)
-    entries: dict[str, Entry] = {}
-    for old, entry in source.entries.items():
-        if (new := rename(old)) is None:
-            continue
-        first = entries.setdefault(new, entry)
-        if first is not entry:
-            raise ValueError(
-                f"`rename` gives both {first.spec.name!r} and {old!r} the name {new!r}."
-            )
-    return entries
-
-
-def _by_scope(source: Source, names: Mapping[str, str | None]) -> Callable[[str], str | None]:
-    """Renames variables and scopes. Slots and moving averages follow their variable."""
-    scopes = {
-        old.removesuffix("/"): new.removesuffix("/")
-        for old, new in names.items()
-        if new is not None
-    }
-    unwanted = [old for old, new in names.items() if new is None]
-    patterns = [old for old in unwanted if "*" in old]
-    left_scopes = {old.removesuffix("/") for old in unwanted if "*" not in old}
-    saved = set(scopes_of(source.entries))
-    for old in scopes:
-        if old not in saved:
-            raise ValueError(f"`rename` names {old!r}, but {source.path} has nothing under it.")
-
-    def direct(name: str) -> str | None:
-        around = scopes_of([name])[::-1]  # From the innermost outwards.
-        old = next((scope for scope in around if scope in scopes), None)
-        leaving = (*left_scopes.intersection(around), *(x for x in patterns if selects(x, name)))
-        if any(not in_scope(old or "", x) for x in leaving):
-            return None
-        return name if old is None else scopes[old] + name.removeprefix(old)
-
-    def rename(name: str) -> str | None:
-        parts = name.split("/")
-        if {"optimizer", "moving_average"}.intersection(source.entries[name].spec.collections):
-            spans = itertools.combinations(range(1, len(parts) + 1), 2)
-            for start, end in sorted(spans, key=lambda span: span[0] - span[1]):
-                if (owner := "/".join(parts[start:end])) in source.entries:
-                    new = direct(owner)
-                    return new and direct("/".join([*parts[:start], new, *parts[end:]]))
-        return direct(name)
-
-    return rename

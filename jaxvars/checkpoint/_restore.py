@@ -14,9 +14,10 @@ from jaxvars._storage.files import PathLike
 from jaxvars._storage.rereading import retrying
 from jaxvars.checkpoint._deferred import Deferred
 from jaxvars.checkpoint._filling import Filling
-from jaxvars.checkpoint._matching import Partial, Rename, by_new_name, factors_in, model_entries
+from jaxvars.checkpoint._matching import Partial, factors_in, model_entries
 from jaxvars.checkpoint._migrations import IMPLIED
 from jaxvars.checkpoint._opening import open_source
+from jaxvars.checkpoint._renaming import Rename, by_new_name
 from jaxvars.checkpoint._source import Source
 from jaxvars.checkpoint._stacks import restacked
 

@@ -7,11 +7,7 @@ from jaxvars._loop.fitting import BEST, CHECKPOINTS
 from jaxvars._storage.rereading import retrying
 from jaxvars._support.reported import ConfigError
 from jaxvars.checkpoint import Manager
-from jaxvars.checkpoint._format import MANIFEST
-from jaxvars.checkpoint._migrations import IMPLIED
-from jaxvars.checkpoint._opening import open_source
-from jaxvars.checkpoint._safetensors import find_file
-from jaxvars.checkpoint._tensorflow.locating import find_prefix
+from jaxvars.checkpoint._inner import IMPLIED, MANIFEST, find_file, find_prefix, open_source
 
 
 def find_checkpoint(path: Path, *, prefer_best: bool = False) -> Path:

@@ -18,9 +18,7 @@ from jaxvars._storage.errors import DamagedFile
 from jaxvars._storage.files import write_whole
 from jaxvars._storage.locks import holding_run
 from jaxvars._support.reported import ConfigError
-from jaxvars.checkpoint._bases import Bases
-from jaxvars.checkpoint._format import MANIFEST
-from jaxvars.checkpoint._processes import Team
+from jaxvars.checkpoint._inner import MANIFEST, Bases, Team
 
 #: What a run writes. A folder counts as a run's, not the user's, only if its pattern matches.
 _FILES = (CONFIG, CURVE, RESULT, PREPROCESSING, PICTURE)

@@ -33,9 +33,7 @@ from jaxvars._storage.rereading import Replaced, retrying
 from jaxvars._support.reported import ConfigError
 from jaxvars._tables.reading import files
 from jaxvars._tables.reading.table import Table
-from jaxvars.checkpoint._format import Entry
-from jaxvars.checkpoint._matching import match
-from jaxvars.checkpoint._opening import open_source
+from jaxvars.checkpoint._inner import Entry, match, open_source
 
 
 class SavedInputs:

@@ -40,7 +40,7 @@ from jaxvars._support.reported import ConfigError
 from jaxvars._support.spelling import did_you_mean
 from jaxvars._tables.encoding.labels import Quantity
 from jaxvars.checkpoint import Manager
-from jaxvars.checkpoint._opening import open_source
+from jaxvars.checkpoint._inner import open_source
 
 #: For these metrics, more is better.
 _MAXIMISED = ("accuracy", "balanced_accuracy", "auc", "r2", "log_likelihood")

@@ -14,7 +14,7 @@ from jaxvars._core.frames.store import Store
 from jaxvars._core.state.state import State, layout_of
 from jaxvars._storage.files import PathLike
 from jaxvars._support.matching import Match
-from jaxvars.checkpoint._matching import Rename
+from jaxvars.checkpoint._inner import Rename
 from jaxvars.creators._lora import files, merging, peft
 from jaxvars.creators._lora.contents import Contents, adapters_among, belonging_to, no_factors
 from jaxvars.creators._lora.declaring import Adapter

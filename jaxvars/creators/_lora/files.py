@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from jaxvars._storage.rereading import retrying
-from jaxvars.checkpoint._opening import open_source
+from jaxvars.checkpoint._inner import open_source
 from jaxvars.creators._lora.contents import Contents, adapters_among, belonging_to
 
 

@@ -20,9 +20,9 @@ from jaxvars._rewrites.low_rank import Use
 from jaxvars._support.convert import is_traced
 from jaxvars._support.spelling import did_you_mean
 from jaxvars._support.traces import outside_traces
-from jaxvars.checkpoint._matching import Rename
+from jaxvars.checkpoint._inner import Rename, new_names, renamer
 from jaxvars.creators._lora.contents import Contents, Update
-from jaxvars.creators._lora.names import Index, dotted, renamer
+from jaxvars.creators._lora.names import Index, dotted
 from jaxvars.creators._lora.plan import Plan, Planned, Target
 
 
@@ -292,14 +292,11 @@ class _BasePlan(Plan):
 
 def _renamed(path: Path, contents: Contents, rename: Rename) -> dict[str, str]:
     """The name in the model of all that is saved."""
-    new_name, saved = renamer(rename), dict[str, str]()
-    for name in contents.updates | contents.whole:
-        if (new := new_name(name)) is None:
-            if name not in contents.optional:
-                raise not_taken(name, "the model", f"It is in {path}, and `rename` drops it.")
-        elif (other := saved.setdefault(new, name)) != name:
-            raise ValueError(f"`rename` gives both {other!r} and {name!r} the name {new!r}.")
-    return {name: new for new, name in saved.items()}
+    names = new_names(saved := contents.updates | contents.whole, renamer(rename, "."))
+    for name in saved:
+        if name not in names and name not in contents.optional:
+            raise not_taken(name, "the model", f"It is in {path}, and `rename` drops it.")
+    return names
 
 
 def _may_be(root: RootFrame, name: str, role: Factor, saved: np.ndarray) -> bool:

@@ -3,8 +3,6 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 
-from jaxvars.checkpoint._matching import Rename
-
 
 class Index:
     """Finds saved names, however they are spelled, and whether or not layers are apart."""
@@ -47,20 +45,3 @@ def _as_layer(name: str, marks: str = "._") -> Iterator[tuple[str, int]]:
 
 def dotted(name: str) -> str:
     return name.replace("/", ".")
-
-
-def renamer(rename: Rename) -> Callable[[str], str | None]:
-    """`rename` as a function. In a dict, the longest scope counts, and "" is that of all names."""
-    if not isinstance(rename, Mapping):
-        return rename or (lambda name: name)
-    scopes = {dotted(old).removesuffix("."): new for old, new in rename.items()}
-
-    def renamed(name: str) -> str | None:
-        around = (old for old in scopes if not old or f"{dotted(name)}.".startswith(f"{old}."))
-        if (old := max(around, key=len, default=None)) is None:
-            return name
-        if (new := scopes[old]) is None:
-            return None
-        return (new.rstrip("./") + (name[len(old) :] if old else f".{name}")).lstrip("./")
-
-    return renamed

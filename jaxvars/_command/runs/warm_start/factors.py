@@ -17,8 +17,7 @@ from jaxvars._core.specs.spec import Spec
 from jaxvars._support.convert import wide
 from jaxvars._support.matching import matcher
 from jaxvars._support.reported import ConfigError
-from jaxvars.checkpoint._format import Entry
-from jaxvars.checkpoint._matching import factors_in, misfit
+from jaxvars.checkpoint._inner import Entry, factors_in, misfit
 from jaxvars.creators._lora.plan import NewPlan
 
 FOR_THE_BASE = """To leave the update out, set init.rename='{"*/%s_*": null}'."""

@@ -11,9 +11,7 @@ from jaxvars._core.frames.pure import Donated
 from jaxvars._core.specs.adapters import Factor, weight_of
 from jaxvars._core.state.layout import Layout
 from jaxvars._support.convert import wide
-from jaxvars.checkpoint._filling import Filling
-from jaxvars.checkpoint._format import Entry
-from jaxvars.checkpoint._source import Source
+from jaxvars.checkpoint._inner import Entry, Filling, Source
 
 #: The scope of the averages that a config's `average` keeps.
 AVERAGES = "ema/"

@@ -31,20 +31,21 @@ from jaxvars._support.convert import wide
 from jaxvars._support.matching import matcher
 from jaxvars._support.reported import ConfigError
 from jaxvars._tables.section import is_reference
-from jaxvars.checkpoint._format import MANIFEST, Entry
-from jaxvars.checkpoint._matching import (
+from jaxvars.checkpoint._inner import (
+    MANIFEST,
+    Entry,
     Matching,
+    Source,
     by_new_name,
     factors_in,
     match,
     misfit,
     model_entries,
+    open_source,
+    restacked,
     starts_new,
+    warn_of_dropped,
 )
-from jaxvars.checkpoint._migrations import warn_of_dropped
-from jaxvars.checkpoint._opening import open_source
-from jaxvars.checkpoint._source import Source
-from jaxvars.checkpoint._stacks import restacked
 
 Specs = Mapping[str, Spec]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxvars._storage.files import replacing, sync_file
 from jaxvars._storage.rereading import retrying
-from jaxvars.checkpoint._safetensors import SUFFIX, SafetensorsSource
+from jaxvars.checkpoint._inner import SUFFIX, SafetensorsSource
 
 CONFIG, TENSORS, PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 #: Every tensor's name starts with this.

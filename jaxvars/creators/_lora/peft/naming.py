@@ -6,9 +6,8 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 import numpy as np
 
 from jaxvars._core.specs.spec import Spec
-from jaxvars.checkpoint._matching import Rename
+from jaxvars.checkpoint._inner import Rename, renamer
 from jaxvars.creators._lora.contents import Update
-from jaxvars.creators._lora.names import renamer
 from jaxvars.creators._lora.peft import hub
 
 
@@ -25,7 +24,7 @@ class Names:
         rename: Rename,
         known: Container[str],
     ) -> None:
-        self._model, self._rename = model, renamer(rename)
+        self._model, self._rename = model, renamer(rename, ".")
         weights = [name for name, spec in model.items() if spec.trainable or spec.frozen]
         self._scope = "" if rename is not None else _bridges_scope(weights)
         self._root = ""

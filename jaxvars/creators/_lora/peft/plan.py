@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxvars._core.specs.spec import Spec
 from jaxvars._rewrites.low_rank import Use
-from jaxvars.checkpoint._matching import Rename
+from jaxvars.checkpoint._inner import Rename
 from jaxvars.creators._lora.contents import Update
 from jaxvars.creators._lora.loaded import LoadedPlan
 from jaxvars.creators._lora.peft import folder, hub, reading

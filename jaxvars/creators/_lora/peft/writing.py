@@ -13,7 +13,7 @@ from jaxvars._core.specs.adapters import Factor
 from jaxvars._core.specs.spec import Spec, is_bookkeeping
 from jaxvars._core.state.state import State, layout_of
 from jaxvars._rewrites.low_rank import Use
-from jaxvars.checkpoint._matching import Rename
+from jaxvars.checkpoint._inner import Rename
 from jaxvars.creators._lora.contents import Contents
 from jaxvars.creators._lora.peft import folder, hub, layouts
 from jaxvars.creators._lora.peft.layouts import Module

@@ -1,0 +1,51 @@
+"""All that the packages above may use of checkpoints, besides the public names."""
+
+from jaxvars.checkpoint._bases import Bases
+from jaxvars.checkpoint._filling import Filling
+from jaxvars.checkpoint._format import MANIFEST, Entry, writable_path
+from jaxvars.checkpoint._manager import RunManager
+from jaxvars.checkpoint._matching import (
+    Matching,
+    factors_in,
+    match,
+    misfit,
+    model_entries,
+    starts_new,
+)
+from jaxvars.checkpoint._migrations import IMPLIED, warn_of_dropped
+from jaxvars.checkpoint._opening import open_source
+from jaxvars.checkpoint._processes import Team
+from jaxvars.checkpoint._renaming import Rename, by_new_name, new_names, renamer
+from jaxvars.checkpoint._safetensors import SUFFIX, SafetensorsSource, find_file
+from jaxvars.checkpoint._source import Source
+from jaxvars.checkpoint._stacks import restacked
+from jaxvars.checkpoint._tensorflow.locating import find_prefix
+
+__all__ = [
+    "IMPLIED",
+    "MANIFEST",
+    "SUFFIX",
+    "Bases",
+    "Entry",
+    "Filling",
+    "Matching",
+    "Rename",
+    "RunManager",
+    "SafetensorsSource",
+    "Source",
+    "Team",
+    "by_new_name",
+    "factors_in",
+    "find_file",
+    "find_prefix",
+    "match",
+    "misfit",
+    "model_entries",
+    "new_names",
+    "open_source",
+    "renamer",
+    "restacked",
+    "starts_new",
+    "warn_of_dropped",
+    "writable_path",
+]
