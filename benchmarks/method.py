@@ -1,6 +1,6 @@
 """How `step.py` and `embedding.py` check, time and report their contenders.
 
-`docs/performance.md` explains the method.
+`benchmarks/README.md` explains the method.
 """
 
 import importlib.util

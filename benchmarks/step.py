@@ -1,6 +1,6 @@
 """Times a training step against hand-written JAX: `python benchmarks/step.py`.
 
-Prints Markdown tables of ratios to the baseline. `docs/performance.md` explains the method.
+Prints Markdown tables of ratios to the baseline. `benchmarks/README.md` explains the method.
 """
 
 import argparse

@@ -50,9 +50,10 @@ def use_readme_as_front_page(app: Sphinx, page: str, source: list[str]) -> None:
     source[0] = f"{text.replace('](../docs/', '](')}\n{source[0]}"
 
 
-def offer_changelog(app: Sphinx, page: str, source: list[str]) -> None:
-    """The changelog is no page of the site, so link to it as a file."""
-    source[0] = source[0].replace("](../CHANGELOG.md)", "](path:../CHANGELOG.md)")
+def offer_as_files(app: Sphinx, page: str, source: list[str]) -> None:
+    """The changelog and the benchmarks' tables are no pages of the site, so link them as files."""
+    for path in ("../CHANGELOG.md", "../benchmarks/README.md"):
+        source[0] = source[0].replace(f"]({path})", f"](path:{path})")
 
 
 #: Classes that jaxvars makes for its users. Their constructors take private objects.
@@ -83,7 +84,7 @@ def without_private_module(directive: type[PyObject]) -> type[PyObject]:
 
 def setup(app: Sphinx) -> None:
     app.connect("source-read", use_readme_as_front_page)
-    app.connect("source-read", offer_changelog)
+    app.connect("source-read", offer_as_files)
     app.connect("autodoc-process-signature", hide_constructor)
     for kind in ("class", "method", "property", "attribute"):
         directive = without_private_module(PythonDomain.directives[kind])

@@ -17,7 +17,7 @@ from tests.public_names import exports, public_objects
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 #: Its example is not a script, but a module for the command to import.
-CONFIG_PAGE = ROOT / "docs" / "config.md"
+CONFIG_PAGE = ROOT / "docs" / "command.md"
 
 
 def examples(path, language="python"):
@@ -69,7 +69,11 @@ def test_every_config_key_is_in_the_manual():
     assert [key for key in keys_of() if f"`{key}" not in text] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "page",
+    [*PAGES, ROOT / "CHANGELOG.md", ROOT / "benchmarks" / "README.md"],
+    ids=lambda path: str(path.relative_to(ROOT)),
+)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
         path = page.parent / target if target else page
