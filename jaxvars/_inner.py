@@ -38,8 +38,8 @@ from jaxvars._core.specs.operations import add_in_order
 from jaxvars._core.specs.rows import Rows
 from jaxvars._core.transforms.grad import Differentiated, VarList, check_loss, differentiate
 from jaxvars._core.transforms.row_gradients import Use
-from jaxvars._rewrites.rows import take_rows
-from jaxvars._rewrites.wide_sums import with_wide_sums
+from jaxvars._ir.axes import take_rows
+from jaxvars._rewrites.order import with_wide_sums
 
 # Combining them over replicas, or pushing them to parameter servers.
 from jaxvars._core.frames.marks import Mark, marked

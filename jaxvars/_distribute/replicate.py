@@ -167,9 +167,8 @@ def _initial_values(staged: Staged, mesh: Mesh, operands: Sequence[Any]) -> Valu
 def _needs_replicas(program: Program, axis: str) -> list[bool]:
     """For each output, whether it depends on an argument or on an operation tied to the mesh."""
     jaxpr = program.jaxpr
-    is_argument = [False] * (len(program.consts) + len(program.keys)) + [True] * len(
-        program.positions
-    )
+    is_argument = [False] * (len(jaxpr.invars) - len(program.positions))
+    is_argument += [True] * len(program.positions)
 
     def is_tied(eqn: Any) -> bool:
         shardings = (var.aval.sharding for var in eqn.outvars if hasattr(var.aval, "sharding"))

@@ -103,8 +103,7 @@ class Facts(Analysis[Is]):
         fact = Is.OWN | given & Is.FROM_ROWS if own else NOTHING
         if not (given & Is.TRAINED and jax.dtypes.issubdtype(type_.dtype, np.inexact)):
             return fact
-        inner = (e for body in walk.bodies(eqn) for e in walk.all_equations(body))
-        if any(unifies(e, self.axis) for e in (eqn, *inner)):
+        if any(unifies(e, self.axis) for e in (eqn, *walk.inside(eqn))):
             given |= Is.COMBINED
         if own:
             mixes = given & NO_SHARE and not _keeps_a_share(eqn, inputs)

@@ -5,10 +5,8 @@ from that trace: the step itself, and the initial values of the variables that i
 differ only in what the markers stand for.
 """
 
-import bisect
-import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
@@ -16,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxvars._ir.slicing import affected_by, needed, variables_in
+from jaxvars._ir.slicing import members, needed, needed_by_each
 
 T = TypeVar("T")
 
@@ -110,28 +108,23 @@ def is_ref(value: Any) -> bool:
 
 
 def one_by_one(program: Program) -> Iterator[Program]:
-    """For each output, the part of `program` that computes it, in time linear in that part."""
+    """For each output, the part of `program` that computes it."""
     jaxpr = program.jaxpr
-    makers = collections.defaultdict[Any, set[int]](set)
-    for number, eqn in enumerate(jaxpr.eqns):
-        for var in affected_by(eqn):
-            makers[var].add(number)
-    places = {var: number for number, var in enumerate(jaxpr.invars)}
-    sources = [*program.consts, *program.keys, *program.positions]
-    ends = (len(program.consts), len(program.consts) + len(program.keys))
-    for output in jaxpr.outvars:
-        eqns, inputs, wanted = set[int](), set(), list(variables_in([output]))
-        while wanted:
-            var = wanted.pop()
-            if var in places:
-                inputs.add(places[var])
-            for number in makers[var] - eqns:
-                eqns.add(number)
-                wanted.extend(variables_in(jaxpr.eqns[number].invars))
-        kinds: tuple[list[Any], list[Any], list[Any]] = ([], [], [])
-        for place in sorted(inputs):
-            kinds[bisect.bisect(ends, place)].append(sources[place])
-        invars = [jaxpr.invars[place] for place in sorted(inputs)]
-        kept = [jaxpr.eqns[number] for number in sorted(eqns)]
-        part = jaxpr.replace(invars=invars, outvars=[output], eqns=kept)
-        yield Program(part, *kinds, aside=program.aside)
+    kept, live = needed_by_each(jaxpr.eqns, jaxpr.outvars)
+
+    def dealt(items: Iterable[tuple[Any, int]]) -> list[list[Any]]:
+        hands: list[list[Any]] = [[] for _ in jaxpr.outvars]
+        for item, by in items:
+            for hand in members(by, hands):
+                hand.append(item)
+        return hands
+
+    needs = [live.get(var, 0) for var in jaxpr.invars]
+    rest, kinds = iter(needs), (program.consts, program.keys, program.positions)
+    sources = [dealt((source, next(rest)) for source in kind) for kind in kinds]
+    inputs = dealt(zip(jaxpr.invars, needs, strict=True))
+    for output, invars, eqns, *own in zip(
+        jaxpr.outvars, inputs, dealt(kept), *sources, strict=True
+    ):
+        part = jaxpr.replace(invars=invars, outvars=[output], eqns=eqns)
+        yield Program(part, own[0], own[1], own[2], program.aside)

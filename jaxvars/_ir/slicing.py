@@ -1,13 +1,18 @@
 """Backward slices: the equations that some outputs need, effects and writes to refs included."""
 
 import functools
-from collections.abc import Container, Iterator, Sequence
+import itertools
+import operator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 from jax.extend import core
+from jax.interpreters import partial_eval
 from jax.ref import AbstractRef
+
+from jaxvars._ir import walk
 
 
 def needed(
@@ -28,6 +33,62 @@ def needed(
             kept.append(eqn)
             live.update(variables_in(eqn.invars))
     return kept[::-1], live
+
+
+def needed_by_each(
+    eqns: Sequence[core.JaxprEqn],
+    outputs: Sequence[Any],
+    computes: Callable[[core.JaxprEqn, int], bool] = lambda eqn, by: True,
+) -> tuple[list[tuple[core.JaxprEqn, int]], dict[core.Var, int]]:
+    """`needed`, for each output by itself but in one pass.
+
+    With each equation and variable goes the set of outputs that need it, as a number with one bit
+    for each. Unless `computes(eqn, that set)`, the results of `eqn` count as given.
+    """
+    kept, live = [], dict[core.Var, int]()
+
+    def add(atoms: Sequence[Any], by: int) -> None:
+        live.update({var: live.get(var, 0) | by for var in variables_in(atoms)})
+
+    for position, output in enumerate(outputs):
+        add([output], 1 << position)
+    for eqn in reversed(eqns):
+        if (by := union(live.get(var, 0) for var in affected_by(eqn))) and computes(eqn, by):
+            kept.append((eqn, by))
+            add(eqn.invars, by)
+    return kept[::-1], live
+
+
+def union(sets: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, sets, 0)
+
+
+def members(bits: int, of: Sequence[Any]) -> Iterator[Any]:
+    """The items at the positions whose bits are set."""
+    while bits:
+        yield of[(bits & -bits).bit_length() - 1]
+        bits &= bits - 1
+
+
+def inputs_needed(jaxpr: core.Jaxpr, wanted: Sequence[bool]) -> list[bool]:
+    """For each input, whether the wanted outputs depend on it. This sees into loops and refs."""
+    return partial_eval.dce_jaxpr(jaxpr, wanted)[1]
+
+
+def conditions(jaxpr: core.Jaxpr) -> dict[core.Var, list[Any]]:
+    """The inputs that are needed only if some `cond` is true, with those conditions."""
+    tests: dict[core.Var, list[Any]] = {var: [] for var in jaxpr.invars}
+    eqns, live = needed(jaxpr.eqns, jaxpr.outvars)
+    always = set(variables_in(jaxpr.outvars))
+    for eqn in eqns:
+        operands = eqn.invars
+        if isinstance(cond := walk.opened(eqn), walk.Cond):
+            used = inputs_needed(cond.branches[0].jaxpr, [var in live for var in eqn.outvars])
+            operands = [operands[0], *itertools.compress(operands[1:], used)]
+            for var in tests.keys() & variables_in(eqn.invars):
+                tests[var].append(eqn.invars[0])
+        always.update(variables_in(operands))
+    return {var: own for var, own in tests.items() if var not in always}
 
 
 def affected_by(eqn: core.JaxprEqn) -> Sequence[Any]:

@@ -7,11 +7,13 @@ primitives only when it is compiled.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax.extend import core, source_info_util
 from jax.extend.core import primitives
+
+T = TypeVar("T")
 
 CONTROL_FLOW = frozenset([primitives.cond_p, primitives.scan_p, primitives.while_p])
 #: These only call their one jaxpr. They go by name, since JAX publishes few of them.
@@ -121,8 +123,13 @@ def all_equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     """The equations of `jaxpr` and of every body in it."""
     for eqn in jaxpr.eqns:
         yield eqn
-        for body in bodies(eqn):
-            yield from all_equations(body)
+        yield from inside(eqn)
+
+
+def inside(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
+    """The equations in the bodies of `eqn`, at any depth."""
+    for body in bodies(eqn):
+        yield from all_equations(body)
 
 
 def may_repeat(eqn: core.JaxprEqn) -> bool:
@@ -165,22 +172,41 @@ def listed(eqn: core.JaxprEqn, results: Any) -> Sequence[Any]:
     return results if eqn.primitive.multiple_results else [results]
 
 
+def fold(
+    body: Body,
+    inputs: Sequence[T],
+    apply: Callable[[core.JaxprEqn, list[T]], Sequence[T]],
+    constant: Callable[[Any, Any], T],
+) -> list[T]:
+    """What stands for the outputs of `body`, given what stands for its inputs.
+
+    `apply(eqn, operands)` gives that for an equation's results. To inline a call, it folds the
+    call's body. `constant(atom, value)` gives it for a literal or a constant.
+    """
+    jaxpr = body.jaxpr
+    known = {var: constant(var, x) for var, x in zip(jaxpr.constvars, body.consts, strict=True)}
+    known.update(zip(jaxpr.invars, inputs, strict=True))
+
+    def find(atoms: Sequence[Any]) -> list[T]:
+        return [constant(x, x.val) if isinstance(x, core.Literal) else known[x] for x in atoms]
+
+    for eqn in jaxpr.eqns:
+        known.update(zip(eqn.outvars, apply(eqn, find(eqn.invars)), strict=True))
+    return find(jaxpr.outvars)
+
+
 def evaluate(
     body: Body, inputs: Sequence[Any], apply: Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
 ) -> list[Any]:
     """The outputs of `body`, in which `apply(eqn, operands)` gives each equation's results."""
-    jaxpr = body.jaxpr
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*body.consts, *inputs], strict=True))
 
-    def find(atoms: Sequence[Any]) -> list[Any]:
-        return [x.val if isinstance(x, core.Literal) else known[x] for x in atoms]
-
-    for eqn in jaxpr.eqns:
+    def in_its_place(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         source = eqn.source_info
         stack = source_info_util.current_name_stack() + source.name_stack
         with source_info_util.user_context(source.traceback, name_stack=stack), eqn.ctx.manager:
-            known.update(zip(eqn.outvars, apply(eqn, find(eqn.invars)), strict=True))
-    return find(jaxpr.outvars)
+            return apply(eqn, operands)
+
+    return fold(body, inputs, in_its_place, lambda _, value: value)
 
 
 def trace_on_operands(eqn: core.JaxprEqn, fn: Callable[..., Any]) -> core.ClosedJaxpr:

@@ -1,6 +1,6 @@
 """Keeping `base + a @ b` in its factors, up to the matrix product or the lookup that uses it.
 
-LoRA marks the sum with `low_rank_p`, which becomes a lazy value. An operation that has no rule
+LoRA binds `markers.low_rank_p`, which becomes a lazy value. An operation that has no rule
 gets the sum.
 """
 
@@ -18,13 +18,10 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from jaxvars._ir import lazy, walk
+from jaxvars._ir.axes import dot_labels, reshaped_factor
 from jaxvars._ir.interpret import apply
-from jaxvars._ir.lazy import Lazy, Rules, materialized
+from jaxvars._ir.lazy import Lazy, materialized
 from jaxvars._support.convert import wide
-
-#: Stands for `LowRank(*operands, **params).materialize()`, until the end of its trace.
-low_rank_p = core.Primitive("jaxvars_low_rank")
-low_rank_p.def_abstract_eval(lambda base, a, b, name, observers: base)
 
 
 class Use(enum.Enum):
@@ -87,7 +84,7 @@ class LowRank(Lazy):
         return None if is_declined else dataclasses.replace(self, base=base, a=a, b=b)
 
     def cast(self, dtype: Any) -> Self | None:
-        is_kept = jnp.issubdtype(dtype, jnp.floating) and _is_precise(dtype)
+        is_kept = jnp.issubdtype(dtype, jnp.floating) and is_precise(dtype)
         return self.changed(lazy.cast(self.base, dtype), lambda x: x) if is_kept else None
 
     def transposed(self, order: Sequence[int]) -> Self | None:
@@ -95,7 +92,7 @@ class LowRank(Lazy):
         return self.changed(base, lambda factor: factor.transpose(*order, len(order)))
 
     def reshaped(self, shape: Sequence[int]) -> Self | None:
-        change = functools.partial(_reshaped, old=self.shape, new=shape)
+        change = functools.partial(reshaped_factor, old=self.shape, new=shape)
         return self.changed(lazy.reshaped(self.base, shape), change)
 
     def sliced(self, place: Sequence[slice]) -> Self | None:
@@ -112,34 +109,9 @@ class LowRank(Lazy):
         return self.changed(lazy.by_rows(self.base), stacked)
 
 
-def _make(eqn: core.JaxprEqn, base: Any, a: Any, b: Any) -> Any:
-    """The factors stay apart unless the sum's rounding matters, or its type has a sharding."""
-    parts = LowRank(base, materialized(a), materialized(b), **eqn.params)
-    type_ = walk.aval(eqn.outvars[0])
-    if _is_precise(type_.dtype) and not walk.is_explicitly_sharded(type_):
-        return parts
-    return parts.materialize()
-
-
-def _is_precise(dtype: Any) -> bool:
+def is_precise(dtype: Any) -> bool:
+    """Whether rounding the sum to `dtype` changes so little that it may be left out."""
     return jnp.issubdtype(dtype, jnp.inexact) and jnp.dtype(dtype).itemsize > 1
-
-
-def _reshaped(factor: jax.Array, old: Sequence[int], new: Sequence[int]) -> jax.Array | None:
-    # An axis is a range of strides. A new one must lie wholly within the factor's, or outside.
-    own = [span for span, size in zip(_strides(old), factor.shape, strict=False) if size > 1]
-    shape = []
-    for low, high in _strides(new):
-        covered = math.prod(min(high, b) / max(low, a) for a, b in own if a < high and low < b)
-        if covered != 1 and not math.isclose(covered, high / low):
-            return None
-        shape.append(round(covered))
-    fits = math.prod(shape) == factor.size // factor.shape[-1]
-    return factor.reshape(*shape, factor.shape[-1]) if fits else None
-
-
-def _strides(shape: Sequence[int]) -> list[tuple[int, int]]:
-    return [(math.prod(shape[axis + 1 :]), math.prod(shape[axis:])) for axis in range(len(shape))]
 
 
 def _product(eqn: core.JaxprEqn, left: Any, right: Any) -> jax.Array | None:
@@ -149,26 +121,15 @@ def _product(eqn: core.JaxprEqn, left: Any, right: Any) -> jax.Array | None:
     weight, x = (left, right) if is_left else (right, left)
     x = materialized(x)
     base = apply(eqn, *((weight.base, x) if is_left else (x, weight.base)))
-    summed, batched = eqn.params["dimension_numbers"]
-    ranks = [walk.aval(atom).ndim for atom in eqn.invars]
-    labels = [list(range(ranks[0])), list(range(ranks[0], sum(ranks)))]
-    for i, j in (*zip(*summed, strict=True), *zip(*batched, strict=True)):
-        labels[1][j] = labels[0][i]
-    free = [
-        label
-        for side, own in enumerate(labels)
-        for axis, label in enumerate(own)
-        if axis not in (*summed[side], *batched[side])
-    ]
+    *labels, of_result = dot_labels(eqn)
     of_weight, of_x = labels if is_left else labels[::-1]
-    a, of_a, b, of_b = weight.terms(of_weight, sum(ranks))
+    a, of_a, b, of_b = weight.terms(of_weight, len(of_weight) + len(of_x))
     # The input meets first the factor that it has more in common with.
     sizes = dict(zip(of_x, x.shape, strict=True))
     shared = [math.prod(sizes.get(label, 1) for label in own) for own in (of_a, of_b)]
     weight.report(Use.REVERSED_PRODUCT if shared[0] < shared[1] else Use.PRODUCT)
     if shared[0] < shared[1]:
         a, of_a, b, of_b = b, of_b, a, of_a
-    of_result = [*(labels[0][i] for i in batched[0]), *free]
     # The input's axes stay in front. Left to itself, `einsum` has XLA transpose the input.
     of_thin = [label for label in dict.fromkeys(of_x + of_a) if label in of_result + of_b]
     einsum = functools.partial(jnp.einsum, precision=eqn.params["precision"])
@@ -234,4 +195,3 @@ LowRank.rules = {
     "dynamic_slice": _dynamic_slice,
     **dict.fromkeys(["mul", "div", "neg"], _scaled),
 }
-MARKERS: Rules = {low_rank_p.name: _make}

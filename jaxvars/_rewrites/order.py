@@ -1,33 +1,30 @@
-"""The order of the passes.
+"""When each pass runs, in the order in which a step meets them.
 
-1. While a function is staged, `watching` and `custom_rules` give custom derivatives what their
-   rules close over.
-2. At the end of each staged trace, the markers in `MARKERS` become lazy values.
-3. Just before a gradient is taken, `rows` turns the lookups of a table into taps.
-4. Just after it, `wide_sums` widens the sums that differentiation has made.
-5. Under `strategy.run`, `_distribute.sharding` moves the step onto shards, and guards it against
-   XLA's partitioning. Outside it, `extremes` does that before a step with split inputs compiles.
+The layers above start a pass only through the names here.
 """
 
-from typing import Any
+# isort: off
 
-import jax
-from jax.extend import core
+# 1. While a function is staged (`frames/staging.py`), custom derivatives are given what their
+#    rules close over.
+from jaxvars._rewrites.watching import watching_rules
 
-from jaxvars._ir import walk
-from jaxvars._ir.interpret import interpret
-from jaxvars._ir.lazy import Rules
-from jaxvars._rewrites import low_rank
+# 2. At the end of each staged trace, markers become lazy values, such as those of `low_rank`.
+from jaxvars._rewrites.markers import without_markers
 
-#: The primitives that make lazy values. One evaluation serves them all, so their values can nest.
-MARKERS: Rules = {**low_rank.MARKERS}
+# 3. Just before a gradient is taken (`transforms/row_gradients.py`), the lookups of a table become
+#    taps. Parameter servers and `check_indices` find the lookups of a whole step in the same way.
+from jaxvars._rewrites import rows
 
+# 4. Just after it (`transforms/grad.py`), the sums that differentiation has made are widened. For
+#    a `record`, which others differentiate, the reads are widened beforehand.
+from jaxvars._rewrites.wide_sums import sums_in_half, with_wide_reads, with_wide_sums
 
-def without_markers(trace: core.ClosedJaxpr, axis_env: Any) -> core.ClosedJaxpr:
-    """`trace`, in which the lazy values have gone as far as they can."""
-    if not any(eqn.primitive.name in MARKERS for eqn in trace.eqns):
-        return trace
-    body = walk.Body(trace.jaxpr, trace.consts, ())
-    run = jax.make_jaxpr(lambda *inputs: interpret(body, inputs, MARKERS), axis_env=axis_env)
-    with jax.numpy_dtype_promotion("standard"):  # The parts of a value may differ in dtype.
-        return run(*trace.in_avals)
+# 5. At the end of `strategy.run`, `_distribute/sharding` moves the step onto shards, and then
+#    guards it against XLA's partitioning. Those two passes need variables, so they lie above. The
+#    guard applies this one to each equation.
+from jaxvars._rewrites.extremes import keeping_nan
+
+# 6. Outside `run`, maxima over split arrays keep their NaNs: in a store's step before it compiles
+#    (`frames/executable.py`), and while `apply` or an eager `max` runs.
+from jaxvars._rewrites.extremes import nans_kept, with_nans_kept

@@ -16,6 +16,7 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from jaxvars._ir import walk
+from jaxvars._ir.axes import take_rows
 from jaxvars._ir.lazy import Lazy, materialized
 from jaxvars._ir.taps import Survey, Tap, Tapped
 from jaxvars._support.convert import widened
@@ -31,9 +32,8 @@ class Uses(Survey):
         return _takes_rows(eqn) and 0 not in _shape_of_ids(eqn)
 
     def keeps_lazy(self, eqn: core.JaxprEqn) -> bool:
-        if eqn.primitive is primitives.convert_element_type_p:
-            return jnp.issubdtype(eqn.params["new_dtype"], jnp.inexact)
-        return eqn.primitive.name in ("copy", "pvary")
+        rule = _Table.rules.get(eqn.primitive.name)
+        return rule is not None and rule(eqn, _Table(walk.aval(eqn.invars[0]))) is not None
 
     def is_harmless(self, eqn: core.JaxprEqn) -> bool:
         return eqn.primitive.name == "stop_gradient"
@@ -98,7 +98,7 @@ def _look_up(run: Tapped, eqn: core.JaxprEqn, table: _Table, *indices: Any) -> j
     return _from_rows(eqn, table.converted(run.exchange(ids, rows)), ids, *indices)
 
 
-# As `Uses.keeps_lazy` says, whatever sharding the result's type has.
+# Unlike the shared rules, these hold whatever sharding the result's type has.
 _Table.rules = {
     "convert_element_type": lambda eqn, x: x.cast(eqn.params["new_dtype"]),
     **dict.fromkeys(["copy", "pvary"], lambda eqn, x: x),
@@ -133,12 +133,6 @@ def ids_of(jaxpr: core.Jaxpr, inputs: Sequence[Any], names: Sequence[str | None]
 
 def _tapped(given: Iterable[Any], *, replay: bool = False) -> Tapped:
     return Tapped({}, survey=Uses, rule=_look_up, given=iter(given), replay=replay)
-
-
-def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
-    """`table[ids]`, in which an id out of range gives the nearest row."""
-    rows = jnp.asarray(table).at[ids.reshape(-1)].get(mode="clip", wrap_negative_indices=False)
-    return rows.reshape(*ids.shape, *table.shape[1:])
 
 
 def _ids(eqn: core.JaxprEqn, *indices: Any) -> jax.Array:

@@ -7,6 +7,7 @@ addend changes nothing, so a frequent id or a long sequence would hardly count.
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -18,8 +19,8 @@ from jax.extend.core import primitives
 
 from jaxvars._ir import walk
 from jaxvars._ir.primitives import is_known
+from jaxvars._ir.propagate import Analysis
 from jaxvars._ir.rebuild import call_changed, can_rebuild, rebuilt, substituted
-from jaxvars._ir.slicing import variables_in
 from jaxvars._support.convert import is_half, widened
 
 
@@ -90,30 +91,34 @@ def _add(params: Any, old: jax.Array, indices: jax.Array, updates: jax.Array) ->
     return lax.scatter_add(widened(old), indices, widened(updates), **options).astype(old.dtype)
 
 
+class _Totals(Analysis[frozenset[int]]):
+    """The fact about a value: the inputs of which it is the running total."""
+
+    nothing = frozenset[int]()
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: The inputs whose totals have any other use.
+        self.read: set[int] = set()
+
+    def transfer(self, eqn: core.JaxprEqn, inputs: list[frozenset[int]]) -> list[frozenset[int]]:
+        # Only differentiation adds with this primitive. A user's own sums stay as they are.
+        if eqn.primitive is primitives.add_jaxvals_p and inputs[0].isdisjoint(inputs[1]):
+            return [inputs[0] | inputs[1]]
+        self.read.update(*inputs)
+        return []
+
+
 def _gradient_sums(scan: core.JaxprEqn) -> dict[int, int]:
     """For each half-precision carry that is only ever added to: its operand, by its result."""
     loop = walk.opened(scan)
     assert isinstance(loop, walk.Loop)
-    body = loop.body.jaxpr
-    users = collections.defaultdict[Any, list[Any]](list)
-    for eqn in body.eqns:
-        for var in variables_in(eqn.invars):
-            users[var].append(eqn)
-    for var in variables_in(body.outvars):
-        users[var].append(None)
-    sums = {}
-    for result, operand in enumerate(loop.carry):
-        total = body.invars[operand]
-        # Only differentiation adds with this primitive. A user's own sums stay as they are.
-        while (
-            len(users[total]) == 1
-            and (eqn := users[total][0])
-            and eqn.primitive is primitives.add_jaxvals_p
-        ):
-            (total,) = eqn.outvars
-        if _is_half(total) and users[total] == [None] and total is body.outvars[result]:
-            sums[result] = operand
-    return sums
+    body, totals = loop.body.jaxpr, _Totals()
+    if not (halves := [(i, x) for i, x in enumerate(loop.carry) if _is_half(body.invars[x])]):
+        return {}
+    outputs = totals.propagate(body, [frozenset([i]) for i in range(len(body.invars))])
+    uses = collections.Counter(itertools.chain(totals.read, *outputs))
+    return {i: operand for i, operand in halves if operand in outputs[i] and uses[operand] == 1}
 
 
 def _scan(scan: core.JaxprEqn, sums: dict[int, int], *operands: Any) -> list[jax.Array]:

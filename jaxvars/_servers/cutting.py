@@ -10,18 +10,17 @@ import functools
 import itertools
 import operator
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.extend import core
 from jax.extend.core import primitives
-from jax.interpreters import partial_eval
 
 from jaxvars._core.frames.marks import Mark
 from jaxvars._ir import walk
+from jaxvars._ir.propagate import Analysis
 from jaxvars._ir.rebuild import substituted
-from jaxvars._ir.slicing import variables_in
+from jaxvars._ir.slicing import inputs_needed, members, needed_by_each, union, variables_in
 from jaxvars._servers.tracing import Trace, is_mark, line_of, marks_inside
 from jaxvars._support.errors import library_depth
 
@@ -60,34 +59,58 @@ class _Sources(NamedTuple):
     arrays: frozenset[str | None] = frozenset()
 
 
+class _Origins(Analysis[_Sources]):
+    """The sources of each value in a step. `bits` has the bit of each variable."""
+
+    nothing = _Sources()
+
+    def __init__(self, trace: Trace, bits: dict[str, int]) -> None:
+        super().__init__()
+        self._bits = bits
+        for var, key in trace.inputs.items():
+            own = _Sources(batch=True, arrays=frozenset([None] if walk.aval(var).shape else []))
+            self.known[var] = _Sources(bits[key], bits[key]) if key in bits else own
+        self.propagate(trace.jaxpr, [])
+
+    def transfer(self, eqn: core.JaxprEqn, inputs: list[_Sources]) -> list[_Sources]:
+        parts = zip(self.nothing, *inputs, strict=True)
+        of = _Sources(*(functools.reduce(operator.or_, part) for part in parts))
+        if _is_push(eqn):
+            of = _Sources(pushed=True, arrays=frozenset([eqn.params.get("name")]))
+        elif is_mark(eqn, Mark.ROWS):  # The server of some rows must pick out its own.
+            table = self._bits.get(eqn.params["name"], 0)
+            of = of._replace(variables=of.variables | table, direct=of.direct | table)
+        elif of.batch and _is_heavy(eqn):
+            of = of._replace(direct=0)
+        if not any(walk.aval(var).shape for var in eqn.outvars):
+            of = of._replace(arrays=frozenset())
+        elif len(of.arrays) > 1:  # Which ones does not matter, and the sets would keep growing.
+            of = of._replace(arrays=frozenset([None]))
+        return [of] * len(eqn.outvars)
+
+
 def cut_step(trace: Trace) -> Cut:
     names = list(filter(trace.is_shared, trace.writes))
     bits = {name: 1 << i for i, name in enumerate(names)}
     marks = (eqn for eqn in trace.jaxpr.eqns if is_mark(eqn, Mark.PUSH))
-    weights = _union(bits.get(eqn.params["name"], 0) for eqn in marks)  # Those with a gradient.
-    sources = _sources(trace, bits)
-    # For each value, the variables whose writes a server computes from it.
-    feeds: dict[core.Var, int] = {}
+    weights = union(bits.get(eqn.params["name"], 0) for eqn in marks)  # Those with a gradient.
+    sources = _Origins(trace, bits)
 
-    def add(atoms: Sequence[Any], fed: int) -> None:
-        feeds.update({var: feeds.get(var, 0) | fed for var in variables_in(atoms)})
+    def is_for_server(eqn: core.JaxprEqn, fed: int) -> bool:
+        return _is_for_server(eqn, sources[eqn.outvars[0]], fed, weights)
 
-    for name, bit in bits.items():
-        add([trace.writes[name]], bit)
-    made_on_servers, repeated = set(trace.consts), None
-    for eqn in reversed(trace.jaxpr.eqns):
-        fed = _union(feeds.get(var, 0) for var in eqn.outvars)
-        if fed and _is_for_server(eqn, of := sources[eqn.outvars[0]], fed, weights):
-            if of.batch and _is_heavy(eqn):
-                repeated = (next(_members(of.variables & fed, names)), eqn)
-            made_on_servers.update(eqn.outvars)
-            add(eqn.invars, fed)
-    if repeated:
-        _warn_of_repeating(*repeated)
+    # With each equation and value go the variables whose writes a server computes from it.
+    writes = [trace.writes[name] for name in names]
+    on_servers, feeds = needed_by_each(trace.jaxpr.eqns, writes, is_for_server)
+    for eqn, fed in on_servers:
+        if (of := sources[eqn.outvars[0]]).batch and _is_heavy(eqn):
+            _warn_of_repeating(next(members(of.variables & fed, names)), eqn)
+            break
+    made_on_servers = {*trace.consts, *(var for eqn, _ in on_servers for var in eqn.outvars)}
     # Grouped, since under a norm of all updates there are as many pairs as variables squared.
     values_for = collections.defaultdict[int, set[str]](set)
     messages: dict[core.Var, str] = {}
-    replaced = _union(bits.values())  # Those of which a server does not use the old value.
+    replaced = union(bits.values())  # Those of which a server does not use the old value.
     for var, fed in feeds.items():
         if own := bits.get(trace.inputs.get(var, "")):
             values_for[fed & ~own].add(trace.inputs[var])
@@ -95,23 +118,23 @@ def cut_step(trace: Trace) -> Cut:
         elif var not in made_on_servers:
             messages[var] = f":message{len(messages)}"
     for eqn in filter(_is_push, trace.jaxpr.eqns):
-        for name in _members(_carried_through(eqn, sources, feeds, replaced), names):
+        for name in members(_carried_through(eqn, sources, feeds, replaced), names):
             raise ValueError(
                 f"The new value of {name!r} is made from its old one in the `{eqn.primitive}` at "
                 f"{line_of(eqn)}, which also computes a gradient. A worker does that on the value "
                 "that it pulled, so it would undo the others' writes. Compute only the change in "
                 "there, and apply it afterwards, as with `assign_add`."
             )
-    needs = [Need(set(_members(fed, names)), values) for fed, values in values_for.items()]
+    needs = [Need(set(members(fed, names)), values) for fed, values in values_for.items()]
     return Cut(messages, names, needs)
 
 
 def _carried_through(
-    eqn: core.JaxprEqn, sources: dict[core.Var, _Sources], feeds: dict[core.Var, int], among: int
+    eqn: core.JaxprEqn, sources: _Origins, feeds: dict[core.Var, int], among: int
 ) -> int:
     """The variables whose old values go through `eqn` into their own writes, past its pushes."""
     operands = list(dict.fromkeys(variables_in(eqn.invars)))
-    among &= _union(sources[var].variables for var in operands)
+    among &= union(sources[var].variables for var in operands)
     suspects = [(var, fed) for var in eqn.outvars if (fed := feeds.get(var, 0) & among)]
     if not suspects or is_mark(eqn, Mark.PUSH):
         return 0
@@ -122,7 +145,7 @@ def _carried_through(
     carried = 0
     for result, fed in suspects:
         used = inputs_needed(alone, [var is result for var in eqn.outvars])
-        carried |= fed & _union(sources[x].variables for x in itertools.compress(operands, used))
+        carried |= fed & union(sources[x].variables for x in itertools.compress(operands, used))
     return carried
 
 
@@ -142,36 +165,12 @@ def _is_for_server(eqn: core.JaxprEqn, of: _Sources, fed: int, weights: int) -> 
     return len(of.arrays) == 1 and None not in of.arrays
 
 
-def _sources(trace: Trace, bits: dict[str, int]) -> dict[core.Var, _Sources]:
-    sources = dict.fromkeys(trace.consts, _Sources())
-    for var, key in trace.inputs.items():
-        own = _Sources(batch=True, arrays=frozenset([None] if walk.aval(var).shape else []))
-        sources[var] = _Sources(bits[key], bits[key]) if key in bits else own
-    for eqn in trace.jaxpr.eqns:
-        parts = zip(_Sources(), *(sources[var] for var in variables_in(eqn.invars)), strict=True)
-        of = _Sources(*(functools.reduce(operator.or_, part) for part in parts))
-        if _is_push(eqn):
-            of = _Sources(pushed=True, arrays=frozenset([eqn.params.get("name")]))
-        elif is_mark(eqn, Mark.ROWS):  # The server of some rows must pick out its own.
-            table = bits.get(eqn.params["name"], 0)
-            of = of._replace(variables=of.variables | table, direct=of.direct | table)
-        elif of.batch and _is_heavy(eqn):
-            of = of._replace(direct=0)
-        if not any(walk.aval(var).shape for var in eqn.outvars):
-            of = of._replace(arrays=frozenset())
-        elif len(of.arrays) > 1:  # Which ones does not matter, and the sets would keep growing.
-            of = of._replace(arrays=frozenset([None]))
-        sources.update(dict.fromkeys(eqn.outvars, of))
-    return sources
-
-
 def _is_push(eqn: core.JaxprEqn) -> bool:
     return is_mark(eqn, Mark.PUSH) or any(True for _ in marks_inside(eqn, Mark.PUSH))
 
 
 def _is_heavy(eqn: core.JaxprEqn) -> bool:
-    inner = (e for body in walk.bodies(eqn) for e in walk.all_equations(body))
-    return any(e.primitive in _HEAVY for e in (eqn, *inner))
+    return any(e.primitive in _HEAVY for e in (eqn, *walk.inside(eqn)))
 
 
 def _warn_of_repeating(name: str, eqn: core.JaxprEqn) -> None:
@@ -182,34 +181,3 @@ def _warn_of_repeating(name: str, eqn: core.JaxprEqn) -> None:
         "loop, or make it on_read.",
         stacklevel=library_depth(),
     )
-
-
-def _union(sets: Iterable[int]) -> int:
-    return functools.reduce(operator.or_, sets, 0)
-
-
-def _members(variables: int, names: Sequence[str]) -> Iterator[str]:
-    while variables:
-        yield names[(variables & -variables).bit_length() - 1]
-        variables &= variables - 1
-
-
-def inputs_needed(jaxpr: core.Jaxpr, wanted: Sequence[bool]) -> list[bool]:
-    """For each input, whether the wanted outputs depend on it. This sees into loops and refs."""
-    return partial_eval.dce_jaxpr(jaxpr, wanted)[1]
-
-
-def conditions(jaxpr: core.Jaxpr) -> dict[core.Var, list[Any]]:
-    """The inputs that are needed only if some `cond` is true, with those conditions."""
-    tests: dict[core.Var, list[Any]] = {var: [] for var in jaxpr.invars}
-    live, always = set(variables_in(jaxpr.outvars)), set(variables_in(jaxpr.outvars))
-    for eqn in reversed(jaxpr.eqns):
-        needed = eqn.invars
-        if isinstance(cond := walk.opened(eqn), walk.Cond):
-            used = inputs_needed(cond.branches[0].jaxpr, [var in live for var in eqn.outvars])
-            needed = [needed[0], *itertools.compress(needed[1:], used)]
-            for var in tests.keys() & variables_in(eqn.invars):
-                tests[var].append(eqn.invars[0])
-        always.update(variables_in(needed))
-        live.update(variables_in(eqn.invars))
-    return {var: own for var, own in tests.items() if var not in always}

@@ -20,8 +20,9 @@ from jaxvars._core.variables.keys import branch_stream
 from jaxvars._ir import walk
 from jaxvars._ir.program import Program
 from jaxvars._ir.rebuild import substituted
-from jaxvars._rewrites import rows
-from jaxvars._servers.cutting import Cut, conditions, cut_step, inputs_needed
+from jaxvars._ir.slicing import conditions, inputs_needed
+from jaxvars._rewrites.order import rows
+from jaxvars._servers.cutting import Cut, cut_step
 from jaxvars._servers.placing import Homes, own_ids, place
 from jaxvars._servers.portable import Portable, shapes_of
 from jaxvars._servers.tracing import Trace, check_can_be_sent, is_mark, line_of
@@ -216,10 +217,7 @@ class _PulledRows:
         return Portable.of(find, {key: types[key] for key in needed}, on)
 
     def _input_names(self, program: Program) -> list[str | None]:
-        return [
-            *[None] * len(program.consts),
-            *(x if x in self.names else None for x in program.keys),
-        ]
+        return program.by_input(lambda key: key if key in self.names else None)
 
 
 def _with_stream(values: dict[str, Any]) -> dict[str, Any]:

@@ -38,8 +38,7 @@ def _on_contents(eqn: core.JaxprEqn, contents: dict[core.Var, core.Var]) -> core
     def call(old: list[Any], values: list[Any]) -> list[Any]:
         refs, rest = dict(zip(given, map(jax.new_ref, old), strict=True)), iter(values)
         results = walk.bind(eqn, *(refs[x] if is_ref(x) else next(rest) for x in eqn.invars))
-        results = results if eqn.primitive.multiple_results else [results]
-        every = [*results, *(refs[ref] for ref in remaining)]
+        every = [*walk.listed(eqn, results), *(refs[ref] for ref in remaining)]
         return [x[...] if is_ref(var) else x for var, x in zip(targets, every, strict=True)]
 
     old = [contents[ref] for ref in given]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvars._rewrites.rows import take_rows
+from jaxvars._ir.axes import take_rows
 from jaxvars._servers.engines import Actor
 from jaxvars._servers.ledger import Log
 from jaxvars._servers.placing import Homes

@@ -87,26 +87,24 @@ def _open(
     body: walk.Body, operands: Sequence[Any], eqns: list[core.JaxprEqn], consts: dict[core.Var, Any]
 ) -> list[Any]:
     """Add the equations and constants of `body` on `operands`, and return its outputs."""
-    jaxpr, own = body.jaxpr, [core.Var(var.aval) for var in body.jaxpr.constvars]
-    consts.update(zip(own, body.consts, strict=True))
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*own, *operands], strict=True))
 
-    def find(atoms: Sequence[Any]) -> list[Any]:
-        return [x if isinstance(x, core.Literal) else known[x] for x in atoms]
+    def constant(atom: Any, value: Any) -> Any:
+        if not isinstance(atom, core.Literal):
+            consts[atom := core.Var(atom.aval)] = value
+        return atom
 
-    for eqn in jaxpr.eqns:
-        atoms, name = find(eqn.invars), eqn.primitive.name
+    def add(eqn: core.JaxprEqn, atoms: list[Any]) -> list[Any]:
+        if eqn.primitive.name == "stop_gradient" or is_mark(eqn, Mark.WRITE):
+            return atoms
         # The step is not differentiated again, so only a backward pass's `remat` still matters.
-        stays = name == "shard_map" or eqn.params.get("differentiated")
-        if name == "stop_gradient" or is_mark(eqn, Mark.WRITE):
-            results = atoms
-        elif isinstance(call := walk.opened(eqn), walk.Call) and not stays:
-            results = _open(call.body, atoms, eqns, consts)
-        else:
-            results = [core.Var(var.aval) for var in eqn.outvars]
-            eqns.append(eqn.replace(invars=atoms, outvars=results))
-        known.update(zip(eqn.outvars, results, strict=True))
-    return find(jaxpr.outvars)
+        stays = eqn.primitive.name == "shard_map" or eqn.params.get("differentiated")
+        if isinstance(call := walk.opened(eqn), walk.Call) and not stays:
+            return walk.fold(call.body, atoms, add, constant)
+        results = [core.Var(var.aval) for var in eqn.outvars]
+        eqns.append(eqn.replace(invars=atoms, outvars=results))
+        return results
+
+    return walk.fold(body, operands, add, constant)
 
 
 def _own_variables(specs: Mapping[str, Spec], beside: Mapping[str, str]) -> frozenset[str]:
@@ -178,8 +176,7 @@ def is_mark(eqn: core.JaxprEqn, kind: Mark) -> bool:
 
 def marks_inside(eqn: core.JaxprEqn, kind: Mark) -> Iterable[str]:
     """The names on the marks of one kind in the bodies of `eqn`."""
-    inner = (e for body in walk.bodies(eqn) for e in walk.all_equations(body))
-    return (e.params["name"] for e in inner if is_mark(e, kind))
+    return (e.params["name"] for e in walk.inside(eqn) if is_mark(e, kind))
 
 
 def line_of(eqn: core.JaxprEqn) -> str:

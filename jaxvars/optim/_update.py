@@ -55,11 +55,8 @@ def update(
     """
 
     def current(variable: Variable, owner: str | None) -> jax.Array:
-        return (
-            take_rows(read_copy(variable), step.ids[owner])
-            if owner in step.ids
-            else read_copy(variable)
-        )
+        whole = read_copy(variable)
+        return take_rows(whole, step.ids[owner]) if owner in step.ids else whole
 
     declared = slots.for_state(tx, variables)
     weights = {name: current(variable, name) for name, variable in variables.items()}

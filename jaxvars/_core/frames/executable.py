@@ -18,7 +18,7 @@ from jaxvars._core.state.moving import place, place_like, portable, uncommitted
 from jaxvars._ir.compiling import compile_once
 from jaxvars._ir.program import Program, is_ref, one_by_one
 from jaxvars._ir.walk import all_equations
-from jaxvars._rewrites.extremes import with_nans_kept
+from jaxvars._rewrites.order import with_nans_kept
 from jaxvars._support.convert import check_fits, is_traced
 from jaxvars._support.hosts import from_first_process, to_devices
 

@@ -29,7 +29,7 @@ from jaxvars._core.state.moving import extract, moved, place, stored_value
 from jaxvars._core.state.state import State, arrays_of, buffers_of, layout_of, spec_in
 from jaxvars._ir.compiling import compile_once, needs_compiling
 from jaxvars._ir.program import Program
-from jaxvars._rewrites.extremes import nans_kept
+from jaxvars._rewrites.order import nans_kept
 from jaxvars._support.spelling import did_you_mean
 from jaxvars._support.traces import is_untraced
 

@@ -19,8 +19,7 @@ from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.marks import Mark, marked
 from jaxvars._core.specs.spec import Spec, is_statistic
 from jaxvars._ir.program import Program, cut, input_p, step_or_initial_p
-from jaxvars._rewrites.order import without_markers
-from jaxvars._rewrites.watching import watching_rules
+from jaxvars._rewrites.order import watching_rules, without_markers
 from jaxvars._support.collectives import varying
 from jaxvars._support.convert import check_fits
 from jaxvars._support.trees import Skeleton, is_data, is_handle, partition

@@ -19,7 +19,7 @@ from jaxvars._core.variables.roles import is_locked
 from jaxvars._core.variables.variable import Variable, admit
 from jaxvars._ir.program import Program
 from jaxvars._ir.slicing import sources_of_first_output
-from jaxvars._rewrites.wide_sums import sums_in_half, with_wide_reads, with_wide_sums
+from jaxvars._rewrites.order import sums_in_half, with_wide_reads, with_wide_sums
 from jaxvars._support.collectives import varying
 from jaxvars._support.convert import widened
 from jaxvars._support.matching import selects

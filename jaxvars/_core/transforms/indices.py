@@ -12,7 +12,7 @@ from jaxvars._core.frames.staging import INITIAL, stage
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.transforms.row_gradients import input_names
 from jaxvars._ir.rebuild import substituted
-from jaxvars._rewrites import rows
+from jaxvars._rewrites.order import rows
 
 T = TypeVar("T")
 

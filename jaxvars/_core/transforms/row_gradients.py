@@ -16,7 +16,7 @@ from jaxvars._ir.primitives import is_known
 from jaxvars._ir.program import cut
 from jaxvars._ir.reasons import give_up
 from jaxvars._ir.taps import Tap
-from jaxvars._rewrites import rows
+from jaxvars._rewrites.order import rows
 from jaxvars._support.collectives import varying
 from jaxvars._support.convert import widened
 
@@ -59,9 +59,11 @@ def uses_of(staged: Staged, names: Collection[str]) -> dict[str, Use]:
     for lookup in found.taps:
         counts[lookup.name] += math.prod(rows.shape_of(lookup))
     for name, place in whole.items():  # It may be looked up where that is not followed.
-        inner = (e for body in walk.bodies(place.eqn) for e in walk.all_equations(body))
         unknown = () if is_known(place.eqn) else (place.eqn,)
-        if any(e.primitive.name in ("gather", "dynamic_slice") for e in (*unknown, *inner)):
+        if any(
+            e.primitive.name in ("gather", "dynamic_slice")
+            for e in (*unknown, *walk.inside(place.eqn))
+        ):
             counts.setdefault(name, 0)
     return {name: Use(count, whole.get(name)) for name, count in counts.items()}
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvars._rewrites.extremes import nans_kept
+from jaxvars._rewrites.order import nans_kept
 from jaxvars._support.convert import as_array, check_fits, is_traced
 from jaxvars._support.hosts import is_local, to_host
 from jaxvars._support.trees import Handle, is_array

@@ -56,25 +56,20 @@ def _inline(
     body: walk.Body, inputs: Sequence[Value], replicas: str, steps: list[_Step]
 ) -> list[Value]:
     """Append the equations of `body`, and those of the `jit`s in it, and return its outputs."""
-    jaxpr, pairs = body.jaxpr, zip(body.jaxpr.constvars, body.consts, strict=True)
-    known = {var: Value(var.aval, replicas, array=const) for var, const in pairs}
-    known.update(zip(jaxpr.invars, inputs, strict=True))
 
-    def find(atom: Any) -> Value:
-        is_literal = isinstance(atom, core.Literal)
-        return Value(atom.aval, replicas, array=atom.val) if is_literal else known[atom]
+    def constant(atom: Any, array: Any) -> Value:
+        return Value(atom.aval, replicas, array=array)
 
-    for eqn in jaxpr.eqns:
-        operands = list(map(find, eqn.invars))
+    def append(eqn: core.JaxprEqn, operands: list[Value]) -> list[Value]:
         call = walk.opened(eqn) if eqn.primitive is jit_p and is_known(eqn) else None
         if isinstance(call, walk.Call):
-            outputs = _inline(call.body, operands, replicas, steps)
-        else:
-            found = follow(eqn, [x.spread for x in operands], replicas)
-            outputs = [Value(v.aval, replicas, m) for v, m in zip(eqn.outvars, found, strict=True)]
-            steps.append(_Step(eqn, operands, outputs))
-        known.update(zip(eqn.outvars, outputs, strict=True))
-    return list(map(find, jaxpr.outvars))
+            return walk.fold(call.body, operands, append, constant)
+        found = follow(eqn, [x.spread for x in operands], replicas)
+        outputs = [Value(v.aval, replicas, m) for v, m in zip(eqn.outvars, found, strict=True)]
+        steps.append(_Step(eqn, operands, outputs))
+        return outputs
+
+    return walk.fold(body, inputs, append, constant)
 
 
 def _wish(value: Value, use: Value, *fields: str) -> None:

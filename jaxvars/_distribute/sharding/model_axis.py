@@ -22,7 +22,7 @@ from jaxvars._distribute.uniformity import Spread, Spreading, spreads
 from jaxvars._ir import walk
 from jaxvars._ir.primitives import SILENT
 from jaxvars._ir.rebuild import call_changed, substituted, with_bodies
-from jaxvars._rewrites.extremes import keeping_nan
+from jaxvars._rewrites.order import keeping_nan
 from jaxvars._support.collectives import first_replica
 from jaxvars._support.convert import is_half, is_traced, widened
 
@@ -62,7 +62,7 @@ def _is_callback(eqn: core.JaxprEqn) -> bool:
 
 
 def _calls_back(eqn: core.JaxprEqn) -> bool:
-    return any(_is_callback(e) for body in walk.bodies(eqn) for e in walk.all_equations(body))
+    return any(map(_is_callback, walk.inside(eqn)))
 
 
 def _uneven(jaxpr: core.Jaxpr, inputs: Sequence[Spread], axis: str) -> Iterator[core.JaxprEqn]:
@@ -83,8 +83,7 @@ def _uneven(jaxpr: core.Jaxpr, inputs: Sequence[Spread], axis: str) -> Iterator[
             case walk.Call(body, expanded=False) if eqn.primitive.name != "shard_map":
                 bodies = [body]
             case _ if eqn.primitive.name != "shard_map":
-                inner = (e for body in walk.bodies(eqn) for e in walk.all_equations(body))
-                branches = any(e.primitive.name in ("cond", "while") for e in inner)
+                branches = any(e.primitive.name in ("cond", "while") for e in walk.inside(eqn))
                 choice = max(given, default=choice) if branches else choice
         if choice is Spread.DIFFERENT:
             yield eqn

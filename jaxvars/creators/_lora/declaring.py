@@ -30,7 +30,8 @@ from jaxvars._core.variables.declare import get_variable
 from jaxvars._core.variables.derived import Derived
 from jaxvars._core.variables.roles import give_role
 from jaxvars._core.variables.variable import Variable
-from jaxvars._rewrites.low_rank import Use, low_rank_p
+from jaxvars._rewrites.low_rank import Use
+from jaxvars._rewrites.markers import low_rank_p
 from jaxvars.creators._lora.plan import Plan, Planned, Target
 from jaxvars.creators._support import frozen, is_frozen_weight, is_weight
 
