@@ -36,15 +36,19 @@ def changed(pairs: Pairs[K], call_again: Callable[[], Pairs[K]]) -> dict[K, Any]
         again = call_again()
         return [value for key in doubtful for value in again[key]]
 
-    # An NNX module may use jaxvars itself. This trace's declarations and writes are thrown away.
-    with context.scope("a second trace of a Flax module", sharing=True):
-        trace = stage(current_frame(), both_ends).trace
+    trace = second_trace(both_ends)
     sources = output_sources(trace.jaxpr)
     constants = dict(zip(trace.jaxpr.constvars, trace.consts, strict=True))
     for key, before, after in zip(doubtful, sources[::2], sources[1::2], strict=False):
         if before is after or _equal_constants(before, after, constants):
             del new[key]
     return new
+
+
+def second_trace(fn: Callable[..., Any], *args: Any) -> core.ClosedJaxpr:
+    """A module may use jaxvars itself. This trace's declarations and writes are thrown away."""
+    with context.scope("a second trace of a Flax module", sharing=True):
+        return stage(current_frame(), fn, args).trace
 
 
 def _equal_constants(first: Any, second: Any, constants: Mapping[Any, Any]) -> bool:

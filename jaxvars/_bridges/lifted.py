@@ -5,18 +5,18 @@ on abstract parameters, in boxes that take note.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
 from flax import linen, struct
-from jax.interpreters import partial_eval
 
+from jaxvars._bridges.changes import second_trace
 from jaxvars._bridges.sown import Path
 from jaxvars._bridges.stacks import Axes
-from jaxvars._core.frames import context
 from jaxvars._core.frames.current import current_frame
-from jaxvars._core.frames.staging import stage
+from jaxvars._ir.slicing import inputs_needed
 from jaxvars._support.collectives import varying
 
 Types = Mapping[Path, jax.ShapeDtypeStruct]
@@ -113,7 +113,5 @@ def _used_by(call: Apply, types: Types) -> set[Path]:
     def flat(*values: jax.Array) -> Any:
         return call({path: varying(x, frame.axis) for path, x in zip(types, values, strict=True)})
 
-    with context.scope("a second trace of a Flax module", sharing=True):
-        jaxpr = stage(frame, flat, list(types.values())).trace.jaxpr
-    _, live = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    return {path for path, is_live in zip(types, live, strict=True) if is_live}
+    jaxpr = second_trace(flat, *types.values()).jaxpr
+    return set(itertools.compress(types, inputs_needed(jaxpr, [True] * len(jaxpr.outvars))))

@@ -186,11 +186,11 @@ class Staged:
         """The parent frame's values of the model statistics that the step writes."""
         return self.inputs(name for name in self.writes if is_statistic(self.spec(name)))
 
-    def initializer(self, names: Iterable[str]) -> Program:
-        """The program that computes the initial values of `names`."""
+    def initializer(self, names: Iterable[str], results: int = 0) -> Program:
+        """The program for the initial values of `names`, then for the function's first results."""
         first = self.skeleton.count + len(self.writes)
         position = {name: first + offset for offset, name in enumerate(self.frame.initials)}
-        return cut(self.trace, [position[name] for name in names], initial=True)
+        return cut(self.trace, [*(position[x] for x in names), *range(results)], initial=True)
 
     def initial_values(self, *args: Any, names: Sequence[str] | None = None) -> Values:
         names = list(self.frame.initials) if names is None else names

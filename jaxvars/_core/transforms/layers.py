@@ -20,7 +20,7 @@ from jaxvars._core.specs.spec import Spec
 from jaxvars._core.transforms.loops import LoopState, first_row, like_reads, stage_loop
 from jaxvars._core.variables.scopes import variable_scope
 from jaxvars._core.variables.variable import Variable, spec_of
-from jaxvars._ir.program import cut, one_by_one
+from jaxvars._ir.program import one_by_one
 from jaxvars._support.convert import check_batch_fits
 from jaxvars._support.trees import is_handle
 
@@ -171,10 +171,7 @@ def _initial_values(
     if not names:
         return {}
     frame = cast(LayerFrame, staged.frame)
-    first = staged.skeleton.count + len(staged.writes)
-    places = {name: first + offset for offset, name in enumerate(frame.initials)}
-    next_carry = range(len(carried) if in_turn else 0)
-    program = cut(staged.trace, [*(places[name] for name in names), *next_carry], initial=True)
+    program = staged.initializer(names, results=len(carried) if in_turn else 0)
     own = _stacks(staged, program.keys)
     shared = staged.inputs(key for key in program.keys if key not in own)
 

@@ -59,11 +59,8 @@ def uses_of(staged: Staged, names: Collection[str]) -> dict[str, Use]:
     for lookup in found.taps:
         counts[lookup.name] += math.prod(rows.shape_of(lookup))
     for name, place in whole.items():  # It may be looked up where that is not followed.
-        unknown = () if is_known(place.eqn) else (place.eqn,)
-        if any(
-            e.primitive.name in ("gather", "dynamic_slice")
-            for e in (*unknown, *walk.inside(place.eqn))
-        ):
+        eqns = [*walk.inside(place.eqn), *([] if is_known(place.eqn) else [place.eqn])]
+        if any(eqn.primitive.name in ("gather", "dynamic_slice") for eqn in eqns):
             counts.setdefault(name, 0)
     return {name: Use(count, whole.get(name)) for name, count in counts.items()}
 
