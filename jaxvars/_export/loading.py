@@ -12,7 +12,8 @@ import numpy as np
 
 from jaxvars import checkpoint
 from jaxvars._export import ASSETS, MANIFEST, WEIGHTS
-from jaxvars._export.manifest import Manifest, check_weights, locate, read_manifest
+from jaxvars._export.manifest import Manifest, locate, read_manifest
+from jaxvars._export.migrations import check_weights
 from jaxvars._storage.errors import CorruptCheckpoint, LaterFormat
 from jaxvars._storage.files import PathLike
 from jaxvars._storage.integrity import verify_files
@@ -89,7 +90,7 @@ def _read(path: Path) -> tuple[Manifest, dict[str, jax.export.Exported], dict[st
         verify_files(folder, manifest.files)
         weights = checkpoint.load(folder / WEIGHTS)
         programs = {name: _deserialize(manifest, name) for name in manifest.functions}
-        check_weights(manifest, programs, weights)
+        check_weights(folder, manifest.functions, programs, weights)
     return manifest, programs, weights
 
 

@@ -15,7 +15,7 @@ from jaxvars._core.specs.adapters import Factor, Whole, not_taken, weight_of
 from jaxvars._core.state.layout import Layout, assemble
 from jaxvars._core.state.moving import stored_value
 from jaxvars._core.state.state import State, arrays_of, layout_of, spec_in
-from jaxvars._export import ASSETS, FUNCTIONS, WEIGHTS
+from jaxvars._export import ASSETS, FUNCTIONS, WEIGHTS, program_files
 from jaxvars._export.manifest import lists_all_files, write_manifest
 from jaxvars._export.tracing import export_function
 from jaxvars._storage.files import PathLike
@@ -84,8 +84,8 @@ def save(
         checkpoint.save(draft / WEIGHTS, weights)
         (draft / FUNCTIONS).mkdir()
         (draft / ASSETS).mkdir()
-        for number, (program, _) in enumerate(programs.values()):
-            (draft / FUNCTIONS / str(number)).write_bytes(program)
+        for name, file in program_files(programs).items():
+            (draft / file).write_bytes(programs[name][0])
         for name, source in assets.items():
             shutil.copyfile(source, draft / ASSETS / name)
         write_manifest(draft, {name: own for name, (_, own) in programs.items()}, list(assets))

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxvars._core.frames import context
@@ -16,7 +15,7 @@ from jaxvars._core.frames.staging import INITIAL, Staged, stage
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.layout import Layout
 from jaxvars._core.state.state import State
-from jaxvars._support.convert import canonical_dtype, is_key
+from jaxvars._support.convert import canonical_dtype, convert, is_key
 
 #: With these options, JAX writes no file's path into a program. They hold for the whole process.
 _NO_LOCATIONS = {
@@ -132,6 +131,4 @@ def _stored(spec: Spec) -> jax.ShapeDtypeStruct:
 
 
 def _wrapped(data: jax.Array, spec: Spec) -> jax.Array:
-    if not is_key(spec.dtype):
-        return data
-    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(jnp.zeros((), spec.dtype)))
+    return convert(data, spec.dtype, spec.name, cast=True) if is_key(spec.dtype) else data

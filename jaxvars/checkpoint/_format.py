@@ -91,7 +91,7 @@ class Entry:
             tuple(fields["collections"]),
             role=role_from_json(fields["adapter"]) if "adapter" in fields else None,
         ).placed(fields["replicas"] and _replicas(fields["replicas"]), sharded=fields["sharded"])
-        leading, version = tuple(fields["leading"]), fields.get("version", 1)
+        leading, version = tuple(fields["leading"]), fields["version"]
         return cls(spec, leading, fields["array"], fields["offset"], version, "stack" in fields)
 
 
@@ -199,10 +199,3 @@ def read_content(path: PathLike) -> dict[str, Any]:
     content = unseal(file, data)
     check_version(file, content["version"], VERSION)
     return content
-
-
-def read_manifest(path: PathLike) -> Manifest:
-    content = read_content(path)
-    entries = {name: Entry.from_json(name, x) for name, x in content["variables"].items()}
-    fields = {key: content[key] for key in ("arrays", "files", "metadata", "counter", "version")}
-    return Manifest(Path(path).absolute(), entries, bases=content.get("bases", {}), **fields)

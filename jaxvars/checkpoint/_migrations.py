@@ -1,6 +1,7 @@
-"""Fitting TensorFlow's variables, and those of format version 1, to what a program declares.
+"""All that is done for checkpoints of earlier formats, and for the variables of other libraries.
 
-Each rule needs both the saved variable and its declaration, so all apply while restoring.
+Version 2 gave each variable a version, and version 3 added bases and adapters' roles. The other
+rules need both the saved variable and its declaration, so they apply while restoring.
 """
 
 import warnings
@@ -21,6 +22,12 @@ FOREIGN = "foreign"
 OPTIONAL = "foreign/optional"
 #: The file does not hold it, but it follows from what the file holds.
 IMPLIED = "foreign/implied"
+
+
+def upgraded_manifest(content: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a manifest of any version, with those that it lacks."""
+    variables = {name: {"version": 1, **fields} for name, fields in content["variables"].items()}
+    return {"bases": {}, **content, "variables": variables}
 
 
 def dtype_for(entry: Entry, target: Spec) -> Any:

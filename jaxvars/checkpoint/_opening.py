@@ -9,9 +9,10 @@ import numpy as np
 
 from jaxvars._storage.files import PathLike
 from jaxvars._storage.rereading import retrying
-from jaxvars._support.convert import is_key
+from jaxvars._support.convert import convert, is_key
 from jaxvars.checkpoint import _orbax, _safetensors
-from jaxvars.checkpoint._format import Entry, Manifest, read_content, read_manifest
+from jaxvars.checkpoint._format import Entry, Manifest, read_content
+from jaxvars.checkpoint._migrations import upgraded_manifest
 from jaxvars.checkpoint._source import Source
 from jaxvars.checkpoint._tensorflow.locating import find_prefix
 
@@ -19,7 +20,7 @@ from jaxvars.checkpoint._tensorflow.locating import find_prefix
 def open_source(path: PathLike) -> Source:
     if (prefix := find_prefix(Path(path))) is None:
         file = _safetensors.find_file(Path(path))
-        return _safetensors.SafetensorsSource(file) if file else _Checkpoint(read_manifest(path))
+        return _safetensors.SafetensorsSource(file) if file else _Checkpoint(_read_manifest(path))
     from jaxvars.checkpoint._tensorflow.source import TensorFlowSource  # It imports protobuf.
 
     return TensorFlowSource(prefix)
@@ -31,6 +32,13 @@ def metadata(path: PathLike) -> dict[str, Any]:
     if file is None:
         return read_content(path)["metadata"]
     return retrying(lambda: _safetensors.read_metadata(file))
+
+
+def _read_manifest(path: PathLike) -> Manifest:
+    content = upgraded_manifest(read_content(path))
+    entries = {name: Entry.from_json(name, x) for name, x in content["variables"].items()}
+    keys = ("arrays", "files", "metadata", "counter", "bases", "version")
+    return Manifest(Path(path).absolute(), entries, **{key: content[key] for key in keys})
 
 
 class _Checkpoint(Source):
@@ -63,14 +71,11 @@ class _Checkpoint(Source):
 
 def _cut(entry: Entry, arrays: Mapping[str, Any]) -> Any:
     spec, shape = entry.spec, (*entry.leading, *entry.spec.stored_shape)
-    if is_key(spec.dtype):
-        keys = jax.numpy.zeros(shape, spec.dtype)
-        if entry.array is None:
-            return keys
-        return jax.random.wrap_key_data(arrays[entry.array], impl=jax.random.key_impl(keys))
     if entry.array is None:
-        return np.zeros(shape, spec.dtype)
+        return (jax.numpy if is_key(spec.dtype) else np).zeros(shape, spec.dtype)
     array = arrays[entry.array]
+    if is_key(spec.dtype):
+        return convert(array, spec.dtype, spec.name, cast=True)
     if entry.offset is None:
         return array[(..., *map(slice, shape))]  # A sharded variable was saved with its padding.
     return array[..., entry.offset : entry.offset + spec.size].reshape(shape)

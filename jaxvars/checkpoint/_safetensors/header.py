@@ -12,6 +12,7 @@ import numpy as np
 from jaxvars._storage.errors import LaterFormat, check_version, corrupt
 from jaxvars._storage.integrity import is_sealed, seal, unseal
 from jaxvars.checkpoint._format import Entry
+from jaxvars.checkpoint._safetensors.migrations import as_summed, from_version_1
 
 #: The key and the version of what jaxvars keeps in the metadata.
 _KEY, VERSION = "jaxvars", 2
@@ -47,8 +48,7 @@ class Header:
     def is_intact(self, name: str, value: np.ndarray) -> bool:
         if name not in self.checksums or self.checksums[name] == _checksum(value):
             return True
-        # Version 1 summed a big-endian array before its bytes were swapped for the file.
-        return self.version == 1 and self.checksums[name] == _checksum(value.byteswap())
+        return self.checksums[name] == _checksum(as_summed(value, self.version))
 
 
 def strings_for(
@@ -96,17 +96,13 @@ def read_header(file: Path) -> Header:
 
 def _own_header(file: Path, tensors: dict[str, Tensor], data: bytes) -> Header:
     own = unseal(file, data) if is_sealed(data) else None
+    forms = {name: [tensor.dtype, list(tensor.shape)] for name, tensor in tensors.items()}
     try:
-        own = own or json.loads(data)
+        own = own or from_version_1(json.loads(data), forms)
         check_version(file, own["version"], VERSION)
-        entries = {name: Entry.from_json(name, x) for name, x in own["variables"].items()}
-        if own["version"] == 1:
-            checksums, fits = own["crc32"], own["crc32"].keys() == tensors.keys()
-        else:
+        if forms == {name: saved[:2] for name, saved in own["tensors"].items()}:
             checksums = {name: checksum for name, (_, _, checksum) in own["tensors"].items()}
-            forms = {name: [tensor.dtype, list(tensor.shape)] for name, tensor in tensors.items()}
-            fits = is_sealed(data) and forms == {k: x[:2] for k, x in own["tensors"].items()}
-        if fits:
+            entries = {name: Entry.from_json(name, x) for name, x in own["variables"].items()}
             return Header(tensors, own["metadata"], checksums, entries, own["version"])
     except LaterFormat:
         raise

@@ -13,7 +13,7 @@ import numpy as np
 from jaxvars._core.specs.spec import Spec
 from jaxvars._storage.errors import corrupt
 from jaxvars._storage.rereading import unless_replaced
-from jaxvars._support.convert import is_key
+from jaxvars._support.convert import convert, is_key
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._migrations import FOREIGN
 from jaxvars.checkpoint._safetensors.header import DTYPES, Header, read_header
@@ -77,10 +77,7 @@ class SafetensorsSource(Source):
             value = data.view(_READABLE[tensor.dtype]).reshape(tensor.shape)
         if not header.is_intact(spec.name, value):
             raise corrupt(file, f"does not match the checksum of {spec.name!r}")
-        if is_key(spec.dtype):
-            impl = jax.random.key_impl(jnp.zeros((), spec.dtype))
-            return jax.random.wrap_key_data(jnp.asarray(value), impl=impl)
-        return value
+        return convert(value, spec.dtype, spec.name, cast=True) if is_key(spec.dtype) else value
 
     def _reading(self, file: Path) -> contextlib.AbstractContextManager[None]:
         return unless_replaced(file, lambda: _stamp(file) == self._stamps[file])
