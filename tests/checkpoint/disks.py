@@ -3,9 +3,14 @@
 import contextlib
 import errno
 import fcntl
+import itertools
 import os
 import pathlib
+import shutil
 import stat
+import subprocess
+import sys
+import threading
 
 import jax
 import numpy as np
@@ -47,6 +52,37 @@ def after_reading(monkeypatch, name, action):
     """Run `action` once a file called `name` has been read."""
     is_it = lambda path: path.name == name  # noqa: E731
     return once(monkeypatch, pathlib.Path, "read_bytes", action, after=True, when=is_it)
+
+
+def copy_at_every_moment(folder, *, opening=True):
+    """From now on, copy what `kill -9` would leave of `folder` before each file operation.
+
+    The copies lie beside it, as 1, 2 and so on. This cannot be undone, so call it in a subprocess.
+    """
+    numbers, lock, busy = itertools.count(1), threading.RLock(), []
+
+    def copy(event, args):
+        opens = opening and event == "open" and str(folder) in str(args)
+        changes = event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir")
+        if (opens or changes) and "lock" not in str(args):
+            with lock:
+                if not busy:
+                    busy.append(True)
+                    with contextlib.suppress(shutil.Error):  # Orbax renamed a new file meanwhile.
+                        shutil.copytree(folder, folder.with_name(str(next(numbers))))
+                    busy.clear()
+
+    sys.addaudithook(copy)
+
+
+def moments_in(parent):
+    return sorted(parent.glob("[0-9]*"), key=lambda path: int(path.name))
+
+
+def script(code, *arguments):
+    """Run Python in a process of its own, which can import from `tests`."""
+    command, root = [sys.executable, "-c", code, *arguments], pathlib.Path(__file__).parents[2]
+    return subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=100)
 
 
 def fail_folder_syncs(monkeypatch, code, when=lambda: True):

@@ -3,10 +3,7 @@
 import errno
 import itertools
 import os
-import pathlib
 import shutil
-import subprocess
-import sys
 import warnings
 
 import jax
@@ -20,7 +17,7 @@ from jaxvars._command.runs.checkpoints import describe
 from jaxvars._storage.files import NotSynced
 from jaxvars.checkpoint import _orbax, _save
 from jaxvars.checkpoint._bases import digests, folder
-from tests.checkpoint.disks import fail_folder_syncs, once
+from tests.checkpoint.disks import fail_folder_syncs, moments_in, once, script
 from tests.checkpoint.programs import CHANGED_TABLE, TABLE, assert_identical, frozen_tables
 from tests.helpers import KEY, mirrored
 
@@ -236,33 +233,22 @@ def test_a_failed_save_drops_its_new_base_and_an_unsure_one_keeps_the_old(tmp_pa
 
 
 KILLED = """
-import shutil, sys, threading
-import jaxvars as jv
+import sys, jaxvars as jv
+from tests.checkpoint.disks import copy_at_every_moment
 from tests.checkpoint.test_bases import BIG, state
 manager = jv.checkpoint.Manager(sys.argv[1] + "/live", max_to_keep=1)
-moments, lock = [], threading.RLock()
-def copy(event, args, busy=[]):
-    if event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir") and "lock" not in str(args):
-        with lock:
-            if not busy:
-                busy.append(moments.append(None))
-                try:
-                    shutil.copytree(manager.directory, f"{sys.argv[1]}/{len(moments)}")
-                except shutil.Error:
-                    pass  # Orbax renamed one of its new files meanwhile.
-                busy.clear()
 manager.save(state(1))
 states = state(2), state(3, base=-BIG)
-sys.addaudithook(copy)
+copy_at_every_moment(manager.directory, opening=False)
 list(map(manager.save, states))
 """
 
 
 @pytest.mark.slow
 def test_a_kill_at_any_moment_leaves_a_whole_checkpoint_and_the_next_save_tidies(tmp_path):
-    root = pathlib.Path(__file__).parents[2]
-    subprocess.run([sys.executable, "-c", KILLED, tmp_path], cwd=root, check=True, timeout=100)
-    moments, found = sorted(tmp_path.glob("[0-9]*"), key=lambda path: int(path.name)), []
+    result = script(KILLED, tmp_path)
+    assert result.returncode == 0, result.stderr
+    moments, found = moments_in(tmp_path), []
     for moment in moments:
         for path in checkpoint.Manager(moment).checkpoints:
             n = int(path.name[-1])

@@ -3,8 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 import zlib
 
 import jax
@@ -13,6 +11,8 @@ import pytest
 
 import jaxvars as jv
 from jaxvars import checkpoint
+from tests.checkpoint import disks
+from tests.checkpoint.disks import moments_in, number
 from tests.helpers import KEY
 
 SETUP = """
@@ -25,13 +25,7 @@ state = defined["state"]
 
 
 def script(code, *arguments):
-    command = [sys.executable, "-c", SETUP + code, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=100)
-
-
-def number(values):
-    (n,) = np.unique(np.concat([np.asarray(value) for value in values.values()]))
-    return n
+    return disks.script(SETUP + code, *arguments)
 
 
 @pytest.mark.parametrize("damage", ["flip", "cut", "delete"])
@@ -91,32 +85,18 @@ def test_retention_drops_a_damaged_checkpoint_first_and_spares_what_is_not_its_o
 
 @pytest.mark.slow
 def test_the_disk_holds_a_whole_checkpoint_at_every_moment_of_a_save(tmp_path):
-    """What `kill -9` would leave is copied before each file operation that Python makes."""
     code = """
-import shutil, threading
+from tests.checkpoint.disks import copy_at_every_moment
 manager = jv.checkpoint.Manager(sys.argv[1] + "/live", max_to_keep=1)
-moments, lock = [], threading.RLock()
-EVENTS = ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir")
-def copy(event, args, busy=[]):
-    if event in EVENTS and "lock" not in str(args):
-        with lock:
-            if not busy and (event != "open" or "/live" in str(args)):
-                busy.append(moments.append(None))
-                try:
-                    shutil.copytree(manager.directory, f"{sys.argv[1]}/{len(moments)}")
-                except shutil.Error:
-                    pass  # Orbax renamed one of its new files meanwhile.
-                busy.clear()
 manager.save(state(1), 1)
 states = state(2), state(3)
-sys.addaudithook(copy)
+copy_at_every_moment(manager.directory)
 manager.save(states[0], 1)
 manager.save(states[1], 2)
 """
     result = script(code, tmp_path)
     assert result.returncode == 0, result.stderr
-    moments = sorted(tmp_path.glob("[0-9]*"), key=lambda path: int(path.name))
-    like = state(0)
+    moments, like = moments_in(tmp_path), state(0)
     found = [number(checkpoint.Manager(moment).restore(like)) for moment in moments]
     assert found == sorted(found)
     assert set(found) == {1, 2, 3}

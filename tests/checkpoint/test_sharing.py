@@ -5,8 +5,6 @@ import os
 import pathlib
 import shutil
 import socket
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,6 +21,7 @@ from tests.checkpoint.disks import (
     killed_on_another_host,
     number,
     once,
+    script,
     state,
 )
 
@@ -224,8 +223,7 @@ def test_processes_that_read_different_checkpoints_all_raise(tmp_path):
         address = f"127.0.0.1:{free.getsockname()[1]}"
 
     def run(process):
-        command = [sys.executable, "-c", TWO_PROCESSES, address, str(process), tmp_path]
-        return subprocess.run(command, capture_output=True, text=True, timeout=100)
+        return script(TWO_PROCESSES, address, str(process), tmp_path)
 
     with ThreadPoolExecutor(2) as pool:
         for result in pool.map(run, range(2)):
