@@ -1,5 +1,7 @@
 """`lora.save` and `LoRA.load`, in jaxvars' own format."""
 
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -319,3 +321,17 @@ def test_save_refuses_what_has_no_adapter(tmp_path):
     with pytest.raises(ValueError, match="format must be None or 'peft'"):
         LoRA(1).save(tmp_path / "a.safetensors", state, format="gguf")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_module_that_trains_whole_is_not_frozen_with_its_numbered_neighbour(tmp_path):
+    config = {"r": 1, "lora_alpha": 1, "target_modules": ["fc_1"], "modules_to_save": ["fc"]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", **config}))
+    shapes = {"fc": (2, 4), "fc_1.base_layer": (3, 2), "fc_1.lora_A": (1, 2), "fc_1.lora_B": (3, 1)}
+    tensors = {f"base_model.model.{name}.weight": np.ones(x, "f") for name, x in shapes.items()}
+    jv.checkpoint.save(tmp_path / "adapter_model.safetensors", tensors)
+
+    def net(x):
+        return x @ jv.get_variable("fc.weight", (2, 4)).T @ jv.get_variable("fc_1.weight", (3, 2)).T
+
+    state = jv.transform(within(net, LoRA.load(tmp_path))).init(KEY, X)
+    assert set(state.trainable()) == {"fc.weight", "fc_1.weight/lora_a", "fc_1.weight/lora_b"}

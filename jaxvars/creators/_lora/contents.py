@@ -45,6 +45,11 @@ class Contents:
         factors = (x for _, update in sorted(self.updates.items()) for x in (update.a, update.b))
         return functools.reduce(lambda crc, x: zlib.crc32(x.tobytes(), crc), factors, 0)
 
+    def rows(self, name: str) -> int:
+        """The length of the first axis of what is saved for a variable, or 0 if it has no axes."""
+        value = self.updates[name].a if name in self.updates else self.whole[name]
+        return len(value) if value.ndim else 0
+
     @classmethod
     def of(
         cls,

@@ -5,7 +5,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,18 @@ from jaxvars.creators._lora.names import Index, dotted
 from jaxvars.creators._lora.plan import Plan, Planned, Target
 
 
+class _Found(NamedTuple):
+    """Where a file has a variable: under one name, in a row of a stack, or a name to each layer."""
+
+    name: str = ""
+    row: int | None = None
+    layers: Mapping[int, str] = {}
+
+    @property
+    def places(self) -> list[tuple[str, int | None]]:
+        return [(name, None) for name in self.layers.values()] or [(self.name, self.row)]
+
+
 class LoadedPlan(Plan):
     """A format whose names or layouts are not the model's own overrides the last methods."""
 
@@ -34,12 +46,9 @@ class LoadedPlan(Plan):
     ) -> None:
         self._name, self._path, self._contents, self.trainable = name, path, contents, trainable
         self._names, self._is_renamed = _renamed(path, contents, rename), rename is not None
-        self._updates, self._whole = (
+        self._updates, self._whole, self._stacks = (
             Index({x: self._names[x] for x in saved if x in self._names}, self._spelled)
-            for saved in (contents.updates, contents.whole)
-        )
-        self._stacks = Index(
-            {x: self._names[x] for x in contents.stacks if x in self._names}, self._spelled
+            for saved in (contents.updates, contents.whole, contents.stacks)
         )
         #: The program, by its root frame, that the next two are about.
         self._program: Callable[[], Frame | None] = lambda: None
@@ -74,10 +83,8 @@ class LoadedPlan(Plan):
 
     def is_fixed(self, spec: Spec) -> bool:
         """Whether the file has a value for a variable that is to replace the base's, not train."""
-        fixed, alias = self._contents.fixed, self._alias(spec.name)
-        row = self._stacks.stack(alias) if fixed else None
-        saved = [self._whole.same(alias), *self._whole.layers(alias).values(), row and row[0]]
-        return not fixed.isdisjoint(saved)
+        found = self._find_whole(spec) if self._contents.fixed else None
+        return bool(found and any(name in self._contents.fixed for name, _ in found.places))
 
     def meaning_of(self, weight: Spec, a: Any) -> Factor:
         if (update := self._update(weight)) is None or update.a.shape != a.shape:
@@ -88,28 +95,21 @@ class LoadedPlan(Plan):
         return dataclasses.replace(update.factor, adapter=self._name)
 
     def saved_value(self, spec: Spec) -> np.ndarray | None:
-        values, index, alias = self._contents.whole, self._whole, self._alias(spec.name)
-        if name := index.same(alias):
-            value, taken = self._fitted_value(name, spec, spec.shape), [(name, None)]
-        elif (
-            spec.shape
-            and (layers := index.layers(alias, is_scanned=any(spec.placement.stacks)))
-            and set(layers) == set(range(spec.shape[0]))
-        ):
-            rows = (layers[i] for i in sorted(layers))
-            value = np.stack([self._fitted_value(row, spec, spec.shape[1:]) for row in rows])
-            taken = [(name, None) for name in layers.values()]
-        elif (row := self._stacks.stack(alias)) and len(values.get(row[0], ())) > row[1]:
-            value, taken = values[row[0]][row[1]], [row]  # type: ignore[list-item]
-        else:
+        if (found := self._find_whole(spec)) is None:
             return None
-        if value.shape == spec.shape:
-            self._taken.update(taken)
-            return value
-        if not (spec.trainable or spec.frozen) and taken[0][0] in self._contents.optional:
-            self._taken.update(taken)
-            return None  # Such as a cache for another batch size.
-        raise self._misfit(spec, f"a value of shape {value.shape}")
+        if found.layers:
+            rows = (name for _, name in sorted(found.layers.items()))
+            value = np.stack([self._fitted_value(name, spec, spec.shape[1:]) for name in rows])
+        elif found.row is None:
+            value = self._fitted_value(found.name, spec, spec.shape)
+        else:
+            value = self._contents.whole[found.name][found.row]
+        is_state = not (spec.trainable or spec.frozen)
+        may_differ = is_state and found.places[0][0] in self._contents.optional
+        if value.shape != spec.shape and not may_differ:  # A cache may be for another batch size.
+            raise self._misfit(spec, f"a value of shape {value.shape}")
+        self._taken.update(found.places)
+        return value if value.shape == spec.shape else None
 
     def values_for(self, base: Mapping[str, Spec]) -> dict[str, Any]:
         self._program, self._taken, self._seen = lambda: None, set(), dict(base)
@@ -140,28 +140,35 @@ class LoadedPlan(Plan):
                 "variable of its own. Otherwise store the weight as the saved model does."
             )
 
+    def _find(self, spec: Spec, index: Index, wanted: Callable[[set[int]], bool]) -> _Found | None:
+        """Look a variable up. Layers that are saved apart count if their numbers are `wanted`."""
+        if name := index.same(alias := self._alias(spec.name)):
+            return _Found(name)
+        layers = index.layers(alias, is_scanned=any(spec.placement.stacks))
+        if layers and spec.shape and wanted(set(layers)):
+            own = {i: name for i, name in layers.items() if i < spec.shape[0]}
+            return _Found(layers=own) if own else None
+        row = self._stacks.stack(alias)
+        if row and row[0] in index.names and row[1] < self._contents.rows(row[0]):
+            return _Found(*row)
+        return None
+
+    def _find_whole(self, spec: Spec) -> _Found | None:
+        return self._find(spec, self._whole, lambda layers: layers == set(range(spec.shape[0])))
+
     def _update(self, weight: Spec) -> Update | None:
         """The factors for a weight, with all of its layers."""
-        updates, index, alias = self._contents.updates, self._updates, self._alias(weight.name)
-        if name := index.same(alias):
-            update = self._fitted_update(name, weight, weight.shape)
-            self._taken.add((name, None))
-        elif len(weight.shape) > 2 and (
-            layers := index.layers(alias, is_scanned=any(weight.placement.stacks))
-        ):
-            layers = {i: name for i, name in layers.items() if i < weight.shape[0]}
-            if not layers:
-                return None
+        if (found := self._find(weight, self._updates, lambda _: len(weight.shape) > 2)) is None:
+            return None
+        if layers := found.layers:
             rows = {i: self._fitted_update(x, weight, weight.shape[1:]) for i, x in layers.items()}
             update = self._stacked(weight, rows)
-            self._taken.update((name, None) for name in layers.values())
-        elif (row := self._stacks.stack(alias)) and row[0] in updates:
-            if len((update := updates[row[0]]).a) <= row[1]:
-                return None
-            update = update._replace(a=update.a[row[1]], b=update.b[row[1]])
-            self._taken.add(row)
+        elif found.row is None:
+            update = self._fitted_update(found.name, weight, weight.shape)
         else:
-            return None
+            stack = self._contents.updates[found.name]
+            update = stack._replace(a=stack.a[found.row], b=stack.b[found.row])
+        self._taken.update(found.places)
         self._check_fits(weight, weight.shape, update)
         return update
 
@@ -207,13 +214,11 @@ class LoadedPlan(Plan):
         )
 
     def _untaken(self) -> list[str]:
-        def is_taken(name: str, value: np.ndarray) -> bool:
-            rows = range(len(value)) if value.ndim else ()
-            by_rows = bool(rows) and all((name, row) in self._taken for row in rows)
-            return (name, None) in self._taken or by_rows
+        def is_taken(name: str) -> bool:
+            rows = {(name, row) for row in range(self._contents.rows(name))}
+            return (name, None) in self._taken or (bool(rows) and rows <= self._taken)
 
-        saved = self._contents.whole | {name: x.a for name, x in self._contents.updates.items()}
-        return [name for name in self._names if not is_taken(name, saved[name])]
+        return [name for name in self._names if not is_taken(name)]
 
     def _check_all_taken(self, frame: Frame) -> None:
         untaken = self._untaken()
@@ -235,10 +240,12 @@ class LoadedPlan(Plan):
         hint = did_you_mean(self._names[name], names)
         return not_taken(name, "the model", f"It is in {self._path}.{hint} {self._advice(name)}")
 
-    def _saved_names(self, name: str) -> list[str]:
+    def _saved_names(self, name: str, *, is_scanned: bool = True) -> list[str]:
         """What is saved under a name, or for each of its layers."""
-        indexes = (self._updates, self._whole)
-        return [x for own in indexes for x in (own.same(name), *own.layers(name).values()) if x]
+        names: list[str | None] = []
+        for index in (self._updates, self._whole):
+            names += [index.same(name), *index.layers(name, is_scanned=is_scanned).values()]
+        return [name for name in names if name]
 
     def _spelled(self, name: str) -> str:
         """Equal for a saved name and a variable's if they mean the same."""

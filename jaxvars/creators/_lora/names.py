@@ -9,7 +9,7 @@ class Index:
 
     def __init__(self, names: Mapping[str, str], spell: Callable[[str], str]) -> None:
         """`names` has, for each saved name, the one under which it is to be found."""
-        self._spell = spell
+        self.names, self._spell = names, spell
         self._exact = {new: name for name, new in names.items()}
         self._saved = {spell(new): name for name, new in names.items()}
         self._layers = {True: self._by_stack("._"), False: self._by_stack(".")}

@@ -82,7 +82,8 @@ class PeftPlan(LoadedPlan):
     def _check_model(self, model: Mapping[str, Spec]) -> None:
         takers: dict[str, Spec] = {}
         for name in filter(model.__contains__, self._seen):
-            for saved in self._saved_names(self._alias(name)):
+            is_scanned = any(self._seen[name].placement.stacks)
+            for saved in self._saved_names(self._alias(name), is_scanned=is_scanned):
                 if (other := takers.setdefault(saved, model[name])).name != name:
                     raise ValueError(
                         f"{saved!r} in {self._path} could be {other.name!r} or {name!r}. Say "
