@@ -69,11 +69,15 @@ def _check_declared_once(first: Staged, second: Staged) -> None:
 
 
 def remat(
-    fn: Callable[P, T], *, prevent_cse: bool = True, policy: Callable[..., bool] | None = None
+    fn: Callable[P, T],
+    *,
+    prevent_cse: bool = True,
+    policy: Callable[..., bool] | None = None,
+    static_argnums: int | tuple[int, ...] = (),
 ) -> Callable[P, T]:
     """`jax.checkpoint`, for a function that may declare and write variables. Writes happen once.
 
-    Arguments reach `fn` as they are, so there is no need for `static_argnums`.
+    Arguments reach `fn` as they are, so `static_argnums` is accepted but never needed.
     """
 
     @functools.wraps(fn)
