@@ -7,7 +7,6 @@ data:
   path: null
   label: null
   holdout: 0.2
-  features: auto
 
 model:
   name: mlp

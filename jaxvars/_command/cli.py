@@ -63,12 +63,11 @@ def _uncollected() -> Iterator[None]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("jaxvars", description="Train models on mirrored replicas.")
     parser.add_argument("--version", action="version", version=f"jaxvars {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     train = commands.add_parser(
         "train", help="train a model from a config", epilog=f"keys: {', '.join(keys_of())}"
     )
-    train.set_defaults(command="train")
     presets = ", ".join(loading.presets())
     train.add_argument("config", metavar="CONFIG", help=f"a YAML file, or a preset: {presets}")
     train.add_argument(
@@ -79,11 +78,8 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     evaluate = commands.add_parser("evaluate", help="print the metrics of a run's model, as JSON")
-    evaluate.set_defaults(command="evaluate")
     predict = commands.add_parser("predict", help="write a run's predictions for a file, as CSV")
-    predict.set_defaults(command="predict")
     export = commands.add_parser("export", help="save a run's model to use without its code")
-    export.set_defaults(command="export")
     export.add_argument("--out", type=_folder, metavar="DIR", help="by default, RUN/export")
     for command in (evaluate, predict, export):
         command.add_argument("run", type=_folder, metavar="RUN", help="a run's folder")
@@ -109,11 +105,9 @@ def _parser() -> argparse.ArgumentParser:
         )
 
     listing = commands.add_parser("presets", help="list the presets, or print one to start from")
-    listing.set_defaults(command="presets")
     listing.add_argument("name", nargs="?", choices=loading.presets(), metavar="NAME")
 
     inspect = commands.add_parser("inspect", help="check a checkpoint and list its variables")
-    inspect.set_defaults(command="inspect")
     inspect.add_argument(
         "path", type=_folder, metavar="PATH", help="a checkpoint, a folder of them, or a run"
     )

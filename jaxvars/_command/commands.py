@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from jaxvars._command import caching
-from jaxvars._command.runs import cluster, launcher, migrations, trained, training
+from jaxvars._command.runs import cluster, launcher, trained, training
 from jaxvars._command.runs.checkpoints import describe
 from jaxvars._storage.errors import CorruptCheckpoint, DamagedFile, LaterFormat
 from jaxvars._storage.files import write_whole
@@ -73,11 +73,10 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
 
 
 def _train(arguments: argparse.Namespace) -> int:
-    config, source, overrides = arguments.settings, arguments.config, arguments.overrides
+    config, name = arguments.settings, Path(arguments.config).stem
     if launcher.must_launch(config):
-        return launcher.launch(config, source, overrides, arguments.out)
-    before = migrations.as_it_was(source, overrides)
-    training.train(config, Path(source).stem, arguments.out, before=before)
+        return launcher.launch(config, name, arguments.out)
+    training.train(config, name, arguments.out)
     return 0
 
 
@@ -85,11 +84,8 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     file, overrides = arguments.file, arguments.overrides
     if file and "=" in file and not Path(file).exists():
         file, overrides = None, [file, *overrides]
-    print(
-        json.dumps(
-            trained.evaluate(arguments.run, file, overrides, trust=arguments.trust), indent=2
-        )
-    )
+    metrics = trained.evaluate(arguments.run, file, overrides, trust=arguments.trust)
+    print(json.dumps(metrics, indent=2))
 
 
 def _predict(arguments: argparse.Namespace) -> None:

@@ -20,7 +20,7 @@ from jaxvars._loop.probe import Probe, differ, made_up, setting
 from jaxvars._loop.stepper import Stepper
 from jaxvars._support.reported import ConfigError
 
-#: The key of a checkpoint's metadata that holds it. Checkpoints before run format 4 have none.
+#: The key of a checkpoint's metadata that holds it. A checkpoint need not have one.
 KEY = "fingerprint"
 
 

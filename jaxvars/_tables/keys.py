@@ -25,7 +25,7 @@ class DataConfig(Section):
     stream: bool = False
     classes: Annotated[int, Field(ge=2, le=2**24)] | None = None
     scale: bool = True
-    features: Literal["plain", "rich", "auto"] = "plain"
+    features: Literal["plain", "rich", "auto"] = "auto"
     ignore: Texts = []
     categorical: Texts = []
     numeric: Texts = []

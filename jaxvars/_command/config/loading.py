@@ -93,13 +93,6 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def is_preset(source: str | os.PathLike[str] | Mapping[str, Any]) -> bool:
-    """Whether `source` names a preset. A file of the same name comes first, and so does a pipe."""
-    if isinstance(source, Mapping) or os.fspath(source) not in presets():
-        return False
-    return not Path(source).exists() or Path(source).is_dir()
-
-
 def load(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Config:
     """The config in a file, a preset or a dict, changed by a dict or by `key=value` strings."""
     if isinstance(source, Mapping):
@@ -208,9 +201,10 @@ def read(source: str) -> str:
     """The text of a config file or a preset."""
     known = presets()
     try:
-        if is_preset(source):
-            return known[source].read_text(encoding="utf-8")
+        # A file of a preset's name comes first, and so does a pipe.
         if not (path := Path(source)).exists() or path.is_dir():
+            if source in known:
+                return known[source].read_text(encoding="utf-8")
             raise ConfigError(
                 f"{source!r} is neither a file nor a preset.{did_you_mean(source, known)} The "
                 f"presets are: {', '.join(known)}."
@@ -221,7 +215,9 @@ def read(source: str) -> str:
         raise ConfigError(f"Cannot read {source}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{source} is larger than a config may be ({MAX_BYTES} bytes).")
-    return data.decode(encoding_of(data), errors="replace")
+    if (encoding := encoding_of(data)) is None:
+        raise ConfigError(f"{source} is not valid YAML: its encoding is unclear. Save it in UTF-8.")
+    return data.decode(encoding, errors="replace")
 
 
 def _parse(text: str, origin: str) -> Any:

@@ -1,6 +1,5 @@
 """Splitting a run's rows, and learning its preprocessing from the training ones."""
 
-import dataclasses
 import functools
 import zlib
 from collections.abc import Sequence
@@ -14,27 +13,31 @@ from jaxvars._command import caching
 from jaxvars._command.config.schema import RECIPES, Config
 from jaxvars._command.data import raw, sources
 from jaxvars._command.data.raw import Numbered, RawFeatures
+from jaxvars._command.data.rules import Rules
 from jaxvars._command.data.starting import Features, Start, Target
 from jaxvars._support.console import note
 from jaxvars._support.reported import ConfigError
 from jaxvars._tables.encoding import narrowing
 from jaxvars._tables.encoding.entries import EntryFeatures, as_entries, named_columns
-from jaxvars._tables.encoding.features import ArrayFeatures, TableFeatures, check_finite
+from jaxvars._tables.encoding.features import (
+    ArrayFeatures,
+    ColumnFeatures,
+    TableFeatures,
+    check_finite,
+)
 from jaxvars._tables.encoding.labels import Classes, Quantity, read_labels
 from jaxvars._tables.encoding.rich import RichFeatures
 from jaxvars._tables.keys import DataConfig
 from jaxvars._tables.reading.cells import Cells
-from jaxvars._tables.reading.files import Arrays, Parts, Rows, with_integers_rounded
+from jaxvars._tables.reading.files import Arrays, Parts, Rows
 from jaxvars._tables.reading.table import Table
 from jaxvars._tables.reading.totals import without_totals
 
-#: The format of a new run. Version 1 rounded some inputs before scaling them. Its runs are still
-#: read that way, because their models were trained on the rounded inputs. Version 3 adds rich
-#: features, and metrics that the curve of an earlier run does not have. Version 4 leaves out
-#: rows of totals.
+#: The format of a new run. `runs/migrations.py` turns earlier ones into it.
 VERSION = 4
 
 _ALL = slice(None)
+_USUAL = Rules()
 _BY_KIND = pydantic.Field(discriminator="kind")
 
 
@@ -46,7 +49,9 @@ class Batch(NamedTuple):
 class Preprocessing(pydantic.BaseModel):
     """The content of a run's `preprocessing.json`."""
 
-    version: Annotated[int, pydantic.Field(ge=1, le=VERSION)]
+    #: The format in which the run began. It is only written back: `rules` say what it means.
+    version: Annotated[int, pydantic.Field(ge=1, le=VERSION)] = VERSION
+    rules: Rules = _USUAL
     features: Annotated[Features, _BY_KIND]
     target: Annotated[Target, _BY_KIND] | None
     #: The values of `precision` that cannot hold the unscaled features.
@@ -67,7 +72,7 @@ class Preprocessing(pydantic.BaseModel):
 
     def encode(self, rows: Rows, config: DataConfig) -> Batch:
         """Features, with labels if the model has any, of all rows but those of totals."""
-        return self.encode_all(_data_rows(rows, config, self.features), config)
+        return self.encode_all(_without_totals(rows, config), config)
 
     def encode_all(self, rows: Rows, config: DataConfig) -> Batch:
         assert not isinstance(self.target, Numbered)
@@ -94,38 +99,44 @@ class Prepared(NamedTuple):
 
 def prepare_again(config: Config, own: Preprocessing) -> Prepared:
     """The rows of a run that is resumed or evaluated, encoded by its `own` preprocessing."""
-    return prepare_for(config, own.version, own, is_own=True)
+    prepared = _prepare_by(own.rules, config, own, is_own=True)
+    prepared.preprocessing.version = own.version
+    return prepared
 
 
-def prepare_for(
-    config: Config,
-    version: int = VERSION,
-    start: Preprocessing | None = None,
-    *,
-    is_own: bool = False,
-) -> Prepared:
-    """The rows of a run, read and encoded as that `version` of the format has them.
+def prepare_for(config: Config, start: Preprocessing | None = None) -> Prepared:
+    """The rows of a new run.
 
-    `start` is the preprocessing of the weights that the run starts from, or, if it `is_own`, goes
-    on with. The rows are encoded by it, so that those weights keep their meaning.
+    `start` is the preprocessing of the weights that the run starts from. The rows are encoded by
+    it, so that those weights keep their meaning.
     """
+    rules = start.rules.for_later_run() if start and start.names else _USUAL
+    return _prepare_by(rules, config, start, is_own=False)
+
+
+def default_features(config: Config, start: Preprocessing | None = None) -> str:
+    """What `data.features=auto` means for a table: rich, unless the model needs plain ones."""
+    # A user's code, and weights from elsewhere, were made for the inputs that they always had.
+    is_ours = config.model.name == "mlp" and not config.model.step and config.data.scale
+    weights_fit = start.features.kind == "rich" if start else not config.init.checkpoint
+    return "rich" if is_ours and weights_fit else "plain"
+
+
+def _prepare_by(
+    rules: Rules, config: Config, start: Preprocessing | None, *, is_own: bool
+) -> Prepared:
     data, model = config.data, config.model
     saved = None
     if start:
-        is_older = start.version < version
-        saved = Start(config, start.features, start.target, is_own=is_own, is_older=is_older)
+        saved = Start(config, start.features, start.target, start.rules, is_own=is_own)
     if data.is_raw:
-        return _prepare_raw(config, version, saved)
+        return _prepare_raw(config, rules, saved)
     if model.name == "wals":
         # If unobserved entries have no weight, centre the values, so that the baseline is the mean.
-        return _prepare_entries(data, version, saved, centres=not model.unobserved_weight)
+        return _prepare_entries(data, rules, saved, centres=not model.unobserved_weight)
     if data.features == "auto":
-        # A user's code, and weights from elsewhere, were made for the inputs that they always had.
-        is_new = start is None and not config.init.checkpoint
-        is_ours = model.name == "mlp" and not model.step and data.scale
-        is_rich = is_ours and (is_new or (start is not None and start.features.kind == "rich"))
-        data = data.model_copy(update={"features": "rich" if is_rich else "plain"})
-    prepared = prepare(data, version, saved, supervised=model.name not in RECIPES)
+        data = data.model_copy(update={"features": default_features(config, start)})
+    prepared = prepare(data, rules, saved, supervised=model.name not in RECIPES)
     if start and (learnt := prepared.preprocessing).features == start.features:
         learnt.too_narrow = sorted({*learnt.too_narrow, *start.too_narrow})
     return prepared
@@ -133,13 +144,13 @@ def prepare_for(
 
 def prepare(
     config: DataConfig,
-    version: int = VERSION,
+    rules: Rules = _USUAL,
     start: Start | None = None,
     *,
     supervised: bool = True,
 ) -> Prepared:
     """The encoded rows. Their split is stratified where it can be, and the same for every seed."""
-    rows, test = _read(config, version, start, config.label)
+    rows, test = _read(config, rules, config.label)
     parts = [read_labels(x, config) for x in (rows, test) if x is not None] if supervised else []
     labels = parts[0] if parts else None
     rows = labels.rows if labels else rows
@@ -159,20 +170,20 @@ def prepare(
     given = rows if isinstance(rows, Arrays) else labels.cells if labels else Cells(rows, config)
     learn = functools.partial(_learn_features, given, train, config)
     features = start.features_for(given, np.arange(count)[train], learn) if start else learn()
-    if start and version >= 4 and isinstance(given, Cells):  # Earlier runs list no unused columns.
+    if start and rules.screens_columns and isinstance(given, Cells):
         start.check_has_no_new_column(given, np.arange(count)[train])
     x = _encoded(features, given, config)
     if labels and y is None:
         target = target or Quantity.learn(labels, train)
         y = target.encode(labels)
 
-    learnt = Preprocessing(version=version, features=features, target=target)
+    learnt = Preprocessing(rules=rules, features=features, target=target)
     data = _as_prepared(Batch(x, y), (train, held), test, learnt, config)
     # Saved weights may know a class that these training rows lack.
     if isinstance(target, Classes) and data.holdout and not (start and target is start.target):
         known, held_out = (np.asarray(part.labels) for part in (data.train, data.holdout))
         target.check_were_seen(known, held_out)
-    if version > 1 and supervised and not features.scales:
+    if supervised and not rules.rounds_inputs and not features.scales:
         inputs = [part.features for part in (data.train, data.holdout) if part]
         for precision in ("bfloat16", "float16"):
             if not all(narrowing.holds(precision, x) for x in inputs):
@@ -195,34 +206,25 @@ def _encoded(features: Features, rows: Cells | Arrays, config: DataConfig) -> np
         if isinstance(features, ArrayFeatures) and features.takes(rows.features.shape[1:]):
             return features.encode_checked(rows)
         return features.encode(rows, config)
-    if isinstance(features, TableFeatures | RichFeatures):
+    if isinstance(features, ColumnFeatures):
         return features.encode(rows.table, config, rows)
     return features.encode(rows.table, config)
 
 
-def _read(config: DataConfig, version: int, start: Start | None, *columns: str | None) -> Parts:
+def _read(config: DataConfig, rules: Rules, *columns: str | None) -> Parts:
     def read(rows: Rows) -> Rows:
-        rows = with_integers_rounded(rows) if version == 1 else rows
-        return _data_rows(rows, config, start.features if start else None, is_early=version < 4)
+        rows = rules.apply(rows)
+        return rows if rules.takes_all_rows else _without_totals(rows, config)
 
-    main, test = sources.read(config, list(filter(None, columns)))
+    main, test = sources.read(config, list(filter(None, columns)), rules.guess_encoding)
     return Parts(read(main), None if test is None else read(test))
 
 
-def _data_rows(
-    rows: Rows, config: DataConfig, features: Features | None, *, is_early: bool = False
-) -> Rows:
-    """A table's rows as `features` know them. Only a run of an early format keeps totals."""
-    if not isinstance(rows, Table):
-        return rows
-    known = rows.as_read_by(getattr(features, "reader", 2))
-    # Where the first reader lost rows, only a run that began without them must go on so.
-    rows = known if is_early or len(known) == len(rows) else rows
-    rows = dataclasses.replace(rows, first_reading=None)
-    return rows if is_early else without_totals(Cells(rows, config))
+def _without_totals(rows: Rows, config: DataConfig) -> Rows:
+    return without_totals(Cells(rows, config)) if isinstance(rows, Table) else rows
 
 
-def _prepare_raw(config: Config, version: int, start: Start | None) -> Prepared:
+def _prepare_raw(config: Config, rules: Rules, start: Start | None) -> Prepared:
     """Of a stream, this has only the first batch, to show the model its form."""
     data = config.data
     if data.stream:
@@ -239,7 +241,7 @@ def _prepare_raw(config: Config, version: int, start: Start | None) -> Prepared:
         classes = data.classes or max(2, *(int(y.max(initial=0)) + 1 for _, y in parts))
         target = Numbered(outputs=classes, per_position=data.task == "sequence")
     target = start.raw_target(target) if start else target
-    learnt = Preprocessing(version=version, features=features, target=target)
+    learnt = Preprocessing(rules=rules, features=features, target=target)
     if data.stream:
         return Prepared(main, None, learnt)
     split = (_ALL, None) if test else _split(len(main.features), None, data)
@@ -252,9 +254,9 @@ def _prepare_raw(config: Config, version: int, start: Start | None) -> Prepared:
 
 
 def _prepare_entries(
-    config: DataConfig, version: int, start: Start | None, *, centres: bool
+    config: DataConfig, rules: Rules, start: Start | None, *, centres: bool
 ) -> Prepared:
-    rows, test = _read(config, version, start, config.row, config.column, config.label)
+    rows, test = _read(config, rules, config.row, config.column, config.label)
     config = named_columns(table := as_entries(rows), config, start and start.features)
     labels = read_labels(table, config)
     features = EntryFeatures.learn(labels.table, config)
@@ -269,7 +271,7 @@ def _prepare_entries(
     whole = Batch(features.encode(labels.table, config), target.encode(labels))
     if not centres:
         _check_pairs_differ(whole.features, labels.table)
-    learnt = Preprocessing(version=version, features=features, target=target)
+    learnt = Preprocessing(rules=rules, features=features, target=target)
     return _as_prepared(whole, (train, held), test, learnt, config)
 
 

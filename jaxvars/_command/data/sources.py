@@ -17,7 +17,7 @@ from jaxvars._tables.reading.files import Parts, arrays_of
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 
-def read(config: DataConfig, expected: Collection[str]) -> Parts:
+def read(config: DataConfig, expected: Collection[str], guess: files.Guess) -> Parts:
     """The rows that `config` names. `expected` are names of their columns, if they have any."""
     if config.name == "digits":
         parts = Parts(arrays_of("the digits", *caching.from_sklearn(_digits, b"digits")))
@@ -30,16 +30,16 @@ def read(config: DataConfig, expected: Collection[str]) -> Parts:
                 "https://github.com/zalandoresearch/fashion-mnist and set data.path to their "
                 "folder."
             )
-        parts = files.read(path, config)
+        parts = files.read(path, config, guess=guess)
     elif config.name == "file":
         if config.path is None:
             raise ConfigError("Set data.path to the data file, and data.label to what to predict.")
-        parts = files.read(Path(config.path), config, expected)
+        parts = files.read(Path(config.path), config, expected, guess)
     else:
         returned = user_code.call("data.name", config.name, **config.options)
         parts = from_python(config.name, returned, config.label)
     if config.test_path is not None:
-        return Parts(parts.main, files.read(Path(config.test_path), config, expected).main)
+        return Parts(parts.main, files.read(Path(config.test_path), config, expected, guess).main)
     return parts
 
 

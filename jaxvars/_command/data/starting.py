@@ -14,11 +14,12 @@ import numpy as np
 from jaxvars._command.config import user_code
 from jaxvars._command.config.schema import RECIPES, Config, InitConfig
 from jaxvars._command.data.raw import Numbered, RawFeatures
+from jaxvars._command.data.rules import Rules
 from jaxvars._support.console import note
 from jaxvars._support.reported import ConfigError
 from jaxvars._tables.encoding import kinds
 from jaxvars._tables.encoding.entries import EntryFeatures
-from jaxvars._tables.encoding.features import ArrayFeatures, TableFeatures
+from jaxvars._tables.encoding.features import ArrayFeatures, ColumnFeatures, TableFeatures
 from jaxvars._tables.encoding.identifiers import why_left_out
 from jaxvars._tables.encoding.labels import Classes, Labels, Quantity
 from jaxvars._tables.encoding.rich import RichFeatures
@@ -45,7 +46,6 @@ class Start:
 
     `is_own` says that they are those of the run itself. Then nothing is learnt anew, and no `init`
     key counts: the config may be a stranger's, and `init.rename` may name code.
-    `is_older` says that they are of an earlier format than the run.
     """
 
     def __init__(
@@ -53,16 +53,16 @@ class Start:
         config: Config,
         features: Features,
         target: Target | None,
+        rules: Rules,
         *,
         is_own: bool,
-        is_older: bool,
     ) -> None:
         if not config.data.is_raw and isinstance(features, RawFeatures):
             features = ArrayFeatures(shape=features.shape)
         if not config.data.is_raw and isinstance(target, Numbered):
             target = Classes(names=list(map(str, range(target.outputs))))
         self.features, self.target = features, target
-        self._config, self._is_own, self._is_older = config, is_own, is_older
+        self._config, self._rules, self._is_own = config, rules, is_own
         self._init = InitConfig() if is_own else config.init
         self._head = f"model/Dense_{len(config.model.hidden)}"
         self._is_built_in = config.model.name in ("mlp", "cnn")
@@ -122,7 +122,7 @@ class Start:
         """The saved features if the rows fit them, and otherwise what `learn` gives."""
         old = self.features
         if self._is_own or (problem := next(self._row_misfits(rows, train), None)) is None:
-            if self._is_older and isinstance(rows, Cells):
+            if not (self._is_own or self._rules.screens_columns) and isinstance(rows, Cells):
                 self._check_has_no_identifier(rows)
             return old
         if not self._init.partial:
@@ -140,7 +140,7 @@ class Start:
 
     def check_has_no_new_column(self, cells: Cells, train: np.ndarray) -> None:
         """Refuse a column that was added to a run's own rows, which no checksum would show."""
-        if self._is_own and isinstance(self.features, TableFeatures | RichFeatures):
+        if self._is_own and isinstance(self.features, ColumnFeatures):
             for problem in _new_columns(self.features, cells, train):
                 self._refuse(problem)
 
@@ -158,13 +158,13 @@ class Start:
                 yield f"{takes} of shape {old.shape}, but {rows.source} has {shape}"
         elif data.features == "rich" and not isinstance(old, RichFeatures):
             yield f"{takes}, but data.features is rich"
-        elif isinstance(old, TableFeatures | RichFeatures):
+        elif isinstance(old, ColumnFeatures):
             yield from _column_misfits(old, rows, train)
         elif not (isinstance(old, ArrayFeatures) and old.takes([len(kinds.inputs(rows))])):
             yield f"{takes} of shape {old.shape}, but {rows.table.source} has other columns"
 
     def _check_has_no_identifier(self, cells: Cells) -> None:
-        """Refuse features of an earlier format that use a column which a new run leaves out."""
+        """Refuse saved features that use a column which a new run leaves out."""
         used = {folded(column.name) for column in getattr(self.features, "columns", ())}
         for column in kinds.unnamed_inputs(cells):
             if folded(column.name) in used and (why := why_left_out(cells, column)):
@@ -242,9 +242,7 @@ class Start:
         )
 
 
-def _column_misfits(
-    old: TableFeatures | RichFeatures, cells: Cells, train: np.ndarray
-) -> Iterator[str]:
+def _column_misfits(old: ColumnFeatures, cells: Cells, train: np.ndarray) -> Iterator[str]:
     inputs, source = {folded(x.name): x for x in kinds.inputs(cells)}, cells.table.source
     own = {folded(column.name): column for column in old.columns}
     if absent := [column.name for name, column in own.items() if name not in inputs]:
@@ -256,9 +254,7 @@ def _column_misfits(
     yield from _new_columns(old, cells, train)
 
 
-def _new_columns(
-    old: TableFeatures | RichFeatures, cells: Cells, train: np.ndarray
-) -> Iterator[str]:
+def _new_columns(old: ColumnFeatures, cells: Cells, train: np.ndarray) -> Iterator[str]:
     unused = set(map(folded, old.unused)) - set(map(folded, cells.config.numeric))
     known = unused | {folded(column.name) for column in old.columns}
     others = [column for column in kinds.inputs(cells) if folded(column.name) not in known]

@@ -57,13 +57,13 @@ def exact_for(features: np.ndarray | None, config: Config, learnt: Preprocessing
 def rounds(features: np.ndarray, config: Config, learnt: Preprocessing) -> bool:
     """Whether the model's input dtype changes whole numbers, though it changed none in training.
 
-    A run of format version 1 was trained on rounded inputs, so those are the right ones for it.
+    For a run that was trained on rounded inputs, those are the right ones.
     """
     dtype = learnt.input_dtype(config.precision)
     is_narrow = dtype in ("bfloat16", "float16") and not (
         learnt.features.scales or config.data.is_raw
     )
-    return is_narrow and learnt.version > 1 and not narrowing.holds(dtype, features)
+    return is_narrow and not learnt.rules.rounds_inputs and not narrowing.holds(dtype, features)
 
 
 def note_what_is_odd(config: Config, data: Prepared) -> None:
@@ -79,7 +79,7 @@ def note_what_is_odd(config: Config, data: Prepared) -> None:
             f"{config.precision} cannot hold the unscaled features, so they reach the model as "
             "float32. Layers that compute with them directly will also use float32."
         )
-    is_unscaled = learnt.version == 1 and not config.data.scale
+    is_unscaled = learnt.rules.rounds_inputs and not config.data.scale
     if is_unscaled and not narrowing.holds(config.precision, data.train.features):
         note(
             f"This run began by taking its inputs as {config.precision}, which rounds some of "

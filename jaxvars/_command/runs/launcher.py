@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
-from jaxvars._command.config.loading import as_yaml, is_preset
+from jaxvars._command.config.loading import as_yaml
 from jaxvars._command.config.schema import Config
 from jaxvars._command.runs import migrations
 from jaxvars._command.runs.cluster import RESUME, ROLE, check_host_has
@@ -25,8 +25,8 @@ def must_launch(config: Config) -> bool:
     return config.processes > 1 and not in_cluster and ROLE not in os.environ
 
 
-def launch(config: Config, source: str, overrides: Sequence[str], out: Path | None) -> int:
-    """Train in local processes, and return the status. `source` and `overrides` gave `config`."""
+def launch(config: Config, name: str, out: Path | None) -> int:
+    """Train in local processes, and return the status."""
     memory.check_processes(config.processes)
     check_host_has(config.replicas * config.tensor_parallel, config)
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -38,18 +38,11 @@ def launch(config: Config, source: str, overrides: Sequence[str], out: Path | No
             worker.send_signal(number)
 
     with contextlib.ExitStack() as stack:
-        if not is_preset(source):  # It may be a pipe, which can be read only once.
-            folder = stack.enter_context(tempfile.TemporaryDirectory())
-            source, overrides = os.path.join(folder, f"{Path(source).stem}.yaml"), []
-            Path(source).write_text(migrations.stamped(as_yaml(config)), encoding="utf-8")
+        # The config may have come from a pipe, which can be read only once.
+        source = Path(stack.enter_context(tempfile.TemporaryDirectory()), f"{name}.yaml")
+        source.write_text(migrations.stamped(as_yaml(config)), encoding="utf-8")
         # This process has already checked whether the config may be trusted.
-        arguments = [
-            "train",
-            source,
-            *overrides,
-            "--trust",
-            *([] if out is None else [f"--out={out}"]),
-        ]
+        arguments = ["train", str(source), "--trust", *([] if out is None else [f"--out={out}"])]
         logs = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(config.processes)]
         for process, log in enumerate(logs):
             worker = subprocess.Popen(

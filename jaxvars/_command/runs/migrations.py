@@ -1,18 +1,20 @@
 """How the files of a run in an earlier format become what today's schemas read.
 
 To remove a key, rename it or change its default, raise `VERSION` in `data/preparing.py`, and say
-what changed in that version's entry in `FORMATS`. Nothing here imports JAX.
+what changed in that version's entry in `FORMATS`. To change what a run does, also add a field to
+`Rules`, and imply its old value here. No other module asks for a version. Nothing here imports JAX.
 """
 
 import dataclasses
-import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import chardet
+
 from jaxvars._command.config import loading
-from jaxvars._command.config.schema import Config
 from jaxvars._support.reported import ConfigError
+from jaxvars._support.text import OTHER_SCRIPTS, UNICODE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,26 +49,31 @@ class Format:
 
 
 FORMATS = {
-    2: Format(preprocessing=Changes(implied={"too_narrow": []})),
-    3: Format(config=Changes(implied={"data.features": "plain"})),
-    4: Format(),
+    2: Format(preprocessing=Changes(implied={"too_narrow": [], "rules.rounds_inputs": True})),
+    3: Format(
+        config=Changes(implied={"data.features": "plain"}),
+        preprocessing=Changes(implied={"rules.scores_by_class": False}),
+    ),
+    4: Format(
+        preprocessing=Changes(
+            implied={
+                "rules.reads_naively": True,
+                "rules.takes_all_rows": True,
+                "rules.screens_columns": False,
+                "rules.plain_by_default": True,
+                "rules.lora_governs_base": False,
+                "rules.lora_parts_stacks": False,
+                "features.columns.*.last_year": 2068,
+                "features.columns.*.skips_mistakes": True,
+                "features.columns.*.keeps_marks": False,
+            }
+        )
+    ),
 }
 
 #: A config states its own format, as a resumed run writes it anew and keeps its preprocessing.
 #: Before format 4 none did, so every change applies to a config that does not.
 _STAMP = "# format: {}\n"
-
-#: The last format of run folder that was written with the values in `_FORMER_PRESETS`.
-LAST_WITH_FORMER_PRESETS = 2
-#: The keys of each preset that have changed, with the values that runs begun before go on with.
-_FORMER_PRESETS = {
-    "table": {
-        "batch_size": 64,
-        "data": {"features": "plain"},
-        "optimizer": {"weight_decay": 1.0, "warmup": 0},
-        "eval": {"every": 50},
-    }
-}
 
 
 def stamped(text: str) -> str:
@@ -95,25 +102,28 @@ def config_values(text: str, origin: str) -> dict[str, Any]:
 
 
 def preprocessing_values(values: dict[str, Any]) -> dict[str, Any]:
-    """The fields of a stored preprocessing, as today's schema has them.
-
-    Its `version` stays, since that also says how the run's rows are to be read.
-    """
+    """The fields of a stored preprocessing, as today's schema has them."""
+    values = {"rules": {}, **values}
     for later in _after(values["version"]):
         later.preprocessing.apply(values)
+    if dict(values["rules"]).get("reads_naively"):
+        values["rules"]["guess_encoding"] = _encoding_before_format_4
     return values
 
 
-def as_it_was(
-    source: str | os.PathLike[str] | Mapping[str, Any], overrides: loading.Overrides
-) -> Config | None:
-    """What the same arguments meant before the preset changed, or None if it did not."""
-    if not loading.is_preset(source) or (name := str(source)) not in _FORMER_PRESETS:
-        return None
-    values = loading.values_in(loading.read(name), name)
-    for key, former in _FORMER_PRESETS[name].items():
-        values[key] = {**values[key], **former} if isinstance(former, dict) else former
-    return loading.load(values, overrides)
+def was_sealed(values: Mapping[str, Any]) -> bool:
+    """Whether a stored preprocessing was written with a checksum."""
+    return values["version"] > 1
+
+
+def _encoding_before_format_4(data: bytes) -> str:
+    """No run records its files' encodings, so one that was trained on this guess needs it again."""
+    has_words = re.search(rb"(?:([\x80-\xff])(?!\1)){4}", data)
+    offered = [*UNICODE, "cp1252", *(OTHER_SCRIPTS if has_words else ())]
+    found = chardet.detect(
+        data, max_bytes=len(data) or 1, include_encodings=offered, compat_names=False
+    )
+    return found["encoding"] or "cp1252"
 
 
 def _after(version: int) -> list[Format]:

@@ -98,12 +98,12 @@ def read_preprocessing(folder: Path) -> Preprocessing:
         check_version(path, json.loads(data)["version"], VERSION)
     try:
         values = migrations.preprocessing_values(json.loads(data))
-        preprocessing = Preprocessing.model_validate_json(json.dumps(values))
+        preprocessing = Preprocessing.model_validate(values)
     except pydantic.ValidationError as error:
         raise DamagedFile(f"{path} is damaged: {error.errors()[0]['msg']}. {_RESTORE}") from None
     except (ValueError, LookupError, TypeError):
         raise DamagedFile(f"{path} is damaged: it is not JSON with a version. {_RESTORE}") from None
-    if preprocessing.version > 1 and not has_seal:
+    if not has_seal and migrations.was_sealed(values):
         raise DamagedFile(f"{path} is damaged: its checksum is gone. {_RESTORE}")
     return preprocessing
 

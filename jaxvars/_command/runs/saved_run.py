@@ -32,7 +32,6 @@ from jaxvars._loop.probe import differ
 from jaxvars._storage.rereading import Replaced, retrying
 from jaxvars._support.reported import ConfigError
 from jaxvars._tables.reading import files
-from jaxvars._tables.reading.table import Table
 from jaxvars.checkpoint._inner import Entry, match, open_source
 
 
@@ -43,17 +42,15 @@ class SavedInputs:
         self.config, self.preprocessing = config, preprocessing
 
     def read(self, data: Any) -> files.Rows:
-        config, names = self.config.data, self.preprocessing.names
+        config, names, rules = self.config.data, self.preprocessing.names, self.preprocessing.rules
         if config.is_raw:
             return raw.features_in(data, config)
         if isinstance(data, str | os.PathLike):
-            parts = files.read(Path(data), config, [*names, *filter(None, [config.label])])
+            expected = [*names, *filter(None, [config.label])]
+            parts = files.read(Path(data), config, expected, rules.guess_encoding)
         else:
             parts = sources.from_python("the data", data, config.label or next(iter(names), None))
-        rows = parts.main if parts.test is None else parts.test
-        if isinstance(rows, Table):
-            rows = rows.as_read_by(getattr(self.preprocessing.features, "reader", 2))
-        return files.with_integers_rounded(rows) if self.preprocessing.version == 1 else rows
+        return rules.apply(parts.main if parts.test is None else parts.test)
 
     def labelled(self, data: Any) -> Batch:
         config = self.config.data

@@ -87,7 +87,7 @@ def predict(
     if isinstance(saved.preprocessing.target, Classes):
         columns["prediction"] = np.array(saved.preprocessing.target.names)[columns["prediction"]]
     elif isinstance(saved.preprocessing.target, Quantity) and STANDARDISED in columns:
-        # An export from format version 1 has only the float32 prediction.
+        # Without that column, an export has only the float32 prediction.
         columns["prediction"] = saved.preprocessing.target.in_units(columns.pop(STANDARDISED))
     taken = {"row", *columns}
     return {f"input_{name}" if name in taken else name: x for name, x in kept.items()} | columns

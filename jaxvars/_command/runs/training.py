@@ -16,13 +16,16 @@ import jaxvars._api as jv
 from jaxvars._command.config import user_code
 from jaxvars._command.config.schema import Config
 from jaxvars._command.data.preparing import (
+    VERSION,
     Batch,
     Prepared,
     Preprocessing,
+    default_features,
     prepare_again,
     prepare_for,
 )
-from jaxvars._command.runs import checks, migrations, run_files, run_folder, scores, servers
+from jaxvars._command.data.rules import Rules
+from jaxvars._command.runs import checks, run_files, run_folder, scores, servers
 from jaxvars._command.runs.cluster import devices_for
 from jaxvars._command.runs.streams import stream_for
 from jaxvars._command.runs.trust import config_to_train
@@ -75,18 +78,10 @@ def run(
     """
     name = "run" if isinstance(config, Mapping) else Path(config).stem
     settings = config_to_train(config, overrides, trust)
-    before = migrations.as_it_was(config, overrides)
-    return train(settings, name, None if out is None else Path(out), hooks, before)
+    return train(settings, name, None if out is None else Path(out), hooks)
 
 
-def train(
-    config: Config,
-    name: str,
-    out: Path | None,
-    hooks: Sequence[Hook] = (),
-    before: Config | None = None,
-) -> Progress:
-    """`before` is what the same command meant before its preset changed."""
+def train(config: Config, name: str, out: Path | None, hooks: Sequence[Hook] = ()) -> Progress:
     with user_code.importing_from(config.python_path):
         started, start = time.monotonic(), Start(config)
         checks.check_updates(config)
@@ -98,7 +93,7 @@ def train(
         if config.ps.workers:
             strategy, replicas = servers.strategy_for(config.ps), servers.describe(config.ps)
         with each_note_once():
-            config, data = _prepare(config, before, out, start)
+            config, data = _prepare(config, out, start)
         task = make_task(config, data.preprocessing)
         config_hooks = [user_code.checked("hooks", hook, "progress") for hook in config.hooks]
         if probe := task.probe(example_row(data.preprocessing)):
@@ -143,21 +138,42 @@ def train(
     return done
 
 
-def _prepare(
-    config: Config, before: Config | None, out: Path | None, start: Start
-) -> tuple[Config, Prepared]:
-    """The config and its encoded rows. A run that resumes keeps all that it began with."""
-    last = migrations.LAST_WITH_FORMER_PRESETS
-    for candidate in filter(None, (before, config)):
-        stored = run_folder.resumable_preprocessing(out, candidate)
-        if stored and (candidate is config or stored.version <= last):
-            with contextlib.suppress(ConfigError):  # The rows may no longer fit those features.
-                data = prepare_again(candidate, stored)
-                if data.preprocessing == stored:
-                    return candidate, data
-    if before and run_folder.is_earlier_run_to_continue(out, before, last):
-        config = before  # So that the refusal names only what the user has changed.
-    return config, prepare_for(config, start=start.preprocessing())
+def _prepare(config: Config, out: Path | None, start: Start) -> tuple[Config, Prepared]:
+    """The resolved config and its encoded rows. A run that resumes keeps all that it began with."""
+    earlier, rules = _earlier_features(out)
+    default = "plain" if rules and rules.plain_by_default else default_features(config)
+    # Saved weights may have brought either kind, and need no longer be there.
+    may_have_chosen = earlier == default or config.init.checkpoint
+    if rules is None:  # A damaged run must not be taken for one with other features.
+        config = _with_features(config, earlier)
+    as_begun = _with_features(config, earlier) if may_have_chosen else config
+    if stored := run_folder.resumable_preprocessing(out, as_begun):
+        with contextlib.suppress(ConfigError):  # The rows may no longer fit those features.
+            data = prepare_again(as_begun, stored)
+            if data.preprocessing == stored:
+                return as_begun, data
+    data = prepare_for(config, start.preprocessing())
+    if run_folder.is_earlier_run_to_continue(out, config, VERSION):
+        return as_begun, data  # So that the refusal names only what the user has changed.
+    chosen = {"rich": "rich", "table": "plain"}.get(data.preprocessing.features.kind, "auto")
+    return _with_features(config, chosen), data
+
+
+def _earlier_features(out: Path | None) -> tuple[str, Rules | None]:
+    """The `data.features` and the rules of the run in `out`, as far as they can be read."""
+    features, rules = "auto", None
+    if out is not None:
+        with contextlib.suppress(ValueError, OSError):  # It is reported once `out` is locked.
+            features = run_files.read_config(out).data.features
+            rules = run_files.read_preprocessing(out).rules
+    return features, rules
+
+
+def _with_features(config: Config, features: str) -> Config:
+    """`config` with these features, unless it has chosen its own."""
+    if config.data.features != "auto":
+        return config
+    return config.model_copy(update={"data": config.data.model_copy(update={"features": features})})
 
 
 def _init(start: Start, task: Task, folder: Path) -> Any:

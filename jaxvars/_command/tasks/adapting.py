@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxvars import creators
 from jaxvars._command.config.schema import LoRAConfig
+from jaxvars._command.data.rules import Rules
 from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Creator
 from jaxvars._core.specs.adapters import Base, Whole
@@ -17,13 +18,10 @@ NAME = "lora"
 
 
 class Adapter:
-    """What it trains whole depends on the run's start, so one of its methods must say that first.
+    """What it trains whole depends on the run's start, which one of its methods must say first."""
 
-    `version` is the format in which the run began.
-    """
-
-    def __init__(self, config: LoRAConfig, version: int) -> None:
-        self._config, self._version = config, version
+    def __init__(self, config: LoRAConfig, rules: Rules) -> None:
+        self._config, self._rules = config, rules
         #: Its creators, the outermost first.
         self.creators: list[Creator] = []
 
@@ -38,7 +36,9 @@ class Adapter:
     def resume(self, saved: Iterable[Spec]) -> None:
         """For the run that has saved these variables."""
         lora = _unchecked(self._lora([spec.name for spec in saved if is_whole(spec)]))
-        self.creators = [lora] if self._version >= 4 else [_as_in_format_3, lora, _without_stacks]
+        outer = [] if self._rules.lora_governs_base else [_leaving_base_alone]
+        inner = [] if self._rules.lora_parts_stacks else [_without_stacks]
+        self.creators = [*outer, lora, *inner]
 
     def _lora(self, whole: Sequence[str]) -> Creator:
         keys: Any = self._config.model_dump() | {"train": [*self._config.train, *whole]}
@@ -63,8 +63,8 @@ def _without_constraints(next_creator: Creator, **kwargs: Any) -> Any:
     return next_creator(**{**kwargs, "constraint": None})
 
 
-def _as_in_format_3(next_creator: Creator, **kwargs: Any) -> Any:
-    """Batch statistics then went on changing, and no constraint or regularizer saw an update."""
+def _leaving_base_alone(next_creator: Creator, **kwargs: Any) -> Any:
+    """Batch statistics go on changing, and no constraint or regularizer sees an update."""
     role, penalty = kwargs.get("adapter_role"), kwargs.get("regularizer")
     if isinstance(role, Base) and role.held:
         del kwargs["adapter_role"]
@@ -76,6 +76,6 @@ def _as_in_format_3(next_creator: Creator, **kwargs: Any) -> Any:
 
 
 def _without_stacks(next_creator: Creator, **kwargs: Any) -> Any:
-    """Before format 4, the layers that Flax had stacked were adapted as one weight."""
+    """The layers that Flax has stacked are adapted as one weight."""
     kwargs.pop("stacked_axes", None)
     return next_creator(**kwargs)

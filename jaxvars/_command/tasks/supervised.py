@@ -68,10 +68,10 @@ class Supervised(Task):
         self._own_step = config.model.step and user_code.checked(
             "model.step", config.model.step, "model", "optimizer", "x", "y", "mask"
         )
-        self._version, self._by_class = preprocessing.version, list[Any]()
+        self._rules, self._by_class = preprocessing.rules, list[Any]()
         loss = metrics.Mean(name="loss")
         self._is_sequence = isinstance(target, Numbered) and target.per_position
-        self.adapter = Adapter(config.lora, self._version) if config.lora.rank else None
+        self.adapter = Adapter(config.lora, self._rules) if config.lora.rank else None
         if isinstance(target, Classes | Numbered):
             perplexity = [_Perplexity(name="perplexity")] if self._is_sequence else []
             self.metrics = [metrics.Accuracy(), *perplexity, loss]
@@ -117,8 +117,7 @@ class Supervised(Task):
     def will_measure(self, rows: Batch) -> None:
         labels = np.asarray(rows.labels)
         self._label_mean = float(labels.mean(dtype=np.float64))
-        # A run of an earlier format keeps the columns with which its curve began.
-        if isinstance(self._target, Classes) and self._version >= 3:
+        if isinstance(self._target, Classes) and self._rules.scores_by_class:
             self._by_class = [BalancedAccuracy(self._target.outputs)]
             if self._target.outputs == len(np.unique(labels)) == 2:
                 self._by_class.append(ExactAUC(len(labels)))

@@ -13,7 +13,7 @@ from jaxvars._loop.probe import Probe
 from jaxvars._loop.progress import Hook
 from jaxvars.metrics import Mean
 
-#: The key of a checkpoint's metadata that holds a reading of `Task.probe`, from run format 4 on.
+#: The key of a checkpoint's metadata that holds a reading of `Task.probe`.
 OUTPUTS = "outputs"
 
 

@@ -8,7 +8,6 @@ import pydantic
 
 from jaxvars._support.console import note
 from jaxvars._support.reported import ConfigError
-from jaxvars._tables.encoding.features import Reader
 from jaxvars._tables.keys import DataConfig
 from jaxvars._tables.reading.cells import Cells
 from jaxvars._tables.reading.files import Rows
@@ -56,7 +55,6 @@ class EntryFeatures(pydantic.BaseModel):
     columns: list[Identifier]
     #: The column of values.
     label: str
-    reader: Reader = 1
     scales: ClassVar[bool] = False
 
     @classmethod
@@ -69,14 +67,14 @@ class EntryFeatures(pydantic.BaseModel):
                 table.refuse(column, column.values_in(blank), "is no ID.")
             ordered = sorted(set(ids), key=lambda x: (len(x) if x.isdecimal() else np.inf, x))
             columns.append(Identifier(name=column.name, values=ordered))
-        return cls(columns=columns, label=config.label or "", reader=2)
+        return cls(columns=columns, label=config.label or "")
 
     @property
     def shape(self) -> list[int]:
         return [2]
 
     def encode(self, rows: Rows, config: DataConfig) -> np.ndarray:
-        table, found = as_entries(rows).as_read_by(self.reader), []
+        table, found = as_entries(rows), []
         cells = Cells(table, config.model_copy(update={"missing": []}))
         for ids in self.columns:
             numbers = {value: number for number, value in enumerate(ids.values)}

@@ -1,10 +1,11 @@
 """How rows become a model's inputs. It is learnt from the training rows, and saved as JSON."""
 
+import abc
 import dataclasses
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -30,8 +31,6 @@ MAX_CATEGORIES = 100
 _TOLERATED_ROUNDING = 1e-3
 #: How many standard deviations from the mean of training suggest that a column is misread.
 _FAR = 20
-#: Which reader of files a model was trained with. See `Table.first_reading`.
-Reader = Literal[1, 2]
 
 
 def moments(values: np.ndarray, axis: int | None = None) -> tuple[Any, Any]:
@@ -113,28 +112,74 @@ class Category(pydantic.BaseModel):
         return (np.array(chosen)[:, None] == np.arange(self.width)).astype(np.float32)
 
 
-class TableFeatures(pydantic.BaseModel):
-    kind: Literal["table"] = "table"
-    columns: list[Number | Category]
+class ColumnFeatures(pydantic.BaseModel, abc.ABC):
+    """A table's features: the encodings of its columns, side by side."""
+
+    kind: str
+    columns: list[Any]
     #: The inputs from which nothing could be learnt.
     unused: list[str] = []
-    reader: Reader = 1
+    #: For each kind of column that may come as a surprise, what a notice calls it.
+    noted: ClassVar[dict[str, str]]
 
     @classmethod
-    def learn(cls, cells: Cells, rows: np.ndarray) -> "TableFeatures":
+    def learn(cls, cells: Cells, rows: np.ndarray) -> Self:
         table, learnt = cells.table, cls.encodings(cells, rows, inputs(cells))
         if not (columns := list(filter(None, learnt.values()))):
-            raise nothing_to_learn(table)
-        if texts := [column.name for column in columns if isinstance(column, Category)]:
-            note(f"Read as categories, not as numbers: {', '.join(texts):.400}")
-        return cls(
-            columns=columns, unused=[name for name in learnt if learnt[name] is None], reader=2
-        )
+            raise ConfigError(
+                f"{table.source} has no column to learn from. {table.listing()} To use one that "
+                "counts the rows, list it in data.numeric."
+            )
+        for kind, phrase in cls.noted.items():
+            if names := [column.name for column in columns if column.kind == kind]:
+                note(f"Read as {phrase}: {', '.join(names):.400}")
+        unused = [name for name in learnt if learnt[name] is None]
+        return cls.model_validate({"columns": columns, "unused": unused})
 
     @staticmethod
+    @abc.abstractmethod
     def encodings(cells: Cells, rows: np.ndarray, columns: Sequence[Column]) -> dict[str, Any]:
         """What each column's `rows` make of it, which is None if it is of no use."""
 
+    @property
+    @abc.abstractmethod
+    def shape(self) -> list[int]: ...
+
+    def encode(self, rows: Rows, config: DataConfig, cells: Cells | None = None) -> np.ndarray:
+        if not isinstance(rows, Table):
+            names = ", ".join(column.name for column in self.columns)
+            raise ConfigError(f"The model takes a table, but {rows.source} is not one: {names}.")
+        Limit(rows.source, config).check(4 * len(rows) * self.shape[0], "encoded")
+        cells = cells or Cells(rows, config)
+        try:
+            return self._encoded(cells)
+        except ConfigError:
+            # Rows to predict keep their totals, whose caption may stand in a column of numbers.
+            if not (totals := find_totals(cells)).any():
+                raise
+        quantitative = {folded(x.name) for x in self.columns if x.kind in ("numbers", "dates")}
+        blanked = [
+            _without_captions(cells, x, totals) if folded(x.name) in quantitative else x
+            for x in cells.table.columns
+        ]
+        return self._encoded(Cells(dataclasses.replace(cells.table, columns=blanked), config))
+
+    def _encoded(self, cells: Cells) -> np.ndarray:
+        why = "which the model was trained on"
+        parts = [x.encode(cells, cells.table.require(x.name, why)) for x in self.columns]
+        return np.concat(parts, 1)
+
+    def on_device(self, x: jax.Array) -> jax.Array:
+        return x
+
+
+class TableFeatures(ColumnFeatures):
+    kind: Literal["table"] = "table"
+    columns: list[Number | Category]
+    noted: ClassVar = {"categories": "categories, not as numbers"}
+
+    @staticmethod
+    def encodings(cells: Cells, rows: np.ndarray, columns: Sequence[Column]) -> dict[str, Any]:
         def learn(column: Column, kind: Kind) -> Number | Category | None:
             if kind is Kind.IDENTIFIERS:
                 return None
@@ -151,48 +196,6 @@ class TableFeatures(pydantic.BaseModel):
     @property
     def shape(self) -> list[int]:
         return [sum(column.width for column in self.columns)]
-
-    def encode(self, rows: Rows, config: DataConfig, cells: Cells | None = None) -> np.ndarray:
-        return encode_columns(self, rows, config, cells)
-
-    def on_device(self, x: jax.Array) -> jax.Array:
-        return x
-
-
-def nothing_to_learn(table: Table) -> ConfigError:
-    return ConfigError(
-        f"{table.source} has no column to learn from. {table.listing()} To use one that counts "
-        "the rows, list it in data.numeric."
-    )
-
-
-def encode_columns(
-    features: Any, rows: Rows, config: DataConfig, cells: Cells | None
-) -> np.ndarray:
-    """The encodings of the columns of plain or rich `features`, side by side."""
-    columns = features.columns
-    if not isinstance(rows, Table):
-        names = ", ".join(column.name for column in columns)
-        raise ConfigError(f"The model takes a table, but {rows.source} is not one: {names}.")
-    Limit(rows.source, config).check(4 * len(rows) * features.shape[0], "encoded")
-    cells = cells or Cells(rows.as_read_by(features.reader), config)
-
-    def encoded(cells: Cells) -> np.ndarray:
-        why = "which the model was trained on"
-        return np.concat([x.encode(cells, cells.table.require(x.name, why)) for x in columns], 1)
-
-    try:
-        return encoded(cells)
-    except ConfigError:
-        # Rows to predict keep their totals, whose caption may stand in a column of numbers.
-        if not (totals := find_totals(cells)).any():
-            raise
-    quantitative = {folded(x.name) for x in columns if x.kind in ("numbers", "dates")}
-    blanked = [
-        _without_captions(cells, x, totals) if folded(x.name) in quantitative else x
-        for x in cells.table.columns
-    ]
-    return encoded(Cells(dataclasses.replace(cells.table, columns=blanked), config))
 
 
 def _without_captions(cells: Cells, column: Column, totals: np.ndarray) -> Column:

@@ -17,21 +17,13 @@ import pydantic
 import jaxvars._api as jv
 from jaxvars._support.console import note
 from jaxvars._tables.encoding import kinds
-from jaxvars._tables.encoding.features import (
-    Reader,
-    encode_columns,
-    moments,
-    note_if_far,
-    nothing_to_learn,
-)
+from jaxvars._tables.encoding.features import ColumnFeatures, moments, note_if_far
 from jaxvars._tables.encoding.kinds import Kind
 from jaxvars._tables.encoding.spellings import count_spellings, index_finder
 from jaxvars._tables.encoding.units import Unit, quantities
 from jaxvars._tables.encoding.words import words_in
-from jaxvars._tables.keys import DataConfig
 from jaxvars._tables.reading.cells import Cells
-from jaxvars._tables.reading.dates import POSIX_LAST_YEAR, read_dates
-from jaxvars._tables.reading.files import Rows
+from jaxvars._tables.reading.dates import read_dates
 from jaxvars._tables.reading.table import Column
 
 #: The most bins of one number, and of all together. Each is an input of the model.
@@ -105,9 +97,9 @@ class Times(pydantic.BaseModel):
     #: The weekdays (0 is Monday), months and hours that training saw, of those that varied.
     seen: dict[Literal["weekday", "month", "hour"], list[int]]
     #: The last of the hundred years that two digits stand for.
-    last_year: int = POSIX_LAST_YEAR
+    last_year: int
     #: Whether a mistyped date counts as missing, instead of being refused.
-    skips_mistakes: bool = True
+    skips_mistakes: bool = False
 
     @classmethod
     def learn(cls, cells: Cells, column: Column, rows: np.ndarray, most_bins: int) -> "Times":
@@ -115,14 +107,8 @@ class Times(pydantic.BaseModel):
         seconds, parts = _calendar(times[rows])
         seen: Any = {part: np.unique(x[x >= 0]).tolist() for part, x in parts.items()}
         seen = {part: values for part, values in seen.items() if len(values) > 1}
-        return cls(
-            name=column.name,
-            order=order,
-            trend=Scale.learn(seconds, most_bins),
-            seen=seen,
-            last_year=last_year,
-            skips_mistakes=False,
-        )
+        trend = Scale.learn(seconds, most_bins)
+        return cls(name=column.name, order=order, trend=trend, seen=seen, last_year=last_year)
 
     def inputs(self) -> list[int | None]:
         return [*self.trend.inputs(), *[None] * sum(map(len, self.seen.values()))]
@@ -189,7 +175,7 @@ class Words(pydantic.BaseModel):
     #: The most words that one cell can have.
     slots: int
     #: Whether a word goes on over a combining mark, such as a vowel sign of Hindi.
-    keeps_marks: bool = False
+    keeps_marks: bool = True
 
     def inputs(self) -> list[int | None]:
         return []
@@ -223,7 +209,7 @@ def _from_text(name: str, texts: np.ndarray, may_be_words: bool) -> Categories |
         # Later texts may be longer than any so far.
         slots = min(_WORDS, len(vocabulary), max(32, 2 * max(map(len, words))))
         values = _commonest(name, vocabulary, "words")
-        return Words(name=name, values=values, slots=slots, keeps_marks=True)
+        return Words(name=name, values=values, slots=slots)
     if novelty > 0.95:  # Much like an ID, but for any values that are common.
         counts = collections.Counter({text: count for text, count in counts.items() if count > 2})
     if not any(counts):
@@ -242,31 +228,16 @@ def _commonest(name: str, counts: collections.Counter[str], what: str) -> list[s
 _Encoding = Annotated[Numbers | Times | Categories | Words, pydantic.Field(discriminator="kind")]
 
 
-class RichFeatures(pydantic.BaseModel):
+class RichFeatures(ColumnFeatures):
     """An encoded row has each column's `inputs`, and then its `slots` for embedded values."""
 
     kind: Literal["rich"] = "rich"
     columns: list[_Encoding]
-    #: The inputs from which nothing could be learnt.
-    unused: list[str]
-    reader: Reader = 1
+    noted: ClassVar = {kind: kind for kind in ("dates", "categories", "words")}
     scales: ClassVar[bool] = True
-
-    @classmethod
-    def learn(cls, cells: Cells, rows: np.ndarray) -> "RichFeatures":
-        learnt = cls.encodings(cells, rows, kinds.inputs(cells))
-        if not (columns := list(filter(None, learnt.values()))):
-            raise nothing_to_learn(cells.table)
-        for kind in ("dates", "categories", "words"):
-            if names := [column.name for column in columns if column.kind == kind]:
-                note(f"Read as {kind}: {', '.join(names):.400}")
-        return cls(
-            columns=columns, unused=[name for name in learnt if learnt[name] is None], reader=2
-        )
 
     @staticmethod
     def encodings(cells: Cells, rows: np.ndarray, columns: Sequence[Column]) -> dict[str, Any]:
-        """What each column's `rows` make of it, which is None if it is of no use."""
         found = kinds.kinds_of(cells, columns, rich=True)
         scaled = sum(kind in (Kind.NUMBERS, Kind.DATES) for _, kind in found)
         bins = min(_BINS, _ALL_BINS // max(1, scaled))
@@ -291,12 +262,6 @@ class RichFeatures(pydantic.BaseModel):
     @property
     def expanded_shape(self) -> list[int]:
         return [len(self._spread()[0]) + _EMBEDDING * len(list(self._embedded()))]
-
-    def encode(self, rows: Rows, config: DataConfig, cells: Cells | None = None) -> np.ndarray:
-        return encode_columns(self, rows, config, cells)
-
-    def on_device(self, x: jax.Array) -> jax.Array:
-        return x
 
     def expand(self, x: jax.Array) -> jax.Array:
         """The inputs of the model's first layer. This declares the embeddings."""

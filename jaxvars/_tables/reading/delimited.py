@@ -35,12 +35,12 @@ def read(source: str, text: str, config: DataConfig, expected: Collection[str]) 
         return table(has_quoting=True)
     unquoted = table(has_quoting=False)
 
-    def first_reading() -> Table:
+    def naive_reading() -> Table:
         with contextlib.suppress(ConfigError):
-            return table(has_quoting=True).as_read_by(1)
+            return table(has_quoting=True).naively()
         return unquoted
 
-    return dataclasses.replace(unquoted, first_reading=first_reading)
+    return dataclasses.replace(unquoted, naive_reading=naive_reading)
 
 
 def _is_unquoted(text: str, delimiter: str) -> bool:

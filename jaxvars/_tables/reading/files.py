@@ -6,7 +6,7 @@ import math
 import re
 import zipfile
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +32,8 @@ class Arrays(NamedTuple):
 
 
 Rows = Table | Arrays
+#: Gives the encoding of a text file, or None if it cannot be told.
+Guess = Callable[[bytes], str | None]
 
 
 class Parts(NamedTuple):
@@ -58,10 +60,12 @@ _FEATURES = ("x", "features", "data", "images", "inputs")
 _LABELS = ("y", "labels", "label", "target", "targets")
 
 
-def read(path: Path, config: DataConfig, expected: Collection[str] = ()) -> Parts:
+def read(
+    path: Path, config: DataConfig, expected: Collection[str] = (), guess: Guess = encoding_of
+) -> Parts:
     """The rows in a file, or in a folder of IDX files. `expected` are names of its columns."""
     try:
-        return _idx_folder(path, config) if path.is_dir() else _file(path, config, expected)
+        return _idx_folder(path, config) if path.is_dir() else _file(path, config, expected, guess)
     except MemoryError:  # The limits go by estimates, and a file's header may lie.
         raise ConfigError(
             f"{path} is too large: memory ran out while it was read. Use fewer rows or columns, or "
@@ -70,15 +74,14 @@ def read(path: Path, config: DataConfig, expected: Collection[str] = ()) -> Part
 
 
 def with_integers_rounded(rows: Rows) -> Rows:
-    """The rows as format version 1 read them, with each ID and label as the nearest float64."""
+    """The rows with each ID and label as the nearest float64."""
     if isinstance(rows, Arrays):
         return rows._replace(rounds_integers=True)
-    rows = rows.as_read_by(1)
     columns = [column.rounded() for column in rows.columns]
-    return dataclasses.replace(rows, columns=columns, rounds_integers=True, first_reading=None)
+    return dataclasses.replace(rows, columns=columns, rounds_integers=True)
 
 
-def _file(path: Path, config: DataConfig, expected: Collection[str]) -> Parts:
+def _file(path: Path, config: DataConfig, expected: Collection[str], guess: Guess) -> Parts:
     data, source = unpacking.content(path, config), str(path)
     if _is_idx(data):
         return Parts(_idx_pair(path, data, config, config.label))
@@ -95,7 +98,7 @@ def _file(path: Path, config: DataConfig, expected: Collection[str]) -> Parts:
         )
     if _OTHER_BINARY.match(data):
         raise _unsupported(source)
-    if json_rows.is_json(text := _text(source, data, config)):
+    if json_rows.is_json(text := _text(source, data, config, guess)):
         return Parts(json_rows.read(source, text, config))
     return Parts(delimited.read(source, text, config, expected))
 
@@ -106,9 +109,13 @@ def _unsupported(source: str) -> ConfigError:
     )
 
 
-def _text(source: str, data: bytes, config: DataConfig) -> str:
+def _text(source: str, data: bytes, config: DataConfig, guess: Guess) -> str:
     Limit(source, config).check(len(data), memory_needed=PER_CHARACTER * len(data))
-    encoding = config.encoding or encoding_of(data)
+    if (encoding := config.encoding or guess(data)) is None:
+        raise ConfigError(
+            f"The encoding of {source} cannot be told. Set data.encoding, such as to cp1252 for "
+            "Western Europe's Windows, or save the table as CSV in UTF-8."
+        )
     try:
         text = data.decode(encoding).lstrip("\ufeff").rstrip("\x1a\0")
     except LookupError:

@@ -17,7 +17,7 @@ _EARLIEST, _LATEST = -62_135_596_800, 253_402_300_799
 _EPOCH, _DAY = datetime.datetime(1970, 1, 1), 86_400
 
 
-def read(source: str, data: bytes, limit: Limit, *, first_reader: bool = False) -> Table:
+def read(source: str, data: bytes, limit: Limit, *, naively: bool = False) -> Table:
     try:
         import pyarrow as pa
         import pyarrow.parquet
@@ -35,22 +35,20 @@ def read(source: str, data: bytes, limit: Limit, *, first_reader: bool = False) 
             metadata=metadata,
             read_dictionary=_repeated_texts(chunks),
             # Nanoseconds wrap around outside the years 1677 to 2262.
-            coerce_int96_timestamp_unit="ns" if first_reader else "us",
+            coerce_int96_timestamp_unit="ns" if naively else "us",
         ).read()
         columns = [
             column
             for name, cells in zip(table.column_names, table.columns, strict=True)
             if not name.startswith("__index_level_")  # The row numbers that pandas adds.
-            for column in (_first_columns if first_reader else _columns)(name, cells)
+            for column in (_naive_columns if naively else _columns)(name, cells)
         ]
     except (pa.ArrowException, OSError) as error:
         raise ConfigError(f"{source} is not a readable Parquet file: {error}") from None
     if not table.num_rows:
         raise ConfigError(f"{source} has no rows.")
-    first = (
-        None if first_reader else functools.partial(read, source, data, limit, first_reader=True)
-    )
-    return Table(source, columns, np.arange(1, table.num_rows + 1), first_reading=first)
+    naive = None if naively else functools.partial(read, source, data, limit, naively=True)
+    return Table(source, columns, np.arange(1, table.num_rows + 1), naive_reading=naive)
 
 
 def _repeated_texts(chunks: list[Any]) -> list[str]:
@@ -82,8 +80,8 @@ def _columns(name: str, cells: Any) -> Iterator[Column]:
         yield Column.of(name, _texts(cells, _text))
 
 
-def _first_columns(name: str, cells: Any) -> Iterator[Column]:
-    """What the first reader made of a column. See `Table.first_reading`."""
+def _naive_columns(name: str, cells: Any) -> Iterator[Column]:
+    """One column, whatever its cells hold. See `Table.naive_reading`."""
     is_number = _is_number(cells.type)
     yield (
         _numbers(name, cells, _floats(cells)) if is_number else Column.of(name, _texts(cells, str))

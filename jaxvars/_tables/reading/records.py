@@ -139,7 +139,7 @@ class Records(NamedTuple):
 
         table = below(is_title)
         if is_sparse(self.records[-len(table)]):
-            return dataclasses.replace(table, first_reading=lambda: below(is_sparse))
+            return dataclasses.replace(table, naive_reading=lambda: below(is_sparse))
         return table
 
     def _rows_named(self, names: list[str], width: int, rows: list[Record]) -> Table:

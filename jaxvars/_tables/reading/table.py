@@ -106,19 +106,17 @@ class Table:
     unit: str = "row"
     #: What separates the fields, if the source is text.
     delimiter: str | None = None
-    #: Whether long integers count as the nearest float, even as labels, as in format version 1.
+    #: Whether long integers count as the nearest float, even as labels.
     rounds_integers: bool = False
-    #: Reads the file as the reader of format versions 1 to 3 did, where that may differ. A model
-    #: that was trained on such a reading must go on getting it.
-    first_reading: Callable[[], "Table"] | None = None
+    #: Reads the file naively, where that may differ: every quote is quoting, a sparse first row is
+    #: a title, and a cell of Parquet is what Python prints. Some models were trained on that.
+    naive_reading: Callable[[], "Table"] | None = None
 
     def __len__(self) -> int:
         return len(self.places)
 
-    def as_read_by(self, reader: int) -> "Table":
-        if reader > 1 or self.first_reading is None:
-            return self
-        return self.first_reading()
+    def naively(self) -> "Table":
+        return self.naive_reading() if self.naive_reading else self
 
     def find(self, name: str) -> Column | None:
         alike = self._by_folded_name.get(folded(name), [])
@@ -172,7 +170,7 @@ class Table:
             values = known[used] if isinstance(known, np.ndarray) else [known[i] for i in used]
             columns.append(dataclasses.replace(column, values=values, codes=codes))
         return dataclasses.replace(
-            self, columns=columns, places=self.places[kept], first_reading=None
+            self, columns=columns, places=self.places[kept], naive_reading=None
         )
 
 

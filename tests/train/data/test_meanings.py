@@ -1,17 +1,16 @@
 """What a table's rows, columns and cells are taken to mean, now and by stored features."""
 
-import json
-
 import numpy as np
 import pandas as pd
 import pytest
 
 from jaxvars._command.config import loading
-from jaxvars._command.data.preparing import Preprocessing, prepare_for
+from jaxvars._command.data.preparing import prepare_again, prepare_for
 from jaxvars._command.data.sources import from_python
 from jaxvars._support.reported import ConfigError
 from jaxvars._tables.encoding.words import words_in
 from jaxvars._tables.keys import DataConfig
+from tests.train.formats import as_stored_by_version_3, begun_in
 
 RANDOM = np.random.default_rng(0)
 N, NOISE = np.arange(60), RANDOM.normal(size=60).round(2)
@@ -20,26 +19,16 @@ HINDI = "काम कीमा किताब अच्छी बुरा प
 
 @pytest.fixture
 def prepared(tmp_path):
-    def prepare(columns, *keys, **options):
+    def prepare(columns, *keys, how=prepare_for, **options):
         pd.DataFrame(columns).to_csv(path := tmp_path / "rows.csv", index=False)
         keys = [f"data.path={path}", "data.label=y", "data.holdout=0", *keys]
-        return prepare_for(loading.load("table", keys), **options)
+        return how(loading.load("table", keys), **options)
 
     return prepare
 
 
 def encoded(preprocessing, **columns):
     return preprocessing.features.encode(from_python("new", columns, "y").main, DataConfig())
-
-
-def as_stored_by_version_3(preprocessing):
-    """Without the fields that version 4 added."""
-    added = {"unit", "reader", "keeps_marks", "last_year", "skips_mistakes"}
-    fields = json.loads(
-        preprocessing.model_dump_json(),
-        object_hook=lambda x: {name: value for name, value in x.items() if name not in added},
-    )
-    return Preprocessing.model_validate({**fields, "version": 3})
 
 
 @pytest.mark.parametrize("features", ["plain", "rich"])
@@ -83,7 +72,7 @@ def test_a_counter_is_used_if_it_is_named_and_a_stored_run_keeps_its_own(prepare
     named = prepared(rows, "data.numeric=id")
     assert named.preprocessing.names == ["id", "x"]
     stored = as_stored_by_version_3(named.preprocessing)
-    assert prepared(rows, version=3, start=stored, is_own=True).preprocessing == stored
+    assert prepared(rows, how=prepare_again, own=stored).preprocessing == stored
     with pytest.raises(ConfigError, match=r"'id', which counts the rows.*data\.numeric"):
         prepared(rows, "init.checkpoint=x", start=stored)
 
@@ -98,7 +87,7 @@ def test_totals_are_not_trained_on_or_scored_but_are_predicted(prepared, capsys)
     assert len(learnt.encode(table, DataConfig(label="y")).labels) == 60
     assert len(encoded(learnt, **rows)) == 61
     del rows["year"]
-    assert len(prepared(rows, version=3).train.labels) == 61
+    assert len(prepared(rows, how=lambda config: begun_in(3, config)).train.labels) == 61
 
 
 @pytest.mark.parametrize(

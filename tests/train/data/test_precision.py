@@ -16,6 +16,7 @@ from jaxvars._command.cli import main
 from jaxvars._command.config import loading as config
 from jaxvars._command.data.preparing import prepare_for
 from tests.train.commands import read, train
+from tests.train.formats import begun_in
 
 LINEAR = ("model.hidden=[]", "data.holdout=0")
 
@@ -25,8 +26,8 @@ def saved(folder, **arrays):
     return f"data.path={folder / 'rows.npz'}"
 
 
-def prepared(*overrides, preset="digits", **options):
-    return prepare_for(config.load(preset, [*overrides, "data.holdout=0"]), **options)
+def prepared(*overrides, preset="digits"):
+    return prepare_for(config.load(preset, [*overrides, "data.holdout=0"]))
 
 
 def parity(outputs):
@@ -133,7 +134,9 @@ def test_ids_beyond_float64_stay_apart_but_in_a_run_of_version_1(tmp_path, form)
     data = saved(tmp_path, **columns)
     if form == "parquet":
         pyarrow.parquet.write_table(pa.table(columns), tmp_path / "rows.npz")
-    users = [prepared(data, preset="wals", version=v).preprocessing for v in (2, 1)]
+    users = [
+        begun_in(v, config.load("wals", [data, "data.holdout=0"])).preprocessing for v in (2, 1)
+    ]
     assert users[0].features.columns[0].values == [str(2**62 + i) for i in (1, 2, 3)]
     assert users[1].features.columns[0].values == [str(2**62)]
 

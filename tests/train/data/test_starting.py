@@ -63,7 +63,6 @@ def test_a_regression_stays_one_when_its_labels_are_a_few_whole_numbers(prepared
         (PETS, ["data.ignore=a"], r"needs \['a'\]"),
         (PETS, ["data.categorical=a"], "lists 'a', which was read as numbers"),
         (PETS, ["data.scale=false"], "scaled inputs"),
-        (PETS, ["data.features=rich"], "plain features"),
         (PETS.replace("eel", "fox"), [], r"has \['fox'\].*init.partial"),
         (FRAME, ["data.task=regression"], "is for classification"),
         (PETS.replace("eel", "ant"), [PARTIAL], r"same shape.*\{model/Dense_1: null\}"),
@@ -71,9 +70,18 @@ def test_a_regression_stays_one_when_its_labels_are_a_few_whole_numbers(prepared
         (PETS.replace("eel", "ant"), [PARTIAL, "init.rename={model/Dense_0: null}"], "Dense_1"),
     ],
 )
-def test_rows_that_do_not_fit_are_refused_with_the_fix(prepared, rows, keys, message):
+@pytest.mark.parametrize("features", ["plain", "rich"])
+def test_rows_that_do_not_fit_are_refused_with_the_fix(prepared, rows, keys, message, features):
+    first = prepared(PETS, f"data.features={features}")
     with pytest.raises(ConfigError, match=message):
-        prepared(rows, "model.hidden=[4]", *keys, start=prepared(PETS))
+        prepared(rows, "model.hidden=[4]", *keys, start=first)
+
+
+def test_plain_features_are_kept_unless_rich_ones_are_asked_for(prepared):
+    first = prepared(PETS, "data.features=plain")
+    assert prepared(PETS, start=first).preprocessing.features == first.preprocessing.features
+    with pytest.raises(ConfigError, match="plain features"):
+        prepared(PETS, "data.features=rich", start=first)
 
 
 def test_leaving_out_factors_does_not_leave_out_a_head(prepared):

@@ -220,6 +220,24 @@ def test_another_encoding_is_read_with_a_notice(tmp_path, capsys, encoding, word
     assert f"read as {encoding}" in capsys.readouterr().err
 
 
+def with_column(name, cell):
+    """A stored table with one more column, as Excel saves it in Western Europe."""
+    lines = (TABLES / name).read_text().splitlines()
+    return "\r\n".join([f"{lines[0]},more", *(f"{x},{cell}" for x in lines[1:])]).encode("cp1252")
+
+
+@pytest.mark.parametrize("name", ["rush_hour.csv", "dates_unique.csv", "many_categories.csv"])
+@pytest.mark.parametrize("cell", ["£12.50", "año"])
+def test_western_text_is_never_taken_for_another_script(tmp_path, name, cell):
+    content = with_column(name, cell)
+    try:
+        cells = read(tmp_path, content)
+    except ConfigError as error:
+        assert "Set data.encoding" in str(error)  # noqa: PT017
+        cells = read(tmp_path, content, encoding="cp1252")
+    assert cells.table.columns[-1].texts() == [cell]
+
+
 def test_stored_numbers_say_nothing_of_the_decimal_mark_in_text(tmp_path):
     content = workbook(A=[["u", "p", "kind"], ["-0,53", "2.564", 1.234], ["1,5", "850", 2.125]])
     cells = read(tmp_path, content)

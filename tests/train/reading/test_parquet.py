@@ -19,9 +19,10 @@ from jaxvars._tables.reading.limits import Limit
 SPARK = {"use_deprecated_int96_timestamps": True, "store_schema": False}
 
 
-def texts(cells, reader=2, **options):
+def texts(cells, naively=False, **options):
     pyarrow.parquet.write_table(pa.table({"c": cells}), file := io.BytesIO(), **options)
-    table = parquet.read("rows", file.getvalue(), Limit("rows", DataConfig())).as_read_by(reader)
+    table = parquet.read("rows", file.getvalue(), Limit("rows", DataConfig()))
+    table = table.naively() if naively else table
     return {x.name: np.array(x.texts())[x.codes].tolist() for x in table.columns}
 
 
@@ -52,8 +53,8 @@ def test_times_are_written_as_pandas_writes_them(zone):
 def test_int96_reaches_the_year_9999_but_for_a_model_that_learnt_it_wrapped():
     last = pa.array([datetime.datetime(9999, 12, 31)], pa.timestamp("us"))
     assert texts(last, **SPARK) == {"c": ["9999-12-31 00:00:00"]}
-    assert texts(last, reader=1, **SPARK)["c"][0].startswith("1816-03-29")
-    assert texts(pa.array([b"cat"]), reader=1) == {"c": ["b'cat'"]}
+    assert texts(last, naively=True, **SPARK)["c"][0].startswith("1816-03-29")
+    assert texts(pa.array([b"cat"]), naively=True) == {"c": ["b'cat'"]}
 
 
 def test_structs_and_lists_of_numbers_become_columns():

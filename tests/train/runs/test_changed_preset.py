@@ -11,10 +11,12 @@ import pytest
 import jaxvars as jv
 from jaxvars._command.cli import main
 from jaxvars._command.runs import run_files
-from tests.train.commands import TABLES, read, started, train_table
+from tests.train.commands import TABLES, read, started, train, train_table
 
 #: The command that made the stored runs, which were stopped after their checkpoint at step 100.
 COMMAND = ["steps=200", "checkpoint.every=100", "model.hidden=[4]"]
+#: What the preset had in formats 1 and 2, beside plain features.
+FORMER = ["batch_size=64", "optimizer.weight_decay=1.0", "optimizer.warmup=0", "eval.every=50"]
 
 
 def copied(name, tmp_path):
@@ -35,7 +37,10 @@ def test_a_stored_run_resumes_evaluates_predicts_and_exports(tmp_path, capsys, n
         found = jv.train.predict(model, run / "rows.csv")
         assert found["prediction"].tolist() == stored["prediction"].tolist()
         np.testing.assert_allclose(found["probability"], stored["probability"], rtol=1e-5)
-    assert train_table(run, run / "rows.csv", "kind", *COMMAND) == 0
+    if name == "run-v1-table":  # The preset has changed since.
+        assert train(run, config=run / run_files.CONFIG) == 0
+    else:
+        assert train_table(run, run / "rows.csv", "kind", *COMMAND) == 0
     assert "Resuming" in capsys.readouterr().out
     assert_is_uninterrupted(run)
     assert jv.train.evaluate(run) == pytest.approx(read(run)[0]["metrics"])
@@ -44,11 +49,11 @@ def test_a_stored_run_resumes_evaluates_predicts_and_exports(tmp_path, capsys, n
 @pytest.mark.slow
 def test_a_released_run_resumes_from_python_and_in_local_processes(tmp_path):
     run = copied("run-v1-table", tmp_path / "python")
-    jv.train.run("table", [f"data.path={run / 'rows.csv'}", "data.label=kind", *COMMAND], out=run)
+    jv.train.run(run / run_files.CONFIG, out=run)
     assert_is_uninterrupted(run)
     run = copied("run-v1-table", tmp_path)
-    options = [f"data.path={run / 'rows.csv'}", "data.label=kind", "replicas=2", "processes=2"]
-    with started(run, *options, *COMMAND, until="Resuming", config="table") as process:
+    stored = str(run / run_files.CONFIG)
+    with started(run, "replicas=2", "processes=2", until="Resuming", config=stored) as process:
         assert process.wait(200) == 0
     assert run_files.read_config(run).optimizer.weight_decay == 1.0
 
@@ -77,10 +82,23 @@ def test_a_new_run_in_a_released_runs_folder_gets_the_new_preset(tmp_path):
     assert run_files.read_preprocessing(run).features.kind == "rich"
 
 
-def test_a_refusal_to_resume_names_only_what_the_user_changed(tmp_path, capsys):
-    run = copied("run-v1-table", tmp_path)
-    assert train_table(run, run / "rows.csv", "kind", *COMMAND, "seed=1") == 2
+@pytest.mark.parametrize(("name", "keys"), [("run-v1-table", FORMER), ("run-v3", [])])
+def test_a_refusal_to_resume_names_only_what_the_user_changed(tmp_path, capsys, name, keys):
+    run = copied(name, tmp_path)
+    assert train_table(run, run / "rows.csv", "kind", *COMMAND, *keys, "seed=1") == 2
     assert "cannot continue: seed was 0 and is now 1. " in capsys.readouterr().err
+
+
+def test_a_run_that_was_plain_by_default_resumes_without_naming_its_features(tmp_path):
+    run = copied("run-v1-table", tmp_path)
+    assert train_table(run, run / "rows.csv", "kind", *COMMAND, *FORMER) == 0
+    assert_is_uninterrupted(run)
+
+
+def test_a_run_is_not_continued_with_the_values_that_its_preset_has_now(tmp_path, capsys):
+    run = copied("run-v1-table", tmp_path)
+    assert train_table(run, run / "rows.csv", "kind", *COMMAND) == 2
+    assert "batch_size was 64 and is now 128" in capsys.readouterr().err
 
 
 def test_rows_that_no_longer_fit_a_runs_features_count_as_changed(tmp_path, capsys):

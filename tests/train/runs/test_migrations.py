@@ -8,9 +8,10 @@ import pytest
 import jaxvars as jv
 from jaxvars._command.config import loading
 from jaxvars._command.config.schema import Config
-from jaxvars._command.data.preparing import VERSION
+from jaxvars._command.data.preparing import VERSION, prepare_for
 from jaxvars._command.runs import migrations, run_files
 from jaxvars._command.runs.migrations import Changes, Format
+from jaxvars._command.runs.saved_run import SavedInputs
 from jaxvars._tables.keys import DataConfig
 
 DATA = pathlib.Path(__file__).parents[2] / "data"
@@ -62,6 +63,22 @@ def test_a_config_of_a_later_format_asks_for_an_upgrade(tmp_path, next_format, m
     monkeypatch.undo()
     with pytest.raises(jv.train.ConfigError, match="Upgrade jaxvars"):
         run_files.read_config(tmp_path)
+
+
+def test_a_stored_run_and_one_that_starts_from_it_decode_files_as_it_did(tmp_path):
+    # The released guess took short Russian words for Western text, and models learnt those.
+    rows = "".join(f"{i % 7},{['да', 'нет'][i % 2]},{['no', 'yes'][i % 2]}\n" for i in range(40))
+    (path := tmp_path / "rows.csv").write_bytes(f"size,colour,ripe\n{rows}".encode("cp1251"))
+    config = loading.load("table", [f"data.path={path}", "data.label=ripe"])
+    stored = run_files.read_preprocessing(DATA / "run-v1")
+
+    def read(preprocessing):
+        run_files.write_preprocessing(tmp_path, preprocessing)
+        table = SavedInputs(config, run_files.read_preprocessing(tmp_path)).read(path)
+        return table.columns[1].texts()
+
+    assert read(prepare_for(config).preprocessing) == ["да", "нет"]
+    assert read(stored) == read(prepare_for(config, stored).preprocessing) == ["äà", "íåò"]
 
 
 def test_a_stored_preprocessing_outlives_a_renamed_field(tmp_path, next_format):

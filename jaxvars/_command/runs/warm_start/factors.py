@@ -26,7 +26,7 @@ FOR_THE_BASE = """To leave the update out, set init.rename='{"*/%s_*": null}'.""
 def with_roles(entries: Mapping[str, Entry], lora: LoRAConfig) -> dict[str, Entry]:
     """The entries of a run that was trained with `lora`, with a role for each factor.
 
-    Before format 4 none was saved, and the average that stands for a factor in an export has none.
+    A run may have saved none, and the average that stands for a factor in an export has none.
     """
     result, plan = dict(entries), NewPlan(NAME, lora.rank, lora.alpha, None, None, lora.axes, None)
     for name in factors_in(entries):
