@@ -1,5 +1,6 @@
 """Set-up shared by the tests and the docstring examples."""
 
+import gc
 import os
 import signal
 
@@ -11,6 +12,27 @@ import pytest
 
 import jaxvars as jv
 from jaxvars._core.state import blocks
+
+XLA_FLAGS = os.environ.get("XLA_FLAGS", "")
+
+
+def choose_compiler(optimized):
+    """Compile as users do, or quickly. The processes that a test starts do the same."""
+    if jax.config.values["jax_disable_most_optimizations"] == optimized:
+        jax.clear_caches()  # The other compiler's programs round differently.
+    jax.config.update("jax_disable_most_optimizations", not optimized)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(not optimized)
+    flags = [
+        "--xla_flags_reset=true",  # Otherwise XLA would read its flags only once.
+        f"--xla_cpu_parallel_codegen_split_count={32 if optimized else 1}",
+    ]
+    if jax.__version_info__ < (0, 11):  # It still has an older, much quicker code generator.
+        flags.append(f"--xla_cpu_use_fusion_emitters={str(optimized).lower()}")
+    os.environ["XLA_FLAGS"] = " ".join([XLA_FLAGS, *flags])  # A flag's last value counts.
+
+
+def is_optimized(item):
+    return item.get_closest_marker("optimized") is not None
 
 
 def pytest_addoption(parser):
@@ -32,6 +54,7 @@ def pytest_configure(config):
     # The command would fill the user's cache, and later runs would skip their compilations.
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     jax.config.update("jax_enable_compilation_cache", False)
+    gc.set_threshold(50_000)  # Tracing makes many objects, and few of them are in cycles.
     if config.getoption("--no-packing"):
         blocks.LIMIT = -1
     if config.getoption("--upgrade-flags"):
@@ -41,6 +64,7 @@ def pytest_configure(config):
         # Real collectives need several devices, which only the CPU backend always has.
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", 4)
+        choose_compiler(optimized=False)
         return
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share the device.
     # The expected values are float32's. By default, an accelerator multiplies with fewer bits.
@@ -56,6 +80,11 @@ def pytest_collection_modifyitems(items):
         test = item.nodeid.partition("[")[0]
         if item.get_closest_marker("slow_after_first") and firsts.setdefault(test, item) != item:
             item.add_marker("slow")
+    items.sort(key=is_optimized, reverse=True)  # So that a process changes its compiler once.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # So that no later collection goes over the imported modules.
 
 
 def pytest_report_header():
@@ -64,11 +93,9 @@ def pytest_report_header():
 
 @pytest.hookimpl(tryfirst=True)  # Before any fixture compiles something.
 def pytest_runtest_setup(item):
-    # Most of a quick test's time is compilation, and its programs are too small to optimise.
-    is_quick = not any(map(item.get_closest_marker, ("slow", "optimized")))
-    is_quick &= not item.config.getoption("--accelerator")
-    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)  # For the command.
-    jax.config.update("jax_disable_most_optimizations", is_quick)
+    # Most of a test's time is compilation, and its programs are too small to optimise.
+    if not item.config.getoption("--accelerator"):
+        choose_compiler(is_optimized(item))
     examples = item.dtest.docstring if isinstance(item, pytest.DoctestItem) else ""
     if "jax.devices()[:2]" in examples and jax.device_count() < 2:
         pytest.skip("needs 2 devices")

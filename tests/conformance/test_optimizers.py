@@ -36,7 +36,14 @@ def make(case, name, constraint):
     return optimizer, variable, step
 
 
-@pytest.mark.parametrize("case", table("optimizers"))
+def optimized_if_twinned(row):
+    """Twins agree at zero only if both programs fuse their multiplications and additions alike."""
+    (case,) = row.values
+    marks = [pytest.mark.optimized] if isinstance(case["expect"], dict) else []
+    return pytest.param(case, id=row.id, marks=marks)
+
+
+@pytest.mark.parametrize("case", list(map(optimized_if_twinned, table("optimizers"))))
 def test_optimizers_match_tensorflow(case, store):
     bounds = case["constraint"] and case["constraint"]["clip"]
     optimizer, w, step = make(case, "w", bounds and (lambda x: jnp.clip(x, *bounds)))

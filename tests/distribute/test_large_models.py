@@ -375,6 +375,7 @@ HAZARDS = {
 
 @pytest.mark.parametrize("hazard", HAZARDS)
 @pytest.mark.slow_after_first
+@pytest.mark.optimized
 def test_what_xla_would_hang_or_abort_on_gives_the_mirrored_result(hazard):
     x, start = NUMBERS.integers(1, 4, (2, 8, 8)).astype(np.float32)
     x[4:] *= -1

@@ -131,6 +131,7 @@ def test_a_run_resumes_under_another_placement_with_the_same_numbers(trained, tm
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_the_logits_of_distilgpt2_are_those_of_transformers(example):
     try:
         example.gpt2.folder(name := "distilbert/distilgpt2")

@@ -1,5 +1,6 @@
 """Running the command, and reading what it leaves."""
 
+import collections
 import contextlib
 import json
 import os
@@ -10,7 +11,8 @@ import sys
 from jaxvars._command.cli import main
 from tests.helpers import devices
 
-ENVIRONMENT = {**os.environ, "JAX_PLATFORMS": "cpu"}
+#: A view, since the variables that choose the compiler change from test to test.
+ENVIRONMENT = collections.ChainMap({"JAX_PLATFORMS": "cpu"}, os.environ)
 TABLES = pathlib.Path(__file__).parents[1] / "data" / "tables"
 
 

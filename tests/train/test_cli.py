@@ -19,6 +19,7 @@ from tests.train.commands import read
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_digits_reaches_97_percent_and_four_replicas_follow_one(tmp_path):
     command = [sys.executable, "-m", "jaxvars", "train", "digits", "replicas=4"]
     environment = {**os.environ, "JAX_PLATFORMS": "cpu"}

@@ -44,6 +44,7 @@ def expanded(data):
     ],
 )
 @pytest.mark.slow_after_first
+@pytest.mark.optimized
 def test_the_preset_learns_what_is_in_the_table(tmp_path, capsys, name, label, metric, least):
     assert train_table(tmp_path, name, label) == 0
     assert read(tmp_path)[0]["metrics"][metric] >= least

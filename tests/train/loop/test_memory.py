@@ -93,6 +93,7 @@ class Job:
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_evaluating_saving_resuming_and_warm_starts_hold_the_state_once(placement, peak, tmp_path):
     job, records = Job(*PLACEMENTS[placement]()), []
     once = peak(lambda: job.fit(0))
@@ -126,6 +127,7 @@ def test_evaluation_sends_no_weight_through_the_host_and_compiles_once(monkeypat
 
 @pytest.mark.parametrize(("trains", "evaluates"), [(2, 4), (2, 0)])
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_an_evaluator_on_other_devices_leaves_the_slots_behind(trains, evaluates, peak):
     first, second = (Job(mirrored(n) if n else jv.get_strategy()) for n in (trains, evaluates))
     state, found = first.fit(1).state, []

@@ -101,6 +101,7 @@ def wide(outputs):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_a_saved_model_is_put_on_the_device_once(tmp_path, monkeypatch):
     def counting(function):
         def counted(*args, **kwargs):

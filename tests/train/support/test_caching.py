@@ -37,6 +37,7 @@ def test_help_presets_and_a_config_error_import_no_jax(arguments, error):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="sets the cache's folder as Linux does")
+@pytest.mark.optimized
 def test_a_repeated_run_compiles_nothing_and_gives_the_same_result(tmp_path):
     variables = {"JAX_ENABLE_COMPILATION_CACHE": "true", "XDG_CACHE_HOME": str(tmp_path)}
 

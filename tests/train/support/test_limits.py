@@ -45,6 +45,7 @@ def capped(folder, gigabytes, *overrides):
 
 @on_linux
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_a_huge_model_exits_1_with_its_sizes(tmp_path):
     status, message = capped(tmp_path, 4, "model.hidden=[20000,20000]")
     assert status == 1
@@ -71,6 +72,7 @@ def test_a_gzip_bomb_is_refused_by_name(tmp_path):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_too_many_replicas_are_refused(tmp_path, overrides, status, reason):
     found, message = capped(tmp_path, 4, overrides)
     assert found == status
@@ -85,12 +87,14 @@ def test_too_many_replicas_are_refused(tmp_path, overrides, status, reason):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_a_huge_batch_exits_1(tmp_path, capsys, monkeypatch, overrides, reason):
     monkeypatch.setattr(memory, "free", lambda: 10**8)
     assert train(tmp_path, *overrides.split()) == 1
     assert reason in capsys.readouterr().err
 
 
+@pytest.mark.optimized
 def test_an_evaluation_that_cannot_fit_is_refused(monkeypatch):
     monkeypatch.setattr(memory, "free", lambda: 10**6)
     mean, data = jv.metrics.Mean(), jv.train.Dataset(np.ones((2000, 2), np.float32), 2000)
