@@ -34,6 +34,7 @@ def wine(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_wine_reaches_90_percent_and_evaluate_repeats_the_result(wine, capsys):
     result, curve = read(wine[0])
     assert result["metrics"]["accuracy"] >= 0.9
