@@ -50,12 +50,12 @@ def resumable_preprocessing(path: Path | None, config: Config) -> Preprocessing 
     return None
 
 
-def is_earlier_run_to_continue(path: Path | None, config: Config, last_version: int) -> bool:
-    """Whether `path` holds a run of an early format, which `config` must resume or be refused."""
+def is_earlier_run_to_continue(path: Path | None, config: Config) -> bool:
+    """Whether `path` holds a run that `config` must resume or be refused."""
     with contextlib.suppress(ValueError, OSError):
         if path is not None and _has_checkpoints(path):
             periodic = config.checkpoint.every or run_files.read_config(path).checkpoint.every
-            return bool(periodic) and run_files.read_preprocessing(path).version <= last_version
+            return bool(periodic and run_files.read_preprocessing(path))
     return False
 
 
@@ -197,7 +197,8 @@ def _resumes(folder: Path, config: Config, preprocessing: Preprocessing) -> bool
     if conflicts and (periodic or any(key.startswith("model.") for key in conflicts)):
         raise ConfigError(
             f"{folder} holds a run that this one cannot continue: {'; '.join(conflicts.values())}. "
-            "Choose another folder with --out, or undo the change."
+            "Choose another folder with --out, or undo the change. To go on with it as it was, "
+            f"give {folder / run_files.CONFIG} as the config."
         )
     # Without periodic checkpoints, a changed command on a finished run asks for a new one.
     finished = step == run_files.finished_at(folder)

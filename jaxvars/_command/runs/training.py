@@ -16,7 +16,6 @@ import jaxvars._api as jv
 from jaxvars._command.config import user_code
 from jaxvars._command.config.schema import Config
 from jaxvars._command.data.preparing import (
-    VERSION,
     Batch,
     Prepared,
     Preprocessing,
@@ -153,7 +152,7 @@ def _prepare(config: Config, out: Path | None, start: Start) -> tuple[Config, Pr
             if data.preprocessing == stored:
                 return as_begun, data
     data = prepare_for(config, start.preprocessing())
-    if run_folder.is_earlier_run_to_continue(out, config, VERSION):
+    if run_folder.is_earlier_run_to_continue(out, config):
         return as_begun, data  # So that the refusal names only what the user has changed.
     chosen = {"rich": "rich", "table": "plain"}.get(data.preprocessing.features.kind, "auto")
     return _with_features(config, chosen), data

@@ -227,7 +227,7 @@ def with_column(name, cell):
 
 
 @pytest.mark.parametrize("name", ["rush_hour.csv", "dates_unique.csv", "many_categories.csv"])
-@pytest.mark.parametrize("cell", ["£12.50", "año"])
+@pytest.mark.parametrize("cell", ["£12.50", "año", "Guðrún"])
 def test_western_text_is_never_taken_for_another_script(tmp_path, name, cell):
     content = with_column(name, cell)
     try:
