@@ -16,14 +16,22 @@ SILENT = frozenset("axis_index pvary".split())
 #: These may give equal inputs unequal results.
 UNPREDICTABLE = frozenset("pure_callback io_callback buffer_callback rng_uniform".split())
 ELEMENTWISE = frozenset(
-    "abs add add_any and atan2 cbrt ceil clamp complex conj convert_element_type copy cos div eq "
-    "erf exp exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p logistic lt max min "
-    "mul ne neg not or pow real reduce_precision rem round rsqrt select_n sign sin sqrt square "
-    "stop_gradient sub tanh xor".split()
+    "abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj "
+    "convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt "
+    "imag integer_pow is_finite le lgamma log log1p logistic lt max min mul name ne neg nextafter "
+    "not or pow real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic "
+    "shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor".split()
 )
 SCATTERS = frozenset("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max".split())
 REARRANGING = frozenset("broadcast_in_dim dynamic_slice reshape slice squeeze transpose".split())
 REDUCTIONS = frozenset("reduce_sum reduce_or reduce_and reduce_max reduce_min".split())
+ALONG_AXES = frozenset(
+    "argmax argmin bitcast_convert_type concatenate cumlogsumexp cummax cummin cumprod cumsum "
+    "dynamic_update_slice pad reduce_prod rev sort tile top_k".split()
+)
+WINDOWS = frozenset(
+    "conv_general_dilated reduce_window_max reduce_window_min reduce_window_sum".split()
+)
 
 #: The primitives that JAX publishes, and those that its functions produce beside them.
 _NAMES = frozenset(
@@ -54,9 +62,15 @@ _PARAMETERS_BY_GROUP: list[tuple[frozenset[str] | set[str], str]] = [
     ({"while"},     "cond_jaxpr cond_nconsts body_jaxpr body_nconsts"),
     ({"custom_linear_solve"}, "jaxprs const_lengths"),
     (ELEMENTWISE,   "accuracy new_dtype weak_type out_dtype sharding y rounding_method "
-                    "exponent_bits mantissa_bits input_dtype"),
+                    "exponent_bits mantissa_bits input_dtype name"),
     ({"dot_general"}, "dimension_numbers precision preferred_element_type out_sharding"),
-    ({"split", "unstack"}, "sizes axis"),
+    ({"split", "stack", "unstack"}, "sizes axis"),
+    ({"iota", "random_bits"}, "dtype shape dimension sharding bit_width num_streams"),
+    (ALONG_AXES,    "axes index_dtype axis reverse dimension is_stable num_keys k dimensions "
+                    "padding_config reps new_dtype"),
+    (WINDOWS,       "window_dimensions window_strides padding base_dilation window_dilation "
+                    "lhs_dilation rhs_dilation dimension_numbers feature_group_count "
+                    "batch_group_count precision preferred_element_type"),
     ({"pvary"},     "axes"),
     (REDUCTIONS,    "axes out_sharding"),
     (SCATTERS,      "dimension_numbers mode indices_are_sorted unique_indices update_jaxpr "

@@ -101,18 +101,19 @@ def substituted(
 
     def changed(eqn: core.JaxprEqn) -> core.JaxprEqn:
         if (fn := substitute(eqn)) is not None:
-            return _computed_by(eqn, fn)
+            return computed_by(eqn, fn)
         inner = (e for body in core.jaxprs_in_params(eqn.params) for e in walk.all_equations(body))
         if not any(map(substitute, inner)) or skip(eqn):
             return eqn  # JAX caches what it derives from a body by the body's identity.
         if eqn.params.get("check_vma"):
-            return _computed_by(eqn, _mapped_like(eqn, lambda x: substituted(x, substitute, skip)))
+            return computed_by(eqn, _mapped_like(eqn, lambda x: substituted(x, substitute, skip)))
         return eqn.replace(params=with_bodies(eqn.params, within))
 
     return jaxpr.replace(eqns=list(map(changed, jaxpr.eqns)))
 
 
-def _computed_by(eqn: core.JaxprEqn, fn: Callable[..., Any]) -> core.JaxprEqn:
+def computed_by(eqn: core.JaxprEqn, fn: Callable[..., Any]) -> core.JaxprEqn:
+    """A call of `fn`, with the operands, the results and the line of `eqn`."""
     (call,) = walk.trace_on_operands(eqn, jax.jit(fn)).eqns
     return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
 

@@ -91,6 +91,24 @@ def conditions(jaxpr: core.Jaxpr) -> dict[core.Var, list[Any]]:
     return {var: own for var, own in tests.items() if var not in always}
 
 
+def enclosed(
+    like: core.Jaxpr, eqns: Sequence[core.JaxprEqn], outputs: Sequence[core.Var]
+) -> core.Jaxpr:
+    """A jaxpr of equations that have no effects. Its inputs are what they take from outside."""
+    made = {var for eqn in eqns for var in eqn.outvars}
+    used = dict.fromkeys(var for eqn in eqns for var in variables_in(eqn.invars))
+    inputs = [var for var in used if var not in made]
+    return like.replace(
+        constvars=[], invars=inputs, outvars=list(outputs), eqns=list(eqns), effects=set()
+    )
+
+
+def last_uses(jaxpr: core.Jaxpr) -> dict[core.Var, int]:
+    """For each variable that is used: the place of its last user. An output's is past the end."""
+    last = {var: place for place, eqn in enumerate(jaxpr.eqns) for var in variables_in(eqn.invars)}
+    return last | dict.fromkeys(variables_in(jaxpr.outvars), len(jaxpr.eqns))
+
+
 def affected_by(eqn: core.JaxprEqn) -> Sequence[Any]:
     """The variables whose values may depend on `eqn`: its results, and the refs that it takes."""
     if not eqn.effects:

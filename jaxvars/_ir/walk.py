@@ -5,7 +5,9 @@ A *high-level* primitive, such as `custom_root` on JAX 0.12, holds none, and is 
 primitives only when it is compiled.
 """
 
+import contextlib
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -132,6 +134,13 @@ def inside(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
         yield from all_equations(body)
 
 
+def calls_jax(eqn: core.JaxprEqn) -> bool:
+    """Whether `eqn` is the call of a function that JAX itself defines."""
+    if not isinstance(call := opened(eqn), Call):
+        return False
+    return (call.body.jaxpr.debug_info.func_filename or "").startswith(jax.__path__[0] + os.sep)
+
+
 def may_repeat(eqn: core.JaxprEqn) -> bool:
     """Whether a gather or a scatter may address one element more than once."""
     numbers, indices = eqn.params["dimension_numbers"], aval(eqn.invars[1])
@@ -201,12 +210,19 @@ def evaluate(
     """The outputs of `body`, in which `apply(eqn, operands)` gives each equation's results."""
 
     def in_its_place(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-        source = eqn.source_info
-        stack = source_info_util.current_name_stack() + source.name_stack
-        with source_info_util.user_context(source.traceback, name_stack=stack), eqn.ctx.manager:
+        with as_written(eqn):
             return apply(eqn, operands)
 
     return fold(body, inputs, in_its_place, lambda _, value: value)
+
+
+@contextlib.contextmanager
+def as_written(eqn: core.JaxprEqn) -> Iterator[None]:
+    """What is traced within this has the line and the settings of `eqn`."""
+    source = eqn.source_info
+    stack = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=stack), eqn.ctx.manager:
+        yield
 
 
 def trace_on_operands(eqn: core.JaxprEqn, fn: Callable[..., Any]) -> core.ClosedJaxpr:

@@ -60,6 +60,31 @@ def is_from_jax_nn(function: Any) -> bool:
     return function.debug_info.func_filename == _JAX_NN
 
 
+def mode_of(eqn: core.JaxprEqn) -> str | None:
+    """Which kind of custom derivative `eqn` is, if any: "jvp" or "vjp"."""
+    kind, _ = _described(eqn.primitive, eqn.params)
+    return "jvp" if kind in _JVP else "vjp" if kind in _VJP else None
+
+
+def differentiable(eqn: core.JaxprEqn) -> tuple[list[int], list[int]]:
+    """The positions of the operands and the results that a custom derivative's rule concerns."""
+    return [i for i in _inexact(eqn.invars) if i >= _count_consts(eqn)], _inexact(eqn.outvars)
+
+
+def derivative(eqn: core.JaxprEqn) -> core.ClosedJaxpr:
+    """The rule of a custom derivative, as one jaxpr.
+
+    It takes the operands and then their tangents, or the results' cotangents. It gives the results
+    and then their tangents, or the operands' cotangents.
+
+    Raises:
+        ValueError: If the function closes over a value, whose gradient JAX may have to refuse.
+    """
+    if _inexact(eqn.invars[: _count_consts(eqn)]):
+        raise ValueError("The custom derivative closes over a float.")
+    return _Rules(eqn).as_jaxpr()
+
+
 def _has_rules(kind: str, params: Mapping[str, Any]) -> bool:
     if kind not in _JVP and kind not in _VJP:
         return False
@@ -121,16 +146,18 @@ class _Rules:
     """The rules of one call of a custom derivative, traced through `jax.jvp` or `jax.vjp`."""
 
     def __init__(self, eqn: core.JaxprEqn) -> None:
-        self._eqn, self._is_jvp = eqn, _described(eqn.primitive, eqn.params)[0] in _JVP
+        self._eqn, self._is_jvp = eqn, mode_of(eqn) == "jvp"
         #: The first operands are what the function itself closes over.
         self._consts = range(_count_consts(eqn))
-        self._free = [i for i in _inexact(eqn.invars) if i not in self._consts]
-        self._smooth = _inexact(eqn.outvars)
+        self._free, self._smooth = differentiable(eqn)
         #: The tracers that the rules close over.
         self.tracers: list[Any] = []
-        # The call may never be differentiated. If it is, a rule that fails here fails again.
+        self._is_traced = False
+        # The call may never be differentiated. If it is, a rule that fails here fails again, unless
+        # it failed for an operand that an earlier staging made of a constant.
         with contextlib.suppress(Exception):
             self._trace()
+            self._is_traced = True
 
     def _trace(self) -> None:
         types, free = list(map(walk.aval, self._eqn.invars)), self._free
@@ -161,13 +188,27 @@ class _Rules:
         cotangents = [results[i].to_ct_aval() for i in self._smooth]
         return jax.make_jaxpr(lambda pullback, xs: pullback(xs))(pullback, cotangents)
 
+    def as_jaxpr(self) -> core.ClosedJaxpr:
+        if self._is_jvp:
+            return self._forward
+
+        def both(operands: list[Any], cotangents: list[Any]) -> list[Any]:
+            outputs, count = evaluate(self._forward, operands, {}), len(self._eqn.outvars)
+            return [
+                *outputs[:count],
+                *evaluate(self._backward(), [*outputs[count:], *cotangents], {}),
+            ]
+
+        cotangents = [self._forward.out_avals[i].to_ct_aval() for i in self._smooth]
+        return jax.make_jaxpr(both)(self._forward.in_avals, cotangents)
+
     def as_traced(self) -> core.JaxprEqn:
         """The call, whose forward rule stays as it is now, whichever operands are differentiated.
 
         JAX would trace it anew for each choice of those, when a loop's counter has moved on.
         """
         params = self._eqn.params
-        if "fwd_jaxpr_thunk" not in params or params["symbolic_zeros"]:
+        if not self._is_traced or "fwd_jaxpr_thunk" not in params or params["symbolic_zeros"]:
             return self._eqn
         thunk, own = params["fwd_jaxpr_thunk"], range(len(self._consts), len(self._eqn.invars))
         traced = functools.partial(thunk.call_wrapped, *(i in self._free for i in own))
