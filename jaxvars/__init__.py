@@ -44,6 +44,7 @@ __all__ = [
     "global_step",
     "grad",
     "init_scope",
+    "limit_memory",
     "metrics",
     "name_scope",
     "next_key",

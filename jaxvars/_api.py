@@ -11,6 +11,7 @@ from jaxvars._core.transforms.control_flow import cond, remat, vmap
 from jaxvars._core.transforms.function import function
 from jaxvars._core.transforms.grad import grad, record, value_and_grad
 from jaxvars._core.transforms.layers import scan_layers
+from jaxvars._core.transforms.limiting import limit_memory
 from jaxvars._core.transforms.loops import scan, while_loop
 from jaxvars._core.variables.declare import get_variable, variable
 from jaxvars._core.variables.keys import next_key

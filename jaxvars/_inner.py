@@ -42,9 +42,10 @@ from jaxvars._ir.axes import take_rows
 from jaxvars._rewrites.order import with_wide_sums
 
 # Combining them over replicas, or pushing them to parameter servers.
+from jaxvars._core.frames.current import recording_means
 from jaxvars._core.frames.marks import Mark, marked
 from jaxvars._core.state.fusing import Arrays, Fuser
-from jaxvars._distribute.replica import recording_means, row_weights
+from jaxvars._distribute.replica import row_weights
 from jaxvars._distribute.summed import as_shares, forget_losses, with_shares
 from jaxvars._distribute.values import stack_of
 
@@ -53,4 +54,4 @@ from jaxvars._core.state.display import aligned
 from jaxvars._core.state.state import as_if_placed
 from jaxvars._core.transforms.indices import watch_indices
 from jaxvars._core.transforms.transform import Transformed
-from jaxvars._ir.reasons import Reason, listening
+from jaxvars._ir.reasons import Reason, Saving, listening

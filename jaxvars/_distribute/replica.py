@@ -1,7 +1,6 @@
 """The replica context: what code written for one replica can ask of the others."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -116,24 +115,8 @@ def global_mean(values: Any, weights: Any = None) -> jax.Array:
     total, weight = sums
     mean = jnp.where(weight == 0, 0, total / jnp.where(weight == 0, 1, weight))
     if listener := frame.record.on_global_mean:
-        listener(mean, weight)
+        listener((mean, weight))
     return mean
-
-
-@contextlib.contextmanager
-def recording_means() -> Iterator[list[Any]]:
-    """Collects each `global_mean` with its total weight: None for one in a nested trace."""
-    frame, means = current_frame(), list[Any]()
-
-    def listen(mean: jax.Array, weight: jax.Array) -> None:
-        # A value from a nested trace cannot leave it.
-        means.append((mean, weight) if current_frame() is frame and frame.is_current() else None)
-
-    outer, frame.record.on_global_mean = frame.record.on_global_mean, listen
-    try:
-        yield means
-    finally:
-        frame.record.on_global_mean = outer
 
 
 def row_weights(weights: Any, shape: tuple[int, ...]) -> jax.Array:

@@ -5,10 +5,14 @@ fail while the others wait for it until XLA aborts them.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+import jax
 import psutil
+
+from jaxvars._support.sizes import in_words
 
 #: The address space that XLA's threads reserve for each CPU device. Little of it is ever used.
 _PER_CPU_DEVICE = 24 * 2**20
@@ -26,6 +30,15 @@ def free() -> int:
     used = psutil.Process().memory_info().rss
     resident = min([memory.available, *(max(0, limit - used) for limit in _group_limits())])
     return min([resident + psutil.swap_memory().free, *_room_under_rlimits()])
+
+
+def of_each(devices: Sequence[Any]) -> tuple[int, int]:
+    """The bytes that each of these devices has for arrays, and how many of them are in use."""
+    if counts := devices[0].memory_stats():
+        return counts["bytes_limit"], counts["bytes_in_use"]
+    # The devices of a CPU share the host's memory.
+    used = sum(array.nbytes for array in jax.live_arrays("cpu"))
+    return (free() + used) // len(devices), used // len(devices)
 
 
 def _group_limits() -> Iterator[int]:
@@ -51,13 +64,6 @@ def _room_under_rlimits() -> list[int]:
     taken = {psutil.RLIMIT_AS: used.vms, psutil.RLIMIT_DATA: used.data}
     caps = {kind: process.rlimit(kind)[0] for kind in taken}
     return [max(0, cap - taken[kind]) for kind, cap in caps.items() if cap != psutil.RLIM_INFINITY]
-
-
-def in_words(count: float) -> str:
-    """A number of bytes, such as "1.6 GB"."""
-    units = [("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)]
-    unit, size = next((pair for pair in units if count >= pair[1]), ("bytes", 1))
-    return f"{count / size:,.1f}".removesuffix(".0") + f" {unit}"
 
 
 def require(needed: int, what: str, advice: str) -> None:

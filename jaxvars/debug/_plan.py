@@ -8,6 +8,7 @@ import jax
 
 from jaxvars._inner import (
     Reason,
+    Saving,
     Spec,
     Transformed,
     aligned,
@@ -32,6 +33,7 @@ class Plan:
         temporaries: What the step needs besides, at its peak.
         traffic: For each kind of collective and mesh axis: `kind`, `axis`, `calls` and `bytes`.
         reasons: For each saving that jaxvars gave up on: its `cost`, `why`, and at which `line`.
+        savings: For each thing that `limit_memory` did: `what`, at which `line`, how many `times`.
     """
 
     devices: int
@@ -41,6 +43,7 @@ class Plan:
     temporaries: int
     traffic: tuple[Traffic, ...]
     reasons: tuple[Reason, ...] = ()
+    savings: tuple[Saving, ...] = ()
 
     @property
     def total(self) -> int:
@@ -48,7 +51,7 @@ class Plan:
         return self.weights + self.slots + self.others + self.temporaries
 
     def __repr__(self) -> str:
-        parts = [*map(aligned, self._tables()), map(str, self.reasons)]
+        parts = [*map(aligned, self._tables()), map(str, self.savings), map(str, self.reasons)]
         return "\n\n".join(filter(None, map("\n".join, parts)))
 
     def _repr_html_(self) -> str:
@@ -58,8 +61,8 @@ class Plan:
         rows = (
             row(head, "th") + "".join(row(x, "td") for x in rest) for head, *rest in self._tables()
         )
-        reasons = (f"<p>{html.escape(str(reason))}</p>" for reason in self.reasons)
-        return "".join([*(f"<table>{table}</table>" for table in rows), *reasons])
+        notes = (f"<p>{html.escape(str(x))}</p>" for x in (*self.savings, *self.reasons))
+        return "".join([*(f"<table>{table}</table>" for table in rows), *notes])
 
     def _tables(self) -> list[list[tuple[str, ...]]]:
         kinds = ("weights", "slots", "others", "temporaries", "total")
@@ -100,14 +103,16 @@ def plan(transformed: Transformed[Any], /, *args: Any, **kwargs: Any) -> Plan:
     step = jax.jit(
         lambda *inputs: call(transformed.apply, *inputs), donate_argnums=0, keep_unused=True
     )
-    with listening() as reasons:
+    with listening() as heard:
         compiled: Any = step.lower(state, arrays).compile()
     memory, devices = compiled.memory_analysis(), mesh.size if mesh else 1
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     sizes["others"] = held - sizes["weights"] - sizes["slots"]
     traffic = traffic_in(compiled.as_text(), model_size(mesh), devices)
     sizes["temporaries"] = memory.temp_size_in_bytes
-    return Plan(devices, **sizes, traffic=traffic, reasons=tuple(reasons))
+    reasons = tuple(x for x in heard if isinstance(x, Reason))
+    savings = tuple(x for x in heard if isinstance(x, Saving))
+    return Plan(devices, **sizes, traffic=traffic, reasons=reasons, savings=savings)
 
 
 def _role(spec: Spec) -> str:

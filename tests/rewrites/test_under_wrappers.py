@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable
 
 import jax
@@ -18,6 +19,7 @@ from tests.helpers import KEY, devices, mirrored
 
 RNG = np.random.default_rng(0)
 W, X = RNG.normal(size=(600, 8)).astype("f") / 8, RNG.normal(size=(4, 600)).astype("f") / 8
+WIDE = RNG.normal(1, 1, (8, 900)).astype("f")
 IDS = np.array([[3, 0], [599, 3], [7, 7], [1, 0]])
 
 
@@ -75,6 +77,10 @@ def product(w, x):
     return jnp.tanh(x @ w)
 
 
+def widely(w, x):
+    return jnp.tanh(x @ w @ WIDE).mean(-1)
+
+
 def lookup(w, ids):
     return jnp.tanh(w[ids])
 
@@ -101,6 +107,7 @@ class Rewrite:
     weight: Callable = lambda values: values["w"]
     dtype: str = "float32"
     replicas: int = 0
+    wrap: Callable = lambda loss: loss
     tolerance: float = 1e-5
 
 
@@ -114,6 +121,12 @@ REWRITES = {
     "rows": Rewrite(lookup, IDS, OPAQUE | {"cond", "while_loop"}),
     # Summed in bfloat16, the gradient of the one column would stop at a quarter of its size.
     "wide sums": Rewrite(columns, np.zeros((4, 256), int), set(), dtype="bfloat16", tolerance=2e-2),
+    "blocks": Rewrite(
+        widely,
+        np.repeat(X[:, None], 50, 1) * WIDE[0, :50, None],
+        OPAQUE,
+        wrap=lambda loss: jv.limit_memory(loss, 0),
+    ),
     "shards": Rewrite(
         product, X, {"cond", "while_loop"}, lambda: [jv.creators.shard()], replicas=2
     ),
@@ -127,7 +140,7 @@ def step_of(rewrite, wrapper):
 
     for creator in rewrite.creators():
         loss = jv.with_creator(loss, creator)
-    optimizer = jv.optim.SGD(1.0)
+    loss, optimizer = rewrite.wrap(loss), jv.optim.SGD(1.0)
     if not rewrite.replicas:
         return jv.transform(lambda x: optimizer.minimize(loss, x))
     strategy = mirrored(rewrite.replicas)
@@ -165,6 +178,8 @@ def test_a_rewrite_keeps_the_numbers_and_says_where_it_gives_up(name, wrapper):
     for key in start or ["w"]:
         moved, size = before[key] - np.asarray(after[key], "f"), np.abs(gradients[key]).max()
         np.testing.assert_allclose(moved, gradients[key], atol=rewrite.tolerance * size + 1e-7)
+    if name == "blocks":  # With a budget of 0, it always names the largest value that is left.
+        heard = [x for x in heard if re.search(r"50, 900\] whole|inside a", str(x))]
     heard = [reason for reason in heard if name == "rows" or "has all rows" not in reason.cost]
     assert bool(heard) == (wrapper in rewrite.gives_up), list(heard)
     assert all("test_under_wrappers.py" in reason.line for reason in heard)

@@ -1,7 +1,10 @@
 """The frame that running code uses."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import jax
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.frame import Frame
@@ -41,3 +44,19 @@ def take_name(frame: Frame, name: str) -> str:
     """The name that code gets when it asks for `name`. In eager code, it may have a suffix."""
     with frame.lock:
         return name if context.current().exact_names else frame.names.take(name)
+
+
+@contextlib.contextmanager
+def recording_means() -> Iterator[list[Any]]:
+    """Collects each `global_mean` with its total weight: None for one in a nested trace."""
+    frame, means = current_frame(), list[Any]()
+
+    def listen(pair: tuple[jax.Array, jax.Array] | None) -> None:
+        # A value from a nested trace cannot leave it.
+        means.append(pair if current_frame() is frame and frame.is_current() else None)
+
+    outer, frame.record.on_global_mean = frame.record.on_global_mean, listen
+    try:
+        yield means
+    finally:
+        frame.record.on_global_mean = outer

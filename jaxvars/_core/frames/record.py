@@ -40,8 +40,8 @@ class Record:
     # These are passed down to nested frames.
     #: Under `strategy.run`: the `id` of each argument that all replicas get whole.
     shared_arguments: Container[int] = ()
-    #: Is called with each `global_mean` and its total weight.
-    on_global_mean: Callable[[Any, Any], None] | None = None
+    #: Is called with each `global_mean` and its total weight, as a pair.
+    on_global_mean: Callable[[Any], None] | None = None
 
     # These are passed up only.
     #: The handle through which each variable was read.

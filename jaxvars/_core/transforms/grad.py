@@ -19,7 +19,13 @@ from jaxvars._core.variables.roles import is_locked
 from jaxvars._core.variables.variable import Variable, admit
 from jaxvars._ir.program import Program
 from jaxvars._ir.slicing import sources_of_first_output
-from jaxvars._rewrites.order import sums_in_half, with_wide_reads, with_wide_sums
+from jaxvars._rewrites.order import (
+    recomputes_too_early,
+    sums_in_half,
+    with_late_recomputation,
+    with_wide_reads,
+    with_wide_sums,
+)
 from jaxvars._support.collectives import varying
 from jaxvars._support.convert import widened
 from jaxvars._support.matching import selects
@@ -175,6 +181,8 @@ def differentiate(
         return loss if scale is None else widened(loss) * scale, (outputs, found)
 
     gradient_fn = jax.grad(scaled_loss, has_aux=True)
+    if recomputes_too_early(staged.main.jaxpr):
+        gradient_fn = functools.partial(with_late_recomputation, gradient_fn)
     if sums_in_half(staged.main.jaxpr):
         gradient_fn = functools.partial(with_wide_sums, gradient_fn)
     whole = staged.inputs(name for name in handles if name not in by_rows)

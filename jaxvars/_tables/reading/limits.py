@@ -5,6 +5,7 @@ from typing import IO
 
 from jaxvars._support import memory
 from jaxvars._support.reported import ConfigError
+from jaxvars._support.sizes import in_words
 from jaxvars._tables.keys import DataConfig
 
 _CHUNK = 2**22
@@ -20,7 +21,7 @@ class Limit:
 
     def check(self, size: int, stage: str = "unpacked", *, memory_needed: int = 0) -> None:
         """Refuse data of at least `size` bytes. By default, it needs room for a second copy."""
-        found = f"{self._source} is too large: {stage}, it is at least {memory.in_words(size)}"
+        found = f"{self._source} is too large: {stage}, it is at least {in_words(size)}"
         if size > self._gigabytes * 1e9:
             raise ConfigError(
                 f"{found}, and the limit is data.max_gb={self._gigabytes:g}. Raise that if the "
@@ -28,8 +29,8 @@ class Limit:
             )
         if (needed := memory_needed or 2 * size) > self._free:
             raise ConfigError(
-                f"{found}. That takes {memory.in_words(needed)} of memory to load, and the limit "
-                f"is the {memory.in_words(self._free)} that is free. Use fewer rows or columns, or "
+                f"{found}. That takes {in_words(needed)} of memory to load, and the limit "
+                f"is the {in_words(self._free)} that is free. Use fewer rows or columns, or "
                 "more memory."
             )
 

@@ -1,0 +1,129 @@
+"""`limit_memory`: fitting an unchanged function and its gradient into a budget."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+
+from jaxvars._core.frames.current import atomic, current_frame, recording_means
+from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.pure import InitFrame
+from jaxvars._core.frames.staging import Staged, stage
+from jaxvars._core.specs.placement import model_size
+from jaxvars._core.specs.spec import Spec
+from jaxvars._core.variables.roles import is_locked
+from jaxvars._ir.program import Program
+from jaxvars._rewrites.order import fitted
+from jaxvars._support import memory
+from jaxvars._support.convert import is_traced
+from jaxvars._support.errors import library_depth
+from jaxvars._support.hosts import from_first_process
+from jaxvars._support.promotion import usual_promotion
+from jaxvars._support.sizes import budget_in_bytes, in_words
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+#: The share of a device's free memory that "auto" plans with. The estimate may fall short.
+_USABLE = 0.85
+
+
+def limit_memory(fn: Callable[P, T], budget: int | float | str = "auto") -> Callable[P, T]:
+    """Wrap `fn`, so that it and its gradient hold at most `budget` on each device.
+
+    It recomputes layers, and computes oversized values such as logits and attention's scores in
+    blocks, but only as far as the budget needs. The numbers stay the same, up to rounding. If `fn`
+    cannot fit, it takes as little as it can, and a warning names what stands in the way.
+
+    Args:
+        fn: A loss, or any function. It may declare and write variables.
+        budget: Bytes, or a size such as "6GiB", beyond the variables and their gradients. 0 asks
+            for the least. "auto" is what the device has left beside the state.
+
+    >>> def loss(x, labels):
+    ...     logits = x @ jv.get_variable("w", (8, 1000), initializer=0.0)
+    ...     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+    >>> small = jv.limit_memory(loss, "2MB")
+    >>> round(float(jv.optim.SGD(0.1).minimize(small, jnp.ones((512, 8)), jnp.arange(512))), 2)
+    6.91
+    """
+    if not callable(fn):
+        raise TypeError(f"`limit_memory` takes the function first and then the budget, not {fn!r}.")
+    asked = budget_in_bytes(budget)
+
+    @functools.wraps(fn)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return atomic(lambda: _limited(lambda: fn(*args, **kwargs), asked))
+
+    return call
+
+
+def _limited(fn: Callable[[], T], budget: int | None) -> T:
+    frame = current_frame()
+    # Accumulation listens for each `global_mean`, and weighs a micro-batch as that does.
+    listener = frame.record.on_global_mean
+
+    def with_means() -> tuple[T, list[Any]]:
+        with recording_means() as means:
+            return fn(), means if listener else []
+
+    staged = stage(frame, with_means)
+    staged.create()
+    program, values = staged.main, staged.inputs()
+    if not isinstance(frame.root, InitFrame):  # There, it is only traced.
+        program = _fitted(staged, values, _room(frame) if budget is None else budget)
+    (out, means), writes = staged.unflatten(program(values))
+    staged.commit(writes)
+    if listener:
+        for pair in means:
+            listener(pair)
+    return out
+
+
+def _fitted(staged: Staged, values: dict[str, jax.Array], budget: int) -> Program:
+    main = staged.main
+    # What the function is given may come from a trainable, as when it is only a part of a model.
+    trained = [*map(is_traced, main.consts), *(_trains(staged.spec(key)) for key in main.keys)]
+    with usual_promotion():
+        found = fitted(main.jaxpr, main.inputs(values, ()), trained, budget)
+    if found is None:
+        return main
+    if budget and found.obstacle:
+        warnings.warn(
+            f"The function and its gradient need about {in_words(found.peak)} at the least, and "
+            f"the budget is {in_words(budget)}. {found.obstacle} Use a smaller batch, and "
+            "accumulate gradients.",
+            stacklevel=library_depth(),
+        )
+    jaxpr, consts = found.trace.jaxpr, found.trace.consts
+    jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+    return dataclasses.replace(main, jaxpr=jaxpr, consts=[*consts, *main.consts])
+
+
+def _trains(spec: Spec) -> bool:
+    return spec.trainable and not is_locked(spec)
+
+
+def _room(frame: Frame) -> int:
+    """The bytes that a device has left beside the variables, their slots and their gradients."""
+    specs, mesh = list(frame.known().values()), frame.mesh
+    weights = sum(map(_bytes_on_a_device, filter(_trains, specs)))
+    slots = sum(_bytes_on_a_device(x) for x in specs if x.belongs_to("optimizer"))
+    # At the first step, the optimizer has yet to declare its slots. Most have two.
+    state = sum(map(_bytes_on_a_device, specs)) + (0 if slots else 2 * weights)
+    total, used = memory.of_each(mesh.local_devices if mesh else jax.local_devices()[:1])
+    room = max(1, int(_USABLE * (total - max(used, state) - weights)))
+    # Every process must arrive at the same program.
+    return int(from_first_process(np.array([room], np.int64), mesh)[0])
+
+
+def _bytes_on_a_device(spec: Spec) -> int:
+    where = spec.placement
+    parts = (where.replicas if where.in_shards else 1) * (
+        1 if where.model_axis is None else model_size(where.mesh)
+    )
+    return spec.size * spec.dtype.itemsize // parts

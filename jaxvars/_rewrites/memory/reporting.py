@@ -1,0 +1,73 @@
+"""Telling the user what was done to fit a function, and what stands in the way."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+from jax.extend import core
+
+from jaxvars._ir import reasons, walk
+from jaxvars._ir.reasons import Reason, Saving
+from jaxvars._rewrites.memory.estimating import bytes_of, recomputed_p
+from jaxvars._rewrites.memory.regions import Blocker, Value
+
+
+def _equations(jaxpr: core.Jaxpr, blocker: Blocker) -> Iterator[tuple[core.JaxprEqn, Any]]:
+    """Each equation outside the loops, with the one around it that could not be entered, if any."""
+    for eqn in jaxpr.eqns:
+        yield eqn, None
+        is_open = blocker.enters(eqn) or eqn.primitive is recomputed_p
+        for body in () if blocker.is_loop(eqn) else walk.bodies(eqn):
+            for inner, closed in _equations(body, blocker):
+                yield inner, closed if is_open else eqn
+
+
+def report_savings(jaxpr: core.Jaxpr, blocker: Blocker) -> None:
+    found = collections.Counter[tuple[str, str]]()
+    for eqn, _ in _equations(jaxpr, blocker):
+        if blocker.is_loop(eqn):
+            value, loops = blocker.placed[eqn]
+            counts = " and ".join(str(loop.blocks.count) for loop in loops)
+            found[
+                f"Computes {_described(value)} in {counts} blocks", reasons.line_of(value.maker)
+            ] += 1
+        elif eqn.primitive is recomputed_p:
+            inner = eqn.params["jaxpr"].eqns
+            spares = any(eqn.params["keeps"](e) and not blocker.is_loop(e) for e in inner)
+            what = "Recomputes " + ("all but the products of " if spares else "") + "a stretch"
+            found[what, reasons.line_of(inner[0])] += 1
+    for (what, line), count in found.items():
+        reasons.report(Saving(what, line, count))
+
+
+def report_obstacle(jaxpr: core.Jaxpr, blocker: Blocker) -> Reason | None:
+    """Say which is the largest value that is left whole, and why."""
+    made = [
+        (Value(var, eqn), closed)
+        for eqn, closed in _equations(jaxpr, blocker)
+        for var in eqn.outvars
+        if var in blocker.refused or closed or eqn.primitive is not recomputed_p
+    ]
+    if not made:
+        return None
+    value, closed = max(made, key=lambda pair: bytes_of([pair[0].var]))
+    if closed:
+        why = f"it is inside a `{closed.primitive.name}`, which must stay as it is"
+    elif value.var not in blocker.refused:
+        why = "blocks of it would save next to nothing"
+    elif (eqn := blocker.refused[value.var]) and not reasons.line_of(eqn):
+        why = reasons.why_whole(eqn)
+    elif eqn:
+        why = f"{reasons.why_whole(eqn)} ({reasons.line_of(eqn)})"
+    else:
+        why = "it is returned, or carried by a loop"
+    reason = Reason(
+        f"`limit_memory` leaves {_described(value)} whole", why, reasons.line_of(value.maker)
+    )
+    reasons.report(reason)
+    return reason
+
+
+def _described(value: Value) -> str:
+    type_ = walk.aval(value.var)
+    return f"a {type_.dtype}{list(type_.shape)}"
