@@ -15,6 +15,7 @@ from jax.extend import core
 import jaxvars._api as jv
 from jaxvars._core.state.state import layout_of
 from jaxvars._distribute.strategy import Strategy
+from jaxvars._ir.reasons import Saving, listening
 from jaxvars._ir.walk import all_equations, aval
 from jaxvars._loop.probe import Probe, differ, made_up, setting
 from jaxvars._loop.stepper import Stepper
@@ -46,12 +47,14 @@ class Fingerprint:
         self, stepper: Stepper, state: jv.State, steps: int, seed: int, saved: Mapping[str, Any]
     ) -> None:
         self._saved, self._replicas = saved, stepper.strategy.num_replicas_in_sync
-        feed, trace = stepper.feed, stepper.trace(state).jaxpr
+        with listening() as heard:
+            feed, trace = stepper.feed, stepper.trace(state).jaxpr
+        savings = [(x.what, x.times) for x in heard if isinstance(x, Saving)]
         #: What a run may change as it goes, but which has no effect once it has finished.
         self._recipe: dict[str, Any] = {
             "steps": steps,
             "settings": {"seed": int(seed), **feed.settings()},
-            "surroundings": _surroundings(trace, state, stepper.strategy),
+            "surroundings": _surroundings(trace, state, stepper.strategy, savings),
             **_digests(trace),
         }
         # A step may suit only the shapes that it trains on, so the first run decides them.
@@ -117,7 +120,9 @@ class Fingerprint:
         return None
 
 
-def _surroundings(trace: core.ClosedJaxpr, state: jv.State, strategy: Strategy) -> int:
+def _surroundings(
+    trace: core.ClosedJaxpr, state: jv.State, strategy: Strategy, savings: list[Any]
+) -> int:
     """A checksum of what decides the operations of a step, besides the user's code."""
     layout = layout_of(state)
     facts = [
@@ -128,6 +133,7 @@ def _surroundings(trace: core.ClosedJaxpr, state: jv.State, strategy: Strategy) 
         layout.mesh and dict(layout.mesh.shape),
         [(name, str(spec.placement)) for name, spec in layout.specs.items()],
         [str(x) for x in trace.in_avals],  # A stream's first batch may have any shape.
+        *savings,  # They depend on how much memory is free.
     ]
     return zlib.crc32(repr(facts).encode())
 

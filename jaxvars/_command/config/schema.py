@@ -7,6 +7,7 @@ import pydantic
 from pydantic import Field, PositiveInt
 
 from jaxvars._support.reported import ConfigError
+from jaxvars._support.sizes import budget_in_bytes
 from jaxvars._support.spelling import did_you_mean
 from jaxvars._tables.keys import FOR_TABLES, DataConfig
 from jaxvars._tables.section import (
@@ -28,7 +29,9 @@ RECIPES = {
     "gmm": "k covariance regularization tolerance",
     "wals": "rank regularization unobserved_weight row_weights column_weights tolerance",
 }
-_FOR_GRADIENTS = "optimizer precision average shard tensor_parallel partition ps lora".split()
+_FOR_GRADIENTS = (
+    "optimizer precision memory average shard tensor_parallel partition ps lora".split()
+)
 _FOR_REPLICAS = "replicas processes cluster shard shard_slots tensor_parallel partition".split()
 
 
@@ -123,6 +126,12 @@ class ServersConfig(Section):
     tls_key: Text | None = None
 
 
+def _budget(value: Any) -> Any:
+    value = int(value) if isinstance(value, str) and value.isdecimal() else value
+    count = budget_in_bytes(value)
+    return value if isinstance(value, str) else count
+
+
 class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     steps: Annotated[int, Field(ge=0, lt=2**31)] = 1000
@@ -131,6 +140,7 @@ class Config(Section):
     batch_size: Size | Literal["all"] = 64
     log_every: PositiveInt = 100
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    memory: Annotated[int | str, pydantic.BeforeValidator(_budget)] = "auto"
     average: Fraction | None = None
     shard: bool | Texts = False
     tensor_parallel: Annotated[int, Field(ge=1, le=1024)] = 1

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -84,7 +84,7 @@ class Supervised(Task):
         with self._creators():
             updates = self._updates() if self._average else None
             if self._own_step:
-                loss = self._own_step(self._call, self._optimizer, x, y, mask)
+                loss = self._own_step(self._limited(self._call), self._optimizer, x, y, mask)
                 scalar = loss.get("loss") if isinstance(loss, Mapping) else loss
                 if getattr(scalar, "shape", None) != ():
                     raise ConfigError(
@@ -93,11 +93,14 @@ class Supervised(Task):
                     )
             else:
                 loss = self._optimizer.minimize(
-                    lambda: jv.global_mean(self._losses(self._call(x), y), mask)
+                    self._limited(lambda: jv.global_mean(self._losses(self._call(x), y), mask))
                 )
             if self._average:
                 self._update_average(self._average, updates)
         return loss
+
+    def _limited(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        return jv.limit_memory(fn, self._config.memory)
 
     def _updates(self) -> jax.Array | None:
         """How many updates the optimizer has applied, or None if the step has not used it."""
@@ -124,6 +127,9 @@ class Supervised(Task):
             self.metrics = [self.metrics[0], *self._by_class, self.metrics[-1]]
 
     def measure(self, batch: Batch, mask: jax.Array) -> None:
+        self._limited(self._measure)(batch, mask)
+
+    def _measure(self, batch: Batch, mask: jax.Array) -> None:
         outputs, (y, mask) = self._outputs(jnp.asarray(batch.features)), self._labels(batch, mask)
         losses = self._losses(outputs, y)
         if isinstance(self._target, Classes | Numbered):
@@ -142,10 +148,11 @@ class Supervised(Task):
 
     def _outputs(self, features: jax.Array) -> jax.Array:
         with self._creators(), self._average.scope() if self._average else contextlib.nullcontext():
-            return self._call(self._inputs(features), train=False)
+            # This tells `limit_memory` that nothing is kept for a gradient.
+            return jax.lax.stop_gradient(self._call(self._inputs(features), train=False))
 
     def predict(self, features: jax.Array) -> dict[str, jax.Array]:
-        return self._target.decode(self._outputs(features))
+        return self._limited(lambda: self._target.decode(self._outputs(features)))()
 
     def can_evaluate(self) -> bool:
         return self._called

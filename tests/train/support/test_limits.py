@@ -83,7 +83,10 @@ def test_too_many_replicas_are_refused(tmp_path, overrides, status, reason):
     ("overrides", "reason"),
     [
         ("batch_size=1000000", "A batch of 1000000 rows would need 260 MB"),
-        ("batch_size=20000 model.hidden=[2000] replicas=2", "a step on 20000 rows would need"),
+        (
+            "batch_size=20000 model.hidden=[2000] replicas=2 memory=9GB",
+            "a step on 20000 rows would need",
+        ),
     ],
 )
 @pytest.mark.slow
