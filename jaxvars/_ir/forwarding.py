@@ -7,6 +7,7 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from jaxvars._ir import walk
+from jaxvars._ir.primitives import is_known
 from jaxvars._ir.propagate import Analysis
 
 #: Other calls, such as `shard_map` and `custom_vmap_call`, may do more than their body shows.
@@ -30,6 +31,8 @@ class _Same(Analysis[Any]):
         return atom if isinstance(atom, core.Literal) else self.known.get(atom, atom)
 
     def transfer(self, eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
+        if not (is_known(eqn) or walk.expands(eqn)):
+            return list(eqn.outvars)
         if eqn.primitive is primitives.transpose_p and not isinstance(x := inputs[0], core.Literal):
             # To map or scan over another axis, Flax moves it to the front and then back.
             start, order = self._transposed.get(x, (x, range(x.aval.ndim)))

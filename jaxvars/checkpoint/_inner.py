@@ -20,32 +20,3 @@ from jaxvars.checkpoint._safetensors import SUFFIX, SafetensorsSource, find_file
 from jaxvars.checkpoint._source import Source
 from jaxvars.checkpoint._stacks import restacked
 from jaxvars.checkpoint._tensorflow.locating import find_prefix
-
-__all__ = [
-    "IMPLIED",
-    "MANIFEST",
-    "SUFFIX",
-    "Bases",
-    "Entry",
-    "Filling",
-    "Matching",
-    "Rename",
-    "RunManager",
-    "SafetensorsSource",
-    "Source",
-    "Team",
-    "by_new_name",
-    "factors_in",
-    "find_file",
-    "find_prefix",
-    "match",
-    "misfit",
-    "model_entries",
-    "new_names",
-    "open_source",
-    "renamer",
-    "restacked",
-    "starts_new",
-    "warn_of_dropped",
-    "writable_path",
-]

@@ -215,9 +215,7 @@ def read(source: str) -> str:
         raise ConfigError(f"Cannot read {source}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{source} is larger than a config may be ({MAX_BYTES} bytes).")
-    if (encoding := encoding_of(data)) is None:
-        raise ConfigError(f"{source} is not valid YAML: its encoding is unclear. Save it in UTF-8.")
-    return data.decode(encoding, errors="replace")
+    return data.decode(encoding_of(data), errors="replace")
 
 
 def _parse(text: str, origin: str) -> Any:

@@ -2,7 +2,7 @@
 
 To remove a key, rename it or change its default, raise `VERSION` in `data/preparing.py`, and say
 what changed in that version's entry in `FORMATS`. To change what a run does, also add a field to
-`Rules`, and imply its old value here. No other module asks for a version. Nothing here imports JAX.
+`Rules`, and imply its old value here. Nothing here imports JAX.
 """
 
 import dataclasses
@@ -14,7 +14,6 @@ import chardet
 
 from jaxvars._command.config import loading
 from jaxvars._support.reported import ConfigError
-from jaxvars._support.text import OTHER_SCRIPTS, UNICODE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,7 +118,8 @@ def was_sealed(values: Mapping[str, Any]) -> bool:
 def _encoding_before_format_4(data: bytes) -> str:
     """No run records its files' encodings, so one that was trained on this guess needs it again."""
     has_words = re.search(rb"(?:([\x80-\xff])(?!\1)){4}", data)
-    offered = [*UNICODE, "cp1252", *(OTHER_SCRIPTS if has_words else ())]
+    offered = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252".split()
+    offered += ["cp1251", "cp1253", "cp932", "gb18030"] if has_words else []
     found = chardet.detect(
         data, max_bytes=len(data) or 1, include_encodings=offered, compat_names=False
     )

@@ -195,10 +195,11 @@ def _resumes(folder: Path, config: Config, preprocessing: Preprocessing) -> bool
         conflicts["steps"] = f"steps is {config.steps}, but the run is at step {step}"
     periodic = earlier.checkpoint.every or config.checkpoint.every
     if conflicts and (periodic or any(key.startswith("model.") for key in conflicts)):
+        hint = f" To go on with it as it was, give {folder / run_files.CONFIG} as the config."
         raise ConfigError(
             f"{folder} holds a run that this one cannot continue: {'; '.join(conflicts.values())}. "
-            "Choose another folder with --out, or undo the change. To go on with it as it was, "
-            f"give {folder / run_files.CONFIG} as the config."
+            "Choose another folder with --out, or undo the change."
+            + ("" if "data" in conflicts else hint)
         )
     # Without periodic checkpoints, a changed command on a finished run asks for a new one.
     finished = step == run_files.finished_at(folder)

@@ -32,8 +32,8 @@ class Arrays(NamedTuple):
 
 
 Rows = Table | Arrays
-#: Gives the encoding of a text file, or None if it cannot be told.
-Guess = Callable[[bytes], str | None]
+#: Gives the encoding of a text file.
+Guess = Callable[[bytes], str]
 
 
 class Parts(NamedTuple):
@@ -111,11 +111,7 @@ def _unsupported(source: str) -> ConfigError:
 
 def _text(source: str, data: bytes, config: DataConfig, guess: Guess) -> str:
     Limit(source, config).check(len(data), memory_needed=PER_CHARACTER * len(data))
-    if (encoding := config.encoding or guess(data)) is None:
-        raise ConfigError(
-            f"The encoding of {source} cannot be told. Set data.encoding, such as to cp1252 for "
-            "Western Europe's Windows, or save the table as CSV in UTF-8."
-        )
+    encoding = config.encoding or guess(data)
     try:
         text = data.decode(encoding).lstrip("\ufeff").rstrip("\x1a\0")
     except LookupError:

@@ -229,13 +229,14 @@ def with_column(name, cell):
 @pytest.mark.parametrize("name", ["rush_hour.csv", "dates_unique.csv", "many_categories.csv"])
 @pytest.mark.parametrize("cell", ["£12.50", "año", "Guðrún"])
 def test_western_text_is_never_taken_for_another_script(tmp_path, name, cell):
-    content = with_column(name, cell)
-    try:
-        cells = read(tmp_path, content)
-    except ConfigError as error:
-        assert "Set data.encoding" in str(error)  # noqa: PT017
-        cells = read(tmp_path, content, encoding="cp1252")
-    assert cells.table.columns[-1].texts() == [cell]
+    assert read(tmp_path, with_column(name, cell)).table.columns[-1].texts() == [cell]
+
+
+@pytest.mark.parametrize(("first", "end"), [("Größe", ""), ("situação", ""), ("a", "\x1a" * 100)])
+def test_a_western_header_above_numbers_is_read_right(tmp_path, first, end):
+    rows = "".join(f"{i};{i * 7 % 31}\n" for i in range(200))
+    cells = read(tmp_path, f"{first};b\n{rows}{end}".encode("cp1252"))
+    assert [column.name for column in cells.table.columns] == [first, "b"]
 
 
 def test_stored_numbers_say_nothing_of_the_decimal_mark_in_text(tmp_path):
