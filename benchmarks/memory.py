@@ -55,7 +55,9 @@ def plans() -> None:
         return planned(job, in_jaxvars, **options)[1] / 2**20
 
     short, long = (dataclasses.replace(LARGE, batch=1, length=x) for x in (8192, 32768))
-    layers = functools.partial(temporaries, dataclasses.replace(SMALL, depth=16), unrolled=True)
+    # With few words and short rows, only recomputation can save much.
+    narrow = dataclasses.replace(SMALL, depth=16, words=256, batch=16, length=64)
+    layers = functools.partial(temporaries, narrow, unrolled=True)
     found = {
         "1.2 billion, 8,192 tokens": temporaries(short, budget=0),
         "1.2 billion, 32,768 tokens": temporaries(long, budget=0),

@@ -66,6 +66,11 @@ def mode_of(eqn: core.JaxprEqn) -> str | None:
     return "jvp" if kind in _JVP else "vjp" if kind in _VJP else None
 
 
+def is_jaxs_own(eqn: core.JaxprEqn) -> bool:
+    """Whether a custom derivative is such as `relu`. JAX's own functions have forward rules."""
+    return mode_of(eqn) == "jvp" and walk.calls_jax(eqn)
+
+
 def differentiable(eqn: core.JaxprEqn) -> tuple[list[int], list[int]]:
     """The positions of the operands and the results that a custom derivative's rule concerns."""
     return [i for i in _inexact(eqn.invars) if i >= _count_consts(eqn)], _inexact(eqn.outvars)

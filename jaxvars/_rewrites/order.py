@@ -15,6 +15,7 @@ from jaxvars._rewrites.markers import without_markers
 # 3. On the staged trace of a function under `limit_memory` (`transforms/limiting.py`), oversized
 #    values are put in blocks, and others are recomputed.
 from jaxvars._rewrites.memory.planning import fitted
+from jaxvars._rewrites.memory.trained import with_whole_gradients
 
 # 4. Just before a gradient is taken (`transforms/row_gradients.py`), the lookups of a table become
 #    taps. Parameter servers and `check_indices` find the lookups of a whole step in the same way.

@@ -10,14 +10,13 @@ import jax
 import numpy as np
 
 from jaxvars._core.frames.current import atomic, current_frame, recording_means
-from jaxvars._core.frames.frame import Frame
-from jaxvars._core.frames.pure import InitFrame
+from jaxvars._core.frames.pure import ApplyFrame, InitFrame
 from jaxvars._core.frames.staging import Staged, stage
 from jaxvars._core.specs.placement import model_size
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.variables.roles import is_locked
 from jaxvars._ir.program import Program
-from jaxvars._rewrites.order import fitted
+from jaxvars._rewrites.order import fitted, with_whole_gradients
 from jaxvars._support import memory
 from jaxvars._support.convert import is_traced
 from jaxvars._support.errors import library_depth
@@ -75,7 +74,7 @@ def _limited(fn: Callable[[], T], budget: int | None) -> T:
     staged.create()
     program, values = staged.main, staged.inputs()
     if not isinstance(frame.root, InitFrame):  # There, it is only traced.
-        program = _fitted(staged, values, _room(frame) if budget is None else budget)
+        program = _fitted(staged, values, budget)
     (out, means), writes = staged.unflatten(program(values))
     staged.commit(writes)
     if listener:
@@ -84,19 +83,20 @@ def _limited(fn: Callable[[], T], budget: int | None) -> T:
     return out
 
 
-def _fitted(staged: Staged, values: dict[str, jax.Array], budget: int) -> Program:
-    main = staged.main
+def _fitted(staged: Staged, values: dict[str, jax.Array], asked: int | None) -> Program:
+    main, budget = staged.main, _room(staged) if asked is None else asked
     # What the function is given may come from a trainable, as when it is only a part of a model.
     trained = [*map(is_traced, main.consts), *(_trains(staged.spec(key)) for key in main.keys)]
     with usual_promotion():
         found = fitted(main.jaxpr, main.inputs(values, ()), trained, budget)
     if found is None:
         return main
-    if budget and found.obstacle:
+    if asked != 0 and found.obstacle:
+        limit = "the budget is" if asked else "beside the state, the device has only"
         warnings.warn(
             f"The function and its gradient need about {in_words(found.peak)} at the least, and "
-            f"the budget is {in_words(budget)}. {found.obstacle} Use a smaller batch, and "
-            "accumulate gradients.",
+            f"{limit} {in_words(budget)}. {found.obstacle} Use a smaller batch, and accumulate "
+            "gradients.",
             stacklevel=library_depth(),
         )
     jaxpr, consts = found.trace.jaxpr, found.trace.consts
@@ -108,15 +108,17 @@ def _trains(spec: Spec) -> bool:
     return spec.trainable and not is_locked(spec)
 
 
-def _room(frame: Frame) -> int:
+def _room(staged: Staged) -> int:
     """The bytes that a device has left beside the variables, their slots and their gradients."""
-    specs, mesh = list(frame.known().values()), frame.mesh
-    weights = sum(map(_bytes_on_a_device, filter(_trains, specs)))
-    slots = sum(_bytes_on_a_device(x) for x in specs if x.belongs_to("optimizer"))
-    # At the first step, the optimizer has yet to declare its slots. Most have two.
-    state = sum(map(_bytes_on_a_device, specs)) + (0 if slots else 2 * weights)
+    frame, mesh = staged.frame, staged.frame.mesh
+    names = staged.main.by_input(lambda key: key if _trains(staged.spec(key)) else None)
+    dense = map(staged.spec, with_whole_gradients(staged.main.jaxpr, names))
+    gradients, specs = sum(map(_bytes_on_a_device, dense)), frame.known().values()
+    # At a store's first step, the optimizer has yet to declare its slots. Most have two.
+    has_slots = isinstance(frame.root, ApplyFrame) or any(x.belongs_to("optimizer") for x in specs)
+    state = sum(map(_bytes_on_a_device, specs)) + (0 if has_slots else 2 * gradients)
     total, used = memory.of_each(mesh.local_devices if mesh else jax.local_devices()[:1])
-    room = max(1, int(_USABLE * (total - max(used, state) - weights)))
+    room = max(0, int(_USABLE * (total - max(used, state) - gradients)))
     # Every process must arrive at the same program.
     return int(from_first_process(np.array([room], np.int64), mesh)[0])
 

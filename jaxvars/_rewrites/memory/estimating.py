@@ -19,14 +19,11 @@ from jaxvars._ir.primitives import REARRANGING, SCATTERS
 from jaxvars._ir.slicing import last_uses, needed, variables_in
 from jaxvars._rewrites import custom_rules
 from jaxvars._rewrites.memory.cutting.axes import PRODUCTS, shape_of
+from jaxvars._rewrites.memory.cutting.repeating import recomputed_p
 from jaxvars._rewrites.memory.trained import is_inexact
 
-#: Stands for its `jaxpr` under a `remat` that saves the results of the equations that it `keeps`.
-recomputed_p = core.Primitive("jaxvars_recomputed")
-recomputed_p.multiple_results = True
-
 #: The name of the `jit` around a region's loops.
-IN_BLOCKS = "in_blocks"
+IN_BLOCKS = "jaxvars_in_blocks"
 
 #: The gradients of these need no operand but an index or a condition.
 _LINEAR = REARRANGING.union(
@@ -217,7 +214,8 @@ class Estimator:
         name, operands = eqn.primitive.name, list(variables_in(eqn.invars))
         cost = Cost(work=_WORK_PER_ELEMENT * max(map(size_of, eqn.outvars), default=0))
         if name in PRODUCTS:  # An operand may have to be copied into another layout.
-            cost = Cost(scratch=max(map(self._bytes_of, operands)), work=_work_of_product(eqn))
+            copy = max(map(self._bytes_of, operands), default=0)
+            cost = Cost(scratch=copy, work=_work_of_product(eqn))
         if not is_trained:
             return cost
         if name in _LINEAR:

@@ -21,7 +21,7 @@ from jaxvars._support.convert import widened
 
 #: Each block reads the whole operands again. It does this many operations for each element, or
 #: a product would wait for memory.
-_WORK_PER_ELEMENT = 512
+_LEAST_INTENSITY = 512
 #: With fewer elements than this in a block, the loop itself takes the time.
 _LEAST_ELEMENTS = 2**20
 #: There are at least so many blocks, if there are so many rows.
@@ -85,8 +85,10 @@ class Loop:
         return {result.var: finished(result) for result in self.results}
 
 
-def loops_for(region: core.Jaxpr, largest: int) -> list[Loop]:
+def loops_for(region: core.Jaxpr, largest: int, fineness: int) -> list[Loop]:
     """As few loops as give all results of `region`, whose largest value has so many elements.
+
+    With a `fineness` of 1, blocks are as small as they can be without slowing the step.
 
     Raises:
         Uncuttable: If no axis runs through to some result.
@@ -98,8 +100,10 @@ def loops_for(region: core.Jaxpr, largest: int) -> list[Loop]:
         strip = Strip(walk.Body(region, (), ()), pieces, limit=_NEARLY * largest)
         whole = sum(size_of(region.invars[i]) for i, cut in strip.inputs if not cut)
         whole += 2 * sum(size_of(result.var) for result in results if result.total)
-        share = max(_WORK_PER_ELEMENT * whole / work, _LEAST_ELEMENTS / largest)
-        return Loop(results, strip, _blocks(results[0].length, min(share, 1 / _LEAST_BLOCKS)))
+        share = max(_LEAST_INTENSITY * whole / work, _LEAST_ELEMENTS / largest)
+        return Loop(
+            results, strip, _blocks(results[0].length, min(share, 1 / _LEAST_BLOCKS) / fineness)
+        )
 
     def elements_held(one: Loop) -> tuple[float, int]:
         (result,), (length, size) = one.results, one.blocks

@@ -6,10 +6,13 @@ small sources.
 """
 
 import dataclasses
+import itertools
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend import core, source_info_util
 
 from jaxvars._ir import walk
@@ -22,7 +25,9 @@ from jaxvars._rewrites.memory.estimating import size_of
 #: A grown value has at least this many times the elements of its sources.
 _GROWTH = 8
 #: The most equations that are repeated for one use.
-_LONGEST = 64
+_LONGEST = 128
+
+_numbers = itertools.count()
 
 
 def opened(jaxpr: core.Jaxpr, inputs: Sequence[Any]) -> core.ClosedJaxpr:
@@ -39,22 +44,39 @@ def grows(eqn: core.JaxprEqn, sources: int) -> bool:
     return has_rule(eqn) and eqn.primitive.name not in PRODUCTS | {"name"}
 
 
+class _Step(NamedTuple):
+    """Each value has a number, and a step's is higher than those of its operands."""
+
+    result: int
+    eqn: core.JaxprEqn
+    operands: tuple[int, ...]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Grown(Lazy):
-    operands: list[Any]
-    eqn: core.JaxprEqn = dataclasses.field(metadata={"static": True})
-    sources: int = dataclasses.field(metadata={"static": True})
-    steps: int = dataclasses.field(metadata={"static": True})
+    sources: dict[int, Any]
+    steps: tuple[_Step, ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def by(cls, eqn: core.JaxprEqn, operands: Sequence[Any]) -> "_Grown":
+        sources, steps, numbers = dict[int, Any](), set[_Step](), []
+        for x in operands:
+            numbers.append(x.steps[-1].result if isinstance(x, _Grown) else next(_numbers))
+            sources |= x.sources if isinstance(x, _Grown) else {numbers[-1]: x}
+            steps.update(x.steps if isinstance(x, _Grown) else ())
+        return cls(sources, (*sorted(steps), _Step(next(_numbers), eqn, tuple(numbers))))
 
     @property
     def like(self) -> Any:
-        return walk.aval(self.eqn.outvars[0])
+        return walk.aval(self.steps[-1].eqn.outvars[0])
 
     def materialize(self) -> jax.Array:
-        operands = list(map(materialized, self.operands))
-        with walk.as_written(self.eqn):
-            return walk.listed(self.eqn, walk.bind(self.eqn, *operands))[0]
+        known = dict(self.sources)
+        for result, eqn, operands in self.steps:
+            with walk.as_written(eqn):
+                (known[result],) = walk.listed(eqn, walk.bind(eqn, *map(known.get, operands)))
+        return known[result]
 
 
 class _Opener(Interpreter):
@@ -65,11 +87,11 @@ class _Opener(Interpreter):
             return self._opened(eqn, operands)
 
     def _opened(self, eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-        pairs = zip(eqn.invars, operands, strict=True)
-        sources = sum(x.sources if isinstance(x, _Grown) else size_of(atom) for atom, x in pairs)
-        steps = 1 + sum(x.steps for x in operands if isinstance(x, _Grown))
-        if steps <= _LONGEST and grows(eqn, sources):
-            return [_Grown(operands, eqn, sources, steps)]
+        if grows(eqn, sources=0):
+            value = _Grown.by(eqn, operands)
+            sources = sum(math.prod(np.shape(x)) for x in value.sources.values())
+            if len(value.steps) <= _LONGEST and grows(eqn, sources):
+                return [value]
         if self.enters(eqn):
             # The body of one of JAX's own functions has none of the user's lines.
             inner = _Opener({}, eqn.source_info) if walk.calls_jax(eqn) else self

@@ -21,6 +21,9 @@ from jaxvars._rewrites.memory.trained import Trained
 _SLACK = 1.05
 #: A value with less than this share of the peak's bytes is not worth a loop.
 _NEGLIGIBLE = 1 / 64
+#: Blocks are made so many times smaller than is fast, if that fits the budget or leaves at
+#: most this share of the peak.
+_FINER, _WORTH_SLOWING = (4, 16), 0.7
 #: How many ways there are to recompute only the first layers.
 _SHARES = 16
 
@@ -43,17 +46,22 @@ def fitted(
     if _has_symbolic_shapes(jaxpr) or at_most(jaxpr) <= budget:
         return None
     trace = opened(jaxpr, inputs)
-    planner = _Planner(trace.jaxpr, trained)
-    if planner.peak(trace.jaxpr) <= budget:
+    (facts := Trained()).propagate(trace.jaxpr, trained)
+    estimator = Estimator(facts.found, is_cpu=jax.default_backend() == "cpu")
+    if estimator.of(trace.jaxpr).peak <= budget:
         return None
-    levels = dict(planner.levels(trace.jaxpr, budget))
-    least = min(levels.values())
-    aim = budget if least <= budget else least * _SLACK
-    options = (planner.cheapest(level, aim) for level, peak in levels.items() if peak <= aim)
-    best = min(options, key=lambda option: planner.estimator.of(option).repeated)
+    planner = _Planner(trace.jaxpr, budget, estimator, Blocker(facts, fineness=1))
+    for fineness in _FINER:
+        if planner.least <= budget or not planner.has_large_blocks():
+            break
+        finer = _Planner(trace.jaxpr, budget, estimator, Blocker(facts, fineness))
+        if finer.least > max(budget, _WORTH_SLOWING * planner.least):
+            break
+        planner = finer
+    best, least = planner.best(), planner.least
     report_savings(best, planner.blocker)
     obstacle = report_obstacle(best, planner.blocker) if least > budget else None
-    return Fitted(trace.replace(jaxpr=with_remats(best)), planner.peak(best), obstacle)
+    return Fitted(trace.replace(jaxpr=with_remats(best)), estimator.of(best).peak, obstacle)
 
 
 def _has_symbolic_shapes(jaxpr: core.Jaxpr) -> bool:
@@ -63,35 +71,51 @@ def _has_symbolic_shapes(jaxpr: core.Jaxpr) -> bool:
 
 
 class _Planner:
-    def __init__(self, jaxpr: core.Jaxpr, trained: Sequence[bool]) -> None:
-        (facts := Trained()).propagate(jaxpr, trained)
-        self.estimator = Estimator(facts.found, is_cpu=jax.default_backend() == "cpu")
-        self.blocker = blocker = Blocker(facts)
-        self._recomputer = Recomputer(self.estimator, blocker.enters)
+    """The options for one function, with one fineness of blocks."""
+
+    def __init__(
+        self, jaxpr: core.Jaxpr, budget: int, estimator: Estimator, blocker: Blocker
+    ) -> None:
+        self._budget, self._estimator, self.blocker = budget, estimator, blocker
+        self._recomputer = Recomputer(estimator, blocker.enters)
         #: What a `remat` may keep, from the fastest choice to the smallest.
         self._choices: list[Keeps] = [
             lambda eqn: blocker.is_loop(eqn) or eqn.primitive.name in PRODUCTS,
             blocker.is_loop,
             lambda eqn: False,
         ]
+        self._levels = dict(self._find_levels(jaxpr))
+        self.least = min(self._levels.values())
 
-    def peak(self, jaxpr: core.Jaxpr) -> int:
-        return self.estimator.of(jaxpr).peak
+    def best(self) -> core.Jaxpr:
+        aim = self._budget if self.least <= self._budget else self.least * _SLACK
+        options = (self._cheapest(x, aim) for x, peak in self._levels.items() if peak <= aim)
+        return min(options, key=lambda option: self._estimator.of(option).repeated)
 
-    def levels(self, jaxpr: core.Jaxpr, budget: int) -> Iterator[tuple[core.Jaxpr, int]]:
+    def has_large_blocks(self) -> bool:
+        needs = (self._estimator.cost(eqn).scratch for eqn in self.blocker.placed)
+        return max(needs, default=0) > (1 - _WORTH_SLOWING) * self.least
+
+    def _peak(self, jaxpr: core.Jaxpr) -> int:
+        return self._estimator.of(jaxpr).peak
+
+    def _find_levels(self, jaxpr: core.Jaxpr) -> Iterator[tuple[core.Jaxpr, int]]:
         """`jaxpr` with ever smaller values in blocks, and its peak if all else is recomputed."""
-        least, loops = self.peak(jaxpr), -1
+        least, is_new = self._peak(jaxpr), True
         while True:
-            if loops < (loops := len(self.blocker.placed)):
+            if is_new:
                 smallest = self._recomputer.recomputed(jaxpr, self._choices[-1])
-                yield jaxpr, (peak := min(self.peak(jaxpr), self.peak(smallest)))
+                yield jaxpr, (peak := min(self._peak(jaxpr), self._peak(smallest)))
                 least = min(least, peak)
             largest = max(map(size_of, self.blocker.untried(jaxpr)), default=0)
-            if self.peak(jaxpr) <= budget or 4 * largest <= _NEGLIGIBLE * max(least, budget):
+            is_negligible = 4 * largest <= _NEGLIGIBLE * max(least, self._budget)
+            if is_negligible or self._peak(jaxpr) <= self._budget:
                 return
+            loops = len(self.blocker.placed)
             jaxpr = self.blocker.in_blocks(jaxpr, ABOUT * largest)
+            is_new = len(self.blocker.placed) > loops
 
-    def cheapest(self, jaxpr: core.Jaxpr, aim: float) -> core.Jaxpr:
+    def _cheapest(self, jaxpr: core.Jaxpr, aim: float) -> core.Jaxpr:
         """`jaxpr`, with no more recomputed than it takes for its peak to be at most `aim`."""
 
         @functools.cache
@@ -99,9 +123,10 @@ class _Planner:
             return self._recomputer.recomputed(jaxpr, keeps, share=count / _SHARES)
 
         def fits(keeps: Keeps, count: int = _SHARES) -> bool:
-            return self.peak(option(keeps, count)) <= aim
+            return self._peak(option(keeps, count)) <= aim
 
-        if self.peak(jaxpr) <= aim:
+        if self._peak(jaxpr) <= aim:
             return jaxpr
         keeps = next(filter(fits, self._choices))
-        return option(keeps, bisect.bisect(range(_SHARES), False, key=lambda n: fits(keeps, n)))
+        first_to_fit = bisect.bisect_left(range(_SHARES), True, key=lambda n: fits(keeps, n))
+        return option(keeps, first_to_fit)

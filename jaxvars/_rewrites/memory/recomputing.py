@@ -17,8 +17,8 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from jaxvars._ir import rebuild, slicing, walk
-from jaxvars._ir.primitives import UNPREDICTABLE, is_known
-from jaxvars._rewrites.memory.estimating import Estimator, Profile, recomputed_p
+from jaxvars._rewrites.memory.cutting.repeating import can_repeat, recomputed_p
+from jaxvars._rewrites.memory.estimating import Estimator, Profile
 from jaxvars._rewrites.memory.sharing import keyer
 
 Keeps = Callable[[core.JaxprEqn], bool]
@@ -39,7 +39,7 @@ class Recomputer:
         self._stretches = functools.cache(self._find_stretches)
         self._entered = functools.cache(self._enter)
         self._marked = functools.cache(_marked)
-        self._can_repeat = functools.cache(_can_repeat)
+        self._can_repeat = functools.cache(can_repeat)
 
     def recomputed(
         self, jaxpr: core.Jaxpr, keeps: Keeps, times: int = 1, share: float = 1
@@ -91,15 +91,6 @@ def _marked(body: core.Jaxpr, keeps: Keeps) -> core.JaxprEqn:
     params = {"jaxpr": body, "keeps": keeps}
     ends: dict[str, Any] = {"invars": body.invars, "outvars": body.outvars}
     return body.eqns[0].replace(primitive=recomputed_p, params=params, **ends)
-
-
-def _can_repeat(eqn: core.JaxprEqn) -> bool:
-    """Not an effect, a collective or a callback, each of which happens once."""
-    return not eqn.effects and all(
-        (is_known(e) or e.primitive is recomputed_p or walk.expands(e))
-        and e.primitive.name not in UNPREDICTABLE
-        for e in (eqn, *walk.inside(eqn))
-    )
 
 
 def _best_split(runs: Sequence[range], profile: Profile, times: int) -> list[Stretch]:

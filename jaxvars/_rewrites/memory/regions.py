@@ -23,6 +23,8 @@ from jaxvars._rewrites.memory.trained import Trained
 
 #: Values are of about one size if the smaller has more than this share of the larger's elements.
 ABOUT = 0.45
+#: A region with more results than this spans many layers, and would take long to plan.
+_MOST_RESULTS = 16
 
 
 class Value(NamedTuple):
@@ -33,11 +35,13 @@ class Value(NamedTuple):
 class Blocker:
     """Puts loops into a jaxpr, for ever smaller values. Equal regions share one traced loop."""
 
-    def __init__(self, trained: Trained) -> None:
-        self._trained, self._key = trained, keyer()
+    def __init__(self, trained: Trained, fineness: int) -> None:
+        self._trained, self._fineness, self._key = trained, fineness, keyer()
         self._found: dict[Hashable, tuple[list[Loop], Callable[..., Any]]] = {}
         #: For each value that stays whole: the equation that needs it so. None if it is returned.
         self.refused: dict[core.Var, core.JaxprEqn | None] = {}
+        #: The values that some loop does without.
+        self.avoidable: set[core.Var] = set()
         #: For each call that was put in: the value that it avoids, and its loops.
         self.placed: dict[core.JaxprEqn, tuple[Value, list[Loop]]] = {}
 
@@ -87,7 +91,7 @@ class Blocker:
                 self.refused |= dict.fromkeys(large)
                 return
             for eqn in eqns:
-                if eqn.effects:
+                if eqn.effects or len(results) > _MOST_RESULTS:
                     raise Uncuttable(eqn)
             region = slicing.enclosed(graph.jaxpr, graph.with_sources(members), results)
             loops, call = self._loops(region, size_of(seed.var))
@@ -98,12 +102,13 @@ class Blocker:
         eqn = rebuild.computed_by(seed.maker.replace(**ends), call)
         self._trained.transfer(eqn, [var in self._trained.found for var in region.invars])
         self.placed[eqn] = seed, loops
+        self.avoidable |= large
         graph.replace(members, eqn)
 
     def _loops(self, region: core.Jaxpr, largest: int) -> tuple[list[Loop], Callable[..., Any]]:
         trained = tuple(i for i, var in enumerate(region.invars) if var in self._trained.found)
         if (key := (self._key(region), trained)) not in self._found:
-            loops = loops_for(region, largest)
+            loops = loops_for(region, largest, self._fineness)
 
             def call(*inputs: Any) -> list[Any]:
                 found = {var: x for loop in loops for var, x in loop(inputs, trained).items()}
@@ -122,12 +127,12 @@ class _Graph:
         self.returned = set(variables_in(jaxpr.outvars))
         #: The inputs, and what is made of them alone without growing, such as a cast of a weight.
         self.given = {*jaxpr.constvars, *jaxpr.invars}
-        #: For each value that has grown: the elements of its sources.
-        self._grown: dict[core.Var, int] = {}
+        #: For each value that has grown: its sources.
+        self._grown: dict[core.Var, set[core.Var]] = {}
         for eqn in self.eqns:
             operands = list(variables_in(eqn.invars))
-            sources = sum(self._grown.get(x, size_of(x)) for x in operands)
-            if grows(eqn, sources):
+            sources = {var for x in operands for var in self._grown.get(x, [x])}
+            if grows(eqn, sum(map(size_of, sources))):
                 self._grown[eqn.outvars[0]] = sources
             elif self.given.issuperset(operands) and eqn.primitive.name not in PRODUCTS:
                 most = max(map(size_of, operands), default=0)
@@ -171,7 +176,7 @@ class _Graph:
                 self.users[var].discard(place)
             for var in self.eqns[place].outvars:
                 del self.makers[var]
-        # Places must not shift, so what is left over becomes equations without results or effects.
+        # Places must not shift, so empty equations hold the spare ones until `needed` drops them.
         gaps = [eqn.replace(invars=[], outvars=[], params={})] * (len(members) - 1)
         before = [self.eqns[place] for place in span if place not in later]
         after = [self.eqns[place] for place in sorted(later - members)]

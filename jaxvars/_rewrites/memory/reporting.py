@@ -8,7 +8,8 @@ from jax.extend import core
 
 from jaxvars._ir import reasons, walk
 from jaxvars._ir.reasons import Reason, Saving
-from jaxvars._rewrites.memory.estimating import bytes_of, recomputed_p
+from jaxvars._rewrites.memory.cutting.repeating import recomputed_p
+from jaxvars._rewrites.memory.estimating import bytes_of
 from jaxvars._rewrites.memory.regions import Blocker, Value
 
 
@@ -53,8 +54,10 @@ def report_obstacle(jaxpr: core.Jaxpr, blocker: Blocker) -> Reason | None:
     value, closed = max(made, key=lambda pair: bytes_of([pair[0].var]))
     if closed:
         why = f"it is inside a `{closed.primitive.name}`, which must stay as it is"
+    elif value.var in blocker.avoidable:
+        why = "blocks of it would not lower the estimate"
     elif value.var not in blocker.refused:
-        why = "blocks of it would save next to nothing"
+        why = "it is too small a part of the peak to be worth a loop"
     elif (eqn := blocker.refused[value.var]) and not reasons.line_of(eqn):
         why = reasons.why_whole(eqn)
     elif eqn:

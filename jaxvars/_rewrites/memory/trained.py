@@ -10,7 +10,7 @@ from jax.extend import core
 from jaxvars._ir import walk
 from jaxvars._ir.propagate import Analysis
 from jaxvars._ir.slicing import variables_in
-from jaxvars._rewrites import custom_rules
+from jaxvars._rewrites import custom_rules, rows
 
 
 class Trained(Analysis[bool]):
@@ -39,6 +39,15 @@ class Trained(Analysis[bool]):
         if results is None or custom_rules.mode_of(eqn):
             return [any(inputs) and is_inexact(var) for var in eqn.outvars]
         return results
+
+
+def with_whole_gradients(jaxpr: core.Jaxpr, names: Sequence[str | None]) -> set[str]:
+    """Which of the named inputs would get a gradient of their own size, and not one of rows."""
+    (facts := Trained()).propagate(jaxpr, list(map(bool, names)))
+    names = [
+        name if var in facts.found else None for var, name in zip(jaxpr.invars, names, strict=True)
+    ]
+    return set(rows.Uses(jaxpr, names).whole)
 
 
 def is_inexact(atom: Any) -> bool:

@@ -98,6 +98,10 @@ LAYERS = {
 }
 
 
+def blocks_in(heard):
+    return [x for x in heard if str(x).startswith("Computes")]
+
+
 def limited(f, budget=0, values=None):
     """A transformed function that gives the value and the gradients of `f`, and its state."""
     values = values or {"h": H, "w": W}

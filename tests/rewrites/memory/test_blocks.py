@@ -22,6 +22,7 @@ from tests.rewrites.memory.cases import (
     W,
     Y,
     attention,
+    blocks_in,
     check,
     entropy,
     limited,
@@ -103,6 +104,30 @@ def test_what_needs_all_rows_stays_whole_and_is_named(change, culprit):
     assert "test_blocks.py" in reason.line
 
 
+@pytest.mark.slow
+def test_a_backward_rule_on_a_weight_sees_its_whole_cotangent():
+    check(lambda h, w: entropy(jax.checkpoint(lambda h, w: h @ clipping(w))(h, w), Y).mean())
+
+
+@pytest.mark.slow
+def test_bits_that_are_ored_are_not_summed():
+    check(lambda h, w: lax.reduce_or((h @ w > 3).astype(int), (0, 1, 2)) * (h @ w).mean())
+
+
+@pytest.mark.slow
+def test_a_bias_by_buckets_of_distance_ties_no_layers_together():
+    def loss(h, w):
+        distance = jnp.arange(LENGTH)[:, None] - jnp.arange(LENGTH)
+        for _ in range(6):  # A long expression that uses its own steps several times, as T5's does.
+            distance = jnp.where(distance > 9, distance // 2, jnp.abs(distance))
+        bias = w.T[distance % WORDS, :4].transpose(2, 0, 1)
+        for _ in range(3):
+            h += attention(h, lambda x: jax.nn.softmax(x + bias))
+        return h.var()
+
+    assert check(loss)[1] < 4 * LENGTH**2
+
+
 def test_a_budget_that_cannot_be_kept_warns_with_the_value_its_line_and_the_reason():
     def loss(h, w):
         logits = h @ w
@@ -140,7 +165,7 @@ def test_layers_that_differ_only_in_a_custom_rule_keep_their_own():
             h = h + relu(h @ W) @ W.T / 200
         return h.var()
 
-    check(loss, values={"h": H})
+    assert blocks_in(check(loss, values={"h": H})[0])
 
 
 def test_half_precision_gradients_are_summed_over_blocks_in_float32():

@@ -11,11 +11,11 @@ from jax import lax
 
 import jaxvars as jv
 from jaxvars._core.transforms import limiting
-from jaxvars._ir import walk
+from jaxvars._ir import reasons, walk
 from jaxvars._support import memory
 from jaxvars._support.sizes import budget_in_bytes
 from tests.helpers import KEY, mirrored
-from tests.rewrites.memory.cases import H, W, Y, check, entropy, limited
+from tests.rewrites.memory.cases import H, W, Y, blocks_in, check, entropy, limited
 
 TOKENS, WIDTH, DEPTH = jax.ShapeDtypeStruct((4, 257), "int32"), 64, 8
 
@@ -74,6 +74,7 @@ def products(jaxpr):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 @pytest.mark.parametrize("layers", [scanned, unrolled])
 def test_a_budget_between_the_least_and_the_whole_is_kept_with_less_work(layers):
     whole, least = plan(layers), plan(layers, 0)
@@ -87,6 +88,7 @@ def test_a_budget_between_the_least_and_the_whole_is_kept_with_less_work(layers)
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_unrolled_layers_take_no_more_than_with_a_remat_on_each():
     def mlp(x):
         return x + dense("down", jnp.tanh(dense("up", jnp.sin(x), 2 * WIDTH)) ** 3, WIDTH)
@@ -158,18 +160,39 @@ def test_auto_is_what_the_device_has_left_beside_the_state(monkeypatch):
     assert not is_changed(900_000)
 
 
-def test_auto_leaves_room_for_shards_gradients_and_slots_to_come(monkeypatch):
+@pytest.mark.parametrize(
+    ("use", "gradients"),
+    [(lambda w: w.sum(), 20_000), (lambda w: w[3].sum(), 0), (lambda w: w.argmax(), 0)],
+)
+def test_auto_leaves_room_for_the_gradients_that_there_will_be(use, gradients, monkeypatch):
     monkeypatch.setattr(memory, "of_each", lambda devices: (10**6, 0))
-    rooms = []
+    monkeypatch.setattr(limiting, "fitted", lambda *args: budgets.append(args[-1]))
+    budgets = []
+
+    def loss():
+        jv.get_variable("frozen", (1000,), trainable=False)
+        return use(jv.get_variable("w", (100, 100)))
 
     def step():
-        with jv.variable_creator_scope(jv.creators.shard()):
-            jv.get_variable("w", (100, 100))
-        jv.get_variable("frozen", (1000,), trainable=False)
-        rooms.append(limiting._room(limiting.current_frame()))
+        return mirrored(2).run(jv.limit_memory(jv.with_creator(loss, jv.creators.shard("w"))))
 
-    jv.transform(lambda: mirrored(2).run(step)).init(KEY)
-    assert rooms[0] == pytest.approx(0.85 * (10**6 - 4 * 20_000 - 4_000), abs=20)
+    t = jv.transform(step)
+    jax.eval_shape(t.apply, t.init(KEY))
+    step()  # In a store, slots may be still to come.
+    expected = [0.85 * (10**6 - 24_000 - n * gradients) for n in (1, 3)]
+    assert budgets == pytest.approx(expected, abs=20)
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
+def test_blocks_are_made_smaller_than_is_fast_if_the_budget_needs_it():
+    def loss(x):
+        return entropy(dense("head", x, 32_000), np.zeros(512, int)).mean()
+
+    t = jv.transform(jv.grad(jv.limit_memory(loss, "30MB")))
+    found = jv.debug.plan(t, np.zeros((512, 32), "f"))
+    assert found.temporaries < 30e6
+    assert " 16 blocks" in str(found)
 
 
 def test_a_device_that_counts_its_own_memory_is_believed():
@@ -194,5 +217,7 @@ def test_it_is_no_decorator_factory():
 
 
 def test_it_needs_no_gradient_and_no_variables():
-    found = jv.limit_memory(lambda h: (h @ W).argmax(-1), 0)(H)
-    np.testing.assert_array_equal(found, (H @ W).argmax(-1))
+    with reasons.listening() as heard:
+        found = jv.limit_memory(lambda h: jnp.dot(h, W).argmax(-1) * jnp.dot(2.0, 3.0), 0)(H)
+    np.testing.assert_array_equal(found, 6 * (H @ W).argmax(-1))
+    assert blocks_in(heard)

@@ -46,6 +46,10 @@ def from_row(x, axis, start=0, stop=None):
     return x if x.shape[axis] < 4 else lax.slice_in_dim(x, start, stop, axis=axis)
 
 
+#: Its backward rule is not linear, so it must see each cotangent whole, and once.
+stretched = jax.custom_vjp(lambda x: x)
+stretched.defvjp(lambda x: (x, None), lambda _, g: (g + jnp.sin(g) ** 2,))
+
 #: Each takes the value and one of its axes.
 STEPS = [
     lambda x, axis: jnp.tanh(x) + x * positions(x, axis),
@@ -63,6 +67,7 @@ STEPS = [
     lambda x, axis: x + jnp.take_along_axis(x, ids(x, axis), axis),
     lambda x, axis: x + rounded(lax.stop_gradient(positions(x, axis)) / 9 + x / 99),
     lambda x, axis: jax.checkpoint(lambda x: jax.nn.gelu(x) + x.mean(axis, keepdims=True))(x),
+    lambda x, axis: x * stretched(jnp.sin(x).mean(axis, keepdims=True)),
     merged,
     merged,
     parted,
@@ -78,6 +83,7 @@ ENDS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:The function and its gradient need")
 @pytest.mark.slow_after_first
 def test_a_random_function_matches_plain_jax(seed):
     numbers = np.random.default_rng(seed)
@@ -96,4 +102,4 @@ def test_a_random_function_matches_plain_jax(seed):
         return layer(h, w) + (layer(jnp.cos(h), w) if way else 0)
 
     with jax.enable_x64():  # So that rounding cannot hide a small error.
-        check(loss, values=values, tolerance=1e-9)
+        check(loss, int(numbers.choice([0, 0, 40_000])), values, tolerance=1e-9)

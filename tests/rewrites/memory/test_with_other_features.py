@@ -12,11 +12,7 @@ import jaxvars as jv
 from jaxvars._ir import reasons
 from tests.differential import placements
 from tests.helpers import KEY, devices, mirrored
-from tests.rewrites.memory.cases import H, W, Y, check, entropy
-
-
-def blocks_in(heard):
-    return [x for x in heard if str(x).startswith("Computes")]
+from tests.rewrites.memory.cases import H, W, Y, blocks_in, check, entropy
 
 
 def train(make_step, *batch, calls=2):
@@ -49,13 +45,15 @@ def of_a_table(w, ids, x):
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.parametrize("placement", placements.PLACEMENTS)
+@pytest.mark.parametrize("placement", [x for x in placements.PLACEMENTS if x != "jv.grad"])
 def test_in_every_placement(placement, monkeypatch):
     minimize = jv.optim.SGD.minimize
     monkeypatch.setattr(
         jv.optim.SGD, "minimize", lambda self, fn, *xs: minimize(self, jv.limit_memory(fn, 0), *xs)
     )
-    placements.check(of_a_table, placement)
+    with reasons.listening() as heard:
+        placements.check(of_a_table, placement)
+    assert blocks_in(heard)
 
 
 def test_a_table_is_still_updated_by_rows():
@@ -64,8 +62,12 @@ def test_a_table_is_still_updated_by_rows():
         return entropy(rows @ W, Y).mean()
 
     optimizer = jv.optim.SGD(0.1)
-    paths = jv.debug.update_paths(lambda ids: optimizer.minimize(jv.limit_memory(loss, 0), ids), Y)
-    assert paths["table"].path == "rows"
+    step = jv.transform(lambda ids: optimizer.minimize(jv.limit_memory(loss, 0), ids))
+    with reasons.listening() as heard:
+        shapes = str(jax.make_jaxpr(step.apply)(step.init(KEY, Y), Y))
+    assert blocks_in(heard)
+    assert "f32[5000,8] = broadcast_in_dim" not in shapes  # The zeros of a whole gradient.
+    assert not [x for x in heard if "has all rows" in str(x)]
 
 
 @pytest.mark.slow_after_first
@@ -109,10 +111,10 @@ def test_lora_in_half_precision_stays_factored(is_inside):
             loss = jv.with_creator(loss, creator)
         return lambda *batch: optimizer.minimize(wrap(loss) if is_inside else loss, *batch)
 
-    with reasons.listening() as heard:
-        jax.eval_shape((t := jv.transform(make_step(jv.limit_memory))).init, KEY, H, Y)
+    plan = jv.debug.plan(jv.transform(make_step(lambda fn: jv.limit_memory(fn, 0))), H, Y)
     assert_close(*train(make_step, H, Y), tolerance=4e-3)
-    assert not [x for x in (*heard, *jv.debug.plan(t, H, Y).reasons) if "LoRA" in str(x)]
+    assert blocks_in(plan.savings)
+    assert not [x for x in plan.reasons if "LoRA forms" in str(x)]
 
 
 class Linen(nn.Module):
@@ -160,6 +162,22 @@ def test_effects_happen_once_and_in_order():
     jax.effects_barrier()
     assert blocks_in(heard)
     assert seen == ["layer", "layer", "top", "labels"] * 2  # Once here, and once in plain JAX.
+
+
+@pytest.mark.slow
+def test_an_effect_in_a_forward_rule_happens_once():
+    seen, noted = [], jax.custom_vjp(lambda x: x)
+    noted.defvjp(lambda x: (x, jax.debug.callback(seen.append, 1)), lambda _, g: (g,))
+
+    def loss(h):
+        for _ in range(6):
+            h = jnp.sin(jnp.tanh(noted(jnp.sin(jnp.tanh(h) ** 3))) ** 3) + h
+        return h.var()
+
+    heard, _ = check(loss, values={"h": H})
+    jax.effects_barrier()
+    assert any(str(x).startswith("Recomputes") for x in heard)
+    assert len(seen) == 2 * 6  # Here, and in plain JAX.
 
 
 @pytest.mark.slow

@@ -16,9 +16,12 @@ from jaxvars._rewrites.memory.cutting import axes
 from jaxvars._rewrites.memory.cutting.axes import Cuts, shape_of
 from jaxvars._rewrites.memory.cutting.cuts import Block, Cut
 from jaxvars._rewrites.memory.cutting.linearity import Kind, kinds_of
+from jaxvars._rewrites.memory.cutting.repeating import can_repeat
 
 #: A value and where it is cut. With None, it is the whole value.
 Piece = tuple[Any, Cut | None]
+#: A value is computed once for each cut. Layers that each shift it would need ever more.
+_MOST_CUTS = 4
 
 
 class Uncuttable(ValueError):
@@ -64,6 +67,8 @@ class Strip:
         def need(atom: Any, cut: Cut | None, by: core.JaxprEqn | None) -> None:
             if not isinstance(atom, core.Literal):
                 needs[atom].setdefault(cut, by)
+                if by and len(needs[atom]) > _MOST_CUTS:
+                    raise Uncuttable(by)
 
         for piece in wanted:
             need(*piece, None)
@@ -101,6 +106,10 @@ class Strip:
         if cut is None:
             if any(np.prod(shape_of(var)) >= self._limit for var in eqn.outvars):
                 raise Uncuttable(by)
+            # Each block repeats it, and a backward rule would see only that block's cotangent.
+            modes = map(custom_rules.mode_of, (eqn, *walk.inside(eqn)))
+            if "vjp" in modes or not can_repeat(eqn):
+                raise Uncuttable(eqn)
             compute = lambda _, *operands: walk.listed(eqn, walk.bind(eqn, *operands))  # noqa: E731
             return _Step(eqn, cut, [None] * len(eqn.invars), compute)
         if (cuts := axes.operand_cuts(eqn, cut)) is not None:
@@ -127,39 +136,43 @@ class _Call:
             _ = self._rule
 
     def __call__(self, block: Block, *operands: Any) -> Sequence[Any]:
+        """The block's start is passed as an operand, since a rule may not close over a tracer."""
+
         def run(strip: Strip, start: jax.Array, inputs: Sequence[Any]) -> list[Any]:
             return strip(Block(start, block.size), [inputs[i] for i, _ in strip.inputs])
 
-        def function(inputs: Sequence[Any]) -> list[Any]:
-            return run(self._body, inputs[0], inputs[1:])
+        def function(start: jax.Array, operands: Sequence[Any]) -> list[Any]:
+            return run(self._body, start, operands)
 
-        inputs, count = [block.start, *operands], len(self._eqn.outvars)
         if self._eqn.primitive is primitives.remat_p:
-            return rebuild.remat(self._eqn.params, function, inputs)
-        if not self._mode:
-            return function(inputs)
-        free, smooth = custom_rules.differentiable(self._eqn)
-
-        def jvp(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
-            (start, *given), (_, *moved) = primals[0], tangents[0]
-            outputs = run(self._rule, start, [*given, *(moved[i] for i in free)])
-            found = dict(zip(smooth, outputs[count:], strict=True))
-            zeros = (np.zeros(x.shape, jax.dtypes.float0) for x in outputs[:count])
-            return outputs[:count], [found.get(i, zero) for i, zero in enumerate(zeros)]
-
-        def forward(inputs: Any) -> tuple[list[Any], Any]:
-            return run(self._forward, inputs[0], inputs[1:]), inputs
-
-        def backward(inputs: Any, cotangents: Any) -> tuple[list[Any]]:
-            outputs = run(self._rule, inputs[0], [*inputs[1:], *(cotangents[i] for i in smooth)])
-            found = dict(zip((i for i in free if self.cuts[i]), outputs[count:], strict=True))
-            return ([None, *map(found.get, range(len(operands)))],)
-
+            return rebuild.remat(
+                self._eqn.params, functools.partial(function, block.start), operands
+            )
         if self._mode == "jvp":
-            (with_jvp := jax.custom_jvp(function)).defjvp(jvp)
-            return with_jvp(inputs)
-        (with_vjp := jax.custom_vjp(function)).defvjp(forward, backward)
-        return with_vjp(inputs)
+            (with_jvp := jax.custom_jvp(function)).defjvp(functools.partial(self._jvp, run))
+            return with_jvp(block.start, operands)
+        if self._mode == "vjp":
+            (with_vjp := jax.custom_vjp(function)).defvjp(
+                lambda *inputs: (run(self._forward, *inputs), inputs),
+                functools.partial(self._backward, run),
+            )
+            return with_vjp(block.start, operands)
+        return function(block.start, operands)
+
+    def _jvp(self, run: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
+        (start, operands), (_, moved) = primals, tangents
+        (free, smooth), count = custom_rules.differentiable(self._eqn), len(self._eqn.outvars)
+        outputs = run(self._rule, start, [*operands, *(moved[i] for i in free)])
+        found = dict(zip(smooth, outputs[count:], strict=True))
+        zeros = (np.zeros(x.shape, jax.dtypes.float0) for x in outputs[:count])
+        return outputs[:count], [found.get(i, zero) for i, zero in enumerate(zeros)]
+
+    def _backward(self, run: Callable[..., Any], inputs: Any, cotangents: Any) -> tuple[None, Any]:
+        (start, operands), (free, smooth) = inputs, custom_rules.differentiable(self._eqn)
+        outputs = run(self._rule, start, [*operands, *(cotangents[i] for i in smooth)])
+        are_cut = (i for i in free if self.cuts[i])
+        found = dict(zip(are_cut, outputs[len(self._eqn.outvars) :], strict=True))
+        return None, tuple(map(found.get, range(len(operands))))
 
     @functools.cached_property
     def _trace(self) -> walk.Body:
@@ -174,7 +187,7 @@ class _Call:
     def _would_lose_a_rule(self, rule: core.Jaxpr) -> bool:
         """Before JAX 0.12, a scan's second derivative ignores a `custom_jvp` that a rule calls."""
         inner = (eqn for eqn in walk.all_equations(rule) if custom_rules.mode_of(eqn) == "jvp")
-        return jax.__version_info__ < (0, 12) and not all(map(walk.calls_jax, inner))
+        return jax.__version_info__ < (0, 12) and not all(map(custom_rules.is_jaxs_own, inner))
 
     @functools.cached_property
     def _forward(self) -> Strip:

@@ -19,7 +19,7 @@ def summed_axes(eqn: core.JaxprEqn) -> Iterator[list[int | None]]:
     name, params = eqn.primitive.name, eqn.params
     if not has_rule(eqn):
         return
-    if name in ("reduce_sum", "reduce_or"):
+    if name == "reduce_sum" or (name == "reduce_or" and walk.aval(eqn.outvars[0]).dtype == bool):
         yield from ([axis] for axis in params["axes"])
     elif name == "dot_general":
         yield from map(list, zip(*params["dimension_numbers"][0], strict=True))
