@@ -143,8 +143,10 @@ def _prepare(config: Config, out: Path | None, start: Start) -> tuple[Config, Pr
     default = "plain" if rules and rules.plain_by_default else default_features(config)
     # Saved weights may have brought either kind, and need no longer be there.
     may_have_chosen = earlier == default or config.init.checkpoint
-    if rules is None:  # A damaged run must not be taken for one with other features.
+    if rules is None and out and (out / run_files.CONFIG).exists():
+        # A damaged run must not be taken for one with other features, and so be replaced.
         config = _with_features(config, earlier)
+        return config, prepare_for(config, start.preprocessing())
     as_begun = _with_features(config, earlier) if may_have_chosen else config
     if stored := run_folder.resumable_preprocessing(out, as_begun):
         with contextlib.suppress(ConfigError):  # The rows may no longer fit those features.

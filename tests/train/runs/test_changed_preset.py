@@ -95,6 +95,13 @@ def test_a_run_that_was_plain_by_default_resumes_without_naming_its_features(tmp
     assert_is_uninterrupted(run)
 
 
+def test_a_damaged_run_that_recorded_no_features_is_named_and_not_replaced(tmp_path, capsys):
+    run = copied("run-v3", tmp_path)
+    (run / "preprocessing.json").write_text('{"ver')
+    assert train_table(run, run / "rows.csv", "kind", *COMMAND) == 1
+    assert "preprocessing.json is damaged" in capsys.readouterr().err
+
+
 def test_a_run_is_not_continued_with_the_values_that_its_preset_has_now(tmp_path, capsys):
     run = copied("run-v1-table", tmp_path)
     assert train_table(run, run / "rows.csv", "kind", *COMMAND) == 2

@@ -198,7 +198,8 @@ class Start:
         if skipped and not self._config.init.partial:
             raise ConfigError(
                 f"{source.path} does not match the model:\n{skipped}\nSet init.rename if the names "
-                "differ, or init.partial=true to skip these."
+                "differ, or init.partial=true to skip these. For a checkpoint that was copied out "
+                "of a run on a table, set data.features as in that run's config."
             )
         return Matching(found, skipped, dropped)
 
