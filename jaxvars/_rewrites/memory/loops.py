@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
+from jax.extend.core.primitives import convert_element_type_p
 
 from jaxvars._ir import walk
 from jaxvars._ir.slicing import variables_in
@@ -71,16 +72,17 @@ class Loop:
 
         def step(so_far: list[Any], item: Any) -> tuple[list[Any], list[Any]]:
             shares, kept = jax.checkpoint(compute, prevent_cse=False)(*item)
-            return list(map(jnp.add, so_far, shares)), kept
+            return list(map(totals.combined, sums, so_far, shares)), kept
 
         items = (jnp.arange(blocks.count) * blocks.size, list(rows.values()))
-        added, stacks = map(iter, lax.scan(step, list(map(totals.zeros, sums)), items))
+        added, stacks = map(iter, lax.scan(step, list(map(totals.start, sums)), items))
 
         def finished(result: _Result) -> jax.Array:
             type_, (_, cut) = walk.aval(result.var), result.pieces[0]
             assert cut is not None
             x = next(added) if result.total else cut.joined(next(stacks), type_.shape, blocks)
-            return x.astype(type_.dtype)
+            like = {"new_dtype": type_.dtype, "weak_type": type_.weak_type, "sharding": None}
+            return convert_element_type_p.bind(x, **like)
 
         return {result.var: finished(result) for result in self.results}
 

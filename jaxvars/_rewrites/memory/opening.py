@@ -92,6 +92,9 @@ class _Opener(Interpreter):
             sources = sum(math.prod(np.shape(x)) for x in value.sources.values())
             if len(value.steps) <= _LONGEST and grows(eqn, sources):
                 return [value]
+        # As in `jnp.diag`. The first branch is for Pallas kernels, where variables cannot be.
+        if eqn.params.get("branches_platforms") == (("mosaic",), None):
+            return self.run(walk.body_of(eqn.params["branches"][1], ()), operands[1:])
         if self.enters(eqn):
             # The body of one of JAX's own functions has none of the user's lines.
             inner = _Opener({}, eqn.source_info) if walk.calls_jax(eqn) else self

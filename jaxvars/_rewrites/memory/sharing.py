@@ -25,5 +25,7 @@ def _of_rules(eqn: core.JaxprEqn) -> Hashable:
 
 
 def _place_of_rules(eqn: core.JaxprEqn) -> Hashable:
-    """Within a rule, which may call its own function without end."""
+    """Within a rule, which may call its own function without end. A user's may be a closure."""
+    if not custom_rules.is_jaxs_own(eqn):
+        return eqn
     return eqn.params["call_jaxpr"].jaxpr.debug_info.func_src_info

@@ -52,6 +52,8 @@ LOSSES = {
     ),
     "with counts": lambda x: entropy(x, Y).mean() * ((x.argmax(-1) > Y).sum() + (x > 1).sum()),
     "with a test": lambda x: jnp.where(jnp.isnan(x).any(), 0, entropy(x, Y).mean()),
+    "all finite": lambda x: entropy(x, Y).mean() * (jnp.isfinite(x).all() + 2 * (x < 9).all()),
+    "contrastive": lambda x: jnp.diag(jax.nn.log_softmax(x.reshape(-1, WORDS))).mean(),
     "distilled": lambda x: (
         (jax.nn.softmax(jnp.dot(H, W[::-1])) * jax.nn.log_softmax(x)).sum(-1).mean()
     ),

@@ -168,6 +168,30 @@ def test_layers_that_differ_only_in_a_custom_rule_keep_their_own():
     assert blocks_in(check(loss, values={"h": H})[0])
 
 
+@pytest.mark.slow
+def test_layers_that_differ_only_in_a_rule_within_a_rule_keep_their_own():
+    def activation(factor):
+        slope, sine = jax.custom_jvp(lambda x: jnp.cos(x)), jax.custom_jvp(lambda x: jnp.sin(x))
+        slope.defjvp(lambda xs, ts: (jnp.cos(xs[0]), factor * ts[0]))
+        sine.defjvp(lambda xs, ts: (jnp.sin(xs[0]), slope(xs[0]) * ts[0]))
+        return sine
+
+    def loss(scale):
+        h = scale * H
+        for factor in range(6):
+            h = activation(factor)(jnp.tanh(h @ W)) @ W.T / 99
+        return h.var()
+
+    t = jv.transform(jv.limit_memory(loss, 0))
+    found = jax.jit(jax.grad(jax.grad(lambda x: t.apply(t.init(KEY, x), x)[0])))(0.5)
+    np.testing.assert_allclose(found, jax.jit(jax.grad(jax.grad(loss)))(0.5), 1e-4)
+
+
+def test_a_weak_type_stays_weak():
+    t = jv.transform(jv.limit_memory(lambda h: jnp.where(jnp.dot(h, W) > 0, 1.0, 0.0)[..., 0], 0))
+    assert jax.eval_shape(t.apply, t.init(KEY, H), H)[0].weak_type
+
+
 def test_half_precision_gradients_are_summed_over_blocks_in_float32():
     """In bfloat16, each of the small blocks would be lost beside the large first one."""
     h = np.full((4, 1), 3 * 2**-10, jnp.bfloat16)

@@ -13,13 +13,16 @@ from jaxvars._rewrites.memory.cutting.axes import Cuts, has_rule, shape_of
 from jaxvars._rewrites.memory.cutting.cuts import Block, Cut
 from jaxvars._support.convert import is_half, widened
 
+_TESTS = ("reduce_and", "reduce_or")
+
 
 def summed_axes(eqn: core.JaxprEqn) -> Iterator[list[int | None]]:
     """For each axis that `eqn` sums over: which it is in each operand."""
     name, params = eqn.primitive.name, eqn.params
     if not has_rule(eqn):
         return
-    if name == "reduce_sum" or (name == "reduce_or" and walk.aval(eqn.outvars[0]).dtype == bool):
+    is_test = name in _TESTS and walk.aval(eqn.outvars[0]).dtype == bool
+    if name == "reduce_sum" or is_test:
         yield from ([axis] for axis in params["axes"])
     elif name == "dot_general":
         yield from map(list, zip(*params["dimension_numbers"][0], strict=True))
@@ -28,10 +31,16 @@ def summed_axes(eqn: core.JaxprEqn) -> Iterator[list[int | None]]:
         yield from ([axis, None] for axis in axes if params["slice_sizes"][axis] == 1)
 
 
-def zeros(eqn: core.JaxprEqn) -> jax.Array:
+def start(eqn: core.JaxprEqn) -> jax.Array:
+    """The total of no shares."""
     result = walk.aval(eqn.outvars[0])
+    nothing = jnp.full(result.shape, eqn.primitive.name == "reduce_and", _dtype_of_sum(eqn))
     axes = tuple(result.manual_axis_type.varying)  # Within a `shard_map` that tracks them.
-    return lax.pcast(jnp.zeros(result.shape, _dtype_of_sum(eqn)), axes, to="varying")
+    return lax.pcast(nothing, axes, to="varying")
+
+
+def combined(eqn: core.JaxprEqn, total: jax.Array, share: jax.Array) -> jax.Array:
+    return total & share if eqn.primitive.name == "reduce_and" else total + share
 
 
 def _dtype_of_sum(eqn: core.JaxprEqn) -> Any:
@@ -52,7 +61,7 @@ def share(eqn: core.JaxprEqn, cuts: Cuts, block: Block, first: Any, *operands: A
         is_new = cut.rows(shape_of(atom), block) + block.start >= first
         return lax.select(lax.broadcast_in_dim(is_new, x.shape, [cut.axis]), x, jnp.zeros_like(x))
 
-    if first is not None:
+    if first is not None and eqn.primitive.name not in _TESTS:  # A test may see a row twice.
         operands = tuple(map(counted, eqn.invars, cuts, operands))
     if eqn.primitive.name == "dot_general":
         return walk.bind(eqn, *operands, preferred_element_type=_dtype_of_sum(eqn))
