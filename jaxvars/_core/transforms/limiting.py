@@ -125,7 +125,6 @@ def _room(staged: Staged) -> int:
 
 def _bytes_on_a_device(spec: Spec) -> int:
     where = spec.placement
-    parts = (where.replicas if where.in_shards else 1) * (
-        1 if where.model_axis is None else model_size(where.mesh)
-    )
-    return spec.size * spec.dtype.itemsize // parts
+    shards = where.replicas if where.in_shards else 1
+    parts = 1 if where.model_axis is None else model_size(where.mesh)
+    return spec.size * spec.dtype.itemsize // (shards * parts)

@@ -29,13 +29,12 @@ def report_savings(jaxpr: core.Jaxpr, blocker: Blocker) -> None:
         if blocker.is_loop(eqn):
             value, loops = blocker.placed[eqn]
             counts = " and ".join(str(loop.blocks.count) for loop in loops)
-            found[
-                f"Computes {_described(value)} in {counts} blocks", reasons.line_of(value.maker)
-            ] += 1
+            what = f"Computes {_described(value)} in {counts} blocks"
+            found[what, reasons.line_of(value.maker)] += 1
         elif eqn.primitive is recomputed_p:
             inner = eqn.params["jaxpr"].eqns
             spares = any(eqn.params["keeps"](e) and not blocker.is_loop(e) for e in inner)
-            what = "Recomputes " + ("all but the products of " if spares else "") + "a stretch"
+            what = f"Recomputes a run of {len(inner)} operations{' but for its products' * spares}"
             found[what, reasons.line_of(inner[0])] += 1
     for (what, line), count in found.items():
         reasons.report(Saving(what, line, count))
@@ -58,16 +57,13 @@ def report_obstacle(jaxpr: core.Jaxpr, blocker: Blocker) -> Reason | None:
         why = "blocks of it would not lower the estimate"
     elif value.var not in blocker.refused:
         why = "it is too small a part of the peak to be worth a loop"
-    elif (eqn := blocker.refused[value.var]) and not reasons.line_of(eqn):
-        why = reasons.why_whole(eqn)
-    elif eqn:
-        why = f"{reasons.why_whole(eqn)} ({reasons.line_of(eqn)})"
+    elif eqn := blocker.refused[value.var]:
+        line = reasons.line_of(eqn)
+        why = reasons.why_whole(eqn) + (f" ({line})" if line else "")
     else:
         why = "it is returned, or carried by a loop"
-    reason = Reason(
-        f"`limit_memory` leaves {_described(value)} whole", why, reasons.line_of(value.maker)
-    )
-    reasons.report(reason)
+    cost = f"`limit_memory` leaves {_described(value)} whole"
+    reasons.report(reason := Reason(cost, why, reasons.line_of(value.maker)))
     return reason
 
 
