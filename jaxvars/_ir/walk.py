@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core, source_info_util
 from jax.extend.core import primitives
 
@@ -92,6 +93,12 @@ def body_of(jaxpr: Any, operands: Sequence[int]) -> Body:
 def aval(atom: core.Var | core.Literal) -> Any:
     """The type of an operand or a result. For an array, it has `shape` and `dtype`."""
     return atom.aval
+
+
+def is_inexact(atom: Any) -> bool:
+    """Whether an operand or a result can have a derivative."""
+    type_ = atom.aval
+    return isinstance(type_, jax.core.ShapedArray) and jnp.issubdtype(type_.dtype, jnp.inexact)
 
 
 def is_explicitly_sharded(type_: Any) -> bool:

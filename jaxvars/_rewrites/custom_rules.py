@@ -285,6 +285,4 @@ def _count_consts(eqn: core.JaxprEqn) -> int:
 
 def _inexact(atoms: Sequence[Any]) -> list[int]:
     """The positions of the atoms that can have a derivative."""
-    types = enumerate(map(walk.aval, atoms))
-    arrays = ((i, x) for i, x in types if isinstance(x, jax.core.ShapedArray))
-    return [i for i, x in arrays if jnp.issubdtype(x.dtype, jnp.inexact)]
+    return [i for i, atom in enumerate(atoms) if walk.is_inexact(atom)]

@@ -15,9 +15,9 @@ from jax.extend.core import primitives
 
 from jaxvars._ir import walk
 from jaxvars._ir.rebuild import call_changed, substituted
+from jaxvars._ir.walk import is_inexact
 from jaxvars._rewrites.memory.estimating import is_old_cpu
 from jaxvars._rewrites.memory.recomputing import POLICY
-from jaxvars._rewrites.memory.trained import is_inexact
 
 
 def recomputes_too_early(jaxpr: core.Jaxpr) -> bool:

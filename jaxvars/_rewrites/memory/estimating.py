@@ -17,10 +17,10 @@ from jax.extend.core import primitives
 from jaxvars._ir import walk
 from jaxvars._ir.primitives import REARRANGING, SCATTERS
 from jaxvars._ir.slicing import last_uses, needed, variables_in
+from jaxvars._ir.walk import is_inexact
 from jaxvars._rewrites import custom_rules
 from jaxvars._rewrites.memory.cutting.axes import PRODUCTS, shape_of
 from jaxvars._rewrites.memory.cutting.repeating import recomputed_p
-from jaxvars._rewrites.memory.trained import is_inexact
 
 #: The name of the `jit` around a region's loops.
 IN_BLOCKS = "jaxvars_in_blocks"

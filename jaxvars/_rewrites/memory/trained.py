@@ -1,15 +1,13 @@
 """Finding the values that a gradient passes through."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax.extend import core
 
 from jaxvars._ir import walk
 from jaxvars._ir.propagate import Analysis
 from jaxvars._ir.slicing import variables_in
+from jaxvars._ir.walk import is_inexact
 from jaxvars._rewrites import custom_rules, rows
 
 
@@ -48,8 +46,3 @@ def with_whole_gradients(jaxpr: core.Jaxpr, names: Sequence[str | None]) -> set[
         name if var in facts.found else None for var, name in zip(jaxpr.invars, names, strict=True)
     ]
     return set(rows.Uses(jaxpr, names).whole)
-
-
-def is_inexact(atom: Any) -> bool:
-    type_ = atom.aval
-    return isinstance(type_, jax.core.ShapedArray) and jnp.issubdtype(type_.dtype, jnp.inexact)

@@ -12,6 +12,7 @@ from jax import lax
 from jax.extend import core
 
 from jaxvars._ir import walk
+from jaxvars._ir.axes import dot_labels
 from jaxvars._ir.primitives import ELEMENTWISE, REDUCTIONS, SCATTERS, is_known
 from jaxvars._rewrites.memory.cutting import draws
 from jaxvars._rewrites.memory.cutting.cuts import Block, Cut
@@ -126,10 +127,8 @@ def _stack(eqn: core.JaxprEqn, axis: int) -> Axes:
 
 
 def _product(eqn: core.JaxprEqn, axis: int) -> Axes:
-    summed, batched = eqn.params["dimension_numbers"]
-    left, right = (free_axes(eqn, side, [*summed[side], *batched[side]]) for side in (0, 1))
-    pairs = [*zip(*batched, strict=True), *((x, None) for x in left), *((None, x) for x in right)]
-    return list(pairs[axis])
+    *operands, result = dot_labels(eqn)
+    return [own.index(result[axis]) if result[axis] in own else None for own in operands]
 
 
 def _convolution(eqn: core.JaxprEqn, axis: int) -> Axes:
