@@ -67,8 +67,13 @@ def mode_of(eqn: core.JaxprEqn) -> str | None:
 
 
 def is_jaxs_own(eqn: core.JaxprEqn) -> bool:
-    """Whether a custom derivative is such as `relu`. JAX's own functions have forward rules."""
-    return mode_of(eqn) == "jvp" and walk.calls_jax(eqn)
+    """Whether JAX wrote the rule too. A user may give one of JAX's functions another."""
+    if eqn.primitive is not primitives.custom_jvp_call_p or not walk.calls_jax(eqn):
+        return False
+    body, rule = eqn.params["call_jaxpr"].jaxpr.debug_info, eqn.params["jvp_jaxpr_fun"].debug_info
+    # A rule from `defjvps` shows no author. One around `relu` has JAX's own inside it.
+    is_relu = body.func_name in ("relu", "relu6") and not any(map(mode_of, walk.inside(eqn)))
+    return rule.func_filename == body.func_filename or is_relu
 
 
 def differentiable(eqn: core.JaxprEqn) -> tuple[list[int], list[int]]:

@@ -141,9 +141,14 @@ def test_a_budget_that_cannot_be_kept_warns_with_the_value_its_line_and_the_reas
 
 
 @pytest.mark.slow
-def test_a_custom_rule_also_holds_in_second_derivatives():
-    rounded = jax.custom_jvp(lambda x: jnp.round(x))
-    rounded.defjvp(lambda xs, ts: (rounded(*xs), jnp.cos(xs[0]) * ts[0]))
+@pytest.mark.parametrize("by_operand", [False, True])
+@pytest.mark.parametrize("function", [lambda x: jnp.round(x), jnp.floor, jax.nn.relu])
+def test_a_custom_rule_also_holds_in_second_derivatives(function, by_operand):
+    rounded = jax.custom_jvp(function)
+    if by_operand:
+        rounded.defjvps(lambda t, _, x: jnp.cos(x) * t)
+    else:
+        rounded.defjvp(lambda xs, ts: (rounded(*xs), jnp.cos(xs[0]) * ts[0]))
 
     def loss(w):
         return jnp.sin(rounded(H @ w)).mean(-1).var()
@@ -161,7 +166,7 @@ def test_layers_that_differ_only_in_a_custom_rule_keep_their_own():
     def loss(h):
         for factor in (1.0, 3.0, 0.5):
             relu = jax.custom_jvp(jax.nn.relu)
-            relu.defjvps(lambda t, _, x, factor=factor: factor * t)
+            relu.defjvp(lambda xs, ts, factor=factor: (jax.nn.relu(*xs), factor * ts[0]))
             h = h + relu(h @ W) @ W.T / 200
         return h.var()
 
