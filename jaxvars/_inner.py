@@ -22,12 +22,13 @@ from jaxvars._core.variables.starts import starts_of
 
 # What a variable is, and where it lies.
 from jaxvars._core.frames.naming import STREAM
-from jaxvars._core.specs.adapters import Factor
+from jaxvars._core.specs.adapters import Factor, Whole
 from jaxvars._core.specs.placement import model_size, replica_axis
 from jaxvars._core.specs.spec import WEIGHED_BY_ROWS, Spec, is_on_read, is_statistic
 from jaxvars._core.state.blocks import is_small
 from jaxvars._core.state.layout import mesh_of
 from jaxvars._core.variables.variable import resolve, spec_of
+from jaxvars._rewrites.codes.coding import Coding
 
 # Values as they are stored, with no aggregation: in a frame, and in a `State`.
 from jaxvars._core.variables.copies import read_copy, write_copy, write_rows

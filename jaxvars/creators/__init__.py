@@ -7,5 +7,16 @@ those, or a predicate. By default it selects all.
 from jaxvars.creators._averaging import MovingAverage
 from jaxvars.creators._basic import cast, freeze, observe, partition, shard, share
 from jaxvars.creators._lora import LoRA
+from jaxvars.creators._quantizing import quantize
 
-__all__ = ["LoRA", "MovingAverage", "cast", "freeze", "observe", "partition", "shard", "share"]
+__all__ = [
+    "LoRA",
+    "MovingAverage",
+    "cast",
+    "freeze",
+    "observe",
+    "partition",
+    "quantize",
+    "shard",
+    "share",
+]

@@ -1,6 +1,7 @@
 """What several creators need: selecting declarations, and values derived from variables."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -52,6 +53,32 @@ class Selector:
                 raise ValueError(message)
             self._unused.remove(match)
             warnings.warn(message, stacklevel=library_depth())
+
+
+class Axes:
+    """A creator's `axes`, which give each axis of a weight a letter: input, output or stack."""
+
+    def __init__(self, axes: str | Mapping[str, str] | None, creator: str) -> None:
+        self._axes = {"*": axes} if isinstance(axes, str) else dict(axes or {})
+        self._creator = creator
+        #: Is to be called with each name that is declared, so that a misspelt key is found.
+        self.note = Selector(list(self._axes), f"{creator}(axes=)")
+
+    def given(self, name: str) -> str | None:
+        return next((x for match, x in self._axes.items() if selects(match, name)), None)
+
+    def letters(self, name: str, count: int, stacked: tuple[int, ...] = ()) -> str:
+        """For a weight of `count` axes, along some of which a bridge has `stacked` layers."""
+        letters = list(self.given(name) or "i" * (count - len(stacked) - 1) + "o")
+        for axis in sorted(stacked) if len(letters) + len(stacked) == count else ():
+            letters.insert(axis, "s")
+        if len(letters) != count or not set(letters) <= set("sio"):
+            raise ValueError(
+                f"{self._creator}'s axes {''.join(letters)!r} do not fit {name!r}, which has "
+                f"{count} axes. Give one of 'i', 'o' and 's' for each, and use a dict if the "
+                "weights differ."
+            )
+        return "".join(letters)
 
 
 def frozen(kwargs: dict[str, Any]) -> dict[str, Any]:

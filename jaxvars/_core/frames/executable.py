@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from jaxvars._core.frames.staging import INITIAL, Staged
 from jaxvars._core.specs.placement import sharding
 from jaxvars._core.state.blocks import Block, Buffers
+from jaxvars._core.state.coded import check_finite
 from jaxvars._core.state.layout import mesh_of
 from jaxvars._core.state.moving import place, place_like, portable, uncommitted
 from jaxvars._ir.compiling import compile_once
@@ -132,6 +133,8 @@ def stored_initial_values(staged: Staged, args: Sequence[Any] = ()) -> dict[str,
     for name, program in zip(sharded, programs, strict=True):
         inputs = program.inputs(staged.inputs(program.keys), args)
         values[name] = _in_parts(program, inputs, Block([specs[name]]))
+    for name in (*whole, *sharded):
+        check_finite(specs[name], values[name])
     return values
 
 

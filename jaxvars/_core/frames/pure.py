@@ -24,6 +24,7 @@ from jaxvars._core.specs.adapters import (
 )
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.blocks import Block
+from jaxvars._core.state.coded import recoded
 from jaxvars._core.state.layout import Layout, assemble, mesh_of
 from jaxvars._core.state.moving import extract, moved, place, stored_value
 from jaxvars._core.state.state import State, arrays_of, buffers_of, layout_of, spec_in
@@ -219,4 +220,5 @@ def _given(values: Mapping[str, Any], name: str, adapters: set[Any], target: Spe
 def _inherit(state: State, target: Spec) -> Any:
     block = layout_of(state).places[target.name]
     stored = extract(block, arrays_of(state)[block], target.name, target)
-    return moved(stored, spec_in(state, target.name), target)
+    source = spec_in(state, target.name)
+    return moved(recoded(stored, source, target), source, target)

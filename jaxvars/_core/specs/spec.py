@@ -18,6 +18,7 @@ from jaxvars._core.specs.placement import (
     replica_count,
 )
 from jaxvars._core.specs.start import Start
+from jaxvars._rewrites.codes.coding import WORD, Coding
 from jaxvars._support.convert import is_key
 
 #: The collection of an optimizer's accumulators that count each micro-batch by its rows.
@@ -95,6 +96,8 @@ class Spec:
     frozen: bool = False
     #: What it is to an adapter, if anything.
     role: Role | None = None
+    #: If it is stored in codes: how. `shape`, `dtype` and `placement` are then those of the words.
+    coding: Coding | None = None
     #: The variable that it stays with, as a slot does with its weight.
     beside: str | None = dataclasses.field(default=None, compare=False)
     #: For a slot or an average whose initial value is computed from other variables: how.
@@ -107,6 +110,28 @@ class Spec:
     @property
     def stored_shape(self) -> tuple[int, ...]:
         return self.placement.stored_shape(self.shape)
+
+    @property
+    def plain(self) -> "Spec":
+        """The variable as users see it: as floats, if it is stored in codes."""
+        if (coding := self.coding) is None:
+            return self
+        shape, placement = coding.plain_shape(self.shape), self.placement
+        placement = dataclasses.replace(placement, partition=None, shard_axis=None)
+        fields: Any = {"shape": shape, "dtype": coding.dtype, "placement": placement}
+        return dataclasses.replace(self, coding=None, **fields)
+
+    def coded(self, coding: Coding | None) -> "Spec":
+        """The inverse of `plain`. The words are partitioned as nearly as they can be."""
+        if coding is None:
+            return self
+        shape, mesh = coding.stored_shape(self.shape), self.placement.mesh
+        axis = self.placement.partition
+        if axis is not None:
+            near = (coding.stored_axis(axis, len(self.shape)), len(shape) - 3, len(shape) - 2)
+            axis = next((x for x in near if not shape[x] % model_size(mesh)), None)
+        spec = dataclasses.replace(self, shape=shape, dtype=WORD, coding=coding)
+        return spec.placed(mesh, partition=axis)
 
     def placed(self, mesh: Mesh | None, **wishes: Any) -> "Spec":
         """This variable on the devices of `mesh`.
@@ -198,6 +223,7 @@ def check_modes(spec: Spec) -> None:
 
 def check_same_variable(existing: Spec, declared: Spec) -> None:
     """Refuse a declaration that contradicts the variable of its name."""
+    existing, declared = existing.plain, declared.plain
     if any(stacks := existing.placement.stacks) and existing.shape[1:] == declared.shape:
         raise ValueError(
             f"{existing.name!r} is declared with one layer's shape, but it is a stack of "
@@ -210,6 +236,18 @@ def check_same_variable(existing: Spec, declared: Spec) -> None:
                 f"{existing.name!r} is declared with {field} {wants}, but the existing variable "
                 f"has {field} {has}. Declare it as it was made, or give it another name."
             )
+
+
+def check_same_coding(existing: Spec, declared: Spec) -> None:
+    """Refuse a variable that is stored otherwise than declared. Any weight may be read, though."""
+    if existing.coding == declared.coding or not (declared.coding or is_bookkeeping(existing)):
+        return
+    has, wants = (spec.coding or "floats" for spec in (existing, declared))
+    raise ValueError(
+        f"{existing.name!r} is declared as {wants}, but the existing variable is stored as {has}. "
+        "Declare it in the same way everywhere. To convert a state, use `init_from(state, key, "
+        "...)`, or restore a checkpoint of it."
+    )
 
 
 def check_same_replicas(existing: Spec, mesh: Mesh) -> None:

@@ -22,6 +22,7 @@ from jaxvars._core.specs.adapters import (
 )
 from jaxvars._core.specs.spec import Spec, collection_meant, counts_updates, is_bookkeeping
 from jaxvars._core.state.blocks import Block, Buffers
+from jaxvars._core.state.coded import decoded
 from jaxvars._core.state.display import Tabulated
 from jaxvars._core.state.layout import Layout
 from jaxvars._core.state.moving import (
@@ -71,7 +72,7 @@ class State(Tabulated, Mapping[str, jax.Array]):
         spec = spec_in(self, name)
         if isinstance(self._by_block()[self._layout.places[name]], jax.ShapeDtypeStruct):
             return jax.eval_shape(lambda state: state[name], self)
-        stored = stored_in(self, name)
+        stored = decoded(spec, stored_in(self, name))
         return rules.aggregate(spec, stored) if spec.placement.per_replica else stored
 
     def __iter__(self) -> Iterator[str]:
@@ -89,7 +90,8 @@ class State(Tabulated, Mapping[str, jax.Array]):
 
     def components(self, name: str) -> tuple[jax.Array, ...]:
         """Each replica's copy of a variable."""
-        spec, stored = spec_in(self, name), stored_in(self, name)
+        spec = spec_in(self, name)
+        stored = decoded(spec, stored_in(self, name))
         if spec.placement.per_replica:
             return jnp.unstack(stored, axis=stored.ndim - len(spec.stored_shape))
         return (stored,) * spec.placement.replicas
@@ -153,13 +155,13 @@ class State(Tabulated, Mapping[str, jax.Array]):
         """NumPy copies of all values, which `replace` and `init_from` accept.
 
         A PRNG key gives its key data. An `on_read` variable with no aggregation gives the stack
-        of its copies.
+        of its copies. A quantised variable gives the floats that its codes stand for.
         """
         values = {}
         for block, array in self._by_block().items():
             data = to_host(jax.random.key_data(array) if is_key(array.dtype) else array)
             for spec in block.specs:
-                values[spec.name] = plain_value(spec, block.view(data, spec.name))
+                values[spec.name] = decoded(spec, plain_value(spec, block.view(data, spec.name)))
         return {name: values[name] for name in self}
 
     def _by_block(self) -> dict[Block, jax.Array]:

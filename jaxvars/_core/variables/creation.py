@@ -4,6 +4,9 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import atomic, current_frame
 from jaxvars._core.frames.frame import Frame
@@ -15,6 +18,7 @@ from jaxvars._core.specs.spec import (
     Spec,
     Synchronization,
     check_modes,
+    check_same_coding,
     check_same_replicas,
     check_same_variable,
     collection_meant,
@@ -22,12 +26,14 @@ from jaxvars._core.specs.spec import (
     partitioned_axis,
 )
 from jaxvars._core.specs.start import Start
+from jaxvars._core.state.coded import check_can_recode, encoded
 from jaxvars._core.variables.derived import Held
 from jaxvars._core.variables.keys import keys_for
 from jaxvars._core.variables.roles import give_role, is_locked, redeclared
 from jaxvars._core.variables.scopes import initial_value_scope
 from jaxvars._core.variables.starts import may_follow, traced_start
 from jaxvars._core.variables.variable import Constraint, Regularizer, Variable
+from jaxvars._rewrites.codes.coding import Coding
 from jaxvars._support.convert import as_array, canonical_dtype, convert, is_key
 from jaxvars._support.spelling import did_you_mean
 
@@ -67,6 +73,7 @@ def find_or_create(
     partition: Any = None,
     regularizer: Regularizer | None = None,
     adapter_role: Role | None = None,
+    coding: Coding | None = None,
     stacked_axes: tuple[int, ...] = (),
     **unknown: Any,
 ) -> Variable | Held:
@@ -105,6 +112,7 @@ def find_or_create(
         sharded = sharded if request.sharded is None else request.sharded
         spec = _placed(frame, spec, existing, sharded, partition)
         check_modes(spec)
+        spec = spec.coded(coding)
         if spec.beside:
             frame.record.beside[name] = spec.beside
         if existing is None and frame.eager and spec.placement.in_parts:
@@ -151,9 +159,8 @@ def _placed(
 ) -> Spec:
     """What a declaration does not say is as for the variable that it stays with, or as it was."""
     owner = frame.known().get(spec.beside or "")
-    like = next(
-        (x.placement for x in (owner, existing) if x and x.shape == spec.shape), Placement()
-    )
+    alike = (x.plain for x in (owner, existing) if x and x.plain.shape == spec.shape)
+    like = next((x.placement for x in alike), Placement())
     axis = (
         like.partition if partition is None else partitioned_axis(spec.name, spec.shape, partition)
     )
@@ -209,21 +216,34 @@ def _create(frame: Frame, request: Request, spec: Spec, initial_value: Any) -> N
     if value is None:
         with initial_value_scope(keys_for(frame, name)):
             first = as_array(initial_value() if callable(initial_value) else initial_value, name)
-            value = convert(first, spec.dtype, name, cast=True)
-    if value.shape != spec.shape:
-        raise ValueError(
-            f"{name!r} is declared with shape {spec.shape}, but its initial value has shape "
-            f"{value.shape}. Make the two agree; a creator that changes one must change both."
-        )
+            value = _first_value(spec, first)
+    _check_shape(spec, value)
     frame.create(spec, value)
     frame.created_names.append(name)
+
+
+def _first_value(spec: Spec, first: Any) -> jax.Array:
+    if spec.coding is None:
+        return convert(first, spec.dtype, spec.name, cast=True)
+    _check_shape(spec.plain, first)
+    return jnp.asarray(encoded(spec, first))
+
+
+def _check_shape(spec: Spec, value: Any) -> None:
+    if value.shape != spec.shape:
+        raise ValueError(
+            f"{spec.name!r} is declared with shape {spec.shape}, but its initial value has shape "
+            f"{value.shape}. Make the two agree; a creator that changes one must change both."
+        )
 
 
 def _find(frame: Frame, request: Request, spec: Spec, existing: Spec) -> Spec:
     check_same_variable(existing, spec)
     check_same_meaning(spec.name, existing.role, spec.role)
+    check_can_recode(existing, spec)
     if spec.name not in frame.record.declared_at:
         frame.redeclare(redeclared(existing, spec))
+    check_same_coding(frame.require(spec.name), spec)
     give_role(frame, spec.name, spec.role, trainable=spec.trainable)
     existing = frame.require(spec.name)
     # A mirrored variable of no strategy can be shared with one, but not be redefined as its own.

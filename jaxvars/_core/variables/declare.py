@@ -138,13 +138,13 @@ def get_variable(
         initializer = functools.partial(_constant, as_array(initializer, name), name)
     if existing is not None and reuse:
         # Reuse need not repeat what the first declaration said.
-        dtype = existing.dtype if dtype is None else dtype
+        dtype = existing.plain.dtype if dtype is None else dtype
         if synchronization == "auto":
             synchronization = existing.synchronization
         if aggregation == "none":
             aggregation = existing.aggregation
     if shape is None and existing is not None:
-        shape = existing.shape
+        shape = existing.plain.shape
     dtype = canonical_dtype(next(x for x in (dtype, scope.dtype, jnp.float32) if x is not None))
     shape = None if shape is None else _checked_shape(shape, name)
 

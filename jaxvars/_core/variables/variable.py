@@ -19,6 +19,7 @@ from jaxvars._core.specs import rules
 from jaxvars._core.specs.operations import dense_write, scatter_write
 from jaxvars._core.specs.spec import Aggregation, Spec, Synchronization, check_same_variable
 from jaxvars._core.state import display
+from jaxvars._core.state.coded import decoded
 from jaxvars._core.variables.arraylike import ArrayLike
 from jaxvars._core.variables.roles import note_write
 from jaxvars._support.convert import check_fits
@@ -62,12 +63,12 @@ class Variable(ArrayLike):
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
         """The shape, which never changes."""
-        return self._spec.shape
+        return self._spec.plain.shape
 
     @property
     def dtype(self) -> Any:
         """The type of its elements."""
-        return self._spec.dtype
+        return self._spec.plain.dtype
 
     @property
     def trainable(self) -> bool:  # type: ignore[override]
@@ -105,7 +106,7 @@ class Variable(ArrayLike):
     def initialized_value(self) -> jax.Array:
         """The value before the running call's writes, for use in another initial value."""
         frame, spec = resolve(self)
-        return frame.initial(spec.name)
+        return decoded(spec, frame.initial(spec.name))
 
     def assign(self, value: Any) -> Self:
         """Replace the value with one of the same shape."""
@@ -166,7 +167,7 @@ class Variable(ArrayLike):
         return atomic(lookup) if self._needs_staging() else lookup()
 
     def __repr__(self) -> str:
-        spec = self._spec
+        spec = self._spec.plain
         modes = f"{spec.synchronization}, aggregation {spec.aggregation}"
         trainable = ", trainable" if spec.trainable else ""
         return f"<Variable {spec.name!r}: {spec.dtype}{list(spec.shape)}, {modes}{trainable}>"
@@ -209,8 +210,8 @@ class Variable(ArrayLike):
         if now.stand_in and (other := now.stand_in(self)) is not None:
             return other._read(aggregated=aggregated).astype(self.dtype)
         if now.initializing:
-            return frame.initial(spec.name)
-        value = frame.get(spec.name)
+            return decoded(spec, frame.initial(spec.name))
+        value = decoded(spec, frame.get(spec.name))
         if has_copies(spec, frame) and (aggregated or frame.axis is None):
             value = rules.aggregate(spec, value, frame.axis)
         if self.trainable:
@@ -222,6 +223,7 @@ class Variable(ArrayLike):
 
     def _write(self, operation: str, *arguments: Any) -> Self:
         frame, spec = resolve(self)
+        _check_not_coded(spec)
         if self._needs_staging():
             with context.scope("a write", frame=frame):
                 return atomic(lambda: self._write(operation, *arguments))
@@ -308,6 +310,15 @@ def check_writable(frame: Frame, spec: Spec) -> None:
         raise ValueError(
             f"Cannot write {spec.name!r} inside `run`: it is on_read, but was made outside any "
             "strategy, so the replicas have no copies of it. Create it in `strategy.scope()`."
+        )
+
+
+def _check_not_coded(spec: Spec) -> None:
+    if spec.coding:
+        raise ValueError(
+            f"Cannot write {spec.name!r}: it is quantised as {spec.coding.kind}, whose rounding "
+            "would lose small changes. Keep it in floats, or give it a new value from outside, "
+            "with `state.replace` or a restore."
         )
 
 

@@ -10,8 +10,8 @@ from jaxvars._core.specs.adapters import Factor, check_same_meaning, weight_of
 from jaxvars._core.specs.spec import Spec
 from jaxvars._rewrites.low_rank import Use
 from jaxvars._support.convert import wide
-from jaxvars._support.matching import Match, selects
-from jaxvars.creators._support import Selector
+from jaxvars._support.matching import Match
+from jaxvars.creators._support import Axes, Selector
 
 
 class Target(NamedTuple):
@@ -88,11 +88,10 @@ class NewPlan(Plan):
         self._scale = 1.0 if alpha is None else float(alpha) / rank
         self._adapts = Selector(match, "LoRA")
         self._trains = Selector(train or (), "LoRA(train=)")
-        self._axes = {"*": axes} if isinstance(axes, str) else dict(axes or {})
-        self._has_axes = Selector(list(self._axes), "LoRA(axes=)")
+        self._axes = Axes(axes, "LoRA")
 
     def is_whole(self, spec: Spec) -> bool:
-        self._has_axes(spec.name)
+        self._axes.note(spec.name)
         if is_whole := self._trains(spec.name):
             self._adapts(spec.name)  # `train` goes first, but the match is not misspelt.
         return is_whole
@@ -104,7 +103,7 @@ class NewPlan(Plan):
         is_selected = (spec.trainable or spec.frozen) and is_matrix and self._adapts(spec.name)
         if not (is_selected and target.adaptable):
             return None
-        letters = self._letters(spec.name, len(spec.shape), target.stacked_axes)
+        letters = self._axes.letters(spec.name, len(spec.shape), target.stacked_axes)
         if not {"i", "o"} <= set(letters):
             return None
         factor = Factor(self._name, self._scale, letters)
@@ -124,26 +123,12 @@ class NewPlan(Plan):
                 "so its scale may not be theirs. Merge with the `rank` and `alpha` of the training."
             )
         # `scan_layers` has added axes that the declaration did not have.
-        layers = a.ndim - 2 - (self._given_letters(name) or "").count("s")
-        return Factor(self._name, self._scale, self._letters(name, len(weight.shape) - layers, ()))
+        layers = a.ndim - 2 - (self._axes.given(name) or "").count("s")
+        return Factor(self._name, self._scale, self._axes.letters(name, len(weight.shape) - layers))
 
     def check_is_own(self, name: str, factor: Factor) -> None:
         if self._adapts.matches(weight := weight_of(name)):
-            given = self._given_letters(weight) or "i" * (factor.axes.count("i") or 1) + "o"
+            given = self._axes.given(weight) or "i" * (factor.axes.count("i") or 1) + "o"
             # Stacks are left aside, since a declaration may have had fewer than its weight.
             both = (factor.scale, factor.axes), (self._scale, given)
             check_same_meaning(name, *(Factor(self._name, x, y.replace("s", "")) for x, y in both))
-
-    def _given_letters(self, name: str) -> str | None:
-        return next((x for match, x in self._axes.items() if selects(match, name)), None)
-
-    def _letters(self, name: str, count: int, stacked: tuple[int, ...]) -> str:
-        letters = list(self._given_letters(name) or "i" * (count - len(stacked) - 1) + "o")
-        for axis in sorted(stacked) if len(letters) + len(stacked) == count else ():
-            letters.insert(axis, "s")
-        if len(letters) != count or not set(letters) <= set("sio"):
-            raise ValueError(
-                f"LoRA's axes {''.join(letters)!r} do not fit {name!r}, which has {count} axes. "
-                "Give one of 'i', 'o' and 's' for each, and use a dict if the weights differ."
-            )
-        return "".join(letters)

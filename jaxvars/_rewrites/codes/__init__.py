@@ -1,0 +1,1 @@
+"""Arrays that are stored in fewer bits: their schemes, their layout, and their lazy value."""
