@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvars import checkpoint
 from jaxvars._export import ASSETS, MANIFEST, WEIGHTS
 from jaxvars._export.manifest import Manifest, locate, read_manifest
 from jaxvars._export.migrations import check_weights
@@ -20,6 +19,7 @@ from jaxvars._storage.integrity import verify_files
 from jaxvars._storage.rereading import retrying, unless_replaced
 from jaxvars._support.convert import convert
 from jaxvars._support.spelling import did_you_mean
+from jaxvars.checkpoint._inner import open_source
 
 
 class Export(Mapping[str, Callable[..., Any]]):
@@ -88,7 +88,8 @@ def _read(path: Path) -> tuple[Manifest, dict[str, jax.export.Exported], dict[st
             raise FileNotFoundError(f"{path} is not an export: it has no {MANIFEST}.")
         manifest = read_manifest(folder, stamp)
         verify_files(folder, manifest.files)
-        weights = checkpoint.load(folder / WEIGHTS)
+        source = open_source(folder / WEIGHTS)
+        weights = source.load(source.entries, keep_codes=True)  # The programs expand them.
         programs = {name: _deserialize(manifest, name) for name in manifest.functions}
         check_weights(folder, manifest.functions, programs, weights)
     return manifest, programs, weights

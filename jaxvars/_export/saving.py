@@ -13,8 +13,8 @@ from jaxvars import checkpoint
 from jaxvars._core.frames.store import Store
 from jaxvars._core.specs.adapters import Factor, Whole, not_taken, weight_of
 from jaxvars._core.state.layout import Layout, assemble
-from jaxvars._core.state.moving import stored_value
-from jaxvars._core.state.state import State, arrays_of, layout_of, spec_in
+from jaxvars._core.state.moving import stored_value, uncommitted
+from jaxvars._core.state.state import State, arrays_of, layout_of, spec_in, stored_in
 from jaxvars._export import ASSETS, FUNCTIONS, WEIGHTS, program_files
 from jaxvars._export.manifest import lists_all_files, write_manifest
 from jaxvars._export.tracing import export_function
@@ -117,6 +117,8 @@ def _on_one_device(state: State, names: set[str]) -> State:
     layout, own = Layout(specs.values()), {x.specs: a for x, a in arrays_of(state).items()}
 
     def stored(name: str) -> Any:
+        if specs[name].coding:  # Its floats would be quantised again.
+            return uncommitted(stored_in(state, name))
         return stored_value(specs[name], state[name])
 
     # An array that already lies as it is to be saved is not copied: there may be no room for two.

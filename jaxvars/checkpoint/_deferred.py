@@ -1,10 +1,9 @@
 """Restore on create: saved values that wait for their variables to be declared."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
-
-import numpy as np
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Creator
@@ -40,9 +39,18 @@ from jaxvars.checkpoint._matching import (
 )
 from jaxvars.checkpoint._migrations import OPTIONAL, is_dropped, start_for, warn_of_dropped
 from jaxvars.checkpoint._opening import open_source
+from jaxvars.checkpoint._reading.fitting import (
+    check_rounded_once,
+    fitted,
+    fitted_stack,
+    regrouped,
+    renamed,
+    stacked,
+)
+from jaxvars.checkpoint._reading.keeping import Kept, keep
+from jaxvars.checkpoint._reading.source import Source
+from jaxvars.checkpoint._reading.stacks import are_layers, layers_of, miscounted
 from jaxvars.checkpoint._renaming import Rename, by_new_name
-from jaxvars.checkpoint._source import Source, fitted, renamed
-from jaxvars.checkpoint._stacks import are_layers, layers_of, miscounted
 
 #: These are made without passing through creators.
 _UNDECLARED = (STREAM, "global_step", "eval_step")
@@ -54,7 +62,7 @@ class Saved(Stackable):
 
     entry: Entry
     spec: Spec
-    value: Any
+    read: Callable[[], Any]
     source: Source
     partial: Partial
     weights_only: bool
@@ -79,21 +87,29 @@ class Saved(Stackable):
                 saved.taken = True
             return None
         check_same_meaning(target.name, self.entry.spec.role, target.role)
+        check_rounded_once(self.entry, target)
         why = miscounted(len(self.layers), target) if self.layers and target.shape else None
         if why := why or misfit(self.entry, target):
             if self.partial and isinstance(target.role, Factor):
                 raise left_out(target.name, self.source)
             report(Skipped(misshapen={target.name: why}), self.partial, self.source)
+        value = None if why else self._fitted(target)
         for saved in (self, *self.layers):
             saved.taken, saved.used = True, not why
-        return None if why else fitted(self.value, self.entry, target, as_one=self.weights_only)
+        return value
+
+    def _fitted(self, target: Spec) -> Any:
+        if not self.layers:
+            return fitted(self.read(), self.entry, target, as_one=self.weights_only)
+        layers = [(layer.entry, layer.read) for layer in self.layers]
+        return fitted_stack(layers, self.entry, target, as_one=self.weights_only)
 
     @staticmethod
     def regroup(saved: dict[str, Loader], stack: Spec) -> None:
-        if stacked := _stacked(saved, stack):
-            for layer in stacked.layers:
+        if whole := _stacked(saved, stack):
+            for layer in whole.layers:
                 del saved[layer.spec.name]
-            saved[stack.name] = stacked
+            saved[stack.name] = whole
 
 
 def _stacked(saved: Mapping[str, Loader], stack: Spec) -> Saved | None:
@@ -101,14 +117,13 @@ def _stacked(saved: Mapping[str, Loader], stack: Spec) -> Saved | None:
     for names in layers_of(stack.name, saved):
         layers = tuple(x for name in names if isinstance(x := saved[name], Saved))
         # With another number of layers, only a declared stack is sure to be meant, and told so.
-        is_meant = stack.placement.stacks or stack.shape[:1] == (len(names),)
+        is_meant = stack.placement.stacks or stack.plain.shape[:1] == (len(names),)
         if is_meant and len(layers) == len(names) and are_layers([x.entry for x in layers], stack):
-            first = layers[0]
-            spec = dataclasses.replace(first.entry.spec, shape=(len(layers), *first.spec.shape))
-            entry = dataclasses.replace(first.entry, spec=spec)
-            value = np.stack([x.value for x in layers], int(spec.placement.per_replica))
+            first, shape = layers[0], (len(layers), *layers[0].spec.plain.shape)
+            entry = regrouped([x.entry for x in layers], stack.name, shape)
+            read = functools.partial(stacked, [(x.entry, x.read) for x in layers], entry)
             spec = renamed(entry, stack.name)
-            return dataclasses.replace(first, entry=entry, spec=spec, value=value, layers=layers)
+            return dataclasses.replace(first, entry=entry, spec=spec, read=read, layers=layers)
     return None
 
 
@@ -122,7 +137,7 @@ class Deferred:
         self,
         source: Source,
         entries: Mapping[str, Entry],
-        values: Mapping[str, Any],
+        values: Mapping[str, Kept],
         partial: Partial,
         weights_only: bool = False,
     ) -> None:
@@ -133,8 +148,9 @@ class Deferred:
         # The weights of factors that were saved alone are yet to be declared.
         self._factors = factors_in(entries, set(map(weight_of, entries)))
         self._adapters = adapters = frozenset(self._factors.values())
+        shared = (source, partial, weights_only, adapters)
         self._saved = {
-            name: Saved(x, renamed(x, name), values[name], source, partial, weights_only, adapters)
+            name: Saved(x, renamed(x, name), values[name].read, *shared)
             for name, x in entries.items()
             if name in values
         }
@@ -271,7 +287,8 @@ def on_create(
     """A creator that gives each new variable its saved value. The keywords are `restore`'s.
 
     A variable that the checkpoint lacks, or that its saved value does not fit, raises when it is
-    declared. The checkpoint is read now, so it may be deleted afterwards.
+    declared. The checkpoint is checked now, and may be deleted afterwards. Large weights wait on
+    disk, so that each can be quantised before the next is read.
 
     >>> path = getfixture("tmp_path") / "saved"
     >>> count = lambda start: jv.variable(start, name="count")
@@ -287,7 +304,7 @@ def on_create(
         if weights_only:  # These may be made before the creator is asked, too early to decline.
             entries = {k: x for k, x in model_entries(entries).items() if k not in _UNDECLARED}
         source.warn_of_not_numbers()
-        return Deferred(source, entries, source.read(entries), partial, weights_only)
+        return Deferred(source, entries, keep(source, entries), partial, weights_only)
 
     return retrying(read)
 

@@ -1,7 +1,6 @@
 """Reading saved values into the arrays of a state or a store."""
 
 import dataclasses
-import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -28,7 +27,9 @@ from jaxvars.checkpoint._matching import (
 )
 from jaxvars.checkpoint._migrations import is_changed, warn_of_dropped
 from jaxvars.checkpoint._processes import Team
-from jaxvars.checkpoint._source import Source, fitted
+from jaxvars.checkpoint._reading.fitting import fitted, is_recoded
+from jaxvars.checkpoint._reading.keeping import Kept, checksum, keep
+from jaxvars.checkpoint._reading.source import Source
 
 
 class Filling:
@@ -54,8 +55,8 @@ class Filling:
         self._partial, self._weights_only = partial, weights_only
         self._later = {name: source.entries[name] for name in later}
         self._checksum = 0
-        #: The stored values for `later`, once they are read.
-        self.unclaimed: dict[str, Any] = {}
+        #: The values for `later`, once they are read.
+        self.unclaimed: dict[str, Kept] = {}
 
         specs = {spec.name: spec for block in old for spec in block.specs}
         leading = {name: _leading(block, old[block]) for block in old for name in block.index}
@@ -126,21 +127,34 @@ class Filling:
 
         def read(wanted: Mapping[str, Entry]) -> dict[str, Any]:
             values = self._source.read(wanted, {k: placed[k] for k in wanted if k in placed})
-            if jax.process_count() > 1:
-                on_host = (value for value in values.values() if isinstance(value, np.ndarray))
-                self._checksum += sum(zlib.crc32(value.tobytes()) for value in on_host)
+            self._count(map(checksum, values.values()))
             return values
 
         def fit(spec: Spec) -> Any:
-            entry = found[spec.name]
-            return fitted(values.pop(spec.name), entry, spec, as_one=self._weights_only)
+            entry, as_one = found[spec.name], self._weights_only
+            if spec.name in values:
+                return fitted(values.pop(spec.name), entry, spec, as_one=as_one)
+            value = self._source.read_for(entry, spec, as_one=as_one)
+            self._count(map(checksum, [value]))
+            return value
 
-        values = self.unclaimed = read(self._later if singly else {**found, **self._later})
+        def unchanged(specs: Iterable[Spec]) -> dict[str, Entry]:
+            """The others are read one by one, so that a model in codes is never held as floats."""
+            pairs = ((spec, found[spec.name]) for spec in specs if spec.name in found)
+            return {spec.name: entry for spec, entry in pairs if not is_recoded(entry, spec)}
+
+        self.unclaimed = keep(self._source, self._later) if self._later else {}
+        self._count(kept.checksum() for kept in self.unclaimed.values())
+        values = {} if singly else read(unchanged(x for block in self._old for x in block.specs))
         for block in self._old:
-            own = [spec for spec in block.specs if spec.name in found]
             if singly:  # So that the host need not hold the whole model.
-                values.update(read({spec.name: found[spec.name] for spec in own}))
-            yield block, {spec.name: fit(spec) for spec in own}
+                values.update(read(unchanged(block.specs)))
+            yield block, {spec.name: fit(spec) for spec in block.specs if spec.name in found}
+
+    def _count(self, checksums: Iterator[int]) -> None:
+        """Add to what the processes compare. A single one never computes the `checksums`."""
+        if jax.process_count() > 1:
+            self._checksum += sum(checksums)
 
     def _placed(self, blocks: Iterable[Block]) -> dict[str, jax.ShapeDtypeStruct]:
         placed = {}
@@ -151,7 +165,7 @@ class Filling:
             if not (block.placement.in_parts and entry and spec.name in self._source.entries):
                 continue
             is_whole = entry.offset is None and not entry.spec.placement.per_replica
-            if is_whole and not is_changed(entry, spec):
+            if is_whole and not (is_recoded(entry, spec) or is_changed(entry, spec)):
                 where = sharding_of(block, array.ndim, self._mesh)
                 placed[spec.name] = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where)
         return placed

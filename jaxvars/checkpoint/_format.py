@@ -21,6 +21,7 @@ from jax.sharding import AbstractMesh
 
 from jaxvars._core.specs.adapters import role_from_json, role_to_json
 from jaxvars._core.specs.spec import Spec, parse_modes
+from jaxvars._rewrites.codes.coding import Coding
 from jaxvars._storage.errors import CorruptCheckpoint, check_version
 from jaxvars._storage.files import PathLike, write_whole
 from jaxvars._storage.integrity import seal, unseal, verify_files
@@ -77,6 +78,7 @@ class Entry:
             "offset": self.offset,
             "version": self.version,
             **({"adapter": role_to_json(spec.role)} if spec.role else {}),
+            **({"coding": spec.coding.to_json()} if spec.coding else {}),
             **({"stack": True} if self.is_stack or any(spec.placement.stacks) else {}),
         }
 
@@ -90,6 +92,7 @@ class Entry:
             *parse_modes(fields["synchronization"], fields["aggregation"]),
             tuple(fields["collections"]),
             role=role_from_json(fields["adapter"]) if "adapter" in fields else None,
+            coding=Coding.from_json(fields["coding"]) if "coding" in fields else None,
         ).placed(fields["replicas"] and _replicas(fields["replicas"]), sharded=fields["sharded"])
         leading, version = tuple(fields["leading"]), fields["version"]
         return cls(spec, leading, fields["array"], fields["offset"], version, "stack" in fields)

@@ -15,8 +15,8 @@ from jaxvars.checkpoint._matching import (
 from jaxvars.checkpoint._migrations import IMPLIED, warn_of_dropped
 from jaxvars.checkpoint._opening import open_source
 from jaxvars.checkpoint._processes import Team
+from jaxvars.checkpoint._reading.source import Source
+from jaxvars.checkpoint._reading.stacks import restacked
 from jaxvars.checkpoint._renaming import Rename, by_new_name, new_names, renamer
 from jaxvars.checkpoint._safetensors import SUFFIX, SafetensorsSource, find_file
-from jaxvars.checkpoint._source import Source
-from jaxvars.checkpoint._stacks import restacked
 from jaxvars.checkpoint._tensorflow.locating import find_prefix

@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.specs.adapters import (
     Factor,
@@ -28,7 +30,8 @@ from jaxvars.checkpoint._migrations import (
     shape_for,
     start_for,
 )
-from jaxvars.checkpoint._source import Source
+from jaxvars.checkpoint._reading.fitting import check_rounded_once
+from jaxvars.checkpoint._reading.source import Source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +91,7 @@ def match(
     }
     for name, entry in named.items():
         check_same_meaning(name, entry.spec.role, specs[name].role)
+        check_rounded_once(entry, specs[name])
     misfits = {
         name: why
         for name, entry in sorted(named.items())
@@ -193,7 +197,9 @@ def explained(skipped: Skipped, source: Source) -> str:
 
 def misfit(entry: Entry, target: Spec, leading: tuple[int, ...] = ()) -> str | None:
     """Why a saved value cannot be that of `target`, if it cannot."""
-    saved, dtype = entry.spec, dtype_for(entry, target)
+    takes_any_float = target.coding and jnp.issubdtype(entry.spec.plain.dtype, jnp.floating)
+    entry, target = dataclasses.replace(entry, spec=entry.spec.plain), target.plain
+    saved, dtype = entry.spec, target.dtype if takes_any_float else dtype_for(entry, target)
     has, wants = [*entry.leading, *saved.shape], [*leading, *target.shape]
     if (entry.leading, shape_for(entry, target), dtype) != (leading, target.shape, target.dtype):
         return f"is {target.dtype}{wants}, but was saved as {saved.dtype}{has}"

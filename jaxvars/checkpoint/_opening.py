@@ -13,7 +13,7 @@ from jaxvars._support.convert import convert, is_key
 from jaxvars.checkpoint import _orbax, _safetensors
 from jaxvars.checkpoint._format import Entry, Manifest, read_content
 from jaxvars.checkpoint._migrations import upgraded_manifest
-from jaxvars.checkpoint._source import Source
+from jaxvars.checkpoint._reading.source import Source
 from jaxvars.checkpoint._tensorflow.locating import find_prefix
 
 
@@ -47,16 +47,19 @@ class _Checkpoint(Source):
     def __init__(self, manifest: Manifest) -> None:
         super().__init__(manifest.folder, manifest.entries)
         self._manifest, step = manifest, manifest.metadata.get("step")
+        self._is_verified = False
         self.description = f"format {manifest.version}{'' if step is None else f', step {step}'}"
         self.description += "".join(f", with {base}" for base in manifest.bases)
 
     def verify(self) -> None:
         self._manifest.verify()
+        self._is_verified = True
 
     def read(
         self, entries: Mapping[str, Entry], placed: Mapping[str, jax.ShapeDtypeStruct] | None = None
     ) -> dict[str, Any]:
-        self.verify()  # First, so that Orbax never reads a damaged file.
+        if not self._is_verified:  # First, so that Orbax never reads a damaged file.
+            self.verify()
         placed = placed or {}
         wanted = {entry.array: placed.get(name) for name, entry in entries.items() if entry.array}
         arrays = {}

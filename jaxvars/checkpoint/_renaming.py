@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from jaxvars._support.matching import scopes_of, selects
 from jaxvars.checkpoint._format import Entry
-from jaxvars.checkpoint._source import Source
+from jaxvars.checkpoint._reading.source import Source
 
 #: A new name of None leaves the saved value out.
 Renamer = Callable[[str], str | None]

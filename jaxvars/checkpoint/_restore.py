@@ -17,9 +17,9 @@ from jaxvars.checkpoint._filling import Filling
 from jaxvars.checkpoint._matching import Partial, factors_in, model_entries
 from jaxvars.checkpoint._migrations import IMPLIED
 from jaxvars.checkpoint._opening import open_source
+from jaxvars.checkpoint._reading.source import Source
+from jaxvars.checkpoint._reading.stacks import restacked
 from jaxvars.checkpoint._renaming import Rename, by_new_name
-from jaxvars.checkpoint._source import Source
-from jaxvars.checkpoint._stacks import restacked
 
 
 def load(path: PathLike) -> dict[str, np.ndarray]:

@@ -232,7 +232,7 @@ def _contents(state: State | Store) -> tuple[dict[Block, Any], dict[str, int]]:
         raise TypeError(f"A checkpoint holds a State or a Store, not a {type(state).__name__}.")
     with frame_of(state).lock:
         waiting = waiting_in(state)
-        blocks = {**frame_of(state).arrays, **{Block([x.spec]): x.value for x in waiting}}
+        blocks = {**frame_of(state).arrays, **{Block([x.spec]): x.read() for x in waiting}}
         return blocks, {x.spec.name: x.entry.version for x in waiting}
 
 

@@ -16,9 +16,9 @@ from jaxvars._storage.rereading import unless_replaced
 from jaxvars._support.convert import convert, is_key
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._migrations import FOREIGN
+from jaxvars.checkpoint._reading.source import Source
 from jaxvars.checkpoint._safetensors.header import DTYPES, Header, read_header
 from jaxvars.checkpoint._safetensors.locating import is_index, listed_in
-from jaxvars.checkpoint._source import Source
 
 _READABLE = {
     **DTYPES,
@@ -47,6 +47,10 @@ class SafetensorsSource(Source):
 
     def read(self, entries: Mapping[str, Entry], placed: Any = None) -> dict[str, Any]:
         return {name: self._read(entry.spec) for name, entry in entries.items()}
+
+    def place_of(self, entry: Entry) -> tuple[Path, int] | None:
+        file = self._files[entry.spec.name]
+        return file, self._headers[file].tensors[entry.spec.name].start
 
     def verify(self) -> None:
         for name, entry in self.entries.items():

@@ -10,7 +10,7 @@ import numpy as np
 from jaxvars._core.specs.spec import Spec
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._migrations import FOREIGN, IMPLIED, OPTIONAL
-from jaxvars.checkpoint._source import Source
+from jaxvars.checkpoint._reading.source import Source
 from jaxvars.checkpoint._tensorflow.bundle import Bundle
 from jaxvars.checkpoint._tensorflow.counting import updates_of_adam
 from jaxvars.checkpoint._tensorflow.graph import SavedOptimizer, contents_of, owner_in

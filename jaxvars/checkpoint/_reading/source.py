@@ -1,7 +1,6 @@
 """`Source`: saved variables, whatever format they are in."""
 
 import abc
-import dataclasses
 import functools
 import warnings
 from collections.abc import Iterable, Mapping
@@ -12,12 +11,13 @@ import jax
 import numpy as np
 
 from jaxvars._core.specs.adapters import FactorName
-from jaxvars._core.specs.spec import Aggregation, Spec
-from jaxvars._core.state.moving import moved, plain_value
+from jaxvars._core.specs.spec import Spec
+from jaxvars._core.state.coded import decoded
+from jaxvars._core.state.moving import plain_value
 from jaxvars._support.convert import is_key
 from jaxvars._support.errors import library_depth
 from jaxvars.checkpoint._format import Entry
-from jaxvars.checkpoint._migrations import shape_for, upgraded
+from jaxvars.checkpoint._reading.fitting import fitted
 
 
 class Source(abc.ABC):
@@ -60,13 +60,22 @@ class Source(abc.ABC):
         They are on the host, but those in `placed` may go straight to their devices.
         """
 
-    def load(self, names: Iterable[str]) -> dict[str, np.ndarray]:
-        """The values of `names`, as `State.to_dict` gives them."""
+    def read_for(self, entry: Entry, target: Spec, *, as_one: bool = False) -> Any:
+        """One entry's value as `target` stores it, with few floats held if those are codes."""
+        return fitted(self.read({target.name: entry})[target.name], entry, target, as_one=as_one)
+
+    def place_of(self, entry: Entry) -> tuple[Path, int] | None:
+        """The file and the offset at which the very bytes of an entry's value lie, if any."""
+        return None
+
+    def load(self, names: Iterable[str], *, keep_codes: bool = False) -> dict[str, np.ndarray]:
+        """The values of `names`, as `State.to_dict` gives them, or with words for their floats."""
         values = {}
         for name, stored in sorted(self.read({name: self.entries[name] for name in names}).items()):
             data = np.asarray(jax.random.key_data(stored)) if is_key(stored.dtype) else stored
             spec = self.entries[name].spec
-            values[FactorName.of(name, spec.role)] = plain_value(spec, data)
+            value = plain_value(spec, data)
+            values[FactorName.of(name, spec.role)] = value if keep_codes else decoded(spec, value)
         return values
 
     def warn_of_not_numbers(self) -> None:
@@ -76,21 +85,3 @@ class Source(abc.ABC):
                 f"left out: {self.not_numbers}.",
                 stacklevel=library_depth(),
             )
-
-
-def renamed(entry: Entry, name: str) -> Spec:
-    """The spec of a value that `Source.read` gave under `name`."""
-    whole = entry.spec.placed(entry.spec.placement.mesh, sharded=False, partition=None)
-    return dataclasses.replace(whole, name=name)
-
-
-def fitted(stored: Any, entry: Entry, target: Spec, *, as_one: bool = False) -> Any:
-    """A value that `Source.read` gave, as `target` stores it.
-
-    With `as_one`, replicas that had trained their own copies all get the mean of those.
-    """
-    spec = dataclasses.replace(renamed(entry, target.name), shape=shape_for(entry, target))
-    stored = upgraded(stored, entry, target)
-    if as_one and spec.placement.per_replica and spec.aggregation is Aggregation.MEAN:
-        stored, spec = plain_value(spec, stored), spec.placed(None)
-    return moved(stored, spec, target)
