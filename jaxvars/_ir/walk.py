@@ -22,7 +22,7 @@ CONTROL_FLOW = frozenset([primitives.cond_p, primitives.scan_p, primitives.while
 #: These only call their one jaxpr. They go by name, since JAX publishes few of them.
 CALLS = frozenset(
     "jit closed_call eval_jaxpr remat2 checkpoint custom_jvp_call custom_vjp_call custom_vmap_call "
-    "custom_partitioning composite shard_map linear_call remat_opt".split()
+    "custom_partitioning composite shard_map linear_call remat_opt jaxvars_paced".split()
 )
 
 

@@ -7,10 +7,12 @@ from typing import Any
 
 import jax
 from jax.extend import core
+from jax.sharding import PartitionSpec
 
 from jaxvars._ir import walk
 from jaxvars._ir.interpret import interpret
 from jaxvars._ir.lazy import Rules, materialized
+from jaxvars._rewrites.codes.quantized import Quantized
 from jaxvars._rewrites.low_rank import LowRank, is_precise
 
 #: Stands for `LowRank(*operands, **params).materialize()`.
@@ -27,7 +29,22 @@ def _low_rank(eqn: core.JaxprEqn, base: Any, a: Any, b: Any) -> Any:
     return parts.materialize()
 
 
-MARKERS: Rules = {low_rank_p.name: _low_rank}
+#: Stands for `coding.decode(words)`.
+quantized_p = core.Primitive("jaxvars_quantized")
+quantized_p.def_abstract_eval(
+    lambda words, coding, name: words.update(
+        shape=coding.plain_shape(words.shape),
+        dtype=coding.dtype,
+        sharding=words.sharding.update(spec=PartitionSpec()),
+    )
+)
+
+
+def _quantized(eqn: core.JaxprEqn, words: jax.Array) -> Quantized:
+    return Quantized.of(words, **eqn.params)
+
+
+MARKERS: Rules = {low_rank_p.name: _low_rank, quantized_p.name: _quantized}
 
 
 def without_markers(trace: core.ClosedJaxpr, axis_env: Any) -> core.ClosedJaxpr:

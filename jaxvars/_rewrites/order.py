@@ -9,8 +9,8 @@ The layers above start a pass only through the names here.
 #    rules close over.
 from jaxvars._rewrites.watching import watching_rules
 
-# 2. At the end of each staged trace, markers become lazy values, such as those of `low_rank`.
-from jaxvars._rewrites.markers import without_markers
+# 2. At the end of each staged trace, markers become lazy values, those of `low_rank` and `codes`.
+from jaxvars._rewrites.markers import quantized_p, without_markers
 
 # 3. On the staged trace of a function under `limit_memory` (`transforms/limiting.py`), oversized
 #    values are put in blocks, and others are recomputed.

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from jaxvars._inner import Coding, Creator, Factor, Whole, is_on_read
 from jaxvars._support.matching import Match
-from jaxvars.creators._support import Axes, Selector, frozen, is_frozen_weight, is_weight
+from jaxvars.creators._support import Axes, Selector, is_frozen_weight, is_weight
 
 
 def quantize(
@@ -44,8 +44,10 @@ def quantize(
         letters = layouts.letters(name, len(shape), stacked)
         if not {"i", "o"} <= set(letters):
             return next_creator(**kwargs)
-        kwargs.setdefault("coding", Coding.of(kind, shape, kwargs["dtype"], letters))
-        return next_creator(**frozen(kwargs))
+        # Codes never train. It is not declared so, since an outer LoRA is still to adapt it.
+        return next_creator(
+            **{"coding": Coding.of(kind, shape, kwargs["dtype"], letters), **kwargs}
+        )
 
     return creator
 

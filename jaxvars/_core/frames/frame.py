@@ -18,6 +18,7 @@ from jaxvars._core.frames.naming import Names, Settings
 from jaxvars._core.frames.record import Record
 from jaxvars._core.specs.operations import Write
 from jaxvars._core.specs.spec import Spec, check_same_replicas
+from jaxvars._core.state.coded import decoded
 from jaxvars._core.state.moving import uncommitted
 from jaxvars._support.errors import user_line
 from jaxvars._support.spelling import did_you_mean
@@ -126,6 +127,10 @@ class Frame(abc.ABC):
     @abc.abstractmethod
     def amend(self, name: str, **changes: Any) -> None:
         """Change fields of a variable's spec that have no bearing on how it is stored."""
+
+    def floats(self, spec: Spec, stored: jax.Array) -> jax.Array:
+        """What a stored value stands for, if it is in codes."""
+        return decoded(spec, stored)
 
     def vary_by_layer(self, name: str, key: jax.Array) -> jax.Array:
         """The key for an initial value of `name`, which differs if each layer has its own."""

@@ -19,7 +19,7 @@ from jaxvars._core.frames.frame import Frame
 from jaxvars._core.frames.marks import Mark, marked
 from jaxvars._core.specs.spec import Spec, is_statistic
 from jaxvars._ir.program import Program, cut, input_p, step_or_initial_p
-from jaxvars._rewrites.order import watching_rules, without_markers
+from jaxvars._rewrites.order import quantized_p, watching_rules, without_markers
 from jaxvars._support.collectives import varying
 from jaxvars._support.convert import check_fits
 from jaxvars._support.trees import Skeleton, is_data, is_handle, partition
@@ -123,6 +123,11 @@ class StagingFrame(Frame):
             self.created[name] = dataclasses.replace(self.created[name], **changes)
         else:
             self.parent.amend(name, **changes)
+
+    def floats(self, spec: Spec, stored: jax.Array) -> jax.Array:
+        if spec.coding is None:
+            return stored
+        return quantized_p.bind(stored, coding=spec.coding, name=spec.name)
 
     def vary_by_layer(self, name: str, key: jax.Array) -> jax.Array:
         return self.parent.vary_by_layer(name, key)

@@ -228,6 +228,12 @@ def select_trainables(frame: Frame, staged: Staged, var_list: VarList) -> list[s
     trainables = [name for name, handle in read.items() if handle.trainable and name not in locked]
     names = [name for name in trainables if matches(read[name])]
     for name in names:
+        if coding := staged.spec(name).coding:
+            raise ValueError(
+                f"{name!r} is declared as trainable, but is quantised as {coding.kind}, so it "
+                "cannot train. Declare it under `quantize`. To train it, convert the state to "
+                "floats with this function's `init_from(state, key, ...)`."
+            )
         if not jnp.issubdtype(read[name].dtype, jnp.inexact):
             raise TypeError(
                 f"{name!r} is trainable, but {read[name].dtype} values have no gradient. Declare "

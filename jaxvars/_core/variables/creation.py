@@ -88,6 +88,7 @@ def find_or_create(
     for kind, fn in {"constraint": constraint, "regularizer": regularizer}.items():
         if fn is not None and not callable(fn):
             raise TypeError(f"The {kind} of {name!r} must be a function, not {fn!r}.")
+    trainable = trainable and coding is None
     mode, how = parse_modes(synchronization, aggregation)
     named = [collections] if isinstance(collections, str) else collections
     groups = {"global"} if named is None else set(map(collection_meant, named))

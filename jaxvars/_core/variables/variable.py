@@ -211,7 +211,7 @@ class Variable(ArrayLike):
             return other._read(aggregated=aggregated).astype(self.dtype)
         if now.initializing:
             return decoded(spec, frame.initial(spec.name))
-        value = decoded(spec, frame.get(spec.name))
+        value = frame.floats(spec, frame.get(spec.name))
         if has_copies(spec, frame) and (aggregated or frame.axis is None):
             value = rules.aggregate(spec, value, frame.axis)
         if self.trainable:

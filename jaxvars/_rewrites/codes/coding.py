@@ -134,6 +134,7 @@ class Coding:
         codes, scales = self.unpacked(words)
         return (self.scheme.level_of(codes) * scales[..., None]).astype(self.dtype)
 
+    @functools.partial(jax.jit, static_argnums=0)
     def decode_in_order(self, words: jax.Array) -> jax.Array:
         """The floats, with their axes in the stored `order`."""
         blocks, stacks = self.decode_blocks(words), words.shape[:-3]
@@ -146,15 +147,18 @@ class Coding:
         floats = self.decode_in_order(words)
         return jnp.moveaxis(floats, range(floats.ndim), self.order(floats.ndim))
 
-    def decode_at(self, words: jax.Array, outputs: jax.Array, inputs: jax.Array) -> jax.Array:
-        """Some elements of one matrix. The indices are in range, and broadcast together."""
-        bits, block = self.scheme.bits, self.scheme.block
+    def decode_at(self, words: jax.Array, indices: Sequence[jax.Array]) -> jax.Array:
+        """`decode_in_order(words)[*indices]`, for indices that are in range."""
+        bits, block, count = self.scheme.bits, self.scheme.block, self.axes.count("i")
+        stacks, outputs = indices[: words.ndim - 3], indices[words.ndim - 3 : -count]
+        row = jnp.ravel_multi_index(outputs, self.sizes("o"), "clip")
+        column = jnp.ravel_multi_index(indices[-count:], self.sizes("i"), "clip")
         if self.grid[0] == 1:
-            outputs, inputs = jnp.zeros_like(outputs), outputs * self.matrix[1] + inputs
-        blocks, place = inputs // block, inputs % block * bits
+            row, column = jnp.zeros_like(row), row * self.matrix[1] + column
+        blocks, place = column // block, column % block * bits
 
         def word(index: Any) -> jax.Array:
-            return words.at[outputs, blocks, index].get(mode="promise_in_bounds")
+            return words.at[*stacks, row, blocks, index].get(mode="promise_in_bounds")
 
         codes = self._code(word(place // 32), (place % 32).astype(WORD))
         scales = lax.bitcast_convert_type(word(words.shape[-1] - 1), jnp.float32)

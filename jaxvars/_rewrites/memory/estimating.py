@@ -19,6 +19,7 @@ from jaxvars._ir.primitives import REARRANGING, SCATTERS
 from jaxvars._ir.slicing import last_uses, needed, variables_in
 from jaxvars._ir.walk import is_inexact
 from jaxvars._rewrites import custom_rules
+from jaxvars._rewrites.codes.paced import paced_p
 from jaxvars._rewrites.memory.cutting.axes import PRODUCTS, shape_of
 from jaxvars._rewrites.memory.cutting.repeating import recomputed_p
 
@@ -150,6 +151,9 @@ class Estimator:
         match walk.opened(eqn):
             case walk.Call(body) if eqn.primitive is primitives.remat_p:
                 return self._remat(eqn, body.jaxpr, _keeps_of(eqn), is_trained)
+            case walk.Call(body) if eqn.primitive is paced_p:
+                inner = self.of(body.jaxpr)
+                return Cost(scratch=inner.peak, work=inner.work)
             case walk.Call(body) if is_trained and custom_rules.mode_of(eqn) == "vjp":
                 return self.of(body.jaxpr)._replace(saved=[*variables_in(eqn.invars), *eqn.outvars])
             case walk.Call(body) if self._is_cpu and eqn.params.get("name") == IN_BLOCKS:

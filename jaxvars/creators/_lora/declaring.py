@@ -104,6 +104,7 @@ class Adapter:
             kwargs = frozen(kwargs)
         if saved is not None:
             kwargs = {**kwargs, "initial_value": lambda: own_layer(frame, spec, saved)}
+        kwargs = {key: x for key, x in kwargs.items() if key != "coding"}  # It must be floats.
         before = frame.find(spec.name)
         made = next_creator(**{**kwargs, "adapter_role": role})
         if saved is not None and before and before.role != role == frame.known()[spec.name].role:

@@ -14,13 +14,14 @@ from jax.extend import core
 from jaxvars._ir import walk
 from jaxvars._ir.axes import dot_labels
 from jaxvars._ir.primitives import ELEMENTWISE, REDUCTIONS, SCATTERS, is_known
+from jaxvars._rewrites.codes.paced import paced_p
 from jaxvars._rewrites.memory.cutting import draws
 from jaxvars._rewrites.memory.cutting.cuts import Block, Cut
 
 Axes = list[int | None] | None
 Cuts = list[Cut | None]
 
-PRODUCTS = frozenset(["dot_general", "conv_general_dilated"])
+PRODUCTS = frozenset(["dot_general", "conv_general_dilated", paced_p.name])
 
 
 def shape_of(atom: Any) -> tuple[int, ...]:

@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 from jax.extend.core import primitives
 
 from jaxvars._ir import rebuild, walk
 from jaxvars._rewrites import custom_rules
+from jaxvars._rewrites.codes.paced import paced, paced_p
 from jaxvars._rewrites.memory.cutting import axes
 from jaxvars._rewrites.memory.cutting.axes import Cuts, shape_of
 from jaxvars._rewrites.memory.cutting.cuts import Block, Cut
@@ -114,8 +116,25 @@ class Strip:
             return _Step(eqn, cut, [None] * len(eqn.invars), compute)
         if (cuts := axes.operand_cuts(eqn, cut)) is not None:
             return _Step(eqn, cut, cuts, functools.partial(axes.on_block, eqn, cut))
+        if eqn.primitive is paced_p:
+            return _paced_step(eqn, cut)
         call = _Call(eqn, cut, self._limit, in_rule=self._in_rule)
         return _Step(eqn, cut, call.cuts, call)
+
+
+def _paced_step(eqn: core.JaxprEqn, cut: Cut) -> _Step:
+    """Each block of a product's input gets the whole weight, however large that is."""
+    body = walk.body_of(eqn.params["jaxpr"], ())
+    strip = Strip(body, [(body.jaxpr.outvars[0], cut)], limit=np.inf)
+    (_, of_words), *of_input = strip.inputs
+    if of_words or len(of_input) != 1:
+        raise Uncuttable(eqn)
+
+    def compute(block: Block, *operands: Any) -> list[Any]:
+        # No operation of a product asks where its block starts.
+        return [paced(lambda *inputs: strip(Block(jnp.int32(0), block.size), inputs)[0], *operands)]
+
+    return _Step(eqn, cut, [None, of_input[0][1]], compute)
 
 
 class _Call:
