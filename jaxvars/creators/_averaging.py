@@ -66,6 +66,8 @@ class MovingAverage:
         is_chosen = as_trainable if kwargs["trainable"] else as_other
         if is_chosen and jnp.issubdtype(kwargs["dtype"], jnp.inexact):
             variable = handle_for(getattr(made, "name", kwargs["name"]))
+            if spec_of(variable).coding:  # It never changes, and its shadow would be floats.
+                return made
             self._owner.claim()
             library_variable(
                 self._prefix + variable.name,

@@ -44,10 +44,9 @@ def quantize(
         letters = layouts.letters(name, len(shape), stacked)
         if not {"i", "o"} <= set(letters):
             return next_creator(**kwargs)
+        coding = Coding.of(kind, shape, kwargs["dtype"], letters)
         # Codes never train. It is not declared so, since an outer LoRA is still to adapt it.
-        return next_creator(
-            **{"coding": Coding.of(kind, shape, kwargs["dtype"], letters), **kwargs}
-        )
+        return next_creator(**{"coding": coding, **kwargs})
 
     return creator
 

@@ -53,7 +53,7 @@ def selected(frame: Frame, match: Match) -> list[Spec]:
 
 def copies(frame: Frame, spec: Spec) -> jax.Array:
     """The copies of a variable that `frame` sees, along a leading axis."""
-    value = frame.get(spec.name)
+    value = frame.floats(spec, frame.get(spec.name))
     value = jax.random.key_data(value) if is_key(spec.dtype) else value
     return value if spec.placement.per_replica and frame.axis is None else value[None]
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.blocks import Block
+from jaxvars._core.state.coded import decoded
 from jaxvars._support.convert import is_key
 from jaxvars._support.hosts import is_local
 
@@ -25,8 +26,8 @@ Row = tuple[Spec, tuple[int, ...]]
 def cells(spec: Spec, leading: tuple[int, ...]) -> tuple[str, ...]:
     return (
         spec.name,
-        str([*leading, *spec.shape]),
-        str(spec.dtype),
+        str([*leading, *spec.plain.shape]),
+        f"{spec.plain.dtype} as {spec.coding.kind}" if spec.coding else str(spec.dtype),
         "yes" if spec.trainable else "no",
         f"{spec.synchronization}, {spec.aggregation}",
         str(spec.placement),
@@ -35,7 +36,7 @@ def cells(spec: Spec, leading: tuple[int, ...]) -> tuple[str, ...]:
 
 
 def totals(rows: Sequence[Row]) -> str:
-    counts = [(spec.trainable, math.prod(leading) * spec.size) for spec, leading in rows]
+    counts = [(spec.trainable, math.prod(leading) * spec.plain.size) for spec, leading in rows]
     return (
         f"{len(rows):,} variable{'s' * (len(rows) != 1)}, {sum(n for _, n in counts):,} elements "
         f"({sum(n for trainable, n in counts if trainable):,} trainable), "
@@ -80,13 +81,14 @@ def small_copies(block: Block, array: Any, spec: Spec) -> Sequence[np.ndarray]:
     if not isinstance(array, jax.Array) or not is_local(array) or array.is_deleted():
         return ()
     leading = array.ndim - len(block.shape)
-    if spec.size * math.prod(array.shape[:leading]) > SMALL or is_key(spec.dtype):
+    if spec.plain.size * math.prod(array.shape[:leading]) > SMALL or is_key(spec.dtype):
         return ()
     with jax.core.eval_context():
         if array.size <= SHOWN * SMALL:  # Fetching the block is then faster than cutting it.
             stored = block.view(np.asarray(array), spec.name)
         else:
             stored = np.asarray(block.read(array, spec.name))
+    stored = decoded(spec, stored)
     return list(np.moveaxis(stored, leading, 0)) if spec.placement.per_replica else [stored]
 
 

@@ -154,9 +154,12 @@ def _create(staged: Staged, start: Any, rows: Any) -> None:
         for name, program in zip(names, one_by_one(staged.initializer(names)), strict=True)
         if any(position < len(carried) for position in program.positions)
     ]
-    at_once = [name for name in names if name not in in_turn]
-    values = _initial_values(staged, at_once, carried, rows, in_turn=False)
-    values |= _initial_values(staged, in_turn, carried, rows, in_turn=True)
+    # The floats of a stack that is stored in codes must never be whole.
+    coded = [name for name in names if name not in in_turn and _is_coded_whole(frame.known()[name])]
+    at_once = [name for name in names if name not in (*in_turn, *coded)]
+    values = _initial_values(staged, at_once, carried, rows, _map_at_once)
+    values |= _initial_values(staged, coded, carried, rows, lax.map)
+    values |= _initial_values(staged, in_turn, carried, rows, None)
     for name in names:
         if name in frame.created:
             frame.parent.create(frame.outside(frame.created[name]), values[name])
@@ -164,13 +167,22 @@ def _create(staged: Staged, start: Any, rows: Any) -> None:
             frame.parent.put_initial(name, values[name])
 
 
+def _is_coded_whole(spec: Spec) -> bool:
+    return spec.coding is not None and not spec.placement.in_parts
+
+
+def _map_at_once(fn: Callable[[Any], Any], items: Any) -> Any:
+    """Not a loop, so that each device can compute only its own part."""
+    return jax.vmap(fn)(items)
+
+
 def _initial_values(
-    staged: Staged, names: list[str], carried: list[Any], rows: Any, *, in_turn: bool
+    staged: Staged, names: list[str], carried: list[Any], rows: Any, map_: Callable[..., Any] | None
 ) -> Values:
-    """The initial values of `names`, computed one layer after another or for all at once."""
+    """The initial values of `names`. Without `map_`, each layer runs after those before it."""
     if not names:
         return {}
-    frame = cast(LayerFrame, staged.frame)
+    frame, in_turn = cast(LayerFrame, staged.frame), map_ is None
     program = staged.initializer(names, results=len(carried) if in_turn else 0)
     own = _stacks(staged, program.keys)
     shared = staged.inputs(key for key in program.keys if key not in own)
@@ -182,10 +194,10 @@ def _initial_values(
 
     with contextlib.nullcontext() if in_turn else outside_replicas(frame):
         items = (rows, jnp.arange(frame.length, dtype=jnp.int32), own)
-        if in_turn:
+        if map_ is None:
             stacks = lax.scan(layer, carried, items)[1]
-        else:  # Not a loop, so that each device can compute only its own part.
-            stacks = jax.vmap(lambda item: layer(carried, item)[1])(items)
+        else:
+            stacks = map_(lambda item: layer(carried, item)[1], items)
         return {x: v if frame.is_stacked(x) else v[0] for x, v in zip(names, stacks, strict=True)}
 
 

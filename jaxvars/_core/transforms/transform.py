@@ -1,5 +1,6 @@
 """`init` and `apply`: a function with variables, as pure functions of a `State`."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -10,7 +11,7 @@ from jax.sharding import Mesh
 from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Context
 from jaxvars._core.frames.pure import InitFrame, applying
-from jaxvars._core.state.state import State, with_owners, with_writes
+from jaxvars._core.state.state import State, arrays_of, with_owners, with_writes
 from jaxvars._core.variables.variable import Variable
 from jaxvars._support.convert import is_key, is_traced
 from jaxvars._support.trees import is_array, partition, values_of
@@ -60,11 +61,18 @@ class Transformed(Generic[T]):
                 "plain values in with `state.replace(values)` or `init_from(values, key, ...)`."
             )
         with applying(state) as frame, context.scope("apply", Context(frame=frame, opened={})):
-            out = self._fn(*args, **kwargs)
+            call = functools.partial(self._fn, *args, **kwargs)
+            out = frame.execute(call) if _compiles_codes(state) else call()
             if any(isinstance(x, Variable) for x in partition(out, is_array)[1].leaves):
                 out = values_of(out)
         frame.run_checks()
         return out, with_owners(with_writes(state, frame.buffers), frame.owners)
+
+
+def _compiles_codes(state: State) -> bool:
+    """Whether XLA will get quantised weights. Only in a staged function do they stay lazy."""
+    weights = (x for block, x in arrays_of(state).items() if block.is_quantized)
+    return any(map(is_traced, weights))
 
 
 def _mesh_in(arguments: Iterable[Any]) -> Mesh | None:

@@ -146,9 +146,10 @@ class Adapter:
         """Declarations that outer creators make of one weight must all see one update, or none."""
         known = current_frame().known()
         for name in declared:
-            if known[name].size != math.prod(spec.shape) or len(spec.shape) < 2:
+            own = known[name].plain
+            if own.size != math.prod(spec.shape) or len(spec.shape) < 2:
                 continue
-            if not jnp.issubdtype(known[name].dtype, jnp.floating):
+            if not jnp.issubdtype(own.dtype, jnp.floating):
                 continue
             ties = self._ties[name]
             ties[spec.name] = factors

@@ -234,7 +234,7 @@ class LoadedPlan(Plan):
             if own and own not in self._seen and own not in frame.record.reads and not frame.eager:
                 continue  # It is in a part of the model that this call does not run.
             raise self._not_taken(name, self._seen)
-        self._check_model(frame.known())
+        self._check_model({name: spec.plain for name, spec in frame.known().items()})
 
     def _not_taken(self, name: str, names: Iterable[str]) -> ValueError:
         hint = did_you_mean(self._names[name], names)

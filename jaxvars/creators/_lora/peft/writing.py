@@ -35,8 +35,8 @@ def write(
     `uses` is what the model was seen to do with each weight, and `origin` is the folder that the
     adapter was read from.
     """
-    specs = layout_of(state).specs.items()
-    model = {k: x for k, x in specs if not (is_bookkeeping(x) or isinstance(x.role, Factor))}
+    specs = (spec.plain for spec in layout_of(state).specs.values())
+    model = {x.name: x for x in specs if not (is_bookkeeping(x) or isinstance(x.role, Factor))}
     names = Names(model, contents.updates, rename, origin.names if origin else ())
     places = _places(model, names)
     if origin:
