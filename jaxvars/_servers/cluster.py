@@ -14,7 +14,7 @@ from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.specs.spec import Aggregation
 from jaxvars._core.state.layout import Layout
 from jaxvars._core.state.moving import moved, uncommitted
-from jaxvars._core.state.state import State, layout_of, stored_in
+from jaxvars._core.state.state import State, layout_of, stored_in, stored_values
 from jaxvars._ir import walk
 from jaxvars._servers import numbering
 from jaxvars._servers.crew import Crew, Seat
@@ -82,7 +82,7 @@ class ParameterServers:
         if not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
         state = _on_one_device(state)
-        self._layout, values = layout_of(state), state.to_dict()
+        self._layout, values = layout_of(state), stored_values(state)
         counts = numbering.counters(self._layout.specs, values) if start is None else {}
         self._start = next(iter(counts.values()), 0) if start is None else int(start)
         self._stream = values.get(STREAM)

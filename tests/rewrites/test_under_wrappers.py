@@ -111,13 +111,15 @@ class Rewrite:
     tolerance: float = 1e-5
 
 
-LoRA = jv.creators.LoRA
+LoRA, NF4 = jv.creators.LoRA, jv.creators.quantize("nf4")
 REWRITES = {
     "low rank": Rewrite(product, X, OPAQUE, lambda: [LoRA(2)], with_factors("lora")),
     "low rank lookup": Rewrite(lookup, IDS, OPAQUE, lambda: [LoRA(2)], with_factors("lora")),
     "nested low rank": Rewrite(
         product, X, OPAQUE, lambda: [LoRA(2), LoRA(1, name="b")], with_factors("lora", "b")
     ),
+    "quantised": Rewrite(product, X, OPAQUE, lambda: [NF4, LoRA(2)], with_factors("lora")),
+    "quantised lookup": Rewrite(lookup, IDS, OPAQUE, lambda: [LoRA(2), NF4], with_factors("lora")),
     "rows": Rewrite(lookup, IDS, OPAQUE | {"cond", "while_loop"}),
     # Summed in bfloat16, the gradient of the one column would stop at a quarter of its size.
     "wide sums": Rewrite(columns, np.zeros((4, 256), int), set(), dtype="bfloat16", tolerance=2e-2),

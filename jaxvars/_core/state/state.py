@@ -157,12 +157,8 @@ class State(Tabulated, Mapping[str, jax.Array]):
         A PRNG key gives its key data. An `on_read` variable with no aggregation gives the stack
         of its copies. A quantised variable gives the floats that its codes stand for.
         """
-        values = {}
-        for block, array in self._by_block().items():
-            data = to_host(jax.random.key_data(array) if is_key(array.dtype) else array)
-            for spec in block.specs:
-                values[spec.name] = decoded(spec, plain_value(spec, block.view(data, spec.name)))
-        return {name: values[name] for name in self}
+        values = stored_values(self)
+        return {name: decoded(spec_in(self, name), values.pop(name)) for name in self}
 
     def _by_block(self) -> dict[Block, jax.Array]:
         if self._table is None:
@@ -219,6 +215,15 @@ def stored_in(state: State, name: str) -> jax.Array:
     """A variable's stored value, with its copies if it is per-replica."""
     block = state._layout.places[name]
     return block.read(state._by_block()[block], name)
+
+
+def stored_values(state: State) -> dict[str, np.ndarray]:
+    """As `to_dict`, but a variable that is stored in codes gives its words."""
+    values = {}
+    for block, array in state._by_block().items():
+        data = to_host(jax.random.key_data(array) if is_key(array.dtype) else array)
+        values.update({x.name: plain_value(x, block.view(data, x.name)) for x in block.specs})
+    return values
 
 
 def as_if_placed(like: State) -> tuple[State, list[tuple[Spec, int]]]:

@@ -108,10 +108,10 @@ class Coding:
         """The words of each block along the last axis."""
         blocks = lax.stop_gradient(blocks).astype(jnp.float32)
         scales = jnp.abs(blocks).max(-1)
-        # By the reciprocal, as bitsandbytes has it. XLA takes numbers below `tiny` for zeros.
-        tiny = np.finfo(np.float32).tiny
-        ratios = blocks * (1 / jnp.clip(scales, tiny, 1 / tiny))[..., None]
-        ratios = jnp.where(scales[..., None] > 1 / tiny, blocks / scales[..., None], ratios)
+        # By the reciprocal, as bitsandbytes has it. XLA would take that of a huge scale for zero.
+        share = jnp.where(scales > 2.0**100, np.float32(2**-32), np.float32(1))[..., None]
+        least = np.finfo(np.float32).tiny
+        ratios = blocks * share * (1 / jnp.maximum(scales[..., None] * share, least))
         codes = self.scheme.code_of(jnp.clip(ratios, -1, 1))
         return self.packed(codes, jnp.where(jnp.isfinite(blocks).all(-1), scales, jnp.nan))
 
