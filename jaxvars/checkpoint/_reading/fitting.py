@@ -37,7 +37,10 @@ def is_recoded(entry: Entry, target: Spec) -> bool:
 def check_rounded_once(entry: Entry, target: Spec) -> None:
     """Refuse to quantise a weight again. A slot is rounded at every step anyway."""
     saved, own = entry.spec.coding, target.coding
-    if saved and own and is_recoded(entry, target) and not is_bookkeeping(target):
+    if not (saved and own and is_recoded(entry, target)) or is_bookkeeping(target):
+        return
+    # Otherwise it is another weight, which does not fit and may be skipped.
+    if all(a == b for a, b in zip(saved.shape[::-1], own.shape[::-1], strict=False)):
         raise ValueError(
             f"{target.name!r} was saved as {saved}, but is declared as {own}, and quantising it "
             "again would lose more of it. Declare it with "

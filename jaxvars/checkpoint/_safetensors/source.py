@@ -17,8 +17,10 @@ from jaxvars._support.convert import convert, is_key
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._migrations import FOREIGN
 from jaxvars.checkpoint._reading.source import Source
+from jaxvars.checkpoint._safetensors.bitsandbytes import Weight, weights_in
 from jaxvars.checkpoint._safetensors.header import DTYPES, Header, read_header
 from jaxvars.checkpoint._safetensors.locating import is_index, listed_in
+from jaxvars.checkpoint._safetensors.schemes import check_no_other_scheme, config_beside
 
 _READABLE = {
     **DTYPES,
@@ -44,11 +46,15 @@ class SafetensorsSource(Source):
                 header = self._headers[file] = read_header(file)
                 for name in header.tensors if names is None else names:
                     self._add(file, header, name)
+        self._nf4: dict[str, Weight] = {}
+        self._gather_codes()
 
     def read(self, entries: Mapping[str, Entry], placed: Any = None) -> dict[str, Any]:
         return {name: self._read(entry.spec) for name, entry in entries.items()}
 
     def place_of(self, entry: Entry) -> tuple[Path, int] | None:
+        if entry.spec.name in self._nf4:
+            return None
         file = self._files[entry.spec.name]
         return file, self._headers[file].tensors[entry.spec.name].start
 
@@ -69,19 +75,37 @@ class SafetensorsSource(Source):
         spec = dataclasses.replace(entry.spec, collections=(FOREIGN, *entry.spec.collections))
         self.entries[name], self._files[name] = dataclasses.replace(entry, spec=spec), file
 
+    def _gather_codes(self) -> None:
+        """Make one entry of the tensors of each weight that another library has quantised."""
+        others = (name for name, file in self._files.items() if not self._headers[file].checksums)
+        specs = {name: self.entries[name].spec for name in others}
+        config = config_beside(self.path) if specs else {}
+        for weight in list(weights_in(self.path, specs, self._tensor, config)):
+            for name in weight.tensors:
+                del self.entries[name], specs[name]
+            spec = dataclasses.replace(weight.spec, collections=(FOREIGN, "global"))
+            self.entries[spec.name], self._nf4[spec.name] = Entry(spec, (), None, None), weight
+        check_no_other_scheme(self.path, specs, config)
+
     def _read(self, spec: Spec) -> Any:
+        if spec.name in self._nf4:
+            return self._nf4[spec.name].words(self._tensor)
+        value = self._tensor(spec.name)
+        return convert(value, spec.dtype, spec.name, cast=True) if is_key(spec.dtype) else value
+
+    def _tensor(self, name: str) -> np.ndarray:
         # The library would keep the pages of all that it has read in memory until it is closed,
         # and parse the whole header again each time that it is opened.
-        header = self._headers[file := self._files[spec.name]]
-        tensor = header.tensors[spec.name]
+        header = self._headers[file := self._files[name]]
+        tensor = header.tensors[name]
         if tensor.dtype in _PACKED:
-            raise _unreadable(file, spec.name, tensor.dtype)
+            raise _unreadable(file, name, tensor.dtype)
         with self._reading(file):
             data = np.fromfile(file, np.uint8, tensor.end - tensor.start, offset=tensor.start)
             value = data.view(_READABLE[tensor.dtype]).reshape(tensor.shape)
-        if not header.is_intact(spec.name, value):
-            raise corrupt(file, f"does not match the checksum of {spec.name!r}")
-        return convert(value, spec.dtype, spec.name, cast=True) if is_key(spec.dtype) else value
+        if not header.is_intact(name, value):
+            raise corrupt(file, f"does not match the checksum of {name!r}")
+        return value
 
     def _reading(self, file: Path) -> contextlib.AbstractContextManager[None]:
         return unless_replaced(file, lambda: _stamp(file) == self._stamps[file])
