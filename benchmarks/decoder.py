@@ -80,9 +80,17 @@ def losses(x: jax.Array, words: Any, labels: jax.Array) -> jax.Array:
 
 
 def in_jaxvars(
-    job: Job, budget: int | None = None, *, remat: bool = False, unrolled: bool = False
+    job: Job,
+    budget: int | None = None,
+    *,
+    remat: bool = False,
+    unrolled: bool = False,
+    codes: Any = None,
 ) -> Training:
-    """The model as people first write it, under `limit_memory` if there is a budget."""
+    """The model as people first write it, under `limit_memory` if there is a budget.
+
+    `codes` is the kind, if any, as which its projections are quantised.
+    """
 
     def gain(name: str) -> jv.Variable:
         return jv.get_variable(name, (job.width,), job.dtype, 1.0)
@@ -105,6 +113,7 @@ def in_jaxvars(
 
     creator = jv.creators.LoRA(RANK, match="*/kernel") if job.lora else jv.creators.cast("bfloat16")
     loss, optimizer = jv.with_creator(loss_fn, creator), jv.optim.AdamW(RATE)
+    loss = jv.with_creator(loss, jv.creators.quantize(codes, "*/kernel")) if codes else loss
     loss = loss if budget is None else jv.limit_memory(loss, budget)
     train = jv.transform(lambda tokens: optimizer.minimize(loss, tokens))
     return lambda: train.init(KEY, job.tokens), train.apply
