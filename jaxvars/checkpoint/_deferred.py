@@ -2,8 +2,12 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
+
+import jax
+import numpy as np
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Creator
@@ -22,6 +26,7 @@ from jaxvars._core.specs.adapters import (
 from jaxvars._core.specs.spec import Spec, counts_updates, is_bookkeeping
 from jaxvars._storage.files import PathLike
 from jaxvars._storage.rereading import retrying
+from jaxvars._support.convert import is_traced
 from jaxvars._support.matching import in_scope
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._matching import (
@@ -54,6 +59,8 @@ from jaxvars.checkpoint._renaming import Rename, by_new_name
 
 #: These are made without passing through creators.
 _UNDECLARED = (STREAM, "global_step", "eval_step")
+#: The values that are still in use, by the `Saved` that gave each and the spec that asked.
+_given = weakref.WeakKeyDictionary["Saved", weakref.WeakValueDictionary[Spec, Any]]()
 
 
 @dataclasses.dataclass(eq=False)
@@ -93,9 +100,20 @@ class Saved(Stackable):
             if self.partial and isinstance(target.role, Factor):
                 raise left_out(target.name, self.source)
             report(Skipped(misshapen={target.name: why}), self.partial, self.source)
-        value = None if why else self._fitted(target)
+        value = None if why else self._value_for(target)
         for saved in (self, *self.layers):
             saved.taken, saved.used = True, not why
+        return value
+
+    def _value_for(self, target: Spec) -> Any:
+        """A declaration asks when it is traced, and again when it is stored. Both get one array."""
+        given = _given.setdefault(self, weakref.WeakValueDictionary())
+        if (value := given.get(target)) is None:
+            value = self._fitted(target)
+            if target.coding and not target.placement.in_parts:
+                value = jax.device_put(value)  # A state would copy one from the host twice.
+            if isinstance(value, np.ndarray | jax.Array) and not is_traced(value):
+                given[target] = value
         return value
 
     def _fitted(self, target: Spec) -> Any:
@@ -150,7 +168,7 @@ class Deferred:
         self._adapters = adapters = frozenset(self._factors.values())
         shared = (source, partial, weights_only, adapters)
         self._saved = {
-            name: Saved(x, renamed(x, name), values[name].read, *shared)
+            name: Saved(x, renamed(x, name), values[name], *shared)
             for name, x in entries.items()
             if name in values
         }

@@ -6,11 +6,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import jaxvars as jv
 from jaxvars import checkpoint
 from jaxvars.checkpoint._bases import digests
-from tests.checkpoint.coded import NF4, assert_holds, loaded, model, rounded, shapes_of, weights
+from tests.checkpoint.coded import (
+    LEVELS,
+    NF4,
+    assert_holds,
+    loaded,
+    model,
+    rounded,
+    shapes_of,
+    weights,
+)
 from tests.helpers import KEY, mirrored
 
 WAYS = ["state", "store", "waiting", "on_create"]
@@ -55,6 +65,16 @@ def test_codes_are_saved_as_they_are_and_load_as_floats(tmp_path, name):
     assert_holds(checkpoint.load(tmp_path / name), expected(stacked=True))
     restored = checkpoint.restore(tmp_path / name, shapes_of(model(NF4, stacked=True)))
     jax.tree.map(np.testing.assert_array_equal, restored, state)
+
+
+def test_the_words_are_as_the_formats_page_says(tmp_path):
+    checkpoint.save(path := tmp_path / "w.safetensors", state_of(NF4, stacked=True))
+    saved = load_file(path)
+    assert (saved["layers/up"].shape, saved["layers/down"].shape) == ((3, 241, 2, 9), (3, 1, 3, 9))
+    for name, floats in expected(stacked=True).items():
+        codes = saved[name][..., :-1, None] >> np.arange(0, 32, 4) & 15
+        values = LEVELS[codes] * saved[name][..., -1:, None].view(np.float32)
+        assert (values.reshape(3, -1)[:, : floats[0].size] == floats.reshape(3, -1)).all()
 
 
 @pytest.mark.slow

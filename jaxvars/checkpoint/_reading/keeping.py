@@ -30,10 +30,10 @@ _SPARE = 2**30
 
 
 class Kept(abc.ABC):
-    """One value, as `Source.read` gave it."""
+    """Calling it gives one value, as `Source.read` gave it."""
 
     @abc.abstractmethod
-    def read(self) -> Any: ...
+    def __call__(self) -> Any: ...
 
     @abc.abstractmethod
     def checksum(self) -> int: ...
@@ -66,7 +66,7 @@ class _InMemory(Kept):
     def __init__(self, value: Any) -> None:
         self._value = value
 
-    def read(self) -> Any:
+    def __call__(self) -> Any:
         return self._value
 
     def checksum(self) -> int:
@@ -102,7 +102,7 @@ class _OnDisk(Kept):
         self._name, self._file, self._offset = name, file, offset
         self._shape, self._dtype, self._checksum = value.shape, value.dtype, checksum(value)
 
-    def read(self) -> np.ndarray:
+    def __call__(self) -> np.ndarray:
         value = np.zeros(self._shape, self._dtype)
         self._file.fill(value, self._offset)
         if checksum(value) != self._checksum:
@@ -117,7 +117,7 @@ class _OnDisk(Kept):
         return self._checksum
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _InMemory, (self.read(),)  # An open file cannot go to another process.
+        return _InMemory, (self(),)  # An open file cannot go to another process.
 
 
 class _Shelf:
