@@ -29,6 +29,7 @@ from jaxvars._core.state.blocks import is_small
 from jaxvars._core.state.layout import mesh_of
 from jaxvars._core.variables.variable import resolve, spec_of
 from jaxvars._rewrites.codes.coding import Coding
+from jaxvars._rewrites.codes.slots import SLOT_LEVELS
 
 # Values as they are stored, with no aggregation: in a frame, and in a `State`.
 from jaxvars._core.variables.copies import read_copy, write_copy, write_rows
@@ -47,6 +48,7 @@ from jaxvars._core.frames.current import recording_means
 from jaxvars._core.frames.marks import Mark, marked
 from jaxvars._core.state.fusing import Arrays, Fuser
 from jaxvars._distribute.replica import row_weights
+from jaxvars._distribute.sharding.hints import needed_in_shards
 from jaxvars._distribute.summed import as_shares, forget_losses, with_shares
 from jaxvars._distribute.values import stack_of
 

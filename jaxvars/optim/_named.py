@@ -3,6 +3,7 @@
 Each takes a learning rate, as a number or a function of the step, and the keywords of `Optimizer`.
 With `lazy=True`, it changes only the rows of a table that the loss looks up, and their slots. With
 `weight_decay`, each weight that `decay_match` selects shrinks by that times the learning rate.
+With `slot_bits=8`, large slots are stored in a quarter of the memory.
 """
 
 import dataclasses
@@ -28,6 +29,12 @@ from jaxvars.optim._update import Traits
 
 _lazy_traits = functools.partial(Traits, elementwise=True, lazy_weights=True, lazy_slots=True)
 
+#: The scheme in which each slot is stored under `slot_bits=8`.
+_CODES = {
+    **dict.fromkeys(("m", "momentum"), "signed8"),
+    **dict.fromkeys(("v", "vhat", "rms", "accumulator"), "unsigned8"),
+}
+
 
 class _Named(Optimizer):
     """Descends along what `steps` make of the gradient. `then` follows the learning rate."""
@@ -39,6 +46,7 @@ class _Named(Optimizer):
         *steps: Any,
         then: Any = None,
         lazy: bool,
+        slot_bits: int | None,
         weight_decay: Scheduled | None = None,
         decay_match: Match = None,
         **options: Any,
@@ -48,6 +56,10 @@ class _Named(Optimizer):
         if lazy:
             flags: Any = dict.fromkeys(("lazy_weights", "lazy_slots", "lazy_lookups"), True)
             self._traits = dataclasses.replace(self._traits, **flags)
+        if slot_bits == 8:
+            self._traits = dataclasses.replace(self._traits, codes=_CODES)
+        elif slot_bits is not None:
+            raise ValueError(f"slot_bits must be 8, or None for floats, not {slot_bits!r}.")
         _check_scheduled("learning_rate", rate)
         if weight_decay is None and decay_match is not None:
             raise ValueError("decay_match selects the weights to decay, so it needs weight_decay.")
@@ -105,11 +117,12 @@ class SGD(_Named):
         nesterov: bool = False,
         *,
         lazy: bool = False,
+        slot_bits: int | None = None,
         **options: Any,
     ) -> None:
         self._traits = dataclasses.replace(self._traits, ignores_zeros=not momentum)
         steps = [optax.trace(momentum, nesterov)] if momentum else []
-        super().__init__(learning_rate, *steps, lazy=lazy, **options)
+        super().__init__(learning_rate, *steps, lazy=lazy, slot_bits=slot_bits, **options)
 
 
 class Adagrad(_Named):
@@ -123,10 +136,11 @@ class Adagrad(_Named):
         initial_accumulator_value: float = 0.1,
         *,
         lazy: bool = False,
+        slot_bits: int | None = None,
         **options: Any,
     ) -> None:
         scale = optax.scale_by_rss(initial_accumulator_value, eps=0.0)
-        super().__init__(learning_rate, scale, lazy=lazy, **options)
+        super().__init__(learning_rate, scale, lazy=lazy, slot_bits=slot_bits, **options)
 
 
 class RMSProp(_Named):
@@ -143,12 +157,25 @@ class RMSProp(_Named):
         centered: bool = False,
         *,
         lazy: bool = False,
+        slot_bits: int | None = None,
         **options: Any,
     ) -> None:
         _check_decays(decay=decay)
+        if centered and slot_bits is not None:
+            raise ValueError(
+                "Centered RMSProp cannot have slot_bits: it takes the root of `rms - mg**2`, which "
+                "their rounding could make negative. Leave out one of the two."
+            )
         scale_by = optax.scale_by_stddev if centered else optax.scale_by_rms
         scale = scale_by(decay, epsilon, initial_scale=1.0)
-        super().__init__(learning_rate, scale, then=optax.trace(momentum), lazy=lazy, **options)
+        super().__init__(
+            learning_rate,
+            scale,
+            then=optax.trace(momentum),
+            lazy=lazy,
+            slot_bits=slot_bits,
+            **options,
+        )
 
 
 class Adam(_Named):
@@ -165,11 +192,12 @@ class Adam(_Named):
         amsgrad: bool = False,
         *,
         lazy: bool = False,
+        slot_bits: int | None = None,
         **options: Any,
     ) -> None:
         _check_decays(beta1=beta1, beta2=beta2)
         scale = scale_by_adam(beta1, beta2, epsilon, amsgrad)
-        super().__init__(learning_rate, scale, lazy=lazy, **options)
+        super().__init__(learning_rate, scale, lazy=lazy, slot_bits=slot_bits, **options)
 
 
 class Nadam(_Named):
@@ -186,11 +214,12 @@ class Nadam(_Named):
         schedule_decay: float = 0.004,
         *,
         lazy: bool = False,
+        slot_bits: int | None = None,
         **options: Any,
     ) -> None:
         _check_decays(beta1=beta1, beta2=beta2)
         scale = scale_by_nadam(beta1, beta2, epsilon, schedule_decay)
-        super().__init__(learning_rate, scale, lazy=lazy, **options)
+        super().__init__(learning_rate, scale, lazy=lazy, slot_bits=slot_bits, **options)
 
 
 class AdamW(_Named):
@@ -212,8 +241,16 @@ class AdamW(_Named):
         amsgrad: bool = False,
         *,
         lazy: bool = False,
+        slot_bits: int | None = None,
         **options: Any,
     ) -> None:
         _check_decays(beta1=beta1, beta2=beta2)
         scale = scale_by_adam(beta1, beta2, epsilon, amsgrad)
-        super().__init__(learning_rate, scale, weight_decay=weight_decay, lazy=lazy, **options)
+        super().__init__(
+            learning_rate,
+            scale,
+            weight_decay=weight_decay,
+            lazy=lazy,
+            slot_bits=slot_bits,
+            **options,
+        )

@@ -48,7 +48,7 @@ from jaxvars.optim._loss_scale import (
 )
 from jaxvars.optim._rows import Plan, plan_for
 from jaxvars.optim._slots import Slots
-from jaxvars.optim._update import Traits, update
+from jaxvars.optim._update import Traits, clipped, update
 
 
 class Optimizer:
@@ -105,16 +105,14 @@ class Optimizer:
         # `MultiSteps` does.
         if any(p.kind is p.VAR_KEYWORD for p in inspect.signature(tx.update).parameters.values()):
             tx = optax.GradientTransformationExtraArgs(tx.init, tx.update)
-        if clip_norm is not None:
-            if not clip_norm > 0:
-                raise ValueError(f"clip_norm must be positive, not {clip_norm!r}.")
-            tx = optax.chain(optax.clip_by_global_norm(clip_norm), tx)
+        tx, self._traits = clipped(tx, self._traits, clip_norm)
         self._owner = Owner(name, "optimizer", "optimizer")
         name = self._name = self._owner.name
         self._tx = optax.with_extra_args_support(tx)
         self._accumulate = accumulate
         self._loss_scale = checked_loss_scale(loss_scale)
-        self._slots = Slots(name, self._traits.slot_names, self._traits.elementwise, shard_slots)
+        traits = self._traits
+        self._slots = Slots(name, traits.slot_names, traits.elementwise, shard_slots, traits.codes)
 
     @property
     def name(self) -> str:
@@ -348,6 +346,8 @@ class Optimizer:
             obstacle = "its gradients are accumulated"
         elif constrain and variable.constraint:
             obstacle = "its constraint needs all of it"
+        elif self._slots.are_coded(variable.name):
+            obstacle = "an update of all of it has made its slots, in 8 bits"
         return plan_for(resolve(variable)[1], count, replicas, self._traits, looked_up, obstacle)
 
     def _gains_from_fusing(self) -> bool:

@@ -61,6 +61,11 @@ class Shampoo(Optimizer):
                 "Shampoo needs block_size and refresh_every of at least 1, warmup of at least 0, a "
                 "positive epsilon, and momentum from 0 to below 1."
             )
+        if options.pop("slot_bits", None) is not None:
+            raise ValueError(
+                "Shampoo cannot have slot_bits: rounded to 8 bits, its matrices would lose the "
+                "small eigenvalues that it inverts. To save memory, use a smaller block_size."
+            )
         sizes = (block_size, max_dimension, refresh_every, warmup)
         self._rule = rule = _Rule(learning_rate, momentum, *sizes, graft, epsilon)
         super().__init__(optax.GradientTransformation(rule.init, rule.update), **options)

@@ -12,11 +12,14 @@ import optax
 from jaxvars._api import Aggregation, Synchronization, Variable
 from jaxvars._inner import context, current_frame, is_small, library_variable, resolve, starts_of
 from jaxvars._support.convert import wide, widened
+from jaxvars.optim._coded import coding_for
 
 #: Identifies a leaf of an Optax state: its variable's name (None if it has none), and its slot.
 Place = tuple[str | None, str]
 
 ACCUMULATOR = "accumulated_gradient"
+#: The collection of the slots that stay floats under `slot_bits`, since rows are updated alone.
+_OF_ROWS = "optimizer/of_rows"
 
 _declare = functools.partial(library_variable, collections=("global", "optimizer"))
 
@@ -25,11 +28,19 @@ class Slots:
     """Declares the variables of the optimizer called `name`.
 
     `aliases` renames Optax's fields. `joined` says that the rule runs on joined arrays.
-    `sharded` is the optimizer's `shard_slots`.
+    `sharded` is the optimizer's `shard_slots`. `codes` has the scheme of each slot, if any has one.
     """
 
-    def __init__(self, name: str, aliases: Mapping[str, str], joined: bool, sharded: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        aliases: Mapping[str, str],
+        joined: bool,
+        sharded: bool,
+        codes: Mapping[str, str],
+    ) -> None:
         self._name, self._aliases, self._joined, self._sharded = name, aliases, joined, sharded
+        self._codes = codes
 
     def scalar(self, field: str, dtype: Any, start: float = 0, **options: Any) -> Variable:
         return _declare(f"{self._name}/{field}", (), dtype, lambda: start, **options)
@@ -66,12 +77,38 @@ class Slots:
         name = self.name_of(variable.name, slot)
         return _declare(name, like.shape, like.dtype, start, slot=family, beside=variable, **modes)
 
+    def are_coded(self, variable: str) -> bool:
+        """Whether an earlier update has made this variable's slots, in codes."""
+        specs = (current_frame().find(self.name_of(variable, slot)) for slot in self._codes)
+        return any(spec and spec.coding for spec in specs)
+
+    def _storage(self, variable: Variable, slot: str, *, by_rows: bool) -> dict[str, Any]:
+        """The keywords that say how a slot is stored. A table's first update decides for all."""
+        frame, spec = resolve(variable)
+        if not (coding := coding_for(spec, self._codes[slot]) if self._codes else None):
+            return {}
+        if spec.synchronization is Synchronization.ON_READ:
+            raise ValueError(
+                f"The slots of {spec.name!r} cannot have slot_bits=8: it is on_read, so their "
+                "copies are combined when they are read or saved, and codes cannot be. Leave out "
+                "slot_bits, or give this variable to another optimizer."
+            )
+        existing = frame.find(self.name_of(spec.name, slot))
+        is_for_rows = by_rows or (existing and existing.belongs_to(_OF_ROWS))
+        if is_for_rows and not (existing and existing.coding):
+            return {"collections": ("global", "optimizer", _OF_ROWS)}
+        return {"coding": coding}
+
     def for_state(
-        self, tx: optax.GradientTransformation, variables: Mapping[str, Variable]
+        self,
+        tx: optax.GradientTransformation,
+        variables: Mapping[str, Variable],
+        by_rows: Container[str],
     ) -> dict[Place, Variable]:
         """A variable for each leaf of the state that `tx` keeps for `variables`.
 
         It sees them as at least float32, since a running sum in half precision stops growing.
+        The tables that are updated `by_rows` keep their slots in floats.
         """
 
         def first_state(weights: Mapping[str, Any]) -> dict[Place, Any]:
@@ -94,7 +131,11 @@ class Slots:
                 name = f"{self._name}/{field}"
                 declared[place] = _declare(name, like.shape, like.dtype, start, find_start=find)
             else:
-                declared[place] = self.slot(variables[owner], field, like, start, find_start=find)
+                variable = variables[owner]
+                storage = self._storage(variable, field, by_rows=owner in by_rows)
+                declared[place] = self.slot(
+                    variable, field, like, start, find_start=find, **storage
+                )
         return declared
 
     def flatten(self, state: Any, names: Container[str]) -> dict[Place, Any]:

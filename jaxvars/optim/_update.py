@@ -9,9 +9,19 @@ import jax.numpy as jnp
 import optax
 
 from jaxvars._api import Variable
-from jaxvars._inner import Arrays, Fuser, read_copy, take_rows, write_copy, write_rows
+from jaxvars._inner import (
+    Arrays,
+    Fuser,
+    read_copy,
+    resolve,
+    spec_of,
+    take_rows,
+    write_copy,
+    write_rows,
+)
 from jaxvars._support.convert import widened
 from jaxvars.optim._accumulation import Step
+from jaxvars.optim._coded import CodedUpdate, Piece, Rule, chosen
 from jaxvars.optim._slots import Place, Slots
 
 
@@ -33,6 +43,23 @@ class Traits:
     decays: Callable[[str], bool] | None = None
     #: Slot names for the fields of its state.
     slot_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    #: For an elementwise rule with `slot_bits`: the scheme in which each large slot is stored.
+    codes: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    #: For a rule with `codes`, which sees one piece at a time: the norm to clip to before it runs.
+    clip_norm: float | None = None
+
+
+def clipped(
+    tx: optax.GradientTransformation, traits: Traits, norm: float | None
+) -> tuple[optax.GradientTransformation, Traits]:
+    """The rule and its traits, with the gradients first scaled down to at most a global `norm`."""
+    if norm is None:
+        return tx, traits
+    if not norm > 0:
+        raise ValueError(f"clip_norm must be positive, not {norm!r}.")
+    if traits.codes:
+        return tx, dataclasses.replace(traits, clip_norm=norm)
+    return optax.chain(optax.clip_by_global_norm(norm), tx), traits
 
 
 def update(
@@ -58,7 +85,18 @@ def update(
         whole = read_copy(variable)
         return take_rows(whole, step.ids[owner]) if owner in step.ids else whole
 
-    declared = slots.for_state(tx, variables)
+    if traits.clip_norm is not None:
+        clip = optax.clip_by_global_norm(traits.clip_norm)
+        step = step._replace(gradients=clip.update(step.gradients, optax.EmptyState())[0])
+    declared = slots.for_state(tx, variables, by_rows={*step.ids, *step.rows})
+    if coded := _coded_slots(declared):
+        shared = {place: read_copy(x) for place, x in declared.items() if place[0] is None}
+        for name, own in coded.items():
+            rule = _rule_for(tx, traits, slots, name, shared, iterations)
+            _update_coded(rule, traits, variables[name], own, step, iterations, constrain)
+        variables = {name: x for name, x in variables.items() if name not in coded}
+        declared = {place: x for place, x in declared.items() if place[0] not in coded}
+        fuser = fuser.without(coded)
     weights = {name: current(variable, name) for name, variable in variables.items()}
     state = {place: current(variable, place[0]) for place, variable in declared.items()}
     if traits.elementwise:
@@ -99,6 +137,69 @@ def update(
     for place, variable in declared.items():
         new = touched_rows(place[0] if traits.lazy_slots else None, new_state[place], state[place])
         keep(variable, place[0], new, state[place])
+
+
+def _coded_slots(declared: Mapping[Place, Variable]) -> dict[str, dict[str, Variable]]:
+    """The slots of each variable that has them in codes."""
+    coded: dict[str, dict[str, Variable]] = {}
+    for (owner, slot), variable in declared.items():
+        if owner is not None and spec_of(variable).coding:
+            coded.setdefault(owner, {})[slot] = variable
+    return coded
+
+
+def _rule_for(
+    tx: optax.GradientTransformationExtraArgs,
+    traits: Traits,
+    slots: Slots,
+    name: str,
+    shared: Mapping[Place, jax.Array],
+    iterations: jax.Array,
+) -> Rule:
+    """`tx` for one variable. It reads the `shared` state, which belongs to none, and leaves it."""
+    keywords = {"step": iterations, "decayed": {name: bool(traits.decays and traits.decays(name))}}
+
+    def rule(gradient: jax.Array, weight: jax.Array, own: Arrays) -> tuple[jax.Array, Arrays]:
+        state = dict(shared)
+        state.update(((name, slot), value) for slot, value in own.items())
+        weights, state = _run(tx, slots, {name: gradient}, {name: weight}, state, keywords)
+        return weights[name], {slot: state[name, slot] for slot in own}
+
+    return rule
+
+
+def _update_coded(
+    rule: Rule,
+    traits: Traits,
+    variable: Variable,
+    own: Mapping[str, Variable],
+    step: Step,
+    iterations: jax.Array,
+    constrain: bool,
+) -> None:
+    """Update a variable and its `own` slots, which are in codes."""
+    name, specs = variable.name, {slot: resolve(x)[1] for slot, x in own.items()}
+    applies = jnp.asarray(True if step.applies is None else step.applies) & step.used.get(
+        name, True
+    )
+    old = Piece(read_copy(variable), {slot: read_copy(x) for slot, x in own.items()})
+    run = CodedUpdate(rule, resolve(variable)[1], specs, iterations)
+    weight, words = run(step.gradients[name], old, applies)
+    if name in step.rows:
+        weight = chosen(step.rows[name] > 0, weight, old.weight)
+    if name in step.rows and traits.lazy_slots:
+        if not run.keeps_rows:
+            raise ValueError(
+                f"Only some rows of {name!r} are to be updated, but an update of all of it has "
+                "made its slots, in 8-bit blocks that span rows. Make the update by rows first, "
+                "which keeps them in 32 bits, or leave out slot_bits."
+            )
+        words = chosen(step.rows[name] > 0, words, old.slots)
+    if constrain and variable.constraint:
+        weight = jnp.where(applies, variable.constraint(weight), weight)
+    write_copy(variable, weight)
+    for slot, value in words.items():
+        write_copy(own[slot], value)
 
 
 def _run(

@@ -73,6 +73,7 @@ class OptimizerConfig(Section):
     clip_norm: Positive | None = None
     accumulate: Size = 1
     shard_slots: bool = False
+    slot_bits: Literal[8] | None = None
     loss_scale: Literal["dynamic"] | Positive | None = None
     options: dict[str, Any] = {}
 
@@ -204,6 +205,8 @@ def _conflicts(config: Config) -> Iterator[str]:
         section = getattr(config, name)
         if section.options and ":" not in section.name:
             yield f"{name}.options are keywords for a module:function, not for {section.name}."
+    if config.optimizer.slot_bits and config.optimizer.name != "adam":
+        yield "optimizer.slot_bits needs optimizer.name=adam. Change the name, or remove the key."
     cluster = config.cluster
     if not cluster.detect and (cluster.coordinator is None) != (cluster.process_id is None):
         yield "Set cluster.coordinator and cluster.process_id together, or set cluster.detect=true."

@@ -33,7 +33,8 @@ _FOLDERS = {
 _MAY_CHANGE = frozenset(
     "steps replicas processes cluster ps log_every checkpoint shard hooks python_path data.path "
     "data.test_path data.max_gb eval.batch_size eval.patience eval.at_start "
-    "memory tensor_parallel partition optimizer.shard_slots data.encoding data.sheet".split()
+    "memory tensor_parallel partition optimizer.shard_slots optimizer.slot_bits "
+    "data.encoding data.sheet".split()
 )
 _MAY_DIFFER_BY_HOST = tuple(
     "cluster. python_path data.path data.test_path data.max_gb init.checkpoint".split()

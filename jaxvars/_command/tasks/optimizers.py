@@ -22,7 +22,7 @@ def make_optimizer(settings: Config) -> optim.Optimizer:
     }
     if config.name == "adam":
         options.update(weight_decay=config.weight_decay, decay_match=config.decay_match)
-        return optim.AdamW(rate, beta1=config.momentum, **options)
+        return optim.AdamW(rate, beta1=config.momentum, slot_bits=config.slot_bits, **options)
     if config.name == "sgd":
         matches = matcher(config.decay_match)
         mask = config.decay_match and (lambda weights: {name: matches(name) for name in weights})

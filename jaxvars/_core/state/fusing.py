@@ -1,6 +1,8 @@
 """Joining small variables' arrays, so that one collective and one update serve them all."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+import copy
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
+from typing import Self
 
 import jax
 import numpy as np
@@ -25,6 +27,12 @@ class Fuser:
             kinds.setdefault(kind, []).append(spec.placed(None))
         blocks = (block for group in kinds.values() for block in plan_blocks(group))
         self.blocks: dict[str, Block] = {block.specs[0].name: block for block in blocks}
+
+    def without(self, names: Container[str]) -> Self:
+        """A fuser for all variables but these, each of which has a block to itself."""
+        rest = copy.copy(self)
+        rest.blocks = {key: block for key, block in self.blocks.items() if key not in names}
+        return rest
 
     def join(self, arrays: Mapping[str, jax.Array]) -> Arrays:
         return {

@@ -18,6 +18,7 @@ from jax.extend.core.primitives import jit_p, remat_p, scan_p
 
 from jaxvars._core.state.blocks import is_small
 from jaxvars._distribute.sharding import rules
+from jaxvars._distribute.sharding.hints import hinted_axes
 from jaxvars._distribute.sharding.value import Value
 from jaxvars._distribute.uniformity import follow
 from jaxvars._ir import rebuild, walk
@@ -84,6 +85,8 @@ def _pass_wishes_back(step: _Step) -> None:
     if len(outputs) != 1 or not is_known(eqn):
         return
     (out,), name = outputs, eqn.primitive.name
+    if axes := hinted_axes(eqn):
+        out.needed_axis, out.model_axis = axes
     if out.total_axis is not None:
         for x in rules.summands(eqn, inputs):
             _wish(x, out, "total_axis", "model_axis")

@@ -95,6 +95,23 @@ def _axis_after(eqn: core.JaxprEqn, axis: int) -> int | None:
     return moved if new[moved] == old[axis] else None
 
 
+def _along_others(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
+    """An operation that joins, pads or overwrites arrays, but not along the shard axis."""
+    name, arrays = eqn.primitive.name, [x for x in inputs if x.aval.ndim]
+    # A piece is gathered before it is written into an array that each replica has whole.
+    leading = arrays[:1] if name == "dynamic_update_slice" else arrays
+    axis = next((x.axis for x in leading if x.axis is not None), None)
+    if axis is None or out.differs or any(x.aval.ndim != out.aval.ndim for x in arrays):
+        return False
+    if not all(x.spans(axis, out) for x in arrays):
+        return False
+    if name == "pad" and any(eqn.params["padding_config"][axis]):
+        return False
+    out.part = bind(eqn, *(x.along(axis) if x.aval.ndim else x.whole() for x in inputs))
+    out.axis, out.model_axis = axis, arrays[0].model_axis
+    return True
+
+
 def _reduce(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
     (x,), axes = inputs, eqn.params["axes"]
     if x.axis is None:
@@ -223,11 +240,14 @@ def _sum(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bool:
     return True
 
 
+_ALONG_OTHERS = ("bitcast_convert_type", "concatenate", "dynamic_update_slice", "pad")
+
 RULES: dict[str, OnShards] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(_NEUTRAL, _reduce),
     **dict.fromkeys(SCATTERS, _scatter),
     **dict.fromkeys(REARRANGING, _rearranged),
+    **dict.fromkeys(_ALONG_OTHERS, _along_others),
     "gather": _lookup,
     "psum": _sum,
 }

@@ -77,7 +77,8 @@ def keep_layers_whole(staged: Staged) -> None:
     scanned.propagate(main.jaxpr, main.by_input(lambda key: key))
     for name, spec in created.items():
         owner = staged.frame.known()[spec.beside or name]
-        is_stack = owner.name in scanned.found and owner.shape == spec.shape and len(spec.shape) > 1
+        is_alike = owner.plain.shape == spec.plain.shape and owner.shape[:1] == spec.shape[:1]
+        is_stack = owner.name in scanned.found and is_alike and len(spec.shape) > 1
         if is_stack and spec.placement.shard_axis == 0:
             other = spec.placed(spec.placement.mesh, stacks=("",))
             padded = math.prod(other.placement.padded_shape(spec.shape))

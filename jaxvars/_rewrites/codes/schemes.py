@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxvars._rewrites.codes.slots import BLOCK, SLOT_LEVELS
+
 
 class Scheme(NamedTuple):
     bits: int
@@ -51,4 +53,5 @@ def _int8_level(codes: jax.Array) -> jax.Array:
 SCHEMES = {
     "nf4": Scheme(4, 64, _nf4_code, _nf4_level),
     "int8": Scheme(8, 64, _int8_code, _int8_level),
+    **{kind: Scheme(8, BLOCK, x.code_of, x.level_of) for kind, x in SLOT_LEVELS.items()},
 }
