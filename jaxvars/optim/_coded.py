@@ -1,8 +1,9 @@
 """Slots in 8 bits: which are stored so, and an update that expands only a piece at a time."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +33,12 @@ def coding_for(weight: Spec, kind: str) -> Coding | None:
         stacks = max(stacks, len(shape) - 2)
     rank = len(shape) - stacks
     return Coding.of(kind, shape, jnp.float32, "o" + "i" * (rank - 1) if rank > 1 else "i")
+
+
+def filled(coding: Coding, shape: tuple[int, ...], value: jax.Array) -> jax.Array:
+    """The words of a slot that has one `value` everywhere. Its floats are never made."""
+    block = coding.encode_blocks(jnp.full(coding.scheme.block, value))
+    return jnp.broadcast_to(block, coding.stored_shape(shape))
 
 
 class Piece(NamedTuple):
@@ -68,21 +75,27 @@ class CodedUpdate:
         if count == length:
             return chosen(applies, self._updated(gradient, old, jnp.int32(0)), old)
 
-        def body(whole: Piece, wanted: jax.Array) -> tuple[Piece, None]:
-            start = jnp.minimum(wanted, length - count)  # The last piece may overlap another.
+        def start_of(wanted: Any) -> jax.Array:
+            return jnp.minimum(wanted, length - count)  # The last piece may overlap another.
 
-            def cut(x: jax.Array) -> jax.Array:
-                return lax.dynamic_slice_in_dim(x, start, count, allow_negative_indices=False)
+        def cut(whole: T, wanted: Any) -> T:
+            options: Any = {"slice_size": count, "allow_negative_indices": False}
+            return jax.tree.map(
+                lambda x: lax.dynamic_slice_in_dim(x, start_of(wanted), **options), whole
+            )
 
-            def paste(x: jax.Array, piece: jax.Array) -> jax.Array:
-                return lax.dynamic_update_slice_in_dim(x, piece, start, 0)
-
-            piece, is_due = jax.tree.map(cut, whole), start + jnp.arange(count) >= wanted
-            new = chosen(applies & is_due, self._updated(cut(gradient), piece, start), piece)
-            return jax.tree.map(paste, whole, new), None
+        def body(carry: tuple[Piece, Arrays], wanted: jax.Array) -> tuple[Any, None]:
+            (whole, words), start = carry, start_of(wanted)
+            piece = Piece(cut(whole.weight, wanted), words)
+            new = self._updated(cut(gradient, wanted), piece, start)
+            new = chosen(applies & (start + jnp.arange(count) >= wanted), new, piece)
+            paste = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+            whole = jax.tree.map(paste, whole, new)
+            # Cut ahead. If a read could come after the write, XLA would copy all of each slot.
+            return (whole, cut(whole.slots, wanted + count)), None
 
         # Not `lax.scan`, since a hyperparameter may be a variable.
-        return scan(body, old, jnp.arange(0, length, count, dtype=jnp.int32))[0]
+        return scan(body, (old, cut(old.slots, 0)), jnp.arange(0, length, count))[0][0]
 
     def _updated(self, gradient: jax.Array, old: Piece, start: jax.Array) -> Piece:
         """The rule runs on blocks, so that sharded slots stay where they are."""

@@ -10,9 +10,17 @@ import jax.numpy as jnp
 import optax
 
 from jaxvars._api import Aggregation, Synchronization, Variable
-from jaxvars._inner import context, current_frame, is_small, library_variable, resolve, starts_of
+from jaxvars._inner import (
+    Coding,
+    context,
+    current_frame,
+    is_small,
+    library_variable,
+    resolve,
+    starts_of,
+)
 from jaxvars._support.convert import wide, widened
-from jaxvars.optim._coded import coding_for
+from jaxvars.optim._coded import coding_for, filled
 
 #: Identifies a leaf of an Optax state: its variable's name (None if it has none), and its slot.
 Place = tuple[str | None, str]
@@ -118,6 +126,11 @@ class Slots:
         def initial() -> dict[Place, Any]:
             return first_state({name: v.initialized_value() for name, v in variables.items()})
 
+        def first_words(owner: str, field: str, coding: Coding) -> jax.Array:
+            """A rule with codes starts all the elements of a slot alike."""
+            value = first_state({owner: jnp.float32(0)})[owner, field]
+            return filled(coding, variables[owner].shape, value)
+
         starts = functools.cache(lambda: starts_of(first_state, variables))
         shapes = {
             name: jax.ShapeDtypeStruct(v.shape, wide(v.dtype)) for name, v in variables.items()
@@ -133,6 +146,8 @@ class Slots:
             else:
                 variable = variables[owner]
                 storage = self._storage(variable, field, by_rows=owner in by_rows)
+                if coding := storage.get("coding"):
+                    start = functools.partial(first_words, owner, field, coding)
                 declared[place] = self.slot(
                     variable, field, like, start, find_start=find, **storage
                 )

@@ -226,6 +226,8 @@ def _create(frame: Frame, request: Request, spec: Spec, initial_value: Any) -> N
 def _first_value(spec: Spec, first: Any) -> jax.Array:
     if spec.coding is None:
         return convert(first, spec.dtype, spec.name, cast=True)
+    if (first.shape, first.dtype) == (spec.shape, spec.dtype):  # It is in words already.
+        return jnp.asarray(first)
     _check_shape(spec.plain, first)
     return jnp.asarray(encoded(spec, first))
 

@@ -12,7 +12,7 @@ import pytest
 import jaxvars as jv
 from jaxvars.optim import _coded
 from tests.helpers import KEY, compilations, mirrored
-from tests.optim.slot_bits.references import error, in_codes
+from tests.optim.slot_bits.references import error, in_codes, stepping
 
 pytestmark = pytest.mark.slow
 
@@ -110,6 +110,15 @@ def test_slots_are_neither_gathered_nor_expanded_whole(placement):
     assert not codes.reasons
     assert moved(codes) <= 1.02 * moved(floats)
     assert codes.total < floats.total - 0.5 * floats.slots
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("shape", [(128, 2048, 2048), (250_007, 2048)])
+def test_slots_are_made_and_updated_with_room_for_a_piece_and_no_copy(shape):
+    step, gradient = stepping(jv.optim.Adam(slot_bits=8)), jax.ShapeDtypeStruct(shape, jnp.float32)
+    plan = jv.debug.plan(step, gradient)
+    making = jax.jit(step.init).lower(KEY, gradient).compile().memory_analysis()
+    assert max(plan.temporaries, making.temp_size_in_bytes) < plan.slots / 8
 
 
 class Layer(nn.Module):
