@@ -48,7 +48,8 @@ def full_tuning(folder: Path) -> Path:
     config = yaml.safe_load((EXAMPLE / "lora.yaml").read_text())
     for section in ("lora", "checkpoint", "partition"):
         del config[section]
-    config.update(batch_size=2, log_every=50, python_path=[str(EXAMPLE)], eval={"batch_size": 4})
+    config.update(steps=60, batch_size=2, log_every=30, python_path=[str(EXAMPLE)])
+    config["eval"]["at_start"] = False
     config["optimizer"].update(learning_rate=1e-4, schedule="linear")
     config["data"]["options"]["path"] = str(text)
     path.write_text(yaml.safe_dump(config))
