@@ -66,9 +66,10 @@ class Levels:
             root = jnp.sqrt(root)
         below = jnp.clip(jnp.floor(root * (self.top + self.offset)) - self.offset, 0, self.top - 1)
         low, high = self._level(below), self._level(below + 1)
-        k = below + (ratios - low > thresholds * (high - low))
+        k = jnp.where(ratios - low > thresholds * (high - low), below + 1, below)
         # A rule divides by an unsigned slot. Too large, it shortens a step; zero would blow it up.
-        codes = self.top + jnp.sign(values) * k if self.signed else jnp.maximum(k, values > 0)
+        sign = jnp.sign(values)
+        codes = self.top + sign * k if self.signed else jnp.maximum(k, sign)
         return codes.astype(jnp.uint32)
 
     def _level(self, k: jax.Array) -> jax.Array:

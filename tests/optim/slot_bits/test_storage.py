@@ -57,6 +57,16 @@ def test_what_rounding_would_spoil_is_refused(make, message):
         make()
 
 
+@pytest.mark.slow
+def test_a_slot_takes_floats_from_outside_even_under_strict_promotion():
+    values = np.geomspace(1e-8, 1, 20 * 256, dtype=np.float32).reshape(256, 20).T
+    with jax.numpy_dtype_promotion("strict"):
+        state = stepping(jv.optim.Adam(slot_bits=8)).init(KEY, values)
+        state = state.replace({"optimizer/w/v": values, "optimizer/w/m": -(values**0.5)}).to_dict()
+    np.testing.assert_allclose(state["optimizer/w/v"], values, rtol=0.2)
+    np.testing.assert_allclose(state["optimizer/w/m"], -(values**0.5), rtol=0.2)
+
+
 def table_steps(optimizer, width):
     def table():
         return jv.get_variable("w", (300, width), initializer=0.0)
