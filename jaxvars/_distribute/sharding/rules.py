@@ -105,7 +105,8 @@ def _along_others(eqn: core.JaxprEqn, inputs: Sequence[Value], out: Value) -> bo
         return False
     if not all(x.spans(axis, out) for x in arrays):
         return False
-    if name == "pad" and any(eqn.params["padding_config"][axis]):
+    # The gradient of the value that `pad` adds would take in that of the shards' own padding.
+    if name == "pad" and (any(eqn.params["padding_config"][axis]) or out.is_padded(axis)):
         return False
     out.part = bind(eqn, *(x.along(axis) if x.aval.ndim else x.whole() for x in inputs))
     out.axis, out.model_axis = axis, arrays[0].model_axis
