@@ -16,6 +16,7 @@ data:
   classes: 50257
   options: {path: my.txt, model: "${model.options.name}", length: 64}
 lora: {rank: 8, alpha: 16, match: ["*/c_attn/weight", "*/c_fc/weight", "*/c_proj/weight"]}
+quantize: null  # For fewer bits: int8, or {h: nf4}, which leaves the tables as floats.
 optimizer: {learning_rate: 0.001, warmup: 10, clip_norm: 1.0}
 eval: {at_start: true, batch_size: 4}
 checkpoint: {every: 50, keep: 1}

@@ -22,7 +22,8 @@ from jaxvars._core.frames.context import Context
 from jaxvars._core.frames.pure import InitFrame
 from jaxvars._core.frames.staging import stage
 from jaxvars._core.specs.spec import Aggregation, is_bookkeeping
-from jaxvars._core.state.state import layout_of
+from jaxvars._core.state.coded import recoded
+from jaxvars._core.state.state import layout_of, stored_in
 from jaxvars._distribute.strategy import Strategy
 from jaxvars._ir.program import Program, cut
 from jaxvars._ir.walk import all_equations, aval
@@ -149,14 +150,21 @@ def _floats(outputs: Any) -> list[jax.Array]:
 
 def _from_weights(fn: Callable[..., Any], state: jv.State, arguments: Any) -> list[jax.Array]:
     """The outputs of `fn`, computed as initial values are: without its writes and its effects."""
-    values = {}
+    values, coded = {}, []
     for name, spec in layout_of(state).specs.items():
-        is_counter = not spec.shape and jnp.issubdtype(spec.dtype, jnp.integer)
-        if not (is_bookkeeping(spec) or is_counter):
+        if is_bookkeeping(spec) or (not spec.shape and jnp.issubdtype(spec.dtype, jnp.integer)):
+            continue
+        if spec.coding:
+            coded.append(spec)
+        else:
             is_apart = spec.placement.per_replica and spec.aggregation is Aggregation.NONE
             values[name] = state.components(name)[0] if is_apart else state[name]
+    frame = InitFrame(values, jax.random.key(0))
+    for spec in coded:  # Codes are handed on as they are, or the whole model would be expanded.
+        words = stored_in(state, spec.name)
+        frame.start_again(spec.name, functools.partial(recoded, words, spec))
     with context.scope("init", Context()):
-        staged = stage(InitFrame(values, jax.random.key(0)), lambda: fn(*arguments))
+        staged = stage(frame, lambda: fn(*arguments))
         staged.create()
         program = cut(staged.trace, range(staged.skeleton.count), initial=True)
         return program(staged.inputs(program.keys))

@@ -23,7 +23,7 @@ def check_variables(specs: Collection[Spec]) -> None:
         return spec.size * spec.dtype.itemsize * copies
 
     weights = [spec for spec in specs if spec.trainable] or specs
-    largest = [f"{spec.name} {list(spec.shape)}" for spec in heapq.nlargest(3, weights, size)]
+    largest = [f"{spec.name} {list(spec.plain.shape)}" for spec in heapq.nlargest(3, weights, size)]
     require(
         sum(map(size, specs)) // jax.process_count(),
         "The variables, with any optimizer slots and replicas' copies,",

@@ -13,6 +13,7 @@ import optax
 import pytest
 
 import jaxvars as jv
+from tests.checkpoint.coded import rounded
 from tests.helpers import KEY, devices
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -151,6 +152,26 @@ def test_the_adapter_for_peft_is_the_merged_model(example, trained, tmp_path):
     model = jv.transform(jv.with_creator(example.gpt2.pretrained(name=TINY), lora))
     state = model.init_from(dict(loaded(example, TINY)[1]), KEY, tokens)
     np.testing.assert_allclose(model.apply(state, tokens)[0], merged, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_quantised_run_is_merged_and_written_for_peft_as_it_was_scored(example, tmp_path):
+    done = train(tmp_path, quantize="nf4", steps=2)
+    out = [f"--{x}={tmp_path / x}" for x in ("peft", "merge")]
+    example.main([str(tmp_path / "run"), "Señal", "--tokens=1", *out])
+    expected = perplexity(example, str(tmp_path / "merge"))
+    np.testing.assert_allclose(done.metrics["perplexity"], expected, rtol=1e-4)
+    base = {
+        k: rounded(x.mT).mT for k, x in loaded(example, TINY)[1].to_dict().items() if "c_fc/w" in k
+    }
+    lora = jv.creators.LoRA.load(tmp_path / "peft")
+    weights = loaded(example, str(tmp_path / "merge"))[1]
+    for name, weight in base.items():
+        update = 2 * done.state[f"{name}/lora_a"] @ done.state[f"{name}/lora_b"]
+        np.testing.assert_allclose(weights[name], weight + update, atol=1e-6)
+        np.testing.assert_allclose(
+            lora.merge({k: done.state[k] for k in weights})[name], weights[name], atol=1e-6
+        )
 
 
 @pytest.mark.slow

@@ -26,7 +26,7 @@ _PATHS = "data.path data.test_path init.checkpoint ps.tls_ca ps.tls_cert ps.tls_
 #: On the command line these are plain text, so that a column may be named `yes` or `a: b`.
 _VERBATIM = (*_PATHS, *(f"data.{x}" for x in "label row column sheet delimiter decimal".split()))
 #: The keys of these are variables' names, in which a dot is a character like any other.
-_BY_NAME = ("init.rename.", "lora.axes.", "partition.")
+_BY_NAME = ("init.rename.", "lora.axes.", "partition.", "quantize.")
 _ABSENT = object()
 #: What looks like spaces in an editor, and breaks YAML.
 _UNSEEN = {

@@ -30,7 +30,7 @@ RECIPES = {
     "wals": "rank regularization unobserved_weight row_weights column_weights tolerance",
 }
 _FOR_GRADIENTS = (
-    "optimizer precision memory average shard tensor_parallel partition ps lora".split()
+    "optimizer precision memory average shard tensor_parallel partition ps lora quantize".split()
 )
 _FOR_REPLICAS = "replicas processes cluster shard shard_slots tensor_parallel partition".split()
 
@@ -133,6 +133,13 @@ def _budget(value: Any) -> Any:
     return value if isinstance(value, str) else count
 
 
+def _kinds(value: Any) -> Any:
+    kinds = value.values() if isinstance(value, dict) else [value]
+    if any(kind not in ("nf4", "int8", None) for kind in kinds):
+        raise ValueError("Use nf4, int8 or null, alone or for each scope, as in {encoder: nf4}")
+    return value
+
+
 class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     steps: Annotated[int, Field(ge=0, lt=2**31)] = 1000
@@ -146,6 +153,7 @@ class Config(Section):
     shard: bool | Texts = False
     tensor_parallel: Annotated[int, Field(ge=1, le=1024)] = 1
     partition: dict[str, list[Literal["model"] | None]] = {}
+    quantize: Annotated[str | dict[str, str | None] | None, pydantic.BeforeValidator(_kinds)] = None
     hooks: list[Reference] = []
     python_path: Texts = []
     data: DataConfig = DataConfig()
@@ -228,6 +236,8 @@ def _fine_tuning_conflicts(config: Config) -> Iterator[str]:
     data = config.data
     if config.lora != LoRAConfig() and not config.lora.rank:
         yield "The lora keys do nothing without a rank. Set lora.rank too."
+    if config.quantize and not (config.init.checkpoint or config.model.name in RECIPES):
+        yield "quantize would freeze random weights. Set init.checkpoint to trained ones."
     if config.init.freeze_statistics and not config.init.freeze:
         yield "init.freeze_statistics holds the statistics under init.freeze. Set that too."
     for key in differences(DataConfig(), data) if data.is_raw else ():

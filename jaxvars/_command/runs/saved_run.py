@@ -78,10 +78,11 @@ class SavedRun(SavedInputs):
         self._folder, self._is_trusted = folder, trusted or trust.is_own(text)
         self._stored = run_files.config_in(text, folder)
         config = run_files.config_in(text, folder, overrides)
-        if changes := differences(self._stored.lora, config.lora, "lora."):
+        changes = differences(self._stored, config).items()
+        if fixed := [how for key, how in changes if key.startswith(("lora.", "quantize"))]:
             raise ConfigError(
-                f"The lora keys say what the weights in {folder} mean, so they cannot change: "
-                f"{'; '.join(changes.values())}. Remove the override."
+                f"quantize and the lora keys say what the weights in {folder} mean, so they cannot "
+                f"change: {'; '.join(fixed)}. Remove the override."
             )
         super().__init__(config, run_files.read_preprocessing(folder))
 
@@ -102,8 +103,7 @@ class SavedRun(SavedInputs):
             task = training.make_task(
                 config, checks.exact_for(features, config, self.preprocessing)
             )
-            if task.adapter:
-                task.adapter.resume(entry.spec for entry in retrying(self._entries).values())
+            task.resume(lambda: [entry.spec for entry in retrying(self._entries).values()])
             if task.ignores_model(example):
                 raise self._no_model()
             shapes = jax.eval_shape(jv.transform(task.predict).init, jax.random.key(0), example)

@@ -178,10 +178,10 @@ def _with_features(config: Config, features: str) -> Config:
 
 
 def _init(start: Start, task: Task, folder: Path) -> Any:
-    """The `init` of `fit`. A run that resumes has none, and adapts what it has adapted so far."""
-    if task.adapter and (latest := Manager(folder / CHECKPOINTS).latest):
-        task.adapter.resume(entry.spec for entry in open_source(latest).entries.values())
-    return FromShapes(functools.partial(start.values, task.adapter)) if start.is_needed else None
+    """The `init` of `fit`. A run that resumes has none, and goes on as its checkpoint says."""
+    if latest := Manager(folder / CHECKPOINTS).latest:
+        task.resume(lambda: [entry.spec for entry in open_source(latest).entries.values()])
+    return FromShapes(functools.partial(start.values, task)) if start.is_needed else None
 
 
 def make_task(config: Config, preprocessing: Preprocessing) -> Task:

@@ -1,6 +1,7 @@
 """Classification and regression by gradient descent."""
 
 import contextlib
+import functools
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -22,6 +23,7 @@ from jaxvars._command.tasks.adapting import Adapter
 from jaxvars._command.tasks.class_metrics import BalancedAccuracy, ExactAUC
 from jaxvars._command.tasks.models import make_model
 from jaxvars._command.tasks.optimizers import make_optimizer
+from jaxvars._command.tasks.quantizing import Quantizer
 from jaxvars._command.tasks.task import MeanInUnits, Task
 from jaxvars._core.variables.lookup import exists
 from jaxvars._loop.probe import Probe, made_up
@@ -30,7 +32,7 @@ from jaxvars._tables.encoding.labels import Classes
 from jaxvars._tables.encoding.rich import RichFeatures
 
 #: How the errors begin that say that `partition` or `lora.axes` does not fit a variable.
-_ABOUT_KEYS = ("Cannot partition", "The partition", "LoRA's axes")
+_ABOUT_KEYS = ("Cannot partition", "The partition", "LoRA's axes", "quantize's axes")
 
 
 class _RSquared(metrics.Metric):
@@ -72,6 +74,7 @@ class Supervised(Task):
         loss = metrics.Mean(name="loss")
         self._is_sequence = isinstance(target, Numbered) and target.per_position
         self.adapter = Adapter(config.lora, self._rules) if config.lora.rank else None
+        self.quantizer = Quantizer(config) if config.quantize else None
         if isinstance(target, Classes | Numbered):
             perplexity = [_Perplexity(name="perplexity")] if self._is_sequence else []
             self.metrics = [metrics.Accuracy(), *perplexity, loss]
@@ -97,6 +100,8 @@ class Supervised(Task):
                 )
             if self._average:
                 self._update_average(self._average, updates)
+        if self.quantizer:
+            self.quantizer.check_trains()
         return loss
 
     def _limited(self, fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -161,7 +166,9 @@ class Supervised(Task):
         if ":" not in self._config.model.name:
             return None
         rows = made_up((4, *features.shape[1:]), features.dtype)
-        return Probe(lambda x: self._bare(x, train=False), (rows,))
+        model = functools.partial(self._bare, train=False)
+        # With the quantizer, so that a reading never expands all the weights at once.
+        return Probe(jv.with_creator(model, self.quantizer) if self.quantizer else model, (rows,))
 
     def mixes_rows(self, features: np.ndarray) -> bool:
         if ":" not in self._config.model.name:  # The built-in models treat each row alone.
@@ -242,6 +249,7 @@ class Supervised(Task):
             return next_creator(**keywords)
 
         outermost_first = [
+            self.quantizer,
             config.shard and creators.shard(None if config.shard is True else config.shard),
             config.partition and creators.partition(config.partition),
             config.init.freeze
@@ -262,7 +270,10 @@ class Supervised(Task):
                 if "has a constraint, which LoRA" in str(error) and self.adapter:
                     message = re.sub(r"`(train|match)`", r"lora.\1", str(error))
                     raise ConfigError(message) from None
-                if declared and str(error).startswith("There is nothing to differentiate"):
+                has_nothing = str(error).startswith("There is nothing to differentiate")
+                if has_nothing and self.quantizer and self.quantizer.frozen:
+                    raise self.quantizer.nothing_to_train() from None
+                if has_nothing and declared:
                     raise ConfigError(
                         "lora.match and init.freeze leave nothing to train. LoRA adapts weights "
                         f"with two or more axes. The model has: {', '.join(declared)}."

@@ -1,7 +1,7 @@
 """What a config asks the loop to do."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,8 @@ import numpy as np
 
 from jaxvars._command.data.preparing import Batch
 from jaxvars._command.tasks.adapting import Adapter
+from jaxvars._command.tasks.quantizing import Quantizer
+from jaxvars._core.specs.spec import Spec
 from jaxvars._loop.probe import Probe
 from jaxvars._loop.progress import Hook
 from jaxvars.metrics import Mean
@@ -40,6 +42,14 @@ class Task(abc.ABC):
     hooks: Sequence[Hook] = ()
     #: The config's LoRA, if it has one.
     adapter: Adapter | None = None
+    quantizer: Quantizer | None = None
+
+    def resume(self, read: Callable[[], Collection[Spec]]) -> None:
+        """Adapt and quantise the same variables as the run whose saved ones `read` gives."""
+        if parts := [x for x in (self.adapter, self.quantizer) if x]:
+            saved = read()
+            for part in parts:
+                part.resume(saved)
 
     @abc.abstractmethod
     def step(self, batch: Batch, mask: jax.Array) -> Any:

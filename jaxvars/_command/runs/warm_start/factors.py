@@ -33,8 +33,10 @@ def with_roles(entries: Mapping[str, Entry], lora: LoRAConfig) -> dict[str, Entr
         entry, weight = entries[name], weight_of(name)
         if entry.spec.role is None and (a := entries.get(f"{weight}/{NAME}_a")):
             like = jax.ShapeDtypeStruct(a.spec.shape, a.spec.dtype)
-            spec = dataclasses.replace(entry.spec, role=plan.meaning_of(entries[weight].spec, like))
-            result[name] = dataclasses.replace(entry, spec=spec)
+            role = plan.meaning_of(entries[weight].spec.plain, like)
+            result[name] = dataclasses.replace(
+                entry, spec=dataclasses.replace(entry.spec, role=role)
+            )
     return result
 
 
@@ -105,7 +107,7 @@ class SavedFactors:
 
     def _axes(self, roles: Mapping[str, Factor], *, is_set: bool) -> str:
         """A value of `lora.axes` that gives these roles."""
-        weights = {name: self._specs[weight_of(name)] for name in roles}
+        weights = {name: self._specs[weight_of(name)].plain for name in roles}
         letters = {
             x.name: roles[name].letters(len(x.shape) - len(x.placement.stacks))
             for name, x in weights.items()
@@ -131,8 +133,10 @@ class SavedFactors:
                 raise self._not_taken(name, adapter, "it does not say its scale")
             if not role.mergeable:
                 raise self._not_taken(name, adapter, "a creator computed more than their sum")
-            if weight.dtype != wide(weight.dtype):
-                raise self._not_taken(name, adapter, f"{weight.dtype} would round the sum")
+            if weight.coding and self._entries[weight.name].spec.coding:
+                raise self._not_taken(name, adapter, "quantising it again would round the sum")
+            if (dtype := weight.plain.dtype) != wide(dtype):
+                raise self._not_taken(name, adapter, f"{dtype} would round the sum")
             merged[name] = role
         return merged
 

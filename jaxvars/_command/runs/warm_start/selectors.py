@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from jaxvars._command.config.schema import Config
 from jaxvars._command.tasks.adapting import NAME, is_whole
+from jaxvars._command.tasks.quantizing import kinds_by_scope
 from jaxvars._core.specs.adapters import Factor, weight_of
 from jaxvars._core.specs.spec import Spec
 from jaxvars._support.matching import selects
@@ -18,6 +19,7 @@ def selectors(config: Config) -> dict[str, list[str]]:
         "partition": list(config.partition),
         "lora.match": config.lora.match or [],
         "lora.train": config.lora.train,
+        "quantize": list(config.quantize) if isinstance(config.quantize, dict) else [],
         "optimizer.decay_match": config.optimizer.decay_match or [],
     }
 
@@ -33,6 +35,16 @@ def check_selectors(config: Config, specs: Mapping[str, Spec]) -> None:
                 )
     if config.lora.rank:
         _check_adapts(config.lora.match or ["*"], specs)
+
+
+def check_quantizes(config: Config, specs: Mapping[str, Spec]) -> None:
+    for scope, kind in kinds_by_scope(config).items():
+        if kind and not any(x.coding and selects(scope, name) for name, x in specs.items()):
+            raise ConfigError(
+                f"quantize finds nothing to store in codes under {scope!r}. It takes the weights "
+                "with two or more axes that come from init.checkpoint, unless LoRA trains them "
+                "whole. Check those keys, or remove it."
+            )
 
 
 def _check_adapts(scopes: list[str], specs: Mapping[str, Spec]) -> None:

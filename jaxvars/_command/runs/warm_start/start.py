@@ -14,9 +14,11 @@ from jaxvars._command.data.preparing import Preprocessing
 from jaxvars._command.runs import run_files
 from jaxvars._command.runs.checkpoints import find_checkpoint
 from jaxvars._command.runs.warm_start import factors
+from jaxvars._command.runs.warm_start.codes import codings_for
 from jaxvars._command.runs.warm_start.reading import AVERAGES, read_into
-from jaxvars._command.runs.warm_start.selectors import check_selectors, selectors
-from jaxvars._command.tasks.adapting import Adapter, is_whole
+from jaxvars._command.runs.warm_start.selectors import check_quantizes, check_selectors, selectors
+from jaxvars._command.tasks.adapting import is_whole
+from jaxvars._command.tasks.task import Task
 from jaxvars._core.specs.adapters import Factor, Whole, keeps_loaded_value, weight_of
 from jaxvars._core.specs.spec import Spec, is_bookkeeping
 from jaxvars._core.state.layout import Layout
@@ -88,27 +90,31 @@ class Start:
         folder = self._run_files() if self._config.init.checkpoint else None
         return None if folder is None else run_files.read_preprocessing(folder)
 
-    def values(self, adapter: Adapter | None, shapes: Callable[[], jv.State]) -> Mapping[str, Any]:
+    def values(self, task: Task, shapes: Callable[[], jv.State]) -> Mapping[str, Any]:
         """The saved values of the model's variables. Slots and counters start anew.
 
-        `shapes` traces the step. `adapter` is told here what it trains whole.
+        `shapes` traces the step. `task` is told here what it trains whole, and what it quantises.
         """
-
-        def variables() -> Specs:
-            specs = layout_of(shapes()).specs
-            room.check_variables(specs.values())
-            return {name: spec for name, spec in specs.items() if not is_bookkeeping(spec)}
-
+        adapter, quantizer, has_start = task.adapter, task.quantizer, self._config.init.checkpoint
         if adapter:
             adapter.survey()
-        specs, has_start = variables(), self._config.init.checkpoint is not None
+        layout = layout_of(shapes())
+        specs = _of_model(layout)
         # The run that it comes from may still be saving.
         whole = retrying(lambda: self._to_train_whole(specs)) if adapter and has_start else []
         if adapter:
             adapter.begin(whole)
-        specs = variables() if whole else specs
+        if quantizer:
+            taken = retrying(
+                lambda: self._taken({k: x for k, x in specs.items() if k not in whole})
+            )
+            quantizer.begin(codings_for(self._path, taken, quantizer.offered))
+        layout = layout_of(shapes()) if whole or quantizer else layout
+        room.check_variables(layout.specs.values())
+        specs = _of_model(layout)
         check_selectors(self._config, specs)
         values = retrying(lambda: self._read(specs)) if has_start else {}
+        check_quantizes(self._config, specs)
         if trained := [name for name in whole if specs[name].trainable]:
             note(f"Beside LoRA's factors, these are trained whole: {', '.join(trained)}")
         return values
@@ -117,12 +123,15 @@ class Start:
         """What the start has no value for, and what its own adapter has trained whole."""
         entries = self._open(specs)[0].entries
         own = {name: x for name, x in specs.items() if not isinstance(x.role, Factor)}
-        found = {k for k, x in own.items() if k in entries and not misfit(entries[k], x)}
+        found = _fitting(entries, own).keys()
         # A start that will be refused must not be taken for a model that is all new.
         is_base = found and all(weight_of(name) in entries for name in factors_in(entries, specs))
         new = own.keys() - found if self._config.init.partial and is_base else ()
         kept = (name for name in found if is_whole(entries[name].spec))
         return sorted(name for name in (*new, *kept) if not isinstance(own[name].role, Whole))
+
+    def _taken(self, specs: Specs) -> dict[str, Entry]:
+        return _fitting(self._open(specs)[0].entries, specs)
 
     def _open(self, specs: Specs) -> tuple[Source, set[str]]:
         """The saved model under the names in `specs`, and the names that restacking took away."""
@@ -162,7 +171,12 @@ class Start:
         found, skipped, dropped = self._match(source, specs, merged)
         adapters = set(factors_in(source.entries, specs).values())
         found = {k: x for k, x in found.items() if not keeps_loaded_value(specs[k].role, adapters)}
-        values = read_into(Layout(specs[name] for name in found), source, found, merged)
+        try:
+            values = read_into(Layout(specs[name] for name in found), source, found, merged)
+        except ValueError as error:
+            if str(error).startswith("Cannot quantise"):
+                raise ConfigError(str(error).replace("`quantize`'s `match`", "quantize")) from None
+            raise
         warn_of_dropped(source.path, dropped)
         source.warn_of_not_numbers()
         if skipped:
@@ -221,6 +235,14 @@ class Start:
         )
 
 
+def _of_model(layout: Layout) -> Specs:
+    return {name: spec for name, spec in layout.specs.items() if not is_bookkeeping(spec)}
+
+
+def _fitting(entries: Mapping[str, Entry], specs: Specs) -> dict[str, Entry]:
+    return {k: entries[k] for k, x in specs.items() if k in entries and not misfit(entries[k], x)}
+
+
 def _model_keys(old: Config, new: Config) -> Iterator[tuple[str, Any]]:
     """The keys of `old.model`, with their values, for which the weights were trained."""
     # An export's config has the activation only if its model has one.
@@ -243,9 +265,10 @@ def _as_scored(entries: Mapping[str, Entry]) -> dict[str, Entry]:
 def _narrowed(entry: Entry, weight: Spec | None) -> Entry:
     """The average of a half-precision weight is saved in float32, and fits it all the same."""
     is_average = entry.spec.name.startswith(AVERAGES)
-    if weight is None or not is_average or entry.spec.dtype != wide(weight.dtype):
+    if weight is None or not is_average or entry.spec.dtype != wide(weight.plain.dtype):
         return entry
-    return dataclasses.replace(entry, spec=dataclasses.replace(entry.spec, dtype=weight.dtype))
+    spec = dataclasses.replace(entry.spec, dtype=weight.plain.dtype)
+    return dataclasses.replace(entry, spec=spec)
 
 
 def _renamer(reference: str) -> Callable[[str], str | None]:
