@@ -45,11 +45,11 @@ def new_names(names: Iterable[str], rename: Renamer) -> dict[str, str]:
 
 def by_new_name(source: Source, rename: Rename) -> dict[str, Entry]:
     """The saved variables, under the names that they are to have."""
-    if rename is None:
-        return source.entries
     if isinstance(rename, Mapping):
         rename = _with_followers(source, rename)
-    return {new: source.entries[old] for old, new in new_names(source.entries, rename).items()}
+    names = new_names(source.entries, renamer(rename))
+    source.check_readable(names)
+    return {new: source.entries[old] for old, new in names.items()}
 
 
 def _with_followers(source: Source, names: Mapping[str, str | None]) -> Renamer:

@@ -30,6 +30,7 @@ def load(path: PathLike) -> dict[str, np.ndarray]:
 
     def read() -> dict[str, np.ndarray]:
         source = open_source(path)
+        source.check_readable(source.entries)
         source.warn_of_not_numbers()
         return source.load(k for k, x in source.entries.items() if not x.spec.belongs_to(IMPLIED))
 

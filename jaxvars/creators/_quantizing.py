@@ -16,8 +16,9 @@ def quantize(
 ) -> Creator:
     """Store each matching weight as codes, with a scale for every 64, and freeze it.
 
-    It acts on weights with two or more axes. The model, the state and other creators see floats,
-    rounded to what the codes can hold. Floats that are given to it or restored are quantised.
+    It acts on weights with two or more axes, except biases. The model, the state and other creators
+    see floats, rounded to what the codes can hold. Floats that it is given or that are restored are
+    quantised.
 
     Args:
         kind: "nf4" for 4.5 bits a weight, with the codes of bitsandbytes, or "int8" for 8.5.
@@ -36,22 +37,29 @@ def quantize(
     matches, layouts = Selector(match, "quantize"), Axes(axes, "quantize")
 
     def creator(next_creator: Creator, **kwargs: Any) -> Any:
-        name, shape, stacked = kwargs["name"], kwargs["shape"] or (), kwargs.get("stacked_axes", ())
-        layouts.note(name)
-        is_matrix = len(shape) - len(stacked) > 1 and 0 not in shape
-        if not (is_matrix and _is_base_weight(kwargs) and matches(name)):
-            return next_creator(**kwargs)
-        letters = layouts.letters(name, len(shape), stacked)
-        if not {"i", "o"} <= set(letters):
-            return next_creator(**kwargs)
-        coding = Coding.of(kind, shape, kwargs["dtype"], letters)
-        # Codes never train. It is not declared so, since an outer LoRA is still to adapt it.
-        return next_creator(**{"coding": coding, **kwargs})
+        layouts.note(kwargs["name"])
+        if is_base_matrix(kwargs) and matches(kwargs["name"]):
+            # Codes never train. It is not declared so, since an outer LoRA is still to adapt it.
+            kwargs = with_coding(kwargs, kind, layouts)
+        return next_creator(**kwargs)
 
     return creator
 
 
-def _is_base_weight(kwargs: dict[str, Any]) -> bool:
-    if isinstance(kwargs.get("adapter_role"), Factor | Whole) or is_on_read(kwargs):
+def is_base_matrix(kwargs: dict[str, Any]) -> bool:
+    """Whether a declaration is of a weight that can be quantised."""
+    shape, role = kwargs["shape"] or (), kwargs.get("adapter_role")
+    is_matrix = len(shape) - len(kwargs.get("stacked_axes", ())) > 1 and 0 not in shape
+    is_bias = kwargs["name"].endswith(("/bias", ".bias"))  # Attention's has an axis of heads.
+    if not is_matrix or is_bias or isinstance(role, Factor | Whole) or is_on_read(kwargs):
         return False
     return is_weight(kwargs) or is_frozen_weight(kwargs)
+
+
+def with_coding(kwargs: dict[str, Any], kind: str, layouts: Axes) -> dict[str, Any]:
+    """A declaration that asks for codes, unless it has asked already or lacks inputs or outputs."""
+    shape = kwargs["shape"]
+    letters = layouts.letters(kwargs["name"], len(shape), kwargs.get("stacked_axes", ()))
+    if not {"i", "o"} <= set(letters):
+        return kwargs
+    return {"coding": Coding.of(kind, shape, kwargs["dtype"], letters), **kwargs}

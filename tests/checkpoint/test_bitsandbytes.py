@@ -85,6 +85,19 @@ def test_the_weights_that_transformers_transposed_are_turned_back():
     assert_holds(loaded("state", DATA / "gpt2", model), expected)
 
 
+def test_weights_that_may_be_transposed_need_their_config(tmp_path):
+    shutil.copy(DATA / "gpt2/model.safetensors", tmp_path)
+    with pytest.raises(ValueError, match=r"Put the model's config\.json there"):
+        checkpoint.load(tmp_path)
+
+
+def test_the_codes_of_another_scheme_can_be_left_out(tmp_path):
+    kept = {"b": np.arange(3, dtype=np.float32)}
+    codes = {"a.weight": np.ones((2, 2), np.int8), "a.weight_scale": np.ones(2, np.float32)}
+    save_file(kept | codes, tmp_path / "model.safetensors")
+    assert_holds(loaded("state", tmp_path, declaring(kept), rename=dict.fromkeys(codes)), kept)
+
+
 def test_codes_serve_a_variable_of_another_dtype():
     model = declaring({"plain": EXPANDED["plain"]}, NF4, dtype=jnp.bfloat16)
     state = loaded("state", DATA / "nf4.safetensors", model, rename=only("plain"))

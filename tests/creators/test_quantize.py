@@ -9,7 +9,7 @@ from jax import lax
 import jaxvars as jv
 from jaxvars._ir import reasons
 from tests.checkpoint.coded import LEVELS
-from tests.helpers import KEY, Runner
+from tests.helpers import KEY, Runner, devices
 
 quantize = jv.creators.quantize
 GRIDS = {"nf4": LEVELS, "int8": np.float32(np.arange(-127, 128) / 127)}
@@ -225,6 +225,20 @@ def test_a_state_that_was_stored_otherwise_than_declared_is_refused():
             other.init_from(state, KEY)
     with pytest.raises(ValueError, match="'w' is declared as trainable, but is quantised"):
         jv.transform(jv.grad(total)).apply(state)
+
+
+def test_a_bias_with_an_axis_of_heads_stays_in_floats():
+    model = jv.with_creator(lambda: jv.get_variable("query/bias", (4, 16)), quantize("nf4"))
+    assert list(jv.transform(model).init(KEY).trainable()) == ["query/bias"]
+
+
+def test_a_batch_may_be_sharded_explicitly():
+    weight, x = normal(64, 8), normal(4, 64)
+    model = using(lambda w, x: x @ w, weight)
+    with jax.set_mesh(jax.make_mesh((2,), ("rows",), devices=devices(2))):
+        placed = jax.device_put(x, jax.P("rows"))
+        found = jax.jit(model.apply)(model.init(KEY, placed), placed)[0]
+    np.testing.assert_allclose(found, x @ rounded(weight), atol=1e-5)
 
 
 def test_bad_arguments_are_refused():

@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxvars import creators
 from jaxvars._command.config.schema import Config
 from jaxvars._core.frames.context import Creator
 from jaxvars._core.specs.spec import Spec, is_bookkeeping
 from jaxvars._rewrites.codes.coding import Coding
 from jaxvars._support.matching import matcher, selects
 from jaxvars._support.reported import ConfigError
+from jaxvars.creators._quantizing import is_base_matrix, with_coding
+from jaxvars.creators._support import Axes
 
 
 def kinds_by_scope(config: Config) -> dict[str, Any]:
@@ -71,9 +72,7 @@ class Quantizer:
     def _note(self, kwargs: dict[str, Any]) -> None:
         name, config = kwargs["name"], self._config
         kinds = (kind for scope, kind in kinds_by_scope(config).items() if selects(scope, name))
-        if (kind := next(kinds, None)) and "coding" not in kwargs:
-            axes = config.lora.axes
-            if isinstance(axes, dict):
-                axes = next((x for scope, x in axes.items() if selects(scope, name)), None)
-            if coding := creators.quantize(kind, axes=axes)(dict, **kwargs).get("coding"):
-                self.offered[name] = coding
+        if not (kind := next(kinds, None)) or "coding" in kwargs or not is_base_matrix(kwargs):
+            return
+        if coding := with_coding(kwargs, kind, Axes(config.lora.axes, "lora")).get("coding"):
+            self.offered[name] = coding

@@ -15,6 +15,10 @@ from jaxvars._support.hosts import to_host
 _PIECE = 2**18
 
 
+class NotFinite(ValueError):
+    """A weight cannot be quantised."""
+
+
 def encoded(spec: Spec, floats: Any) -> Any:
     """The words for `floats`, which may have more or fewer leading axes than the variable.
 
@@ -77,8 +81,8 @@ def check_finite(spec: Spec, words: Any) -> Any:
     with jax.core.eval_context():
         is_finite = bool(jnp.isfinite(scales_in(words)).all())
     if not is_finite:
-        raise ValueError(
+        raise NotFinite(
             f"Cannot quantise {spec.name!r}: it has a NaN or an infinity, which would spoil all "
-            "the weights of its block. Mend the value, or leave it out of `quantize`'s `match`."
+            "the weights of its block. Mend the value, or do not quantise this weight."
         )
     return words

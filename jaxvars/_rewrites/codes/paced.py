@@ -14,6 +14,8 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jaxvars._ir import walk
+
 #: Stands for its `jaxpr`, which takes the words and the input.
 paced_p = core.Primitive("jaxvars_paced")
 
@@ -28,7 +30,9 @@ def _run(jaxpr: core.ClosedJaxpr, words: Any, x: Any) -> jax.Array:
 
 
 def _run_late(words: jax.Array, x: jax.Array, *, jaxpr: core.ClosedJaxpr) -> jax.Array:
-    # Not a barrier: before JAX 0.12, XLA drops those on a CPU before it orders the operations.
+    if jax.__version_info__ >= (0, 12) or walk.is_explicitly_sharded(jax.typeof(x)):
+        return _run(jaxpr, *lax.optimization_barrier((words, x)))
+    # On a CPU, an older XLA drops a barrier before it orders the operations.
     first = x[(slice(1),) * x.ndim].real.astype(jnp.float32).sum()
     never = (first < 0) & (first > 0)
     return _run(jaxpr, lax.select(never, jnp.zeros_like(words), words), x)

@@ -3,7 +3,7 @@
 import abc
 import functools
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +63,9 @@ class Source(abc.ABC):
     def read_for(self, entry: Entry, target: Spec, *, as_one: bool = False) -> Any:
         """One entry's value as `target` stores it, with few floats held if those are codes."""
         return fitted(self.read({target.name: entry})[target.name], entry, target, as_one=as_one)
+
+    def check_readable(self, names: Container[str]) -> None:  # noqa: B027
+        """Refuse these entries if any is in codes that would be read as nonsense."""
 
     def place_of(self, entry: Entry) -> tuple[Path, int] | None:
         """The file and the offset at which the very bytes of an entry's value lie, if any."""

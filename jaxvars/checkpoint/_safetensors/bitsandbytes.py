@@ -105,6 +105,11 @@ def weights_in(
         if f"{name}.absmax" in specs and name + _STATE not in specs:
             raise _incomplete(file, name + _STATE)
     for name in (x.removesuffix(_STATE) for x in specs if x.endswith(_STATE)):
+        if ".c_attn." in name and "model_type" not in config:
+            raise ValueError(
+                f"{file} may hold {name!r} as its transpose, as it does for GPT-2, and no "
+                "config.json beside it says which model it is. Put the model's config.json there."
+            )
         is_transposed = config.get("model_type") in _TRANSPOSING and name.endswith(_TRANSPOSED)
         weight = _described(file, name, read(name + _STATE).tobytes(), is_transposed)
         _check_tensors(weight, specs)

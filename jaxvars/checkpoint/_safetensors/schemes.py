@@ -23,7 +23,6 @@ _SIGNS = [
     ("scaled {}", [".weight", ".weight_scale_inv"]),
     ("scaled {}", [".weight", ".weight_scale"]),
     ("scaled {}", [".weight", ".scale_weight"]),
-    ("scaled {}", [".weight", ".scale"]),
 ]
 _METHODS = {"gptq": "GPTQ", "awq": "AWQ", "fp8": "scaled FP8", "mxfp4": "MXFP4", "hqq": "HQQ"}
 
@@ -37,17 +36,19 @@ def config_beside(file: Path) -> dict[str, Any]:
     return config if isinstance(config, dict) else {}
 
 
-def check_no_other_scheme(file: Path, specs: Mapping[str, Spec], config: Mapping[str, Any]) -> None:
-    """Refuse tensors that are codes. A config alone proves nothing: it outlives dequantising."""
+def other_schemes(specs: Mapping[str, Spec], config: Mapping[str, Any]) -> dict[str, str]:
+    """That of each tensor which is codes. A config alone proves nothing: it may be left over."""
     codes = [name for name, spec in specs.items() if _may_be_codes(spec) and len(spec.shape) > 1]
     if not codes:
-        return
+        return {}
     quantization = config.get("quantization_config")
     method = quantization.get("quant_method") if isinstance(quantization, dict) else None
     if isinstance(method, str) and method != "bitsandbytes":
-        raise other_scheme(file, codes[0], _METHODS.get(method, method))
+        return dict.fromkeys(codes, _METHODS.get(method, method))
+    found: dict[str, str] = {}
     for name, scheme in _found(specs):
-        raise other_scheme(file, name, scheme)
+        found.setdefault(name, scheme)
+    return found
 
 
 def other_scheme(file: Path, name: str, scheme: str) -> ValueError:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from jaxvars.checkpoint._reading.source import Source
 from jaxvars.checkpoint._safetensors.bitsandbytes import Weight, weights_in
 from jaxvars.checkpoint._safetensors.header import DTYPES, Header, read_header
 from jaxvars.checkpoint._safetensors.locating import is_index, listed_in
-from jaxvars.checkpoint._safetensors.schemes import check_no_other_scheme, config_beside
+from jaxvars.checkpoint._safetensors.schemes import config_beside, other_scheme, other_schemes
 
 _READABLE = {
     **DTYPES,
@@ -51,6 +51,11 @@ class SafetensorsSource(Source):
 
     def read(self, entries: Mapping[str, Entry], placed: Any = None) -> dict[str, Any]:
         return {name: self._read(entry.spec) for name, entry in entries.items()}
+
+    def check_readable(self, names: Container[str]) -> None:
+        for name, scheme in self._schemes.items():
+            if name in names:
+                raise other_scheme(self.path, name, scheme)
 
     def place_of(self, entry: Entry) -> tuple[Path, int] | None:
         if entry.spec.name in self._nf4:
@@ -85,7 +90,7 @@ class SafetensorsSource(Source):
                 del self.entries[name], specs[name]
             spec = dataclasses.replace(weight.spec, collections=(FOREIGN, "global"))
             self.entries[spec.name], self._nf4[spec.name] = Entry(spec, (), None, None), weight
-        check_no_other_scheme(self.path, specs, config)
+        self._schemes = other_schemes(specs, config)
 
     def _read(self, spec: Spec) -> Any:
         if spec.name in self._nf4:

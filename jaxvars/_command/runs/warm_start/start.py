@@ -21,6 +21,7 @@ from jaxvars._command.tasks.adapting import is_whole
 from jaxvars._command.tasks.task import Task
 from jaxvars._core.specs.adapters import Factor, Whole, keeps_loaded_value, weight_of
 from jaxvars._core.specs.spec import Spec, is_bookkeeping
+from jaxvars._core.state.coded import NotFinite
 from jaxvars._core.state.layout import Layout
 from jaxvars._core.state.state import layout_of
 from jaxvars._export import ASSETS, WEIGHTS
@@ -173,10 +174,8 @@ class Start:
         found = {k: x for k, x in found.items() if not keeps_loaded_value(specs[k].role, adapters)}
         try:
             values = read_into(Layout(specs[name] for name in found), source, found, merged)
-        except ValueError as error:
-            if str(error).startswith("Cannot quantise"):
-                raise ConfigError(str(error).replace("`quantize`'s `match`", "quantize")) from None
-            raise
+        except NotFinite as error:
+            raise ConfigError(str(error)) from None
         warn_of_dropped(source.path, dropped)
         source.warn_of_not_numbers()
         if skipped:
