@@ -32,7 +32,7 @@ def _low_rank(eqn: core.JaxprEqn, base: Any, a: Any, b: Any) -> Any:
 #: Stands for `coding.decode(words)`.
 quantized_p = core.Primitive("jaxvars_quantized")
 quantized_p.def_abstract_eval(
-    lambda words, coding, name: words.update(
+    lambda words, coding, **_: words.update(
         shape=coding.plain_shape(words.shape),
         dtype=coding.dtype,
         sharding=words.sharding.update(spec=PartitionSpec()),

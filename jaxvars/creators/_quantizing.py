@@ -16,9 +16,9 @@ def quantize(
 ) -> Creator:
     """Store each matching weight as codes, with a scale for every 64, and freeze it.
 
-    It acts on weights with two or more axes, except biases. The model, the state and other creators
-    see floats, rounded to what the codes can hold. Floats that it is given or that are restored are
-    quantised.
+    It acts on the weights that have two or more axes and are not biases. A weight is declared as
+    trainable, though a creator may freeze it. The model, the state and other creators see floats,
+    rounded to what the codes can hold. Floats that it is given or that are restored are quantised.
 
     Args:
         kind: "nf4" for 4.5 bits a weight, with the codes of bitsandbytes, or "int8" for 8.5.

@@ -31,7 +31,7 @@ def check_finite(fn: Callable[P, T], match: Match = None, *, step: Step = None) 
         staged.create()
         names = {spec.name for spec in selected(frame, match)}
         specs = [staged.spec(name) for name in staged.writes if name in names]
-        specs = [spec for spec in specs if jnp.issubdtype(spec.dtype, jnp.inexact)]
+        specs = [spec for spec in specs if jnp.issubdtype(spec.plain.dtype, jnp.inexact)]
         before = [jnp.isfinite(copies(frame, spec)) for spec in specs]
         out, writes = staged(staged.inputs())
         staged.commit(writes)

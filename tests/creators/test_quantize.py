@@ -234,11 +234,15 @@ def test_a_bias_with_an_axis_of_heads_stays_in_floats():
 
 def test_a_batch_may_be_sharded_explicitly():
     weight, x = normal(64, 8), normal(4, 64)
-    model = using(lambda w, x: x @ w, weight)
+
+    def use(w, x):
+        return x @ w + w.at[x.argmax(-1)].get(out_sharding=jax.P("rows"))
+
+    model, expected = using(use, weight), x @ rounded(weight) + rounded(weight)[x.argmax(-1)]
     with jax.set_mesh(jax.make_mesh((2,), ("rows",), devices=devices(2))):
         placed = jax.device_put(x, jax.P("rows"))
         found = jax.jit(model.apply)(model.init(KEY, placed), placed)[0]
-    np.testing.assert_allclose(found, x @ rounded(weight), atol=1e-5)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_bad_arguments_are_refused():

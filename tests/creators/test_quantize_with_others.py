@@ -219,6 +219,26 @@ def test_one_weight_is_expanded_at_a_time(scanned, remat):
 
 
 @pytest.mark.optimized
+@pytest.mark.slow
+def test_codes_stay_codes_when_jit_closes_over_the_state():
+    model = jv.transform(wrapped(lambda x: deep(x, False, False), quantize("nf4"), LoRA(2)))
+    state = model.init(KEY, x := normal(8, WIDTH))
+    gradient = jax.grad(lambda factors, x: model.apply(state.replace(factors), x)[0])
+    compiled = jax.jit(gradient).lower(state.trainable(), x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2.5 * ONE_WEIGHT
+    assert f"f32[{WIDTH},{WIDTH}]{{1,0}} constant" not in compiled.as_text()
+
+
+@pytest.mark.parametrize("axes", ["io", "oi"])
+def test_check_indices_sees_a_lookup_in_codes(axes):
+    found = []
+    model = wrapped(lambda ids: jv.get_variable("w", (100, 64))[ids], quantize("nf4", axes=axes))
+    checked = jv.function(jv.debug.check_indices(model, report=found.append))
+    jax.block_until_ready(checked(jnp.array([3, 105])))
+    assert [x.split(", on")[0] for x in found] == ["Index 105 is outside 'w', which has 100 rows"]
+
+
+@pytest.mark.optimized
 @pytest.mark.parametrize("axes", ["io", "oi"])
 def test_a_lookup_expands_only_its_rows(axes):
     model = wrapped(lambda ids: jv.get_variable("w", (4096, 256))[ids], quantize("nf4", axes=axes))

@@ -51,6 +51,8 @@ class Context:
     reporting: bool = False
     #: For `jv.debug.check_indices`: sees the indices of scatters, and calls each staged function.
     on_indices: IndexObserver | None = None
+    #: Is shown each lookup in a quantised table, which no later trace reveals.
+    on_coded_lookup: Callable[..., None] | None = None
     call_staged: Callable[..., Any] | None = None
 
     #: The frame in which `init_scope` or an initial-value callable was entered.

@@ -127,7 +127,9 @@ class StagingFrame(Frame):
     def floats(self, spec: Spec, stored: jax.Array) -> jax.Array:
         if spec.coding is None:
             return stored
-        return quantized_p.bind(stored, coding=spec.coding, name=spec.name)
+        watch = context.current().on_coded_lookup
+        watcher = watch and functools.partial(watch, spec.plain)
+        return quantized_p.bind(stored, coding=spec.coding, name=spec.name, watcher=watcher)
 
     def vary_by_layer(self, name: str, key: jax.Array) -> jax.Array:
         return self.parent.vary_by_layer(name, key)

@@ -245,8 +245,8 @@ def check_same_coding(existing: Spec, declared: Spec) -> None:
     has, wants = (spec.coding or "floats" for spec in (existing, declared))
     raise ValueError(
         f"{existing.name!r} is declared as {wants}, but the existing variable is stored as {has}. "
-        "Declare it in the same way everywhere. To convert a state, use `init_from(state, key, "
-        "...)`, or restore a checkpoint of it."
+        "Declare it in the same way everywhere, and leave what trains out of `quantize`'s `match`. "
+        "To convert a state, use `init_from(state, key, ...)`, or restore a checkpoint of it."
     )
 
 

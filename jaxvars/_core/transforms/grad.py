@@ -231,8 +231,8 @@ def select_trainables(frame: Frame, staged: Staged, var_list: VarList) -> list[s
         if coding := staged.spec(name).coding:
             raise ValueError(
                 f"{name!r} is declared as trainable, but is quantised as {coding.kind}, so it "
-                "cannot train. Declare it under `quantize`. To train it, convert the state to "
-                "floats with this function's `init_from(state, key, ...)`."
+                "cannot train. Declare it under `quantize` everywhere. To train it, leave it out "
+                "of `quantize`'s `match`, and convert any state with `init_from(state, key, ...)`."
             )
         if not jnp.issubdtype(read[name].dtype, jnp.inexact):
             raise TypeError(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+from jax import lax
 from jax.extend import core, source_info_util
 
 from jaxvars._core.frames import context
@@ -22,7 +23,12 @@ _WATCHED = "jaxvars_check_indices"
 
 def watch_indices(observe: Callable[..., None], fn: Callable[[], T]) -> T:
     """Call `fn`. `observe` gets a variable's spec, the indices and, for a lookup, its line."""
-    with context.scope("check_indices", on_indices=observe):
+
+    def in_codes(spec: Spec, eqn: core.JaxprEqn, shape: tuple[int, ...], ids: jax.Array) -> None:
+        if shape == spec.shape and eqn.params["mode"] != lax.GatherScatterMode.CLIP:
+            observe(spec, ids, source_info_util.summarize(eqn.source_info))
+
+    with context.scope("check_indices", on_indices=observe, on_coded_lookup=in_codes):
         return _LookupWatcher(observe)(fn)
 
 
@@ -51,7 +57,8 @@ class _LookupWatcher:
         values, jaxpr = staged.inputs(), staged.main.jaxpr
         # Outside `run`, the first axis of a per-replica variable is that of its copies.
         specs = (staged.spec(key) for key in values if INITIAL not in key)
-        tables = {s.name for s in specs if staged.frame.axis or not s.placement.per_replica}
+        floats = (spec for spec in specs if not spec.coding)
+        tables = {s.name for s in floats if staged.frame.axis or not s.placement.per_replica}
         names = input_names(staged, tables)
         if found := rows.Uses(jaxpr, names).taps:
             # Finding the ids runs parts of the function again, such as a whole `scan`.

@@ -14,6 +14,7 @@ from jaxvars._core.frames.pure import InitFrame, applying
 from jaxvars._core.state.state import State, arrays_of, with_owners, with_writes
 from jaxvars._core.variables.variable import Variable
 from jaxvars._support.convert import is_key, is_traced
+from jaxvars._support.traces import is_untraced
 from jaxvars._support.trees import is_array, partition, values_of
 
 T = TypeVar("T")
@@ -62,17 +63,16 @@ class Transformed(Generic[T]):
             )
         with applying(state) as frame, context.scope("apply", Context(frame=frame, opened={})):
             call = functools.partial(self._fn, *args, **kwargs)
-            out = frame.execute(call) if _compiles_codes(state) else call()
+            out = frame.execute(call) if _traces_codes(state) else call()
             if any(isinstance(x, Variable) for x in partition(out, is_array)[1].leaves):
                 out = values_of(out)
         frame.run_checks()
         return out, with_owners(with_writes(state, frame.buffers), frame.owners)
 
 
-def _compiles_codes(state: State) -> bool:
-    """Whether XLA will get quantised weights. Only in a staged function do they stay lazy."""
-    weights = (x for block, x in arrays_of(state).items() if block.is_quantized)
-    return any(map(is_traced, weights))
+def _traces_codes(state: State) -> bool:
+    """Whether JAX is tracing quantised weights. Only in a staged function do they stay lazy."""
+    return not is_untraced() and any(block.is_quantized for block in arrays_of(state))
 
 
 def _mesh_in(arguments: Iterable[Any]) -> Mesh | None:

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -25,7 +25,7 @@ from jaxvars._rewrites.codes.paced import paced
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["words"],
-    meta_fields=["coding", "name", "moved", "casts", "changes"],
+    meta_fields=["coding", "name", "watcher", "moved", "casts", "changes"],
 )
 @dataclasses.dataclass(frozen=True)
 class Quantized(Lazy):
@@ -34,6 +34,8 @@ class Quantized(Lazy):
     words: jax.Array
     coding: Coding
     name: str
+    #: Is shown the equation, the table's shape and the ids of each lookup.
+    watcher: Callable[..., None] | None = None
     #: `order` from its first axis that has moved, counted from the end. So it fits a row too.
     moved: tuple[int, ...] = ()
     casts: tuple[Any, ...] = ()
@@ -41,9 +43,9 @@ class Quantized(Lazy):
     changes: tuple[tuple[Any, ...], ...] = ()
 
     @classmethod
-    def of(cls, words: jax.Array, coding: Coding, name: str) -> Self:
+    def of(cls, words: jax.Array, coding: Coding, **fields: Any) -> Self:
         stored = coding.order(len(coding.plain_shape(words.shape)))
-        return cls(words, coding, name)._in_order(list(map(stored.index, range(len(stored)))))
+        return cls(words, coding, **fields)._in_order(list(map(stored.index, range(len(stored)))))
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -71,12 +73,15 @@ class Quantized(Lazy):
         return f"The quantised {self.name!r} is expanded to floats, which a gradient may keep"
 
     def materialize(self) -> jax.Array:
-        floats = self.with_casts(self.coding.decode_in_order(self.words))
-        return self._changed(floats.transpose(self.order))
+        # The equation that wants it may be the one that takes it onto another kind of mesh.
+        own, now = jax.typeof(self.words).sharding.mesh, jax.sharding.get_abstract_mesh()
+        with jax.sharding.use_abstract_mesh(own if own.explicit_axes else now):
+            floats = self.with_casts(self.coding.decode_in_order(self.words))
+            return self._changed(floats.transpose(self.order))
 
     def at(self, indices: Sequence[jax.Array]) -> jax.Array:
         """Some elements, given indices in range for each axis, which broadcast together."""
-        stored = [indices[self.order.index(axis)] for axis in range(len(indices))]
+        stored = jnp.broadcast_arrays(*(indices[self.order.index(i)] for i in range(len(indices))))
         return self.with_casts(self.coding.decode_at(self.words, stored))
 
     def with_casts(self, floats: jax.Array) -> jax.Array:
@@ -151,7 +156,11 @@ def _product(eqn: core.JaxprEqn, left: Any, right: Any) -> jax.Array | None:
 def _lookup(eqn: core.JaxprEqn, table: Any, ids: Any) -> Any:
     if not (isinstance(table, Quantized) and walk.is_row_lookup(eqn)) or table.changes:
         return None
+    if any(walk.is_explicitly_sharded(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
+        return None
     rows, (length, *row) = ids[..., 0], table.shape
+    if table.watcher:
+        table.watcher(eqn, table.shape, rows)
     rows = rows.astype(jnp.int32) if rows.dtype.itemsize < 4 else rows  # To hold the length.
     inside = jnp.clip(rows, 0, length - 1)
     found = _rows(table, inside.astype(jnp.int32))

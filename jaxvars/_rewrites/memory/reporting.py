@@ -8,6 +8,7 @@ from jax.extend import core
 
 from jaxvars._ir import reasons, walk
 from jaxvars._ir.reasons import Reason, Saving
+from jaxvars._rewrites.codes.paced import paced_p
 from jaxvars._rewrites.memory.cutting.repeating import recomputed_p
 from jaxvars._rewrites.memory.estimating import bytes_of
 from jaxvars._rewrites.memory.regions import Blocker, Value
@@ -51,7 +52,9 @@ def report_obstacle(jaxpr: core.Jaxpr, blocker: Blocker) -> Reason | None:
     if not made:
         return None
     value, closed = max(made, key=lambda pair: bytes_of([pair[0].var]))
-    if closed:
+    if closed and closed.primitive is paced_p:
+        why = "it is a quantised weight, which its product expands"
+    elif closed:
         why = f"it is inside a `{closed.primitive.name}`, which must stay as it is"
     elif value.var in blocker.avoidable:
         why = "blocks of it would not lower the estimate"
