@@ -91,7 +91,7 @@ class Coding:
 
     @functools.partial(jax.jit, static_argnums=0)
     def encode(self, floats: jax.Array) -> jax.Array:
-        """The words. A block with a value that is not finite gets a scale of NaN."""
+        """The words. `Scheme.overflow` says what becomes of a value that is not finite."""
         return self.encode_blocks(self.in_blocks(floats))
 
     def in_blocks(self, values: Any) -> Any:
@@ -107,13 +107,18 @@ class Coding:
     def encode_blocks(self, blocks: jax.Array) -> jax.Array:
         """The words of each block along the last axis."""
         blocks = lax.stop_gradient(blocks).astype(jnp.float32)
-        scales = jnp.abs(blocks).max(-1)
+        is_finite = jnp.isfinite(blocks)
+        scales = jnp.where(is_finite, jnp.abs(blocks), 0).max(-1)
         # By the reciprocal, as bitsandbytes has it. XLA would take that of a huge scale for zero.
         share = jnp.where(scales > 2.0**100, np.float32(2**-32), np.float32(1))[..., None]
         least = np.finfo(np.float32).tiny
         ratios = blocks * share * (1 / jnp.maximum(scales[..., None] * share, least))
         codes = self.scheme.code_of(jnp.clip(ratios, -1, 1))
-        return self.packed(codes, jnp.where(jnp.isfinite(blocks).all(-1), scales, jnp.nan))
+        if self.scheme.overflow is None:
+            return self.packed(codes, jnp.where(is_finite.all(-1), scales, jnp.nan))
+        # No scale is zero, which would turn an infinity into NaN.
+        codes = jnp.where(is_finite, codes, self.scheme.overflow)
+        return self.packed(codes, jnp.maximum(scales, least))
 
     def packed(self, codes: Any, scales: Any) -> jax.Array:
         """The words, for codes of shape `(..., block)` and scales of shape `(...)`."""

@@ -16,7 +16,7 @@ from jax import lax
 BLOCK = 256
 
 #: The code of a value that is not finite. The others of its block are scaled without it.
-_OVERFLOW = 255
+OVERFLOW = 255
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Levels:
 
     def level_of(self, codes: jax.Array) -> jax.Array:
         k = codes.astype(jnp.float32) - (self.top if self.signed else 0)
-        return jnp.where(codes == _OVERFLOW, jnp.inf, jnp.sign(k) * self._level(jnp.abs(k)))
+        return jnp.where(codes == OVERFLOW, jnp.inf, jnp.sign(k) * self._level(jnp.abs(k)))
 
     def code_of(self, ratios: jax.Array) -> jax.Array:
         """That of the nearest level."""
@@ -57,7 +57,7 @@ class Levels:
         turn = places * _fraction(math.pi) + step.astype(jnp.uint32) * _fraction(self.stride)
         thresholds = ((turn >> 16).astype(jnp.float32) + 0.5) * 2.0**-16
         codes = self._codes(blocks, scales[..., None], jnp.clip(thresholds, 2e-5, 1 - 2e-5))
-        return jnp.where(is_finite, codes, _OVERFLOW), scales
+        return jnp.where(is_finite, codes, OVERFLOW), scales
 
     def _codes(self, values: jax.Array, scales: jax.Array, thresholds: jax.Array) -> jax.Array:
         """The upper level is taken if a value is past this share of the way to it."""

@@ -140,6 +140,28 @@ def test_a_run_moves_from_32_bits_to_8_and_back(way, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("way", ["init_from", "jit", "checkpoint", "to_dict"])
+def test_converting_a_moment_that_has_overflowed_spoils_no_other(way, tmp_path):
+    gradients, coded = noisy(6, 20, 256), jv.optim.Adam(RATE, slot_bits=8)
+    gradients[:, 1] = 0
+    expected = by_numpy(adam, gradients)[0]
+    gradients[2, :2, 0] = 1e25
+    state = by_jaxvars(coded if way == "to_dict" else jv.optim.Adam(RATE), gradients[:3])
+    step = stepping(coded)
+    if way == "checkpoint":
+        jv.checkpoint.save(tmp_path, state)
+        state = jv.checkpoint.restore(tmp_path, step.init(KEY, gradients[0]))
+    else:
+        convert = jax.jit(step.init_from) if way == "jit" else step.init_from
+        state = convert(state.to_dict() if way == "to_dict" else state, KEY, gradients[0])
+    assert np.argwhere(~np.isfinite(state["optimizer/w/v"])).tolist() == [[0, 0], [1, 0]]
+    assert np.isposinf(state["optimizer/w/v"][:2, 0]).all()
+    weights = by_jaxvars(coded, gradients[3:], state)["w"]
+    assert np.isfinite(weights).all()
+    assert error(weights[2:], expected[2:]) < 0.05
+
+
+@pytest.mark.slow
 def test_parameter_servers_update_coded_slots(monkeypatch):
     monkeypatch.setattr("jaxvars.optim._coded._PIECE", 2048)
     gradients, optimizer = noisy(6, 20, 256), jv.optim.Adam(RATE, slot_bits=8, loss_scale=2.0)
