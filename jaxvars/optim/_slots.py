@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
@@ -11,7 +12,9 @@ import optax
 
 from jaxvars._api import Aggregation, Synchronization, Variable
 from jaxvars._inner import (
+    Arrays,
     Coding,
+    Spec,
     context,
     current_frame,
     is_small,
@@ -20,7 +23,6 @@ from jaxvars._inner import (
     starts_of,
 )
 from jaxvars._support.convert import wide, widened
-from jaxvars.optim._coded import coding_for, filled
 
 #: Identifies a leaf of an Optax state: its variable's name (None if it has none), and its slot.
 Place = tuple[str | None, str]
@@ -28,6 +30,8 @@ Place = tuple[str | None, str]
 ACCUMULATOR = "accumulated_gradient"
 #: The collection of the slots that stay floats under `slot_bits`, since rows are updated alone.
 _OF_ROWS = "optimizer/of_rows"
+#: An array, or a layer of a stack, of up to this many values keeps its slots in floats.
+_SMALL = 4096
 
 _declare = functools.partial(library_variable, collections=("global", "optimizer"))
 
@@ -93,7 +97,7 @@ class Slots:
     def _storage(self, variable: Variable, slot: str, *, by_rows: bool) -> dict[str, Any]:
         """The keywords that say how a slot is stored. A table's first update decides for all."""
         frame, spec = resolve(variable)
-        if not (coding := coding_for(spec, self._codes[slot]) if self._codes else None):
+        if not (coding := _coding_for(spec, self._codes[slot]) if self._codes else None):
             return {}
         if spec.synchronization is Synchronization.ON_READ:
             raise ValueError(
@@ -129,7 +133,7 @@ class Slots:
         def first_words(owner: str, field: str, coding: Coding) -> jax.Array:
             """A rule with codes starts all the elements of a slot alike."""
             value = first_state({owner: jnp.float32(0)})[owner, field]
-            return filled(coding, variables[owner].shape, value)
+            return _filled(coding, variables[owner].shape, value)
 
         starts = functools.cache(lambda: starts_of(first_state, variables))
         shapes = {
@@ -153,6 +157,23 @@ class Slots:
                 )
         return declared
 
+    def run(
+        self,
+        tx: optax.GradientTransformationExtraArgs,
+        gradients: Arrays,
+        weights: Arrays,
+        state: Mapping[Place, jax.Array],
+        extra: dict[str, Any],
+    ) -> tuple[Arrays, dict[Place, jax.Array]]:
+        """The weights and the flattened `state` after `tx.update`, with `extra` keywords."""
+        weights = {key: widened(weight) for key, weight in weights.items()}
+        template = jax.eval_shape(tx.init, weights)
+        leaves = [state[place] for place in self.flatten(template, weights)]
+        gradients = {key: gradients[key] for key in weights}
+        old = jax.tree.unflatten(jax.tree.structure(template), leaves)
+        updates, new = tx.update(gradients, old, weights, **extra)
+        return optax.apply_updates(weights, updates), self.flatten(new, weights)
+
     def flatten(self, state: Any, names: Container[str]) -> dict[Place, Any]:
         """The leaves of an Optax state, in order. A slot is named after the field that holds it.
 
@@ -171,6 +192,27 @@ _RESERVED = frozenset(
     "iterations loss_scale good_steps bad_steps micro_steps accumulated_weight "
     "accumulated_gradient accumulated_rows accumulated_loss".split()
 )
+
+
+def _coding_for(weight: Spec, kind: str) -> Coding | None:
+    """The coding of a slot of `weight`, whose blocks run through each layer in row-major order.
+
+    It does not depend on the weight's devices, so that a state moves between them as it is.
+    """
+    shape, stacks = weight.shape, sum(map(bool, weight.placement.stacks))
+    is_narrow = jnp.issubdtype(weight.dtype, jnp.floating) and weight.dtype.itemsize <= 4
+    if not is_narrow or not weight.size or math.prod(shape[stacks:]) <= _SMALL:
+        return None
+    if math.prod(shape[-2:]) > _SMALL:  # Another library's stack, or a set of experts.
+        stacks = max(stacks, len(shape) - 2)
+    rank = len(shape) - stacks
+    return Coding.of(kind, shape, jnp.float32, "o" + "i" * (rank - 1) if rank > 1 else "i")
+
+
+def _filled(coding: Coding, shape: tuple[int, ...], value: jax.Array) -> jax.Array:
+    """The words of a slot that has one `value` everywhere. Its floats are never made."""
+    block = coding.encode_blocks(jnp.full(coding.scheme.block, value))
+    return jnp.broadcast_to(block, coding.stored_shape(shape))
 
 
 def _split(path: tuple[Any, ...], names: Container[str]) -> tuple[str | None, str, str]:

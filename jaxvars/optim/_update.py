@@ -9,19 +9,9 @@ import jax.numpy as jnp
 import optax
 
 from jaxvars._api import Variable
-from jaxvars._inner import (
-    Arrays,
-    Fuser,
-    read_copy,
-    resolve,
-    spec_of,
-    take_rows,
-    write_copy,
-    write_rows,
-)
-from jaxvars._support.convert import widened
+from jaxvars._inner import Arrays, Fuser, read_copy, take_rows, write_copy, write_rows
 from jaxvars.optim._accumulation import Step
-from jaxvars.optim._coded import CodedUpdate, Piece, Rule, chosen
+from jaxvars.optim._coded import coded_slots, rule_for, update_coded
 from jaxvars.optim._slots import Place, Slots
 
 
@@ -89,11 +79,13 @@ def update(
         clip = optax.clip_by_global_norm(traits.clip_norm)
         step = step._replace(gradients=clip.update(step.gradients, optax.EmptyState())[0])
     declared = slots.for_state(tx, variables, by_rows={*step.ids, *step.rows})
-    if coded := _coded_slots(declared):
+    if coded := coded_slots(declared):
         shared = {place: read_copy(x) for place, x in declared.items() if place[0] is None}
         for name, own in coded.items():
-            rule = _rule_for(tx, traits, slots, name, shared, iterations)
-            _update_coded(rule, traits, variables[name], own, step, iterations, constrain)
+            decays = bool(traits.decays and traits.decays(name))
+            rule = rule_for(tx, slots, name, shared, iterations, decays=decays)
+            options = {"lazy": traits.lazy_slots, "constrain": constrain}
+            update_coded(rule, variables[name], own, step, iterations, **options)
         variables = {name: x for name, x in variables.items() if name not in coded}
         declared = {place: x for place, x in declared.items() if place[0] not in coded}
         fuser = fuser.without(coded)
@@ -103,18 +95,18 @@ def update(
         joined = fuser.join(weights), _by_slot(fuser.join, state)
         decayed = fuser.masks(traits.decays) if traits.decays else {}
         keywords = {"step": iterations, "decayed": decayed}
-        new_weights, new_state = _run(tx, slots, step.gradients, *joined, keywords)
+        new_weights, new_state = slots.run(tx, step.gradients, *joined, keywords)
         new_weights, new_state = fuser.split(new_weights), _by_slot(fuser.split, new_state)
     else:
         gradients = fuser.split(step.gradients, rejoined=False)
         try:
-            new_weights, new_state = _run(tx, slots, gradients, weights, state, extra)
+            new_weights, new_state = slots.run(tx, gradients, weights, state, extra)
         except TypeError:
             # Offered only on demand, since some transformations refuse unknown keywords.
             if on_demand is None:
                 raise
             offer = {"grad": gradients, **on_demand()}
-            new_weights, new_state = _run(tx, slots, gradients, weights, state, offer)
+            new_weights, new_state = slots.run(tx, gradients, weights, state, offer)
 
     def touched_rows(name: str | None, new: jax.Array, old: jax.Array) -> jax.Array:
         if name not in step.rows:
@@ -137,86 +129,6 @@ def update(
     for place, variable in declared.items():
         new = touched_rows(place[0] if traits.lazy_slots else None, new_state[place], state[place])
         keep(variable, place[0], new, state[place])
-
-
-def _coded_slots(declared: Mapping[Place, Variable]) -> dict[str, dict[str, Variable]]:
-    """The slots of each variable that has them in codes."""
-    coded: dict[str, dict[str, Variable]] = {}
-    for (owner, slot), variable in declared.items():
-        if owner is not None and spec_of(variable).coding:
-            coded.setdefault(owner, {})[slot] = variable
-    return coded
-
-
-def _rule_for(
-    tx: optax.GradientTransformationExtraArgs,
-    traits: Traits,
-    slots: Slots,
-    name: str,
-    shared: Mapping[Place, jax.Array],
-    iterations: jax.Array,
-) -> Rule:
-    """`tx` for one variable. It reads the `shared` state, which belongs to none, and leaves it."""
-    keywords = {"step": iterations, "decayed": {name: bool(traits.decays and traits.decays(name))}}
-
-    def rule(gradient: jax.Array, weight: jax.Array, own: Arrays) -> tuple[jax.Array, Arrays]:
-        state = dict(shared)
-        state.update(((name, slot), value) for slot, value in own.items())
-        weights, state = _run(tx, slots, {name: gradient}, {name: weight}, state, keywords)
-        return weights[name], {slot: state[name, slot] for slot in own}
-
-    return rule
-
-
-def _update_coded(
-    rule: Rule,
-    traits: Traits,
-    variable: Variable,
-    own: Mapping[str, Variable],
-    step: Step,
-    iterations: jax.Array,
-    constrain: bool,
-) -> None:
-    """Update a variable and its `own` slots, which are in codes."""
-    name, specs = variable.name, {slot: resolve(x)[1] for slot, x in own.items()}
-    applies = jnp.asarray(True if step.applies is None else step.applies) & step.used.get(
-        name, True
-    )
-    old = Piece(read_copy(variable), {slot: read_copy(x) for slot, x in own.items()})
-    run = CodedUpdate(rule, resolve(variable)[1], specs, iterations)
-    weight, words = run(step.gradients[name], old, applies)
-    if name in step.rows:
-        weight = chosen(step.rows[name] > 0, weight, old.weight)
-    if name in step.rows and traits.lazy_slots:
-        if not run.keeps_rows:
-            raise ValueError(
-                f"Only some rows of {name!r} are to be updated, but an update of all of it has "
-                "made its slots, in 8-bit blocks that span rows. Make the update by rows first, "
-                "which keeps them in 32 bits, or leave out slot_bits."
-            )
-        words = chosen(step.rows[name] > 0, words, old.slots)
-    if constrain and variable.constraint:
-        weight = jnp.where(applies, variable.constraint(weight), weight)
-    write_copy(variable, weight)
-    for slot, value in words.items():
-        write_copy(own[slot], value)
-
-
-def _run(
-    tx: optax.GradientTransformationExtraArgs,
-    slots: Slots,
-    gradients: Arrays,
-    weights: Arrays,
-    state: Mapping[Place, jax.Array],
-    extra: dict[str, Any],
-) -> tuple[Arrays, dict[Place, jax.Array]]:
-    weights = {key: widened(weight) for key, weight in weights.items()}
-    template = jax.eval_shape(tx.init, weights)
-    leaves = [state[place] for place in slots.flatten(template, weights)]
-    gradients = {key: gradients[key] for key in weights}
-    old = jax.tree.unflatten(jax.tree.structure(template), leaves)
-    updates, new = tx.update(gradients, old, weights, **extra)
-    return optax.apply_updates(weights, updates), slots.flatten(new, weights)
 
 
 def _by_slot(convert: Any, state: Mapping[Place, jax.Array]) -> dict[Place, jax.Array]:

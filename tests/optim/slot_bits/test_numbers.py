@@ -48,16 +48,30 @@ def test_each_rule_follows_its_floats_with_a_byte_for_each_value_of_a_slot(rule)
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "shape", [(7, 1024), (5000,), (300, 17), (5, 70, 70), (3, 3, 32, 16), (23, 4, 64), (1, 4099)]
+    "shape",
+    [
+        *[(7, 1024), (5000,), (300, 17), (5, 70, 70), (3, 3, 32, 16), (23, 4, 64), (1, 4099)],
+        *[(80, 96), (2, 71, 71), (2, 23, 256), (2, 5, 512)],
+    ],
 )
 def test_any_shape_gives_the_same_numbers_whole_and_in_pieces(shape, monkeypatch):
     gradients = noisy(5, *shape)
     whole = by_jaxvars(Adam(), gradients)
-    monkeypatch.setattr(_coded, "_PIECE", gradients[0].size // 2)
+    monkeypatch.setattr(_coded, "_PIECE", gradients[0].size // 3 + 1)
     pieces = by_jaxvars(Adam(), gradients)
     assert 0 < in_codes(whole) < 2 * 0.27 * gradients[0].size
     assert error(whole["w"], by_numpy(adam, gradients)[0]) < 0.05
     assert all(error(pieces[name], whole[name]) < 1e-3 for name in whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(71, 71), (2, 71, 71)])
+def test_each_weight_decays_once_where_pieces_overlap_and_a_block_is_not_full(shape, monkeypatch):
+    monkeypatch.setattr(_coded, "_PIECE", 2000)
+    weights, gradient = noisy(2, *shape)
+    step = stepping(jv.optim.SGD(0.5, 0.9, weight_decay=0.2, slot_bits=8))
+    state = step.apply(step.init(KEY, gradient).replace({"w": weights}), gradient)[1]
+    np.testing.assert_allclose(state["w"], 0.9 * weights - 0.5 * gradient, atol=1e-5)
 
 
 @pytest.mark.slow

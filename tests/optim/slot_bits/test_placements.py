@@ -113,12 +113,35 @@ def test_slots_are_neither_gathered_nor_expanded_whole(placement):
 
 
 @pytest.mark.optimized
-@pytest.mark.parametrize("shape", [(128, 2048, 2048), (250_007, 2048)])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        *[(128, 2048, 2048), (250_007, 2048), (2, 16384, 16384)],
+        *[(12288, 50257), (1_000_000, 576), (500_001, 1600), (2, 25001, 25001)],
+    ],
+)
 def test_slots_are_made_and_updated_with_room_for_a_piece_and_no_copy(shape):
     step, gradient = stepping(jv.optim.Adam(slot_bits=8)), jax.ShapeDtypeStruct(shape, jnp.float32)
     plan = jv.debug.plan(step, gradient)
     making = jax.jit(step.init).lower(KEY, gradient).compile().memory_analysis()
     assert max(plan.temporaries, making.temp_size_in_bytes) < plan.slots / 8
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize(
+    ("placement", "shape"),
+    [
+        *[("single", (768, 50257)), ("single", (49152, 576)), ("single", (50257, 1600))],
+        *[("sharded", (50257, 768)), ("slots", (50257, 768))],
+    ],
+)
+def test_a_language_models_table_takes_less_memory_than_with_floats(placement, shape):
+    def loss(x):
+        return (x[:, :1] * jnp.ones(shape[0]) @ jv.get_variable("w", shape)).mean()
+
+    floats, codes = (planned(placement, bits, loss) for bits in (None, 8))
+    assert moved(codes) <= 1.02 * moved(floats)
+    assert codes.total < floats.total - 0.4 * floats.slots
 
 
 class Layer(nn.Module):
