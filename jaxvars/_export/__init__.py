@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-VERSION = 2
+VERSION = 3
 MANIFEST, FUNCTIONS, ASSETS, WEIGHTS = "export.json", "functions", "assets", "weights"
 
 

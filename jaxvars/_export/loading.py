@@ -2,85 +2,55 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxvars._export import ASSETS, MANIFEST, WEIGHTS
+from jaxvars._core.frames.naming import STREAM
+from jaxvars._core.specs.spec import Spec
+from jaxvars._export import MANIFEST, WEIGHTS
+from jaxvars._export.calling import Program
+from jaxvars._export.instances import Export, Loaded
 from jaxvars._export.manifest import Manifest, locate, read_manifest
 from jaxvars._export.migrations import check_weights
-from jaxvars._storage.errors import CorruptCheckpoint, LaterFormat
+from jaxvars._storage.errors import LaterFormat
 from jaxvars._storage.files import PathLike
 from jaxvars._storage.integrity import verify_files
 from jaxvars._storage.rereading import retrying, unless_replaced
-from jaxvars._support.convert import convert
-from jaxvars._support.spelling import did_you_mean
 from jaxvars.checkpoint._inner import open_source
-
-
-class Export(Mapping[str, Callable[..., Any]]):
-    """The functions of an export, by name. They share its weights, on the default device."""
-
-    def __init__(
-        self, functions: Mapping[str, Callable[..., Any]], path: Path, manifest: Manifest
-    ) -> None:
-        self._functions, self._path, self._manifest = functions, path, manifest
-
-    @property
-    def assets(self) -> dict[str, Path]:
-        """The path of each asset file, by name. It raises if a later export has changed them."""
-        folder, stamp = locate(self._path)
-        names = self._manifest.assets
-        if stamp != self._manifest.stamp:
-            files = [f"{ASSETS}/{name}" for name in names]
-            try:
-                verify_files(folder, {file: self._manifest.files[file] for file in files})
-            except (CorruptCheckpoint, OSError):
-                raise OSError(
-                    f"{self._path} has been replaced since it was loaded, and its assets no longer "
-                    "belong to these functions. Load it again."
-                ) from None
-        return {name: folder / ASSETS / name for name in names}
-
-    def __getitem__(self, name: str) -> Callable[..., Any]:
-        if name not in self._functions:
-            raise KeyError(f"The export has no function {name!r}.{did_you_mean(name, self)}")
-        return self._functions[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._functions)
-
-    def __len__(self) -> int:
-        return len(self._functions)
-
-    def __repr__(self) -> str:
-        return f"Export(functions={list(self)}, assets={self._manifest.assets})"
 
 
 def load(path: PathLike) -> Export:
     """An export's functions. They need neither the model's code nor a strategy.
 
+    They get the same random key in every call. For new ones, use `Export.instance`.
+
     A damaged file raises `jv.checkpoint.CorruptCheckpoint`, with its path.
     """
     path = Path(path).absolute()
-    manifest, programs, weights = retrying(functools.partial(_read, path))
+    manifest, exported, specs, values = retrying(functools.partial(_read, path))
+    written = {name for uses in manifest.functions.values() for name in uses.writes}
+    # Outside an instance, the stream is a weight like any other.
+    weights = {name: x for name, x in values.items() if name not in written or name == STREAM}
+    weights_on = functools.cache(lambda device: jax.device_put(weights, device))
 
-    @functools.cache
-    def weights_on(device: Any) -> dict[str, jax.Array]:
-        return jax.device_put(weights, device)
+    # The functions that share variables run on one device.
+    sharing = [name for name, x in manifest.functions.items() if not written.isdisjoint(x.weights)]
+    home, programs = _device_for(exported[name] for name in sharing), {}
+    for name, uses in manifest.functions.items():
+        device = home if name in sharing else _device_for([exported[name]])
+        programs[name] = Program(name, exported[name], uses, weights_on(device), device)
+    where = jax.device_put(np.zeros(()), home).sharding
+    specs, start = {x: specs[x] for x in written}, {x: values[x] for x in written}
+    return Export(Loaded(path, manifest, programs, specs, start, where))
 
-    functions = {}
-    for name, used in manifest.functions.items():
-        exported, device = programs[name], _device_for(programs[name])
-        functions[name] = _function(name, exported, [weights_on(device)[x] for x in used], device)
-    return Export(functions, path, manifest)
 
-
-def _read(path: Path) -> tuple[Manifest, dict[str, jax.export.Exported], dict[str, np.ndarray]]:
+def _read(
+    path: Path,
+) -> tuple[Manifest, dict[str, jax.export.Exported], dict[str, Spec], dict[str, np.ndarray]]:
     """The checked parts of one and the same export."""
     folder, stamp = found = locate(path)
     with unless_replaced(path, lambda: locate(path) == found):
@@ -89,10 +59,11 @@ def _read(path: Path) -> tuple[Manifest, dict[str, jax.export.Exported], dict[st
         manifest = read_manifest(folder, stamp)
         verify_files(folder, manifest.files)
         source = open_source(folder / WEIGHTS)
-        weights = source.load(source.entries, keep_codes=True)  # The programs expand them.
+        values = source.load(source.entries, keep_codes=True)  # The programs expand them.
         programs = {name: _deserialize(manifest, name) for name in manifest.functions}
-        check_weights(folder, manifest.functions, programs, weights)
-    return manifest, programs, weights
+        taken = {name: uses.weights for name, uses in manifest.functions.items()}
+        check_weights(folder, taken, programs, values)
+    return manifest, programs, {name: x.spec for name, x in source.entries.items()}, values
 
 
 def _deserialize(manifest: Manifest, name: str) -> jax.export.Exported:
@@ -112,42 +83,11 @@ def _deserialize(manifest: Manifest, name: str) -> jax.export.Exported:
     return exported
 
 
-def _device_for(exported: jax.export.Exported) -> Any:
-    """None for the default device. If the program is not for its platform, one that suits it."""
-    if jax.export.default_export_platform() not in exported.platforms:
-        for platform in exported.platforms:
+def _device_for(programs: Iterable[jax.export.Exported]) -> Any:
+    """None for the default device. If a program is not for its platform, one that suits them."""
+    lists = [program.platforms for program in programs]
+    if not all(jax.export.default_export_platform() in platforms for platforms in lists):
+        for platform in (x for x in lists[0] if all(x in platforms for platforms in lists)):
             with contextlib.suppress(RuntimeError):  # This machine lacks that platform.
                 return jax.local_devices(backend=platform)[0]
     return None
-
-
-def _function(
-    name: str, exported: Any, weights: list[jax.Array], device: Any
-) -> Callable[..., Any]:
-    (_, *wanted), _ = exported.in_tree.unflatten(exported.in_avals)
-    compiled = jax.jit(exported.call)
-
-    def fitted(like: Any, value: Any) -> jax.Array:
-        array = value if isinstance(value, jax.Array) else np.asarray(value)
-        sizes = zip(like.shape, array.shape, strict=False)
-        fits = array.ndim == like.ndim and all(a == b or not isinstance(a, int) for a, b in sizes)
-        if not fits or (
-            jnp.issubdtype(array.dtype, jnp.inexact) > jnp.issubdtype(like.dtype, jnp.inexact)
-        ):
-            raise ValueError(
-                f"{name!r} takes {like.str_short()}, not {array.dtype}{list(array.shape)}."
-            )
-        if like.dtype == bool or jnp.issubdtype(like.dtype, jnp.integer):
-            return convert(array, like.dtype, name, cast=True)  # Refuses what would wrap.
-        return jnp.asarray(array, like.dtype)
-
-    def call(*args: Any) -> Any:
-        if len(args) != len(wanted):
-            raise TypeError(f"{name!r} takes {len(wanted)} argument(s), not {len(args)}.")
-        arrays = jax.tree.map(fitted, wanted, list(args))
-        if device is None:
-            return compiled(weights, *arrays)
-        with jax.default_device(device):  # For a function that takes no array at all.
-            return compiled(weights, *jax.device_put(arrays, device))
-
-    return call

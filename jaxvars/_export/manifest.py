@@ -4,6 +4,7 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 
@@ -16,6 +17,15 @@ from jaxvars._storage.integrity import record_files, seal, unseal
 from jaxvars.checkpoint._inner import MANIFEST as WEIGHTS_MANIFEST
 
 
+class Uses(NamedTuple):
+    """The variables of one function's program, by name."""
+
+    #: Those that it takes, as a list before its arguments.
+    weights: list[str]
+    #: Those of them whose new values it returns. If there are any, it returns `(result, values)`.
+    writes: list[str]
+
+
 @dataclasses.dataclass(frozen=True)
 class Manifest:
     """The content of `export.json` in `folder`."""
@@ -25,8 +35,8 @@ class Manifest:
     stamp: object
     #: The version of JAX that made the programs.
     jax: str
-    #: The names of the weights that each function takes, in the order of the programs' files.
-    functions: dict[str, list[str]]
+    #: In the order of the programs' files.
+    functions: dict[str, Uses]
     assets: list[str]
     files: dict[str, list[int]]
 
@@ -34,7 +44,7 @@ class Manifest:
         return self.folder / program_files(self.functions)[name]
 
 
-def write_manifest(folder: Path, functions: Mapping[str, list[str]], assets: list[str]) -> None:
+def write_manifest(folder: Path, functions: Mapping[str, Uses], assets: list[str]) -> None:
     """Finish the export in `folder`, and force it to the disk."""
     programs = program_files(functions)
     # The weights' own manifest holds their checksums, so listing it ties them to this export.
@@ -45,8 +55,7 @@ def write_manifest(folder: Path, functions: Mapping[str, list[str]], assets: lis
         "version": VERSION,
         "jax": jax.__version__,
         "functions": {
-            name: {"file": programs[name], "weights": weights}
-            for name, weights in functions.items()
+            name: {"file": programs[name], **uses._asdict()} for name, uses in functions.items()
         },
         "assets": assets,
         "files": record_files(folder, names),
@@ -64,7 +73,10 @@ def read_manifest(folder: Path, stamp: object) -> Manifest:
     data = file.read_bytes()
     content = as_version_1(data) or unseal(file, data)
     check_version(file, content["version"], VERSION)
-    functions = {name: entry["weights"] for name, entry in content["functions"].items()}
+    functions = {
+        name: Uses(entry["weights"], entry["writes"] if content["version"] > 2 else [])
+        for name, entry in content["functions"].items()
+    }
     return Manifest(folder, stamp, content["jax"], functions, content["assets"], content["files"])
 
 

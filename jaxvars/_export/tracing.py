@@ -1,8 +1,10 @@
 """A function with variables, as a `jax.export` program of its weights and a batch of any size."""
 
 import contextlib
+import functools
+import re
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,11 +13,13 @@ import numpy as np
 from jaxvars._core.frames import context
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.pure import ApplyFrame
-from jaxvars._core.frames.staging import INITIAL, Staged, stage
+from jaxvars._core.frames.staging import INITIAL, Staged, StagingFrame, stage
 from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.layout import Layout
 from jaxvars._core.state.state import State
-from jaxvars._support.convert import canonical_dtype, convert, is_key
+from jaxvars._export.keys import unwrapped, wrapped
+from jaxvars._export.manifest import Uses
+from jaxvars._support.convert import canonical_dtype
 
 #: With these options, JAX writes no file's path into a program. They hold for the whole process.
 _NO_LOCATIONS = {
@@ -36,13 +40,32 @@ class _Declarations(ApplyFrame):
         raise ValueError(f"The state has no variable {name!r}, so it cannot be exported.")
 
 
+class _Exporting(StagingFrame):
+    """Refuses to write what is not `mutable`. Writes in nested frames all end up here."""
+
+    def __init__(self, *args: Any, mutable: Container[str]) -> None:
+        super().__init__(*args)
+        self._mutable = mutable
+
+    def put(self, name: str, value: jax.Array, line: str = "") -> None:
+        if name != STREAM and name not in self._mutable:
+            raise ValueError(
+                f"Cannot write {name!r} in an exported function{f', at {line}' if line else ''}: "
+                "`mutable` does not match it. If the model is in training mode, export it in "
+                f"inference mode. To keep the writes from call to call, pass `mutable={name!r}`, "
+                "or a scope or a pattern that matches it too."
+            )
+        super().put(name, value, line)
+
+
 def export_function(
     fn: Callable[..., Any],
     examples: Sequence[Any],
     specs: Sequence[Spec],
+    mutable: Container[str],
     platforms: Sequence[str] | None,
-) -> tuple[bytes, list[str]]:
-    """The serialised program, and the names of the weights that it takes before its arguments."""
+) -> tuple[bytes, Uses]:
+    """The serialised program, and the variables that it takes and returns."""
     sizes = [n for x in jax.tree.leaves(examples) for n in getattr(x, "shape", ())]
     scope = next((n.scope for n in sizes if jax.export.is_symbolic_dim(n)), None)
     (batch,) = jax.export.symbolic_shape("batch", scope=scope)
@@ -57,30 +80,39 @@ def export_function(
     found: list[Staged] = []
 
     def trace(*args: Any) -> None:
-        why = "in an exported function, whose writes would be lost. Export one that only reads"
+        kind = functools.partial(_Exporting, mutable=mutable)
         with context.scope("an export", context.Context()):
-            found.append(stage(_Declarations(specs), fn, args, read_only=why))
+            found.append(stage(_Declarations(specs), fn, args, kind=kind))
 
-    jax.eval_shape(trace, *args)
+    try:
+        jax.eval_shape(trace, *args)
+    except (TypeError, ValueError) as error:
+        if mutable and rows and re.search(r"[(\[]batch\b", str(error)):
+            error.add_note(
+                "`batch` is the first axis of the example arrays, which may have any size. If a "
+                "variable, such as a cache, fixes it, give a `jax.ShapeDtypeStruct` as the example."
+            )
+        raise
     (staged,) = found
     if staged.frame.record.mesh is not None:
         raise ValueError("An export runs on one device. Export the function that `run` is given.")
-    assert set(staged.writes) <= {STREAM}
-    keys = staged.main.keys
-    used = [staged.spec(key) for key in keys]
+    # A variable that is only overwritten is taken too, so that its memory can be used again.
+    names = {key: key.removesuffix(INITIAL) for key in (*staged.main.keys, *staged.writes)}
+    used = {name: staged.spec(name) for name in names.values()}
 
     def program(weights: Sequence[jax.Array], *args: Any) -> Any:
-        values = (_wrapped(x, spec) for x, spec in zip(weights, used, strict=True))
-        return staged(dict(zip(keys, values, strict=True)), *args)[0]
+        values = dict(zip(used, map(wrapped, weights, used.values()), strict=True))
+        result, writes = staged({key: values[name] for key, name in names.items()}, *args)
+        return (result, [unwrapped(x) for x in writes.values()]) if writes else result
 
-    compiled, weights = jax.jit(program), [_stored(spec) for spec in used]
+    compiled, weights = jax.jit(program), [_stored(spec) for spec in used.values()]
 
     def lower(platforms: Sequence[str]) -> jax.export.Exported:
         with _without_locations():
             return jax.export.export(compiled, platforms=platforms)(weights, *args)
 
     exported = lower(platforms) if platforms else _for_most_platforms(lower)
-    return bytes(exported.serialize()), [key.removesuffix(INITIAL) for key in keys]
+    return bytes(exported.serialize()), Uses(list(used), staged.writes)
 
 
 @contextlib.contextmanager
@@ -126,9 +158,5 @@ def _any_batch(example: Any, batch: Any) -> jax.ShapeDtypeStruct:
 
 
 def _stored(spec: Spec) -> jax.ShapeDtypeStruct:
-    like = jax.ShapeDtypeStruct(spec.shape, spec.dtype)
-    return jax.eval_shape(jax.random.key_data, like) if is_key(spec.dtype) else like
-
-
-def _wrapped(data: jax.Array, spec: Spec) -> jax.Array:
-    return convert(data, spec.dtype, spec.name, cast=True) if is_key(spec.dtype) else data
+    like = jax.eval_shape(unwrapped, jax.ShapeDtypeStruct(spec.shape, spec.dtype))
+    return jax.ShapeDtypeStruct(like.shape, like.dtype)

@@ -1,0 +1,73 @@
+"""Times an exported step that writes one row of a 256 MiB cache, beside donating JAX.
+
+python benchmarks/export_state.py [--rounds N]
+"""
+
+import argparse
+import functools
+import tempfile
+
+import jax
+import jax.numpy as jnp
+import method
+import numpy as np
+
+import jaxvars as jv
+
+ROWS, WIDTH = 65_536, 1024
+SCALE = np.linspace(1, 2, WIDTH, dtype=np.float32)
+
+
+def step(row):
+    cache = jv.variable(lambda: jnp.zeros((ROWS, WIDTH)), name="state/cache", trainable=False)
+    count = jv.variable(0, name="state/count", trainable=False)
+    at = count.read_value() % ROWS
+    new = row * jv.variable(SCALE, name="scale")
+    cache.assign(jax.lax.dynamic_update_index_in_dim(cache.read_value(), new, at, 0))
+    count.assign_add(1)
+    return cache[at // 2].sum()
+
+
+@functools.partial(jax.jit, donate_argnums=(0, 1))
+def plain_step(cache, count, scale, row):
+    at = count % ROWS
+    cache = jax.lax.dynamic_update_index_in_dim(cache, row * scale, at, 0)
+    return cache, count + 1, cache[at // 2].sum()
+
+
+def baseline(row) -> method.Step:
+    cache, count, scale = jnp.zeros((ROWS, WIDTH)), jnp.int32(0), jnp.asarray(SCALE)
+
+    def call():
+        nonlocal cache, count
+        cache, count, result = plain_step(cache, count, scale, row)
+        return result
+
+    return call
+
+
+def exported() -> jv.export.Export:
+    like = jax.ShapeDtypeStruct((WIDTH,), jnp.float32)
+    state = jv.transform(step).init(jax.random.key(0), jnp.zeros(WIDTH))
+    with tempfile.TemporaryDirectory() as folder:
+        jv.export.save(folder, state, {"step": (step, like)}, mutable="state")
+        return jv.export.load(folder)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=40)
+    rounds = parser.parse_args().rounds
+    method.print_setting({})
+    model, columns = exported(), {}
+    for title, row in {"JAX row": jnp.asarray(SCALE), "NumPy row": SCALE}.items():
+        steps = {"baseline": baseline(row)}
+        steps["export"] = functools.partial(model.instance()["step"], row)
+        method.check_losses(steps, 5, 1e-6)
+        times = method.take_turns(steps, dict.fromkeys(steps, 2000), rounds)
+        columns[title] = method.over_baseline(times)
+    method.print_table("Time of a step", columns)
+
+
+if __name__ == "__main__":
+    main()
