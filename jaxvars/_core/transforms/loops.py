@@ -162,4 +162,4 @@ def first_row(rows: jax.Array, index: int = 0) -> jax.Array:
     """The row that a mapped function is staged on: zeros if there is none."""
     if not rows.ndim:
         raise ValueError(f"Cannot map over the scalar {rows!r}: it has no leading axis.")
-    return rows[index] if len(rows) else jnp.zeros(rows.shape[1:], rows.dtype)
+    return rows[index] if rows.shape[0] != 0 else jnp.zeros(rows.shape[1:], rows.dtype)
