@@ -6,6 +6,7 @@ python benchmarks/export_state.py [--rounds N]
 import argparse
 import functools
 import tempfile
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,27 +19,27 @@ ROWS, WIDTH = 65_536, 1024
 SCALE = np.linspace(1, 2, WIDTH, dtype=np.float32)
 
 
-def step(row):
+def step(row: jax.Array) -> jax.Array:
     cache = jv.variable(lambda: jnp.zeros((ROWS, WIDTH)), name="state/cache", trainable=False)
     count = jv.variable(0, name="state/count", trainable=False)
     at = count.read_value() % ROWS
     new = row * jv.variable(SCALE, name="scale")
-    cache.assign(jax.lax.dynamic_update_index_in_dim(cache.read_value(), new, at, 0))
+    cache.assign(cache.read_value().at[at].set(new))
     count.assign_add(1)
     return cache[at // 2].sum()
 
 
 @functools.partial(jax.jit, donate_argnums=(0, 1))
-def plain_step(cache, count, scale, row):
+def plain_step(cache: Any, count: Any, scale: Any, row: Any) -> tuple[Any, Any, Any]:
     at = count % ROWS
-    cache = jax.lax.dynamic_update_index_in_dim(cache, row * scale, at, 0)
+    cache = cache.at[at].set(row * scale)
     return cache, count + 1, cache[at // 2].sum()
 
 
-def baseline(row) -> method.Step:
+def baseline(row: Any) -> method.Step:
     cache, count, scale = jnp.zeros((ROWS, WIDTH)), jnp.int32(0), jnp.asarray(SCALE)
 
-    def call():
+    def call() -> jax.Array:
         nonlocal cache, count
         cache, count, result = plain_step(cache, count, scale, row)
         return result
@@ -64,7 +65,7 @@ def main() -> None:
         steps = {"baseline": baseline(row)}
         steps["export"] = functools.partial(model.instance()["step"], row)
         method.check_losses(steps, 5, 1e-6)
-        times = method.take_turns(steps, dict.fromkeys(steps, 2000), rounds)
+        times = method.take_turns(steps, dict.fromkeys(steps, 1000), rounds)
         columns[title] = method.over_baseline(times)
     method.print_table("Time of a step", columns)
 

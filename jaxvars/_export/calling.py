@@ -7,7 +7,6 @@ from itertools import starmap
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxvars._export.arguments import Parameters
 from jaxvars._export.manifest import Uses
@@ -52,7 +51,8 @@ class Program:
 
         def step(*inputs: Any) -> tuple[Any, ...]:
             values = dict(zip(names, inputs, strict=False))
-            args = self._parameters.fitted(inputs[len(names) :])
+            tree = self._parameters.tree
+            args = tree.unflatten(self._parameters.fitted(tree.unflatten(inputs[len(names) :])))
             result = self._exported.call([values[name] for name in self._uses.weights], *args)
             if self._uses.writes:
                 result, writes = result
@@ -60,9 +60,11 @@ class Program:
             # In this order, since JAX gives a donated array to the first output of its shape.
             return *(values[name] for name in names[:count]), result
 
+        return jax.jit(step, donate_argnums=range(count if self._is_large(names[:count]) else 0))
+
+    def _is_large(self, names: tuple[str, ...]) -> bool:
         likes = dict(zip(self._uses.weights, self._exported.in_avals, strict=False))
-        size = sum(math.prod(likes[x].shape) * likes[x].dtype.itemsize for x in names[:count])
-        return jax.jit(step, donate_argnums=range(count if size > IN_PLACE else 0))
+        return sum(math.prod(likes[x].shape) * likes[x].dtype.itemsize for x in names) > IN_PLACE
 
     def _pure(self, compiled: Callable[..., Any], weights: list[jax.Array]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
@@ -82,22 +84,10 @@ class Program:
         own: tuple[str, ...],
         written: tuple[str, ...],
     ) -> Callable[..., Any]:
-        # A whole step may take ten microseconds, so a warm call looks up and converts nothing.
+        # A whole step may take ten microseconds, so a warm call does little else.
         arrays, lock, where = variables.arrays, variables.lock, variables.where
-        value_of, dtypes = arrays.__getitem__, self._parameters.dtypes
-
-        def are_ready(args: tuple[Any, ...]) -> bool:
-            """Whether `jit` takes these as they are. Their shapes are checked when it traces."""
-            if len(args) != len(dtypes):
-                return False
-            for x, dtype in zip(args, dtypes):  # noqa: B905
-                is_here = type(x) is np.ndarray or getattr(x, "sharding", None) == where
-                if not is_here or x.dtype is not dtype:
-                    return False
-            return True
-
-        def moved(x: Any) -> Any:
-            return jax.device_put(x, where) if isinstance(x, jax.Array) else x
+        value_of, placed = arrays.__getitem__, self._parameters.placed
+        in_place = self._is_large(written)
 
         def call(*args: Any) -> Any:
             if not is_untraced():
@@ -106,20 +96,20 @@ class Program:
                     "transformation such as jit, grad or vmap would keep a stale value or lose a "
                     "write. Call it outside, or transform the function before you export it."
                 )
-            if not are_ready(args):
-                args = jax.tree.map(moved, self._parameters.fitted(args))
+            leaves = placed(args, where)
             done: list[Any] = []
             with lock:
-                if not arrays:
-                    variables.prepare()
+                variables.prepare()
                 try:
                     # No bytecode runs between the call and `extend`, so Ctrl-C cannot drop the
                     # new arrays once the old ones are donated.
-                    done.extend(starmap(compiled, ((*map(value_of, own), *weights, *args),)))
+                    done.extend(starmap(compiled, ((*map(value_of, own), *weights, *leaves),)))
                     outputs = done[0]
-                    if written:
+                    if in_place:  # Waiting could save nothing, so the next call does that.
+                        variables.running = (self._name, outputs[0])
+                    elif written:
                         outputs[0].block_until_ready()  # A failure must not end up in `arrays`.
-                        arrays.update(zip(written, outputs))  # noqa: B905
+                    arrays.update(zip(written, outputs))  # noqa: B905
                 except BaseException as error:
                     variables.recover(error, self._name, written, done and done[0])
                     raise

@@ -129,11 +129,12 @@ def _writable(mutable: Match, specs: Sequence[Spec]) -> set[str]:
     for part in parts or [[]]:
         matched = set(filter(matcher(part), names))
         if not matched:
-            members = [spec.name for spec in specs if part in spec.collections]
-            hint = f" It matches names, and that collection has {members[:3]}." if members else ""
+            kinds = (x for spec in specs for x in spec.collections if x in (part, f"flax/{part}"))
+            hint = did_you_mean(part, scopes_of(names))
+            if kind := next(kinds, None):
+                hint = f" For the collection of that name, pass `state.collection({kind!r})`."
             raise ValueError(
-                f"`mutable` has {part!r}, which matches no variable of the state."
-                f"{hint or did_you_mean(part, scopes_of(names))}"
+                f"`mutable` has {part!r}, which matches no variable of the state.{hint}"
             )
         found |= matched
     return found

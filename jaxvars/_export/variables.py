@@ -12,11 +12,6 @@ from jaxvars._core.state.layout import Layout
 from jaxvars._core.state.state import State, layout_of, stored_in
 from jaxvars._export.keys import unwrapped, wrapped
 
-_LOST = (
-    "The values of {names} are lost: a call of {function!r} failed while it was updating them in "
-    "place. Make a new `instance()`, or assign a saved state to `.state`."
-)
-
 
 class Variables:
     """Arrays on one device, which nothing else refers to, so that calls may donate them.
@@ -31,14 +26,23 @@ class Variables:
         self.lock = threading.Lock()
         #: Empty until `prepare`, so that a copy that is never used takes no memory.
         self.arrays: dict[str, jax.Array] = {}
+        #: The last call that wrote in place, if it may still fail: its name, and one new array.
+        self.running: tuple[str, jax.Array] | None = None
         self._loss: str | None = None
 
     def prepare(self) -> None:
-        """Fill the empty `arrays`, unless a call has lost them. The caller holds the lock."""
-        if self._loss:
-            raise RuntimeError(self._loss)
-        copies = {name: np.array(self._start[name]) for name in self.specs}
-        self.arrays.update(jax.device_put(copies, self.where))
+        """Make `arrays` fit for use, or raise if they are lost. The caller holds the lock."""
+        if self.running:
+            try:
+                self.running[1].block_until_ready()
+            except jax.errors.JaxRuntimeError as error:
+                raise RuntimeError(self._lose(self.running[0])) from error
+            self.running = None
+        if not self.arrays:
+            if self._loss:
+                raise RuntimeError(self._loss)
+            copies = {name: np.array(self._start[name]) for name in self.specs}
+            self.arrays.update(jax.device_put(copies, self.where))
 
     def recover(
         self, error: BaseException, function: str, written: Sequence[str], new: Sequence[Any]
@@ -46,19 +50,26 @@ class Variables:
         """Deal with a call that raised. `new` has its writes, if it got as far as to start."""
         if not any(self.arrays[name].is_deleted() for name in written):
             return
-        if new and not isinstance(error, jax.errors.JaxRuntimeError):
-            self.arrays.update(zip(written, new, strict=False))
-            error.add_note(f"{function!r} had begun to write in place, so the call took effect.")
+        if not new:
+            error.add_note(self._lose(function))
             return
-        self._loss = _LOST.format(names=_listed(written), function=function)
+        self.running = (function, new[0])
+        self.arrays.update(zip(written, new, strict=False))
+        error.add_note(f"{function!r} had begun to write in place, so the call took effect.")
+
+    def _lose(self, function: str) -> str:
+        self._loss = (
+            f"The values of {_listed(sorted(self.specs))} are lost: a call of {function!r} failed "
+            "while it wrote in place. Make a new `instance()`, or assign a saved state to `.state`."
+        )
         self.arrays.clear()
-        error.add_note(self._loss)
+        self.running = None
+        return self._loss
 
     def read(self) -> State:
         layout = Layout(self.specs.values())
         with self.lock:
-            if not self.arrays:
-                self.prepare()
+            self.prepare()
             return State(layout, layout.pack(lambda x: wrapped(self.arrays[x], self.specs[x])))
 
     def write(self, state: State) -> None:
@@ -82,6 +93,7 @@ class Variables:
             raise TypeError("Cannot keep a traced state. Assign it outside `jax.jit`.")
         arrays = jax.device_put({name: unwrapped(x) for name, x in values.items()}, self.where)
         with self.lock:
+            self.running = None
             self.arrays.update(arrays)
 
 

@@ -109,7 +109,9 @@ def test_flax_decodes_with_its_cache(serve):
     model = jv.from_flax(decoder, variables=variables)
     state = jv.transform(model).init(KEY, x[:, :1])
     like = jax.ShapeDtypeStruct((2, 1, 8), jnp.float32)
-    served = serve(state, "model/cache*", step=(model, like))
+    with pytest.raises(ValueError, match=r"pass `state\.collection\('flax/cache'\)"):
+        serve(state, "cache", step=(model, like))
+    served = serve(state, state.collection("flax/cache"), step=(model, like))
     found = np.concat([served["step"](x[:, [n]]) for n in range(5)], 1)
     mask = nn.make_causal_mask(x[..., 0])
     close(found, attention.apply({"params": variables["params"]}, x, mask=mask))

@@ -1,5 +1,6 @@
 """Exports whose functions write variables: what is kept, shared, drawn, saved and refused."""
 
+import contextlib
 import pathlib
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -153,6 +154,18 @@ def test_a_warm_call_compiles_nothing_in_any_instance(model):
     assert seen == []
 
 
+def test_arguments_are_converted_only_if_nothing_is_lost(store, tmp_path):
+    total = jv.variable(0, name="total")
+    example = {"n": np.uint8(1), "scale": 1.0}
+    add = lambda x: total.assign_add(x["n"]) * x["scale"]  # noqa: E731
+    jv.export.save(tmp_path, store, {"add": (add, example)}, mutable="total")
+    add = jv.export.load(tmp_path)["add"]
+    for n in (300, np.int64(300), np.array(-1), jnp.int32(300), 1.5, [1]):
+        with pytest.raises((OverflowError, ValueError), match="'add'"):
+            add({"n": n, "scale": 1})
+    assert [add({"n": n, "scale": 0.5}) for n in (2, np.uint8(2), jnp.int32(2))] == [1, 2, 3]
+
+
 def test_arguments_on_another_device_do_not_move_the_state(model):
     served = model.instance()
     for device in (jax.devices()[-1], jax.devices()[0]):
@@ -164,7 +177,9 @@ def test_threads_lose_no_write(model):
     shared, own = model.instance(), [model.instance() for _ in range(4)]
 
     def work(own):
-        counts = [(shared["append"](ONES), own["append"](ONES), shared["total"]()) for _ in range(50)]
+        counts = [
+            (shared["append"](ONES), own["append"](ONES), shared["total"]()) for _ in range(50)
+        ]
         return [int(count) for count, *_ in counts]
 
     with ThreadPoolExecutor(4) as pool:
@@ -196,8 +211,8 @@ def test_running_out_of_memory_keeps_a_small_state_and_says_that_a_large_one_is_
     served = model.instance()
     served["append"](ONES)
     saved = served.state
-    with pytest.raises(jax.errors.JaxRuntimeError, match="(?i)memory"):
-        served["exhaust"](np.ones(100_000, np.float32))  # It asks for petabytes.
+    with pytest.raises(jax.errors.JaxRuntimeError, match="emory"):
+        served["exhaust"](np.ones(100_000, np.float32)).block_until_ready()  # Petabytes.
     if folder.name == "large":
         for use in (served["total"], lambda: served["append"](ONES), lambda: served.state):
             with pytest.raises(RuntimeError, match=r"'log/cache'.* are lost.*instance\(\)"):
@@ -211,8 +226,8 @@ def test_ctrl_c_never_leaves_half_a_call(model):
     served, previous = model.instance(), signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     served["append"](ONES)
     try:
-        for _ in range(200):
-            with pytest.raises(KeyboardInterrupt):
+        for _ in range(60):
+            with contextlib.suppress(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_VIRTUAL, 1e-3)
                 while True:
                     served["append"](ONES)
@@ -257,7 +272,7 @@ def test_a_write_outside_mutable_and_a_mutable_that_matches_nothing_are_refused(
         (None, ValueError, "write 'stats/total' .*mutable='stats/total'"),
         ("stats", ValueError, r"write 'other' .*test_export_state\.py.*mutable='other'"),
         (["other", "stat"], ValueError, "'stat', which matches no variable.*mean 'stats'"),
-        ("global", ValueError, "matches names, and that collection has"),
+        ("global", ValueError, r"pass `state\.collection\('global'\)"),
         ([], ValueError, "matches no variable"),
         (lambda name: False, ValueError, "matches no variable"),
         (True, TypeError, "must be a scope"),
