@@ -16,7 +16,7 @@ _HOLDS = {bool: "b", int: "iuf", float: "f"}
 class Parameters:
     """The arguments that the function `name` takes, after its weights."""
 
-    def __init__(self, name: str, exported: jax.export.Exported) -> None:
+    def __init__(self, name: str, exported: Any) -> None:
         (_, *self._wanted), _ = exported.in_tree.unflatten(exported.in_avals)
         self._name = name
         self.tree: Any = jax.tree.structure(tuple(self._wanted))
