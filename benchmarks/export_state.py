@@ -57,7 +57,7 @@ def exported() -> jv.export.Export:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=400)
     rounds = parser.parse_args().rounds
     method.print_setting({})
     model, columns = exported(), {}
@@ -65,7 +65,7 @@ def main() -> None:
         steps = {"baseline": baseline(row)}
         steps["export"] = functools.partial(model.instance()["step"], row)
         method.check_losses(steps, 5, 1e-6)
-        times = method.take_turns(steps, dict.fromkeys(steps, 1000), rounds)
+        times = method.take_turns(steps, dict.fromkeys(steps, 100), rounds)
         columns[title] = method.over_baseline(times)
     method.print_table("Time of a step", columns)
 
