@@ -134,18 +134,19 @@ class _Cuts:
 
     def floats(self, whole: jax.Array, start: jax.Array) -> jax.Array:
         """A piece of `whole`, with zeros for the values that its last block lacks."""
-        first, lacking = self._window(whole, start)
+        first, is_early = self._window(whole, start)
         piece = self._slice(whole, first, self.count * self.unit)
-        if lacking is None:
+        if not (gap := self._gap(whole)):
             return piece
-        return jnp.roll(_chosen(self._past(lacking), piece, 0, self.axis), -lacking, self.axis)
+        last = jnp.concatenate([piece[..., gap:], jnp.zeros_like(piece[..., :gap])], -1)
+        return jnp.where(is_early, last, piece)
 
     def pasted(self, whole: _Piece, piece: _Piece, start: jax.Array) -> _Piece:
-        (first, lacking), weight = self._window(whole.weight, start), piece.weight
-        if lacking is not None:
+        (first, is_early), weight = self._window(whole.weight, start), piece.weight
+        if gap := self._gap(whole.weight):
             before = self._slice(whole.weight, first, self.count * self.unit)
-            weight = jnp.roll(weight, lacking, self.axis)
-            weight = _chosen(self._past(lacking), weight, before, self.axis)
+            last = jnp.concatenate([before[..., :gap], weight[..., :-gap]], -1)
+            weight = jnp.where(is_early, last, weight)
         paste = lax.dynamic_update_slice_in_dim
         slots = {k: paste(x, piece.slots[k], start, self.axis) for k, x in whole.slots.items()}
         return _Piece(paste(whole.weight, weight, first, self.axis), slots)
@@ -159,15 +160,14 @@ class _Cuts:
             places += start.astype(jnp.uint32) if axis == self.axis else 0
         return places
 
-    def _window(self, whole: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        """Where to slice `whole`, and how much too early that is if its last block is not full."""
-        if whole.shape[self.axis] == self.length * self.unit:
-            return start * self.unit, None
-        first = jnp.minimum(start * self.unit, whole.shape[self.axis] - self.count * self.unit)
-        return first, start * self.unit - first
+    def _gap(self, whole: jax.Array) -> int:
+        """How many values the last block of each row lacks, if the cuts are between blocks."""
+        return -whole.shape[-1] % self.unit
 
-    def _past(self, first: jax.Array) -> jax.Array:
-        return jnp.arange(self.count * self.unit) >= first
+    def _window(self, whole: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Where to slice `whole`, and whether that is too early by the gap."""
+        first = jnp.minimum(start * self.unit, whole.shape[self.axis] - self.count * self.unit)
+        return first, first < start * self.unit
 
     def _slice(self, x: jax.Array, start: jax.Array, size: int) -> jax.Array:
         return lax.dynamic_slice_in_dim(x, start, size, self.axis, allow_negative_indices=False)
@@ -218,19 +218,15 @@ class _CodedUpdate:
 
     def _updated(self, gradient: jax.Array, old: _Piece, cuts: _Cuts, start: jax.Array) -> _Piece:
         """The rule runs on blocks, so that sharded slots stay where they are."""
-        floats = {slot: self._codings[slot].decode_blocks(x) for slot, x in old.slots.items()}
+        floats = {slot: self._codings[slot].decode_padded(x) for slot, x in old.slots.items()}
         shape = next(iter(floats.values())).shape
-        gradient, weight = (self._in_blocks(x, shape) for x in (gradient, old.weight))
+        gradient, weight = (self._layout.padded(x, shape[:-2]) for x in (gradient, old.weight))
         weight, floats = self._rule(gradient, weight, floats)
         places, slots = cuts.places(start, shape[-1]), {}
         for slot, coding in self._codings.items():
             codes = SLOT_LEVELS[coding.kind].dithered(floats[slot], places, self._step)
             slots[slot] = coding.packed(*codes)
         return _Piece(_from_blocks(weight.astype(old.weight.dtype), old.weight.shape), slots)
-
-    def _in_blocks(self, floats: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        fits = floats.size == math.prod(shape)
-        return floats.reshape(shape) if fits else self._layout.in_blocks(floats)
 
     def _cuts(self) -> _Cuts:
         """Along the first whole axis that gives small pieces, or else along the longest."""
@@ -273,7 +269,8 @@ def _chosen(where: jax.Array, new: T, old: Any, axis: int = 0) -> T:
 
 
 def _from_blocks(blocks: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    if blocks.size == math.prod(shape):
-        return blocks.reshape(shape)
-    stacks = blocks.shape[:-3]
-    return blocks.reshape(*stacks, -1)[..., : math.prod(shape[len(stacks) :])].reshape(shape)
+    """The inverse of `Coding.padded`."""
+    if blocks.size > math.prod(shape):
+        rows = blocks.shape[:-2]
+        blocks = blocks.reshape(*rows, -1)[..., : math.prod(shape) // math.prod(rows)]
+    return blocks.reshape(shape)

@@ -3,7 +3,8 @@
 The floats are laid out as a matrix with a row for each output, and cut into blocks in row-major
 order. A block is stored as its codes, in 32-bit words, and then one word for its float32 scale.
 So the words have the shape `(*stacks, rows, blocks, words of a block)`. If blocks do not divide a
-row, they run on into the next, and the whole matrix is stored as one row.
+row, it is padded. Where the scheme does not allow so much padding, blocks run on into the next row,
+and the whole matrix is stored as one.
 """
 
 import dataclasses
@@ -66,7 +67,9 @@ class Coding:
     def grid(self) -> tuple[int, int]:
         """The numbers of stored rows, and of blocks in each."""
         (outputs, inputs), block = self.matrix, self.scheme.block
-        return (1, -(-outputs * inputs // block)) if inputs % block else (outputs, inputs // block)
+        if -inputs % block > self.scheme.max_padding * inputs:
+            outputs, inputs = 1, outputs * inputs
+        return outputs, -(-inputs // block)
 
     def stored_shape(self, shape: Shape) -> Shape:
         """That of the words, for floats of `shape`."""
@@ -96,12 +99,18 @@ class Coding:
 
     def in_blocks(self, values: Any) -> Any:
         """`values` as `(*stacks, rows, blocks, block)`. An array on the host stays there."""
-        *stacks, rows, blocks, _ = self.stored_shape(values.shape)
-        flat = values.transpose(self.order(values.ndim)).reshape(*stacks, math.prod(self.matrix))
-        if lacking := rows * blocks * self.scheme.block - flat.shape[-1]:
-            pad = np.pad if isinstance(flat, np.ndarray) else jnp.pad
-            flat = pad(flat, [*[(0, 0)] * len(stacks), (0, lacking)])
-        return flat.reshape(*stacks, rows, blocks, self.scheme.block)
+        rows = self.stored_shape(values.shape)[:-2]
+        return self.padded(values.transpose(self.order(values.ndim)), rows)
+
+    def padded(self, values: Any, rows: Shape) -> Any:
+        """`values` as `(*rows, blocks, block)`, with zeros to fill the last block of each row."""
+        length, block = values.size // max(math.prod(rows), 1), self.scheme.block
+        if lacking := -length % block:
+            xp = np if isinstance(values, np.ndarray) else jnp
+            # Not `pad`, which would gather an array whose shards are uneven.
+            zeros = xp.zeros((*rows, lacking), values.dtype)
+            values = xp.concatenate([values.reshape(*rows, length), zeros], -1)
+        return values.reshape(*rows, (length + lacking) // block, block)
 
     @functools.partial(jax.jit, static_argnums=0)
     def encode_blocks(self, blocks: jax.Array) -> jax.Array:
@@ -134,18 +143,22 @@ class Coding:
         codes = self._code(words[..., :-1, None], shifts)
         return codes.reshape(*words.shape[:-1], self.scheme.block), scales_in(words)
 
-    def decode_blocks(self, words: jax.Array) -> jax.Array:
+    def decode_padded(self, words: jax.Array) -> jax.Array:
         """The inverse of `encode_blocks`, in the floats' dtype."""
         codes, scales = self.unpacked(words)
         return (self.scheme.level_of(codes) * scales[..., None]).astype(self.dtype)
 
+    def decode_blocks(self, words: jax.Array) -> jax.Array:
+        """The floats that the blocks of each stored row hold, joined, without the padding."""
+        blocks = self.decode_padded(words)
+        rows = blocks.reshape(*blocks.shape[:-2], math.prod(blocks.shape[-2:]))
+        return rows[..., : math.prod(self.matrix) // self.grid[0]]
+
     @functools.partial(jax.jit, static_argnums=0)
     def decode_in_order(self, words: jax.Array) -> jax.Array:
         """The floats, with their axes in the stored `order`."""
-        blocks, stacks = self.decode_blocks(words), words.shape[:-3]
-        if self.matrix[1] % self.scheme.block:
-            blocks = blocks.reshape(*stacks, -1)[..., : math.prod(self.matrix)]
-        return blocks.reshape(*stacks, *self.sizes("o"), *self.sizes("i"))
+        shape = (*words.shape[:-3], *self.sizes("o"), *self.sizes("i"))
+        return self.decode_blocks(words).reshape(shape)
 
     @functools.partial(jax.jit, static_argnums=0)
     def decode(self, words: jax.Array) -> jax.Array:

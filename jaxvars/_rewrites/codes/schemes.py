@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvars._rewrites.codes.slots import BLOCK, OVERFLOW, SLOT_LEVELS
+from jaxvars._rewrites.codes.slots import BLOCK, MAX_PADDING, OVERFLOW, SLOT_LEVELS
 
 
 class Scheme(NamedTuple):
@@ -19,6 +19,8 @@ class Scheme(NamedTuple):
     level_of: Callable[[jax.Array], jax.Array]
     #: The code of a value that is not finite. Without one, its block gets a scale of NaN.
     overflow: int | None = None
+    #: Rows are padded to whole blocks if that lengthens them by at most this share.
+    max_padding: float = 0
 
 
 #: Quantiles of the normal distribution, from "QLoRA" (Dettmers et al., 2023), appendix E.
@@ -55,5 +57,8 @@ def _int8_level(codes: jax.Array) -> jax.Array:
 SCHEMES = {
     "nf4": Scheme(4, 64, _nf4_code, _nf4_level),
     "int8": Scheme(8, 64, _int8_code, _int8_level),
-    **{kind: Scheme(8, BLOCK, x.code_of, x.level_of, OVERFLOW) for kind, x in SLOT_LEVELS.items()},
+    **{
+        kind: Scheme(8, BLOCK, x.code_of, x.level_of, OVERFLOW, MAX_PADDING)
+        for kind, x in SLOT_LEVELS.items()
+    },
 }

@@ -15,6 +15,9 @@ from jax import lax
 
 BLOCK = 256
 
+#: A row may grow by this share to end on a block, so that each shard of rows has its own words.
+MAX_PADDING = 0.5
+
 #: The code of a value that is not finite. The others of its block are scaled without it.
 OVERFLOW = 255
 

@@ -52,6 +52,7 @@ def test_each_rule_follows_its_floats_with_a_byte_for_each_value_of_a_slot(rule)
     [
         *[(7, 1024), (5000,), (300, 17), (5, 70, 70), (3, 3, 32, 16), (23, 4, 64), (1, 4099)],
         *[(80, 96), (2, 71, 71), (2, 23, 256), (2, 5, 512)],
+        *[(9, 1001), (2, 2501), (2, 2, 2501)],
     ],
 )
 def test_any_shape_gives_the_same_numbers_whole_and_in_pieces(shape, monkeypatch):
@@ -65,7 +66,7 @@ def test_any_shape_gives_the_same_numbers_whole_and_in_pieces(shape, monkeypatch
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [(71, 71), (2, 71, 71)])
+@pytest.mark.parametrize("shape", [(71, 71), (2, 71, 71), (9, 576), (2, 2501)])
 def test_each_weight_decays_once_where_pieces_overlap_and_a_block_is_not_full(shape, monkeypatch):
     monkeypatch.setattr(_coded, "_PIECE", 2000)
     weights, gradient = noisy(2, *shape)

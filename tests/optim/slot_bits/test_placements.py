@@ -1,6 +1,7 @@
 """8-bit slots on several devices, and the memory that their update takes."""
 
 import functools
+import itertools
 
 import flax.linen as nn
 import jax
@@ -12,7 +13,7 @@ import pytest
 import jaxvars as jv
 from jaxvars.optim import _coded
 from tests.helpers import KEY, compilations, mirrored
-from tests.optim.slot_bits.references import error, in_codes, stepping
+from tests.optim.slot_bits.references import error, in_codes, noisy, stepping
 
 pytestmark = pytest.mark.slow
 
@@ -93,6 +94,30 @@ def test_every_placement_rounds_as_one_device_does_and_follows_optax(placement, 
         assert error(state[slot := f"optimizer/{name}/momentum"], alone[slot]) < 0.005
 
 
+@pytest.mark.parametrize("piece", [2**12, 2**22])
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_padded_rows_round_as_on_one_device_and_follow_numpy(placement, piece, monkeypatch):
+    monkeypatch.setattr(_coded, "_PIECE", piece)
+    x, pull = X[:, :20], noisy(1, 12, 600)[0]
+
+    def loss(batch):
+        up = jv.get_variable("net/up", (20, 600), initializer=0.0)
+        down = jv.get_variable("net/down", (20, 600), initializer=0.0)
+        return (batch[:, :20] @ (up - down) * batch[:, 20:]).sum(1).mean()
+
+    def after_three_steps(placement):
+        train, batch = training(placement, loss), np.hstack([x, pull])
+        state, step = train.init(KEY, batch), jax.jit(train.apply)
+        for _ in range(3):
+            state = jax.block_until_ready(step(state, batch))[1]
+        return state.to_dict()
+
+    state, alone = after_three_steps(placement), after_three_steps("single")
+    for name, gradient in {"net/up": x.T @ pull / 12, "net/down": -x.T @ pull / 12}.items():
+        assert error(state[name], -0.05 * (1 + 1.9 + 2.71) * gradient) < 0.02
+        assert error(state[slot := f"optimizer/{name}/momentum"], alone[slot]) < 0.005
+
+
 def planned(placement, bits, loss=lambda x: scanned(x, hidden=4096)):
     train = training(placement, loss, jv.optim.Adam, bits)
     return jv.debug.plan(train, jax.ShapeDtypeStruct((12, 1024), jnp.float32))
@@ -132,7 +157,8 @@ def test_slots_are_made_and_updated_with_room_for_a_piece_and_no_copy(shape):
     ("placement", "shape"),
     [
         *[("single", (768, 50257)), ("single", (49152, 576)), ("single", (50257, 1600))],
-        *[("sharded", (50257, 768)), ("slots", (50257, 768))],
+        *itertools.product(["sharded", "slots"], [(50257, 768), (768, 50257)]),
+        *itertools.product(["sharded", "slots"], [(49152, 576), (50257, 1600)]),
     ],
 )
 def test_a_language_models_table_takes_less_memory_than_with_floats(placement, shape):
@@ -140,7 +166,9 @@ def test_a_language_models_table_takes_less_memory_than_with_floats(placement, s
         return (x[:, :1] * jnp.ones(shape[0]) @ jv.get_variable("w", shape)).mean()
 
     floats, codes = (planned(placement, bits, loss) for bits in (None, 8))
-    assert moved(codes) <= 1.02 * moved(floats)
+    # The pieces of a mirrored weight are gathered with their padding.
+    padding = -shape[1] % 256 / shape[1] if placement == "slots" else 0
+    assert moved(codes) <= (1.02 + padding) * moved(floats)
     assert codes.total < floats.total - 0.4 * floats.slots
 
 

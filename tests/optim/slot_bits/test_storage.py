@@ -39,6 +39,31 @@ def test_small_arrays_and_complex_ones_keep_their_floats():
 
 
 @pytest.mark.parametrize(
+    ("shape", "blocks"),
+    [((100, 576), 300), ((100, 171), 100), ((100, 170), 67), ((100, 341), 134), ((800, 8), 25)],
+)
+def test_rows_are_padded_to_whole_blocks_unless_that_adds_more_than_half(shape, blocks):
+    step = stepping(jv.optim.SGD(RATE, 0.9, slot_bits=8))
+    assert in_codes(jax.eval_shape(step.init, KEY, np.zeros(shape, np.float32))) == blocks * 65
+
+
+@pytest.mark.slow
+def test_a_step_reads_rows_and_values_of_a_slot_without_its_padding():
+    optimizer, gradient = jv.optim.SGD(RATE, 0.9, slot_bits=8), noisy(1, 20, 576)[0]
+
+    def step():
+        w = jv.get_variable("w", gradient.shape)
+        optimizer.apply_gradients({"w": gradient})
+        slot = optimizer.get_slot(w, "momentum").read_value()
+        return slot[IDS], slot[IDS, 570]
+
+    step = jv.transform(step)
+    rows, values = jax.jit(step.apply)(step.init(KEY))[0]
+    assert error(rows, gradient[IDS]) < 0.05
+    assert error(values, gradient[IDS, 570]) < 0.1
+
+
+@pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda: jv.optim.Adam(slot_bits=4), "slot_bits must be 8"),
@@ -93,8 +118,9 @@ def test_the_first_update_of_a_table_decides_how_its_slots_are_stored(rows_first
 
 
 @pytest.mark.slow
-def test_a_lazy_update_leaves_the_other_rows_of_coded_slots_as_they_are(store):
-    by_rows, whole = table_steps(jv.optim.Adam(RATE, lazy=True, slot_bits=8), 256)
+@pytest.mark.parametrize("width", [256, 576])
+def test_a_lazy_update_leaves_the_other_rows_of_coded_slots_as_they_are(width, store):
+    by_rows, whole = table_steps(jv.optim.Adam(RATE, lazy=True, slot_bits=8), width)
     whole()
     before = store.state.to_dict()
     by_rows()
