@@ -29,6 +29,7 @@ __all__ = [
     "checkpoint",
     "collection",
     "cond",
+    "copy_scope",
     "creators",
     "debug",
     "eval_step",

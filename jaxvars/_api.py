@@ -7,12 +7,14 @@ A module that is written as a user's would be does `import jaxvars._api as jv`. 
 from jaxvars._core.frames.store import Store
 from jaxvars._core.specs.spec import Aggregation, ReduceOp, Synchronization
 from jaxvars._core.state.state import State
-from jaxvars._core.transforms.control_flow import cond, remat, vmap
+from jaxvars._core.transforms.control_flow import cond, remat
 from jaxvars._core.transforms.function import function
 from jaxvars._core.transforms.grad import grad, record, value_and_grad
+from jaxvars._core.transforms.lanes import vmap
 from jaxvars._core.transforms.layers import scan_layers
 from jaxvars._core.transforms.limiting import limit_memory
 from jaxvars._core.transforms.loops import scan, while_loop
+from jaxvars._core.variables.copying import copy_scope
 from jaxvars._core.variables.declare import get_variable, variable
 from jaxvars._core.variables.keys import next_key
 from jaxvars._core.variables.lookup import collection, eval_step, global_step, regularization_loss

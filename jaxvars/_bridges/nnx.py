@@ -116,9 +116,9 @@ class NnxModel(FlaxModel):
         # Biases and scales are meant to start alike.
         if stacks and not is_from_body and kind == PARAMS and value.ndim > 1:
             warnings.warn(
-                f"All layers of {self.name!r} start with the same weights, because the module was "
-                "built outside the body of `scan_layers`. Build and wrap it in the body, with "
-                "`rngs=nnx.Rngs(jv.next_key())`.",
+                f"All layers or lanes of {self.name!r} start with the same weights, because the "
+                "module was built outside the body of `scan_layers` or `vmap`. Build and wrap it "
+                "in the body, with `rngs=nnx.Rngs(jv.next_key())`.",
                 stacklevel=library_depth(),
             )
         return as_array(value, name)

@@ -1,4 +1,4 @@
-"""The frame of `scan_layers`' body, which sees one layer of each stacked variable."""
+"""The frame of the body of `scan_layers` or a named `vmap`, which sees one row of each stack."""
 
 import abc
 import collections
@@ -67,13 +67,27 @@ class LayerFrame(StagingFrame):
         return next((self.is_stacked(name) for name in owners if name in self._known), False)
 
 
+class LaneFrame(LayerFrame):
+    """Its layers are lanes, which run at once. So none can write what they all share."""
+
+    def put(self, name: str, value: jax.Array, line: str = "") -> None:
+        if name != STREAM and not self.is_stacked(name):
+            raise ValueError(
+                f"Cannot write {name!r} at {line}: all lanes of `vmap(name={self.scope!r})` share "
+                "it. Return the values, and write their reduction outside. For one in each lane, "
+                f"declare it inside with a name under {self.scope!r}, as with an optimizer's or a "
+                f"metric's `name='{self.scope}/...'`."
+            )
+        super().put(name, value, line)
+
+
 def layer_scopes(frame: Frame) -> list[str]:
-    """The scope of each `scan_layers` whose body `frame` is in."""
+    """The scope of each `scan_layers` or named `vmap` whose body `frame` is in."""
     return [outer.scope for outer in frame.lineage() if isinstance(outer, LayerFrame)]
 
 
 def spec_in_root(frame: Frame, spec: Spec) -> Spec:
-    """The spec that a variable which is declared in `frame` has outside all `scan_layers`."""
+    """The spec that a variable which is declared in `frame` has outside all stacks' bodies."""
     for outer in frame.lineage():
         spec = outer.outside(spec) if isinstance(outer, LayerFrame) else spec
     return spec

@@ -227,7 +227,7 @@ def check_same_variable(existing: Spec, declared: Spec) -> None:
     if any(stacks := existing.placement.stacks) and existing.shape[1:] == declared.shape:
         raise ValueError(
             f"{existing.name!r} is declared with one layer's shape, but it is a stack of "
-            f"`scan_layers({stacks[0]!r})`. To use its layers again, scan under that same name."
+            f"`scan_layers` or `vmap`. To use it again, scan or map under the name {stacks[0]!r}."
         )
     for field in ("shape", "dtype", "synchronization", "aggregation"):
         has, wants = getattr(existing, field), getattr(declared, field)

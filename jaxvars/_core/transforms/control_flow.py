@@ -1,4 +1,4 @@
-"""`cond`, `remat` and `vmap`, for code that uses variables."""
+"""`cond` and `remat`, for code that uses variables."""
 
 import functools
 from collections.abc import Callable
@@ -9,10 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxvars._core.frames.current import atomic, current_frame
-from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import Staged, Values, stage
-from jaxvars._core.transforms.loops import first_row, like_reads
-from jaxvars._core.variables.keys import branch_stream, split_stream
+from jaxvars._core.transforms.loops import like_reads
 from jaxvars._support.convert import check_batch_fits
 from jaxvars._support.trees import is_data, is_handle, values_of
 
@@ -95,64 +93,3 @@ def remat(
         return atomic(run)
 
     return call
-
-
-def vmap(
-    fn: Callable[..., T],
-    in_axes: Any = 0,
-    out_axes: Any = 0,
-    axis_name: str | None = None,
-    axis_size: int | None = None,
-) -> Callable[..., T]:
-    """`jax.vmap`, for a function that may declare and read variables, which all lanes share.
-
-    It may not write them. `next_key()` differs by lane.
-    """
-
-    def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
-        frame = current_frame()
-        leaves, treedef = jax.tree.flatten(check_batch_fits((args, kwargs)), is_leaf=is_handle)
-        prefix = (tuple(in_axes) if isinstance(in_axes, list) else in_axes, 0)
-        axes = _axes_of_leaves(prefix, (args, kwargs))
-        mapped = {
-            position: jnp.moveaxis(jnp.asarray(leaf), axis, 0)
-            for position, (leaf, axis) in enumerate(zip(leaves, axes, strict=True))
-            if axis is not None
-        }
-        if axis_size is None and not mapped:
-            raise ValueError("`vmap` needs an argument to map, or an axis_size.")
-        size = len(next(iter(mapped.values()))) if axis_size is None else axis_size
-
-        def lane(slices: dict[int, jax.Array]) -> T:
-            own = [slices.get(i, x) for i, x in enumerate(leaves)]
-            args, kwargs = jax.tree.unflatten(treedef, own)
-            return fn(*args, **kwargs)
-
-        first = jax.tree.map(first_row, mapped)
-        why = "inside `vmap`, whose lanes share it. Return the values, and write their reduction"
-        axis_env = None if axis_name is None else [(axis_name, size)]
-        staged = stage(frame, lane, (first,), axis_env=axis_env, read_only=why)
-        staged.create(first)
-        values = staged.inputs()
-        stream = split_stream(frame) if STREAM in staged.writes else None
-
-        def apply(index: jax.Array, slices: dict[int, jax.Array]) -> T:
-            own = {} if stream is None else {STREAM: branch_stream(stream, index)}
-            return staged({**values, **own}, slices)[0]
-
-        out = jax.vmap(apply, 0, out_axes, axis_name, size)(jnp.arange(size), mapped)
-        staged.commit({})
-        return out
-
-    @functools.wraps(fn)
-    def call(*args: Any, **kwargs: Any) -> T:
-        return atomic(lambda: run(args, kwargs))
-
-    return call
-
-
-def _axes_of_leaves(prefix: Any, tree: Any) -> list[int | None]:
-    # `jax.tree.broadcast` would read handles, and build the user's classes around axis numbers.
-    parts: list[tuple[int | None, Any]] = []
-    jax.tree.map(lambda *pair: parts.append(pair), prefix, tree, is_leaf=lambda axis: axis is None)
-    return [axis for axis, part in parts for _ in jax.tree.leaves(part, is_leaf=is_handle)]

@@ -326,9 +326,9 @@ def _check_same_layers(here: Spec, of_handle: Spec) -> None:
     if here.shape != of_handle.shape and here.placement.stacks != of_handle.placement.stacks:
         raise ValueError(
             f"This handle of {here.name!r} has shape {of_handle.shape}, but the variable has shape "
-            f"{here.shape} here: it is one layer in the body of `scan_layers`, and a stack of all "
-            "layers outside. Use a handle on the side where it was made. To get the layers' values "
-            "out, return them from the body as its `y`, or read the state by name."
+            f"{here.shape} here: it is one row in the body of `scan_layers` or `vmap`, and a "
+            "stack of all rows outside. Use a handle on the side where it was made. To get the "
+            "values out, return them from the body, or read the state by name."
         )
 
 
