@@ -216,14 +216,14 @@ def test_an_nnx_module_differs_by_layer_if_built_in_the_body_and_warns_if_not():
 
     assert len({x.tobytes() for x in kernels(lambda: dense(jv.next_key()))}) == 3
     outside = dense(0)
-    with pytest.warns(UserWarning, match="All layers of 'layers/dense' start with the same"):
+    with pytest.warns(UserWarning, match="or lanes of 'layers/dense' start with the same"):
         kernels(lambda: outside)
 
 
 def test_a_layers_handle_is_refused_after_the_scan():
     seen = []
     jv.with_creator(stack, jv.creators.observe(seen.append))(X)
-    with pytest.raises(ValueError, match="one layer in the body of `scan_layers`"):
+    with pytest.raises(ValueError, match="one row in the body of `scan_layers`"):
         seen[0].read_value()
 
 
@@ -236,11 +236,11 @@ def test_a_pattern_in_var_list_must_match_and_only_its_star_is_special():
 
 def test_mistakes_are_named():
     state = jv.transform(stack).init(KEY, X)
-    with pytest.raises(ValueError, match="for 2 layers, but 'layers/b' has 3 layers"):
+    with pytest.raises(ValueError, match="2 layers or lanes, but 'layers/b' has 3"):
         jv.transform(stack).apply(state, X, 2)
     tied = jv.creators.share({"again/w": "layers/w"})
     twice = jv.with_creator(lambda x: jv.scan_layers("again", layer, stack(x), length=3), tied)
-    with pytest.raises(ValueError, match="scan under that same name"):
+    with pytest.raises(ValueError, match="scan or map under the name 'layers'"):
         jv.transform(twice).init(KEY, X)
     with pytest.raises(ValueError, match="one number of layers"):
         jv.scan_layers("layers", layer, X, np.zeros(2), length=3)
