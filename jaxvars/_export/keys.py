@@ -25,6 +25,8 @@ def new_stream() -> Spec:
 
 def stream_from(seed: int | jax.Array, spec: Spec) -> np.ndarray:
     """A value for the stream. It is drawn, since the seed may be a key of another kind."""
+    if not isinstance(seed, int | np.integer | np.ndarray | jax.Array):
+        raise TypeError(f"An instance's seed is an int or a PRNG key, not {seed!r}.")
     key = jax.random.key(seed) if np.ndim(seed) == 0 and not _is_key(seed) else seed
     return np.asarray(jax.random.bits(key, spec.shape, jnp.uint32))
 

@@ -126,7 +126,7 @@ def _writable(mutable: Match, specs: Sequence[Spec]) -> set[str]:
         )
     names, found = [spec.name for spec in specs if spec.name != STREAM], set[str]()
     parts: list[Any] = [mutable] if isinstance(mutable, str) or callable(mutable) else list(mutable)
-    for part in parts or [[]]:
+    for part in parts:
         matched = set(filter(matcher(part), names))
         if not matched:
             kinds = (x for spec in specs for x in spec.collections if x in (part, f"flax/{part}"))

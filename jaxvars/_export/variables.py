@@ -11,6 +11,7 @@ from jaxvars._core.specs.spec import Spec
 from jaxvars._core.state.layout import Layout
 from jaxvars._core.state.state import State, layout_of, stored_in
 from jaxvars._export.keys import unwrapped, wrapped
+from jaxvars._support.traces import is_untraced
 
 
 class Variables:
@@ -67,12 +68,14 @@ class Variables:
         return self._loss
 
     def read(self) -> State:
+        _check_untraced()
         layout = Layout(self.specs.values())
         with self.lock:
             self.prepare()
             return State(layout, layout.pack(lambda x: wrapped(self.arrays[x], self.specs[x])))
 
     def write(self, state: State) -> None:
+        _check_untraced()
         if not isinstance(state, State):
             raise TypeError(f"`state` must be a State, not a {type(state).__name__}.")
         given = layout_of(state).specs
@@ -89,12 +92,18 @@ class Variables:
                 "extra, or of another shape or dtype. To convert it, save it, and restore it with "
                 "`jv.checkpoint.restore(path, instance.state)`."
             )
-        if any(isinstance(value, jax.core.Tracer) for value in values.values()):
-            raise TypeError("Cannot keep a traced state. Assign it outside `jax.jit`.")
         arrays = jax.device_put({name: unwrapped(x) for name, x in values.items()}, self.where)
         with self.lock:
             self.running = None
             self.arrays.update(arrays)
+
+
+def _check_untraced() -> None:
+    if not is_untraced():
+        raise RuntimeError(
+            "An export's `state` changes from call to call, so under a transformation such as jit "
+            "it would be stale, or hold traced values. Read it and assign it outside."
+        )
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -18,6 +18,7 @@ from jaxvars._inner import (
     handle_for,
     layout_of,
     library_variable,
+    resolve,
     row_weights,
     spec_in,
 )
@@ -95,6 +96,12 @@ class Streaming(abc.ABC):
             )
         return names
 
+    def _stacks(self, state: State | None) -> int:
+        """How many axes of lanes or layers its variables have here."""
+        names = self._names(state)[:1]
+        specs = (resolve(handle_for(x))[1] if state is None else spec_in(state, x) for x in names)
+        return sum(len(spec.placement.stacks) for spec in specs)
+
     def _read(self, state: State | None) -> list[jax.Array]:
         names = self._names(state)
         return [handle_for(n).read_aggregated() if state is None else state[n] for n in names]
@@ -140,13 +147,17 @@ class Metric(Streaming):
     def result(self, state: State | None = None) -> Any:
         """The metric over all replicas since the last reset, in `state` or else right here.
 
-        It is computed in NumPy float64, or in float32 under a trace.
+        It is computed in NumPy float64, or in float32 under a trace. If each lane of a `vmap` or
+        layer of a `scan_layers` has its own totals, the result has a row for each.
         """
         if state is not None and (members := _members(state)):
-            results = [self.result(member) for member in members]
-            return jnp.stack(results) if is_traced(results[0]) else np.stack(results)
-        totals = [_totals.value(total) for total in self._read(state)]
-        fields = self._fields()
+            return _stacked([self.result(member) for member in members])
+        return self._computed(self._read(state), self._stacks(state))
+
+    def _computed(self, parts: list[jax.Array], stacks: int) -> Any:
+        if stacks:
+            return _stacked([self._computed(list(x), stacks - 1) for x in zip(*parts, strict=True)])
+        fields, totals = self._fields(), list(map(_totals.value, parts))
         totals = totals or [np.zeros(self._shape_of(field))[()] for field in fields]
         return self.compute(**dict(zip(fields, totals, strict=True)))
 
@@ -187,6 +198,11 @@ class Metric(Streaming):
                 parts = _totals.from_integer(exact, amount)
             total = self._declare(field, parts.shape, parts.dtype, "sum")
             total.assign(_totals.add(total.read_value(), parts))
+
+
+def _stacked(results: list[Any]) -> Any:
+    stack = jnp.stack if any(map(is_traced, jax.tree.leaves(results))) else np.stack
+    return jax.tree.map(lambda *rows: stack(rows), *results)
 
 
 def _members(state: State) -> list[State]:

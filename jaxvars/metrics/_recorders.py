@@ -65,6 +65,11 @@ class Buffer(Streaming):
         names = self._names(state)
         if not names:
             return np.zeros(0)
+        if self._stacks(state):
+            raise ValueError(
+                f"Each lane or layer has its own {self.name!r}, and their lengths may differ. "
+                "Return the values from `vmap` or `scan_layers`, and record them outside."
+            )
         frame = current_frame()
         stored = [frame.get(name) if state is None else stored_in(state, name) for name in names]
         if any(map(is_traced, stored)):

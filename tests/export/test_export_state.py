@@ -273,10 +273,23 @@ def test_a_write_outside_mutable_and_a_mutable_that_matches_nothing_are_refused(
         ("stats", ValueError, r"write 'other' .*test_export_state\.py.*mutable='other'"),
         (["other", "stat"], ValueError, "'stat', which matches no variable.*mean 'stats'"),
         ("global", ValueError, r"pass `state\.collection\('global'\)"),
-        ([], ValueError, "matches no variable"),
+        ([], ValueError, "Cannot write 'stats/total'"),
         (lambda name: False, ValueError, "matches no variable"),
         (True, TypeError, "must be a scope"),
     ]:
         with pytest.raises(error, match=message):
             jv.export.save(tmp_path / "model", store, {"f": (nested, 1.0)}, mutable=mutable)
     assert not (tmp_path / "model").exists()
+
+
+def test_the_state_cannot_be_read_under_a_transformation(tmp_path):
+    def count(x):
+        return jv.variable(0.0, name="n").assign_add(x)
+
+    jv.export.save(
+        tmp_path, jv.transform(count).init(jax.random.key(0), 1.0), {"f": (count, 1.0)}, mutable="n"
+    )
+    served = jv.export.load(tmp_path)
+    with pytest.raises(RuntimeError, match="would be stale"):
+        jax.eval_shape(lambda: served.state)
+    assert served["f"](2.0) == 2

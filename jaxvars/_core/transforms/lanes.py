@@ -60,16 +60,17 @@ def vmap(
             for position, (leaf, axis) in enumerate(zip(leaves, axes, strict=True))
             if axis is not None
         }
+        first = jax.tree.map(first_row, mapped)
         if axis_size is None and not mapped:
             raise ValueError("`vmap` needs an argument to map, or an axis_size.")
-        size = len(next(iter(mapped.values()))) if axis_size is None else axis_size
+        size = next(iter(mapped.values())).shape[0] if axis_size is None else axis_size
 
         def lane(slices: Mapped) -> T:
             own = [slices.get(i, x) for i, x in enumerate(leaves)]
             args, kwargs = jax.tree.unflatten(treedef, own)
             return fn(*args, **kwargs)
 
-        lanes = _Lanes(lane, mapped, size, axis_name)
+        lanes = _Lanes(lane, mapped, first, size, axis_name)
         return lanes.sharing(out_axes) if name is None else lanes.apart(name, out_axes)
 
     @functools.wraps(fn)
@@ -83,11 +84,16 @@ class _Lanes:
     """One call of a mapped function."""
 
     def __init__(
-        self, lane: Callable[[Mapped], Any], mapped: Mapped, size: int, axis_name: str | None
+        self,
+        lane: Callable[[Mapped], Any],
+        mapped: Mapped,
+        first: Mapped,
+        size: int,
+        axis_name: str | None,
     ) -> None:
         self._lane, self._mapped, self._size, self._axis_name = lane, mapped, size, axis_name
         self._frame = frame = current_frame()
-        self._first = ((), jax.tree.map(first_row, mapped), stacks.first_index(frame))
+        self._first = ((), first, stacks.first_index(frame))
 
     def sharing(self, out_axes: Any) -> Any:
         staged = self._stage(lambda _, slices, index: self._lane(slices), read_only=_SHARED)
@@ -104,7 +110,8 @@ class _Lanes:
         if jax.export.is_symbolic_dim(self._size) or self._size < 1:
             raise ValueError(
                 f"Each lane of {name!r} has its own variables, so it needs a fixed number of "
-                f"lanes, of at least 1, and not {self._size}."
+                f"lanes, of at least 1, and not {self._size}. To export it for one batch size, "
+                "give a `jax.ShapeDtypeStruct` as the example."
             )
         with variable_scope(name) as scope:
             stacks.check_existing(self._frame, str(scope), self._size)

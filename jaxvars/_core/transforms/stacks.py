@@ -25,11 +25,15 @@ from jaxvars._core.variables.variable import Variable, spec_of
 from jaxvars._ir.program import one_by_one
 from jaxvars._support.trees import is_handle
 
+#: From the carry and a layer's inputs, to the next carry and the layer's initial values.
+Layer = Callable[[list[Any], Any], tuple[list[Any], list[Any]]]
+
 
 @contextlib.contextmanager
 def in_layer(index: jax.Array) -> Iterator[None]:
     """The scope of the body, which is being staged in a `LayerFrame`."""
-    frame = cast(LayerFrame, current_frame())
+    # A check may have staged the body once more, inside that frame.
+    frame = next(x for x in current_frame().lineage() if isinstance(x, LayerFrame))
     frame.index = index
     _show_one_layer(frame)
     # `variable` takes its prefix from the name scope.
@@ -81,13 +85,14 @@ def create(staged: Staged, start: Any, rows: Any, axis_name: str | None = None) 
         for name, program in zip(names, one_by_one(staged.initializer(names)), strict=True)
         if any(position < len(carried) for position in program.positions)
     ]
-    # The floats of a stack that is stored in codes must never be whole.
-    coded = [name for name in names if name not in in_turn and _is_coded_whole(frame.known()[name])]
-    coded = coded if axis_name is None else []
-    at_once = [name for name in names if name not in (*in_turn, *coded)]
-    values = _initial_values(staged, at_once, carried, rows, functools.partial(_at_once, axis_name))
-    values |= _initial_values(staged, coded, carried, rows, lax.map)
-    values |= _initial_values(staged, in_turn, carried, rows, None)
+    values = _initial_values(staged, in_turn, carried, rows, _in_turn)
+    # So that the floats of a stack of codes are never whole. A loop has no axis for a collective.
+    coded = [x for x in names if x not in values and _is_coded_whole(frame.known()[x])]
+    with outside_replicas(frame):
+        values |= _initial_values(staged, [] if axis_name else coded, carried, rows, _one_by_one)
+        rest = [name for name in names if name not in values]
+        at_once = functools.partial(_at_once, axis_name=axis_name)
+        values |= _initial_values(staged, rest, carried, rows, at_once)
     for name in names:
         if name in frame.created:
             frame.parent.create(frame.outside(frame.created[name]), values[name])
@@ -99,19 +104,27 @@ def _is_coded_whole(spec: Spec) -> bool:
     return spec.coding is not None and not spec.placement.in_parts
 
 
-def _at_once(axis_name: str | None, fn: Callable[[Any], Any], items: Any) -> Any:
+def _in_turn(layer: Layer, carried: list[Any], items: Any) -> list[Any]:
+    return lax.scan(layer, carried, items)[1]
+
+
+def _one_by_one(layer: Layer, carried: list[Any], items: Any) -> list[Any]:
+    return lax.map(lambda item: layer(carried, item)[1], items)
+
+
+def _at_once(layer: Layer, carried: list[Any], items: Any, axis_name: str | None) -> list[Any]:
     """Not a loop, so that each device can compute only its own part."""
-    return jax.vmap(fn, axis_name=axis_name)(items)
+    return jax.vmap(lambda item: layer(carried, item)[1], axis_name=axis_name)(items)
 
 
 def _initial_values(
-    staged: Staged, names: list[str], carried: list[Any], rows: Any, map_: Callable[..., Any] | None
+    staged: Staged, names: list[str], carried: list[Any], rows: Any, run: Callable[..., list[Any]]
 ) -> Values:
-    """The initial values of `names`. Without `map_`, each layer runs after those before it."""
+    """The initial values of `names`, for which one of the functions above will `run` the layers."""
     if not names:
         return {}
-    frame, in_turn = cast(LayerFrame, staged.frame), map_ is None
-    program = staged.initializer(names, results=len(carried) if in_turn else 0)
+    frame = cast(LayerFrame, staged.frame)
+    program = staged.initializer(names, results=len(carried) if run is _in_turn else 0)
     own = own_inputs(staged, program.keys)
     shared = staged.inputs(key for key in program.keys if key not in own)
 
@@ -120,13 +133,8 @@ def _initial_values(
         outputs = program(shared | variables, jax.tree.leaves((carry, x, index)))
         return like_reads(outputs[len(names) :]), outputs[: len(names)]
 
-    with contextlib.nullcontext() if in_turn else outside_replicas(frame):
-        items = (rows, jnp.arange(frame.length, dtype=jnp.int32), own)
-        if map_ is None:
-            stacks = lax.scan(layer, carried, items)[1]
-        else:
-            stacks = map_(lambda item: layer(carried, item)[1], items)
-        return {x: v if frame.is_stacked(x) else v[0] for x, v in zip(names, stacks, strict=True)}
+    stacks = run(layer, carried, (rows, jnp.arange(frame.length, dtype=jnp.int32), own))
+    return {x: v if frame.is_stacked(x) else v[0] for x, v in zip(names, stacks, strict=True)}
 
 
 @dataclasses.dataclass(frozen=True)

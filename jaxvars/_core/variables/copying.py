@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jaxvars._core.frames import context
@@ -18,7 +19,8 @@ def copy_scope(source: str, target: str, rate: Any = 1.0) -> None:
     """Move each variable under `target` by `rate` of the way to its namesake under `source`.
 
     Both are whole scopes, from the top, and must hold the same names and shapes. Slots and metrics
-    are left out. What is not a float is copied whole. In `init_scope`, this sets initial values.
+    are left out. What is not a float is copied whole, unless `rate` is 0. In the `init_scope` of a
+    transformation, this sets initial values.
 
     >>> _ = jv.variable(8.0, name="online/w"), (w := jv.variable(0.0, name="target/w"))
     >>> jv.copy_scope("online", "target", rate=0.25)
@@ -35,14 +37,9 @@ def copy_scope(source: str, target: str, rate: Any = 1.0) -> None:
             is_mirrored = spec.synchronization is not Synchronization.ON_READ
             with context.scope("copy_scope", merging=is_mirrored or context.current().merging):
                 variable, value = handle_for(spec.name), handle_for(given.name).read_value()
-                if jnp.issubdtype(spec.dtype, jnp.inexact) and not is_whole:
-                    _check_can_follow(spec)
-                    old = variable.read_value()
-                    share = jnp.asarray(rate, spec.dtype)
-                    value = jnp.where(
-                        share == 1, value, old + share * (value.astype(old.dtype) - old)
-                    )
-                variable.assign(value)
+                variable.assign(
+                    value if is_whole else _moved(spec, variable.read_value(), value, rate)
+                )
 
     atomic(copy)
 
@@ -56,10 +53,13 @@ def _pairs(source: str, target: str) -> list[tuple[Spec, Spec]]:
         sides.append({x.name.removeprefix(scope): x for x in specs if in_scope(x.name, scope)})
         if not sides[-1]:
             hint = did_you_mean(scope, scopes_of(x.name for x in specs))
-            raise ValueError(f"No variable is under {scope!r}.{hint} Declare both scopes first.")
+            raise ValueError(
+                f"No variable is under {scope!r}.{hint} Name each scope from the top, and declare "
+                "both first."
+            )
     given, wanted = sides
     for rest in sorted(given.keys() | wanted.keys()):
-        shapes = [side[rest].shape if rest in side else "missing" for side in sides]
+        shapes = [_described(side[rest]) if rest in side else "missing" for side in sides]
         if shapes[0] != shapes[1]:
             raise ValueError(
                 f"Cannot copy {source!r} into {target!r}: {source + rest!r} is {shapes[0]}, but "
@@ -68,9 +68,21 @@ def _pairs(source: str, target: str) -> list[tuple[Spec, Spec]]:
     return [(given[rest], wanted[rest]) for rest in wanted]
 
 
-def _check_can_follow(spec: Spec) -> None:
+def _described(spec: Spec) -> str:
+    """What must be alike. An `on_read` variable's copies mean nothing without their aggregation."""
+    is_apart = spec.synchronization is Synchronization.ON_READ
+    return f"{spec.shape}" + f" and on_read with aggregation '{spec.aggregation}'" * is_apart
+
+
+def _moved(spec: Spec, old: jax.Array, new: jax.Array, rate: Any) -> jax.Array:
+    if not jnp.issubdtype(spec.dtype, jnp.inexact):
+        return jnp.where(rate > 0, new, old)
     if is_half(spec.dtype):
         raise TypeError(
             f"{spec.name!r} is {spec.dtype}, in which a small step toward another value rounds to "
             "nothing. Declare it as float32, and use `creators.cast` to compute in half precision."
         )
+    share, new = jnp.asarray(rate, spec.dtype), new.astype(spec.dtype)
+    # The ends are exact, and an infinity that both have, as in a mask, does not become NaN.
+    between = jnp.where((share == 0) | (old == new), old, old + share * (new - old))
+    return jnp.where(share == 1, new, between)

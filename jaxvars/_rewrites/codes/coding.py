@@ -148,7 +148,7 @@ class Coding:
         codes, scales = self.unpacked(words)
         return (self.scheme.level_of(codes) * scales[..., None]).astype(self.dtype)
 
-    def decode_blocks(self, words: jax.Array) -> jax.Array:
+    def decode_rows(self, words: jax.Array) -> jax.Array:
         """The floats that the blocks of each stored row hold, joined, without the padding."""
         blocks = self.decode_padded(words)
         rows = blocks.reshape(*blocks.shape[:-2], math.prod(blocks.shape[-2:]))
@@ -158,7 +158,7 @@ class Coding:
     def decode_in_order(self, words: jax.Array) -> jax.Array:
         """The floats, with their axes in the stored `order`."""
         shape = (*words.shape[:-3], *self.sizes("o"), *self.sizes("i"))
-        return self.decode_blocks(words).reshape(shape)
+        return self.decode_rows(words).reshape(shape)
 
     @functools.partial(jax.jit, static_argnums=0)
     def decode(self, words: jax.Array) -> jax.Array:

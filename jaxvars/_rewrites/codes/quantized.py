@@ -177,7 +177,7 @@ def _rows(table: Quantized, ids: jax.Array) -> Any:
     if (stack := table.by_rows()) is not None:
         return stack.with_words(stack.words.at[ids].get(mode="promise_in_bounds"))
     if not table.moved and coding.sizes("o") == (coding.grid[0],) != (1,):  # They are stored rows.
-        blocks = coding.decode_blocks(table.words.at[ids].get(mode="promise_in_bounds"))
+        blocks = coding.decode_rows(table.words.at[ids].get(mode="promise_in_bounds"))
         return table.with_casts(blocks.reshape(*ids.shape, *table.shape[1:]))
     rest = jnp.indices(table.shape[1:], sparse=True)
     return _elements(table, [ids.reshape(*ids.shape, *[1] * len(rest)), *rest])

@@ -214,6 +214,70 @@ def test_a_write_to_a_shared_variable_is_refused_with_the_fix(wrap):
     assert [v.name for v in jv.collection("global")] == ["total"]
 
 
+def test_a_module_that_would_be_the_same_in_all_lanes_is_refused_unless_it_came_first():
+    net = jv.from_flax(linen.Dense(2))
+    with pytest.raises(ValueError, match="'model/bias' is first declared in a lane of 'q'"):
+        jv.transform(jv.vmap(net, name="q")).init(KEY, X)
+    model = jv.transform(lambda x: (net(x), jv.vmap(net, name="q")(x)))
+    np.testing.assert_allclose(*model.apply(model.init(KEY, X), X)[0], atol=1e-6)
+
+
+def test_a_module_under_two_templates_has_weights_for_each_lane_of_each():
+    def lane(x):
+        return jv.from_flax(linen.Dense(2), f"{jv.get_variable_scope()}/net")(x)
+
+    nets = [jv.template(name, jv.vmap(lane, name="q")) for name in "ab"]
+    state = jv.transform(lambda x: [net(x) for net in nets]).init(KEY, X)
+    assert all_differ([*state["a/q/net/kernel"], *state["b/q/net/kernel"]])
+
+
+@pytest.mark.parametrize("replicas", [0, 2])
+def test_a_metric_in_each_lane_gives_a_row_for_each(replicas):
+    mean, x = jv.metrics.Mean(name="envs/mean"), X[0, :, :3]
+
+    def step(x):
+        update = jv.vmap(mean.update, 1, name="envs")
+        strategy = mirrored(replicas) if replicas else jv.get_strategy()
+        strategy.run(update, (strategy.distribute_batch(x),))
+        return mean.result()
+
+    traced, state = jax.jit(jv.transform(step).apply)(jv.transform(step).init(KEY, x), x)
+    for found in (traced, mean.result(state)):
+        np.testing.assert_allclose(found, x.mean(0), atol=1e-6)
+
+
+def test_outside_run_a_lane_sees_its_copies_combined():
+    strategy, modes = mirrored(2), {"synchronization": "on_read", "aggregation": "mean"}
+    lanes = jv.template("t", jv.vmap(lambda x: count(x.sum(), **modes).read_value(), 1, name="q"))
+
+    def step(x):
+        strategy.run(lanes, (strategy.distribute_batch(x),))
+        with strategy.scope():
+            return lanes(jnp.ones((1, 3)))
+
+    x = X[0, :2, :3]
+    found, state = jv.transform(step).apply(jv.transform(step).init(KEY, x), x)
+    np.testing.assert_allclose(found, x.mean(0) + 1, atol=1e-6)
+    np.testing.assert_allclose(state.components("t/q/n"), x + 1, atol=1e-6)
+
+
+def test_only_shared_variables_can_be_exported_for_any_number_of_lanes(tmp_path):
+    shared, apart = jv.vmap(critic), jv.vmap(critic, name="q")
+    state = jv.transform(lambda x: (shared(x), apart(x))).init(KEY, X)
+    jv.export.save(tmp_path, state, {"f": (shared, X)})
+    found = jv.export.load(tmp_path)["f"](X[:2])
+    np.testing.assert_allclose(found, plain_critic(state["w"], X[:2]), atol=1e-6)
+    with pytest.raises(ValueError, match="fixed number of lanes"):
+        jv.export.save(tmp_path, state, {"f": (apart, X)})
+
+
+def test_check_indices_sees_into_the_lanes():
+    found, lane = [], lambda ids: jv.get_variable("table", (4, 2))[ids]
+    checked = jv.debug.check_indices(jv.vmap(lane, name="q"), report=found.append)
+    jax.block_until_ready(jv.function(checked)(jnp.array([[0, 3], [1, 9]])))
+    assert [x.split(",")[0] for x in found] == ["Index 9 is outside 'q/table'"]
+
+
 def test_there_must_be_lanes():
     with pytest.raises(ValueError, match="fixed number of lanes"):
         jv.vmap(critic, name="q")(X[:0])

@@ -46,6 +46,16 @@ def test_it_copies_stacks_and_integers_and_leaves_slots_alone():
     np.testing.assert_allclose(w, (before["online/q/w"] + before["target/q/w"]) / 2, atol=1e-7)
 
 
+@pytest.mark.parametrize(
+    ("rate", "floats", "count"), [(0, [1e8, 1], 0), (0.5, [5e7, np.inf], 7), (1, [0.5, np.inf], 7)]
+)
+def test_a_traced_rate_is_exact_at_its_ends_and_keeps_a_mask(rate, floats, count):
+    jv.variable([-np.inf, 0.5, np.inf], name="a/w"), jv.variable(7, name="a/n")
+    w, n = jv.variable([-np.inf, 1e8, 1.0], name="b/w"), jv.variable(0, name="b/n")
+    jv.function(lambda rate: jv.copy_scope("a", "b", rate))(jnp.float32(rate))
+    assert (w.tolist(), int(n)) == ([-np.inf, *floats], count)
+
+
 def test_each_replica_copies_its_own_copy():
     strategy, own = mirrored(2), {"synchronization": "on_read", "aggregation": "sum"}
 
@@ -62,6 +72,7 @@ def test_each_replica_copies_its_own_copy():
     ("arguments", "message"),
     [
         (("a", "wide"), r"'a/w' is \(2, 3\), but 'wide/w' is \(2, 4\)"),
+        (("a", "apart"), "'apart/w' is .* on_read with aggregation 'sum'"),
         (("a", "more"), "'a/b/w' is missing"),
         (("a", "wdie"), "No variable is under 'wdie'"),
         (("more", "more/b"), "one lies within the other"),
@@ -72,6 +83,7 @@ def test_each_replica_copies_its_own_copy():
 def test_what_cannot_be_copied_is_refused_and_nothing_changes(arguments, message):
     declare("a"), declare("wide", (2, 4)), declare("half", dtype="bfloat16")
     declare("more"), declare("more/b")
+    declare("apart", synchronization="on_read", aggregation="sum")
     before = {v.name: v.numpy() for v in jv.collection("global")}
     with pytest.raises((ValueError, TypeError), match=message):
         jv.copy_scope(*arguments)
