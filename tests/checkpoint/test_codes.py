@@ -168,3 +168,11 @@ def test_an_export_keeps_the_codes(tmp_path, stacked, sharded):
     found = jv.export.load(tmp_path / "model")["f"](np.float32([1, 2]))
     np.testing.assert_allclose(found, [total, 2 * total], rtol=1e-5)
     assert_holds(checkpoint.load(tmp_path / "model/weights"), expected(stacked))
+
+
+def test_codes_that_would_overflow_their_variables_dtype_are_refused(tmp_path):
+    wide = jv.with_creator(lambda: jv.get_variable("w", (2, 64), "float32", 1e5), NF4)
+    jv.checkpoint.save(tmp_path / "saved", jv.transform(wide).init(KEY))
+    narrow = jv.with_creator(lambda: jv.get_variable("w", (2, 64), "float16"), NF4)
+    with pytest.raises(ValueError, match="'w': it has a NaN or an infinity as float16"):
+        loaded("state", tmp_path / "saved", narrow)

@@ -231,7 +231,7 @@ def test_inference_is_factored_under_remat_and_in_an_export():
     assert not sums_of_size(240, staged.apply, state, X)
     np.testing.assert_allclose(jax.jit(staged.apply)(state, X)[0], plain_dense(state, X), atol=1e-5)
 
-    program, _ = export_function(model, (X,), list(layout_of(state).specs.values()), ["cpu"])
+    program, _ = export_function(model, (X,), list(layout_of(state).specs.values()), (), ["cpu"])
     lines = jax.export.deserialize(bytearray(program)).mlir_module().splitlines()
     products = [line for line in lines if "dot_general" in line]
     assert products

@@ -78,6 +78,7 @@ def test_zeros_stay_zeros_and_an_outlier_spoils_only_its_block(kind):
     assert found[2, 0] == weight[2, 0]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("kind", GRIDS)
 def test_quantising_its_own_floats_again_changes_nothing(kind):
     model = using(jnp.sum, normal(70, 33), kind)
@@ -139,6 +140,7 @@ def test_a_use_gives_the_values_and_derivatives_of_the_rounded_weight(name):
         np.testing.assert_allclose(own, wanted, atol=2e-5 * np.abs(wanted).max())
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("dtype", ["int32", "uint8"])
 @pytest.mark.parametrize(("shape", "axes"), [((300, 64), "oi"), ((200, 7), "oi"), ((128, 5), "io")])
 def test_a_lookup_out_of_range_acts_as_it_does_on_floats(shape, axes, dtype):
@@ -164,6 +166,7 @@ def test_an_operation_without_a_rule_gets_the_floats_and_the_plan_says_so():
     assert plan.weights == 64 * 8 * 4.5 / 8
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("mode", ["eager", "jit", "function"])
 def test_only_matching_matrices_are_quantised_and_the_rest_trains(mode):
     weight, x, optimizer = normal(64, 8), normal(4, 64, seed=1), jv.optim.SGD(0.5)

@@ -95,7 +95,7 @@ PLACES = {
 }
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [False, True])
 @pytest.mark.parametrize("place", PLACES)
 def test_a_step_is_the_same_on_any_devices(place, limit):
@@ -136,6 +136,7 @@ def test_parameter_servers():
         assert_took_one_step(cluster.state())
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("lora_first", [False, True])
 def test_what_lora_trains_whole_stays_in_floats_and_codes_get_no_average(lora_first):
     creators = [quantize("int8"), LoRA(2, train="table")][:: -1 if lora_first else 1]
@@ -146,6 +147,7 @@ def test_what_lora_trains_whole_stays_in_floats_and_codes_get_no_average(lora_fi
     assert "ema/layers/up" not in state
 
 
+@pytest.mark.slow
 def test_an_adapter_moves_between_a_quantised_base_and_a_float_one(tmp_path):
     lora = LoRA(2)
     state = jv.transform(wrapped(loss, lora, quantize("nf4"))).init_from(BASE | FACTORS, KEY, IDS)
@@ -157,6 +159,7 @@ def test_an_adapter_moves_between_a_quantised_base_and_a_float_one(tmp_path):
         np.testing.assert_allclose(found, plain_loss(FACTORS, IDS), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_stack_starts_from_the_values_that_its_floats_would_have():
     floats, codes = (jv.transform(x).init(KEY, IDS) for x in (loss, wrapped(loss, quantize("nf4"))))
     expected = rounded(np.asarray(floats["layers/up"]), axes="sio")
@@ -169,7 +172,7 @@ class Layer(linen.Module):
         return jnp.tanh(linen.Dense(64)(x)), None
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [0, 1])
 def test_linen_layers_that_are_scanned_are_quantised_apart(axis):
     scanned = linen.scan(Layer, {"params": axis}, split_rngs={"params": True}, length=3)()

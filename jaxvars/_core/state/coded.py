@@ -79,10 +79,10 @@ def check_finite(spec: Spec, words: Any) -> Any:
     if spec.coding is None or is_bookkeeping(spec) or is_traced(words):
         return words
     with jax.core.eval_context():
-        is_finite = bool(jnp.isfinite(scales_in(words)).all())
+        is_finite = bool(jnp.isfinite(scales_in(words).astype(spec.coding.dtype)).all())
     if not is_finite:
         raise NotFinite(
-            f"Cannot quantise {spec.name!r}: it has a NaN or an infinity, which would spoil all "
-            "the weights of its block. Mend the value, or do not quantise this weight."
+            f"Cannot quantise {spec.name!r}: it has a NaN or an infinity as {spec.coding.dtype}, "
+            "which would spoil its whole block. Mend the value, or do not quantise this weight."
         )
     return words

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxvars._core.specs.placement import Placement
 from jaxvars._core.specs.spec import Aggregation, Spec, is_bookkeeping
-from jaxvars._core.state.coded import decoded, encoded
+from jaxvars._core.state.coded import check_finite, decoded, encoded
 from jaxvars._core.state.moving import moved, plain_value
 from jaxvars.checkpoint._format import Entry
 from jaxvars.checkpoint._migrations import shape_for, upgraded
@@ -55,6 +55,8 @@ def fitted(stored: Any, entry: Entry, target: Spec, *, as_one: bool = False) -> 
     """
     if is_recoded(entry, target):
         return _recoded(stored, entry, target, as_one)
+    if entry.spec.coding != target.coding:  # They will be expanded to another dtype.
+        check_finite(target, stored)
     spec = dataclasses.replace(renamed(entry, target.name), shape=shape_for(entry, target))
     stored = upgraded(stored, entry, target)
     if as_one and spec.placement.per_replica and spec.aggregation is Aggregation.MEAN:

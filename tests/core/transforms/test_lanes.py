@@ -29,6 +29,7 @@ def all_differ(rows):
     return len({np.asarray(row).tobytes() for row in rows}) == len(rows)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("mode", ["jit", "function"])
 def test_each_lane_starts_apart_and_gets_its_own_gradient(mode):
     optimizer = jv.optim.SGD(1.0)
@@ -102,6 +103,7 @@ def test_keys_differ_by_lane_and_by_step():
     assert all_differ(jax.random.key_data(jnp.concatenate([keys, later])))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("lanes_outside", [False, True])
 def test_it_nests_with_scan_layers(lanes_outside):
     def dense(x):
@@ -168,6 +170,7 @@ def test_each_lane_may_have_an_optimizer():
     assert state["q/sgd/iterations"].tolist() == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_creators_see_one_lane():
     creators = jv.creators.quantize("int8"), jv.creators.LoRA(1), jv.creators.MovingAverage(0.5)
     model = jv.vmap(critic, name="q")
@@ -181,6 +184,7 @@ def test_creators_see_one_lane():
     np.testing.assert_allclose(found, jax.vmap(plain_critic)(whole, X), atol=1e-5)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("kind", ["linen", "nnx"])
 def test_a_flax_module_has_weights_in_each_lane(kind):
     def lane(x):
@@ -261,6 +265,7 @@ def test_outside_run_a_lane_sees_its_copies_combined():
     np.testing.assert_allclose(state.components("t/q/n"), x + 1, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_only_shared_variables_can_be_exported_for_any_number_of_lanes(tmp_path):
     shared, apart = jv.vmap(critic), jv.vmap(critic, name="q")
     state = jv.transform(lambda x: (shared(x), apart(x))).init(KEY, X)
