@@ -201,8 +201,7 @@ class Metric(Streaming):
 
 
 def _stacked(results: list[Any]) -> Any:
-    stack = jnp.stack if any(map(is_traced, jax.tree.leaves(results))) else np.stack
-    return jax.tree.map(lambda *rows: stack(rows), *results)
+    return jnp.stack(results) if is_traced(results[0]) else np.stack(results)
 
 
 def _members(state: State) -> list[State]:

@@ -157,6 +157,7 @@ def test_its_other_schemes_are_refused_by_name(scheme):
         ("AWQ", {"qweight": "int32", "qzeros": "int32", "scales": "float16"}),
         ("compressed-tensors", {"weight_packed": "int32", "weight_scale": "float16"}),
         ("scaled FP8", {"weight": jnp.float8_e4m3fn, "weight_scale_inv": "float32"}),
+        ("scaled FP8", {"weight": jnp.float8_e4m3fn, "scale": "float32"}),
         ("scaled int8", {"weight": "int8", "weight_scale": "float32"}),
         ("MXFP4", {"up_blocks": "uint8", "up_scales": "uint8"}),
         ("MLX", {"weight": "uint32", "scales": "float16", "biases": "float16"}),

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jaxvars._core.frames.frame import Frame, Loader
 from jaxvars._core.frames.naming import STREAM
 from jaxvars._core.frames.staging import StagingFrame, outside_replicas
-from jaxvars._core.specs.adapters import Factor
 from jaxvars._core.specs.spec import Spec
 from jaxvars._support.matching import in_scope
 
@@ -72,8 +71,7 @@ class LaneFrame(LayerFrame):
     """Its layers are lanes, which run at once. So none can write what they all share."""
 
     def create(self, spec: Spec, value: jax.Array) -> None:
-        is_weight = (spec.trainable or spec.frozen) and not isinstance(spec.role, Factor)
-        if is_weight and not self._would_stack(spec):
+        if (spec.trainable or spec.frozen) and not self._would_stack(spec):
             raise ValueError(
                 f"{spec.name!r} is first declared in a lane of {self.scope!r}, but under another "
                 "scope, so all lanes would have the same weights. For its own in each, name it "

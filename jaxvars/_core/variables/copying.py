@@ -83,6 +83,6 @@ def _moved(spec: Spec, old: jax.Array, new: jax.Array, rate: Any) -> jax.Array:
             "nothing. Declare it as float32, and use `creators.cast` to compute in half precision."
         )
     share, new = jnp.asarray(rate, spec.dtype), new.astype(spec.dtype)
-    # The ends are exact, and an infinity that both have, as in a mask, does not become NaN.
-    between = jnp.where((share == 0) | (old == new), old, old + share * (new - old))
+    # The ends are exact, and an infinity, as in a mask, does not become NaN.
+    between = jnp.where((share == 0) | jnp.isinf(old), old, old + share * (new - old))
     return jnp.where(share == 1, new, between)

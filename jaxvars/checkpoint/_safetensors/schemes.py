@@ -68,6 +68,10 @@ def _found(specs: Mapping[str, Spec]) -> Iterator[tuple[str, str]]:
             if not others or _may_be_codes(spec):
                 kind = "FP8" if spec.dtype.name.startswith("float8") else spec.dtype.name
                 yield name, scheme.format(kind)
+    for name, spec in specs.items():  # So common a name is a sign only beside 8-bit floats.
+        has_scale = name.endswith(".weight") and f"{name.removesuffix('weight')}scale" in specs
+        if has_scale and spec.dtype.name.startswith("float8"):
+            yield name, "scaled FP8"
 
 
 def _may_be_codes(spec: Spec) -> bool:

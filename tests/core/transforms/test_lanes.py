@@ -226,6 +226,13 @@ def test_a_module_that_would_be_the_same_in_all_lanes_is_refused_unless_it_came_
     np.testing.assert_allclose(*model.apply(model.init(KEY, X), X)[0], atol=1e-6)
 
 
+def test_an_adapter_that_would_be_the_same_in_all_lanes_is_refused():
+    net = jv.template("net", critic)
+    lanes = jv.vmap(jv.with_creator(net, jv.creators.LoRA(1)), name="q")
+    with pytest.raises(ValueError, match="'net/w/lora_a' is first declared in a lane"):
+        jv.transform(lambda x: (net(x), lanes(x))).init(KEY, X)
+
+
 def test_a_module_under_two_templates_has_weights_for_each_lane_of_each():
     def lane(x):
         return jv.from_flax(linen.Dense(2), f"{jv.get_variable_scope()}/net")(x)

@@ -146,7 +146,7 @@ class Start:
         try:
             entries = by_new_name(source, renamer or None)
         except ValueError as error:
-            raise ConfigError(f"init.rename: {error}") from None
+            raise ConfigError(f"init.{'rename' if rename else 'checkpoint'}: {error}") from None
         factors.check_renamed_together(source.entries, entries)
         entries = model_entries(
             {name: _narrowed(x, specs.get(name)) for name, x in entries.items()}
