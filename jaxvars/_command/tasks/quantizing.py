@@ -74,5 +74,5 @@ class Quantizer:
         kinds = (kind for scope, kind in kinds_by_scope(config).items() if selects(scope, name))
         if not (kind := next(kinds, None)) or "coding" in kwargs or not is_base_matrix(kwargs):
             return
-        if coding := with_coding(kwargs, kind, Axes(config.lora.axes, "lora")).get("coding"):
+        if coding := with_coding(kwargs, kind, Axes(config.lora.axes, "LoRA")).get("coding"):
             self.offered[name] = coding

@@ -32,7 +32,7 @@ from jaxvars._tables.encoding.labels import Classes
 from jaxvars._tables.encoding.rich import RichFeatures
 
 #: How the errors begin that say that `partition` or `lora.axes` does not fit a variable.
-_ABOUT_KEYS = ("Cannot partition", "The partition", "LoRA's axes", "quantize's axes")
+_ABOUT_KEYS = ("Cannot partition", "The partition", "LoRA's axes")
 
 
 class _RSquared(metrics.Metric):

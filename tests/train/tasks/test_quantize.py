@@ -313,6 +313,11 @@ def test_biases_train_alone_only_if_the_config_says_so(tmp_path):
             "Set lora.rank",
         ),
         (BASE | {"first": BASE["first"] * np.nan}, QLORA, "Cannot quantise 'first'"),
+        (
+            BASE,
+            {**QLORA, "lora.match": "head", "lora.axes": {"first": "sio"}},
+            "axes 'sio' do not fit 'first'",
+        ),
     ],
 )
 def test_a_start_that_cannot_be_quantised_as_asked_is_refused(start, keys, message, tmp_path):
