@@ -238,6 +238,14 @@ def check_same_variable(existing: Spec, declared: Spec) -> None:
             )
 
 
+def misshapen(spec: Spec, shape: tuple[int, ...], leading: tuple[int, ...] = ()) -> ValueError:
+    """The error for a value from outside that has this `shape`."""
+    return ValueError(
+        f"The value for {spec.name!r} has shape {shape}, but the variable's shape is fixed at "
+        f"{(*leading, *spec.shape)}."
+    )
+
+
 def check_same_coding(existing: Spec, declared: Spec) -> None:
     """Refuse a variable that is stored otherwise than declared. Any weight may be read, though."""
     if existing.coding == declared.coding or not (declared.coding or is_bookkeeping(existing)):

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxvars._core.specs.spec import Spec, is_bookkeeping
+from jaxvars._core.specs.spec import Spec
 from jaxvars._support.convert import is_key, is_traced
 from jaxvars._support.hosts import to_host
 
@@ -50,7 +50,6 @@ class Block:
         self.index = {spec.name: position for position, spec in enumerate(self.specs)}
         self.starts = [0, *itertools.accumulate(spec.size for spec in self.specs)]
         self.packed = len(self.specs) > 1
-        self.is_quantized = any(spec.coding and not is_bookkeeping(spec) for spec in self.specs)
         self.placement = self.specs[0].placement
         shape = (self.starts[-1],) if self.packed else self.specs[0].shape
         self.shape = self.placement.padded_shape(shape)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvars._core.specs.spec import Spec, is_bookkeeping
+from jaxvars._core.specs.spec import Spec, is_bookkeeping, misshapen
 from jaxvars._rewrites.codes.coding import WORD, scales_in
 from jaxvars._support.convert import as_array, convert_unmoved, is_traced
 from jaxvars._support.hosts import to_host
@@ -27,10 +27,7 @@ def encoded(spec: Spec, floats: Any) -> Any:
     coding, floats = spec.coding, as_array(floats, spec.name)
     assert coding is not None
     if floats.shape[-len(coding.shape) :] != coding.shape:
-        raise ValueError(
-            f"The value for {spec.name!r} has shape {floats.shape}, but the variable's shape is "
-            f"fixed at {spec.plain.shape}."
-        )
+        raise misshapen(spec.plain, floats.shape)
     if is_traced(floats):
         return coding.encode(convert_unmoved(floats, coding.dtype, spec.name, cast=True))
     shape = coding.stored_shape(floats.shape)

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxvars._core.specs import rules
-from jaxvars._core.specs.spec import Aggregation, Spec, Synchronization
+from jaxvars._core.specs.spec import Aggregation, Spec, Synchronization, misshapen
 from jaxvars._core.state.blocks import Block
 from jaxvars._core.state.coded import encoded
 from jaxvars._support.convert import convert_unmoved, is_key, is_traced
@@ -91,27 +91,20 @@ def plain_value(spec: Spec, stored: np.ndarray) -> np.ndarray:
 def stored_value(spec: Spec, value: Any, leading: tuple[int, ...] = ()) -> Any:
     """A value from outside, checked and converted to the form in which `spec` is stored."""
     if spec.coding and np.shape(value) != (*leading, *spec.plain.shape):
-        raise _misshapen(spec.plain, np.shape(value), leading)
+        raise misshapen(spec.plain, np.shape(value), leading)
     value = encoded(spec, value) if spec.coding else value
     array = convert_unmoved(value, spec.dtype, spec.name, cast=True)
     array = portable(array, spec.placement.mesh) if spec.placement.in_parts else uncommitted(array)
     if spec.aggregation is Aggregation.NONE and array.shape == (*leading, *spec.stored_shape):
         return array
     if array.shape != (*leading, *spec.shape):
-        raise _misshapen(spec, array.shape, leading)
+        raise misshapen(spec, array.shape, leading)
     if not spec.placement.per_replica:
         return array
     with_copies: Any = functools.partial(rules.as_stored, spec)
     for _ in leading:
         with_copies = jax.vmap(with_copies)
     return with_copies(array)
-
-
-def _misshapen(spec: Spec, shape: tuple[int, ...], leading: tuple[int, ...]) -> ValueError:
-    return ValueError(
-        f"The value for {spec.name!r} has shape {shape}, but the variable's shape is fixed at "
-        f"{(*leading, *spec.shape)}."
-    )
 
 
 def is_movable(source: Spec, target: Spec) -> bool:

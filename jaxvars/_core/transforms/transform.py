@@ -11,7 +11,8 @@ from jax.sharding import Mesh
 from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Context
 from jaxvars._core.frames.pure import InitFrame, applying
-from jaxvars._core.state.state import State, arrays_of, with_owners, with_writes
+from jaxvars._core.specs.spec import is_bookkeeping
+from jaxvars._core.state.state import State, layout_of, with_owners, with_writes
 from jaxvars._core.variables.variable import Variable
 from jaxvars._support.convert import is_key, is_traced
 from jaxvars._support.traces import is_untraced
@@ -72,7 +73,8 @@ class Transformed(Generic[T]):
 
 def _traces_codes(state: State) -> bool:
     """Whether JAX is tracing quantised weights. Only in a staged function do they stay lazy."""
-    return not is_untraced() and any(block.is_quantized for block in arrays_of(state))
+    specs = layout_of(state).specs.values()
+    return not is_untraced() and any(spec.coding and not is_bookkeeping(spec) for spec in specs)
 
 
 def _mesh_in(arguments: Iterable[Any]) -> Mesh | None:
