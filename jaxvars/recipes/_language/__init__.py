@@ -1,0 +1,1 @@
+"""A decoder for the Llama family, and its tokenizer."""

@@ -1,0 +1,127 @@
+"""Chat templates: a conversation as text, and the places in it where the assistant speaks."""
+
+import dataclasses
+import functools
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+import jinja2.sandbox
+
+Messages = Sequence[Mapping[str, Any]]
+
+#: Stands in for a message's content, to show where a template puts it. Unicode keeps it from text.
+_MARK = "\ufdd0\ufdd1"
+
+
+@dataclasses.dataclass(frozen=True)
+class ChatTemplate:
+    """A Jinja template, rendered in a sandbox that offers what Transformers' does.
+
+    Attributes:
+        source: The template.
+        variables: What it may read besides the messages, such as `bos_token` and `tools`.
+    """
+
+    source: str
+    variables: Mapping[str, Any]
+
+    def render(self, messages: Messages, *, prompts: bool = False) -> str:
+        """The conversation's text. With `prompts`, it ends with the header of the next answer."""
+        try:
+            return _compiled(self.source).render(
+                self.variables, messages=messages, add_generation_prompt=prompts
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise ValueError(f"The model's chat template is not valid Jinja: {error}") from None
+        except Exception as error:  # A template is a program, and may fail in any way.
+            raise ValueError(f"The model's chat template refuses these messages: {error}") from None
+
+    def answers(
+        self, messages: Messages, text: str, end: re.Pattern[str], first: int
+    ) -> Iterator[range]:
+        """The characters of each assistant's turn in `text`, which `render` gave for `messages`.
+
+        A turn begins where the prompt for it ends, and includes the token that `end` matches after
+        it. Its content is never searched for, since templates edit it and prompts may repeat it:
+        the conversation is rendered again with a mark in its place. Turns before the
+        message number `first` are passed over.
+        """
+        for number, message in enumerate(messages):
+            if message["role"] == "assistant":
+                if number >= first:
+                    yield self._answer(messages, number, text, end)
+            elif _lacks(text, message) and _MARK not in self._marked(messages, number):
+                raise ValueError(
+                    f"The model's chat template leaves out message {number + 1}, whose role is "
+                    f"{message['role']!r}. Move its content into a user's message."
+                )
+
+    def _answer(self, messages: Messages, number: int, text: str, end: re.Pattern[str]) -> range:
+        before, *rest = self._marked(messages, number).split(_MARK)
+        prompt = self.render(messages[:number], prompts=True) if number else before
+        # A template may write earlier turns otherwise once there are later ones.
+        starts = [len(x) for x in (prompt, before) if text.startswith(x)]
+        if not (starts and len(rest) == 1 and text.endswith(rest[0])):
+            raise ValueError(
+                f"There is no telling where the model's chat template puts message {number + 1}, "
+                "so its tokens cannot be counted. Format the example yourself, and give it as "
+                "`text`."
+            )
+        if not (ending := end.match(rest[0])):
+            raise ValueError(
+                "The model's chat template puts no special token after an assistant's message, so "
+                "the model could not learn to stop. Format the example yourself, and give it as "
+                "`text`."
+            )
+        # Reasoning is dropped from earlier turns by design. The last one has to be whole.
+        if number == len(messages) - 1 and _lacks(text, messages[number]):
+            raise ValueError(
+                "The model's chat template leaves out a part of the last message, such as its "
+                "reasoning. Remove that part, or format the example yourself and give it as `text`."
+            )
+        return range(starts[0], len(text) - len(rest[0]) + ending.end())
+
+    def _marked(self, messages: Messages, number: int) -> str:
+        mark = {"role": messages[number]["role"], "content": _MARK}
+        return self.render([*messages[:number], mark, *messages[number + 1 :]])
+
+
+def _lacks(text: str, message: Mapping[str, Any]) -> bool:
+    """Whether `text` does not hold the message's content, white space aside."""
+    content = message.get("content") or ""
+    return content not in text and "".join(content.split()) not in "".join(text.split())
+
+
+@functools.lru_cache(8)
+def _compiled(source: str) -> jinja2.Template:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    return environment.from_string(source, {"raise_exception": _raise})
+
+
+class _Generation(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text in a few templates. It prints its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(
+            parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        )
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+    """Unlike Jinja's own filter, it neither escapes HTML nor sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
