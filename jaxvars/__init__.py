@@ -54,6 +54,7 @@ __all__ = [
     "record",
     "regularization_loss",
     "remat",
+    "run_scoped",
     "scan",
     "scan_layers",
     "template",

@@ -14,6 +14,7 @@ from jaxvars._core.transforms.lanes import vmap
 from jaxvars._core.transforms.layers import scan_layers
 from jaxvars._core.transforms.limiting import limit_memory
 from jaxvars._core.transforms.loops import scan, while_loop
+from jaxvars._core.transforms.scoped import run_scoped
 from jaxvars._core.variables.copying import copy_scope
 from jaxvars._core.variables.declare import get_variable, variable
 from jaxvars._core.variables.keys import next_key

@@ -26,7 +26,8 @@ _MANY = 16
 
 def is_small(array: Any) -> bool:
     """Whether an array, or a variable of this spec, is worth packing."""
-    return array.size <= LIMIT and not is_key(array.dtype)
+    is_known = not jax.export.is_symbolic_dim(array.size)
+    return is_known and array.size <= LIMIT and not is_key(array.dtype)
 
 
 def pad(array: Any, axis: int, length: int) -> Any:
