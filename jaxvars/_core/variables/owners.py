@@ -69,6 +69,7 @@ class Tenancy:
     since: int
     #: What a kind of owner needs to recognise its like, once it is gone.
     mark: Any = None
+    source: str | None = None
     #: Whether the object has served more than one step, and where in the code it has been used.
     is_lasting: bool = False
     uses: set[tuple[int, int]] = dataclasses.field(default_factory=set)
@@ -101,6 +102,8 @@ class Owner:
         default: The name to take otherwise.
         collection: The collection of the object's variables, which lie under its name. In a store,
             an object that replaces another starts them anew. With None, it keeps them.
+        source: What the variables' values come from, such as a pretrained model's name. Objects
+            with one source share them, and an object with another is refused.
 
     >>> first, second = jv.Owner(None, "counter"), jv.Owner(None, "counter")
     >>> first.claim()
@@ -109,10 +112,16 @@ class Owner:
     ValueError: Two objects are named 'counter', and would share variables...
     """
 
-    def __init__(self, name: str | None, default: str, collection: str | None = None) -> None:
+    def __init__(
+        self,
+        name: str | None,
+        default: str,
+        collection: str | None = None,
+        source: str | None = None,
+    ) -> None:
         self._name = full_name("", default if name is None else name)
         self._is_default, self._collection = name is None, collection
-        self._origin = Origin.here()
+        self._origin, self._source = Origin.here(), source
 
     @property
     def name(self) -> str:
@@ -127,6 +136,7 @@ class Owner:
             self._settle(frame, writes=True)
             frame.record.owners[self._name] = (self._token(), user_line())
         elif first != self._token():
+            self._check_source(first if isinstance(first, str) else None)
             raise ValueError(
                 f"Two objects are named {self._name!r}, and would share variables: one is used at "
                 f"{line} and another at {user_line()}. Give each its own `name=`."
@@ -143,11 +153,20 @@ class Owner:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A deep copy is another object, made where it was copied.
-        return Owner, (None if self._is_default else self._name, self._name, self._collection)
+        name = None if self._is_default else self._name
+        return Owner, (name, self._name, self._collection, self._source)
 
     def _token(self) -> Any:
         """What is equal for all of one object's claims in a call. It keeps no object alive."""
-        return self._origin.time
+        return self._source or self._origin.time
+
+    def _check_source(self, other: str | None) -> None:
+        if other != self._source:
+            raise ValueError(
+                f"The variables of {self._name!r} are those of {other or 'another object'}, so "
+                f"{self._source or 'this one'} cannot use them. Call each under a "
+                "`jv.variable_scope` of its own, or use a new store or state."
+            )
 
     def _settle(self, frame: Frame, *, writes: bool) -> None:
         root = frame.root
@@ -160,6 +179,9 @@ class Owner:
                 if is_apply and writes and not held.has_run:
                     root.owners[self._name] = dataclasses.replace(held, has_run=True)
                 return
+            if held is not None and (held.source or self._source):
+                self._check_source(held.source)
+                return
             # Any object may take the first step from a state's initial values.
             if held is None or (is_apply and not held.has_run):
                 verdict = Verdict.INHERIT if writes else Verdict.SHARE
@@ -168,7 +190,7 @@ class Owner:
             if verdict is Verdict.SHARE:
                 return
             new = Tenancy(weakref.ref(self), self._origin, next(_clock), self._mark(root))
-            new.has_run = is_apply
+            new.has_run, new.source = is_apply, self._source
             self._note_use(new, frame, writes)
             if isinstance(root, StoreFrame) and held is not None:
                 if verdict is Verdict.RESTART and not _is_as_restored(held, root):
