@@ -2,6 +2,7 @@
 
 from jaxvars._storage.errors import CorruptCheckpoint
 from jaxvars.checkpoint._deferred import Deferred, on_create
+from jaxvars.checkpoint._initial import InitialValues
 from jaxvars.checkpoint._manager import Manager
 from jaxvars.checkpoint._matching import Skipped
 from jaxvars.checkpoint._opening import metadata
@@ -11,6 +12,7 @@ from jaxvars.checkpoint._save import save
 __all__ = [
     "CorruptCheckpoint",
     "Deferred",
+    "InitialValues",
     "Manager",
     "Skipped",
     "load",

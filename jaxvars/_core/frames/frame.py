@@ -20,11 +20,23 @@ from jaxvars._core.specs.operations import Write
 from jaxvars._core.specs.spec import Spec, check_same_replicas
 from jaxvars._core.state.coded import decoded
 from jaxvars._core.state.moving import uncommitted
+from jaxvars._rewrites.codes.coding import Coding
 from jaxvars._support.errors import user_line
 from jaxvars._support.spelling import did_you_mean
 
 #: Gives a variable's stored value, for the spec that the variable is declared with.
 Loader = Callable[[Spec], Any]
+
+
+class SavedStart(abc.ABC):
+    """An initial value that lies in a file. It is a `Loader` too, so it need not be traced."""
+
+    #: The codes that it is saved in, which its variable keeps.
+    coding: Coding | None
+
+    @abc.abstractmethod
+    def __call__(self, target: Spec | None = None) -> Any:
+        """The initial value as declared, or else the stored value for `target`."""
 
 
 class Watcher(NamedTuple):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxvars._core.frames import context
 from jaxvars._core.frames.current import atomic, current_frame
-from jaxvars._core.frames.frame import Frame
+from jaxvars._core.frames.frame import Frame, SavedStart
 from jaxvars._core.frames.layer import stack_saved_layers
 from jaxvars._core.frames.naming import Reuse, full_name
 from jaxvars._core.specs.adapters import Base, Factor, Role, Whole, check_same_meaning
@@ -88,6 +88,8 @@ def find_or_create(
     for kind, fn in {"constraint": constraint, "regularizer": regularizer}.items():
         if fn is not None and not callable(fn):
             raise TypeError(f"The {kind} of {name!r} must be a function, not {fn!r}.")
+    if isinstance(initial_value, SavedStart) and not (coding or isinstance(adapter_role, Whole)):
+        coding = _kept_coding(frame, name, initial_value)
     trainable = trainable and coding is None
     mode, how = parse_modes(synchronization, aggregation)
     named = [collections] if isinstance(collections, str) else collections
@@ -143,6 +145,15 @@ def find_or_create(
         declared.append(name)
     role = adapter_role if isinstance(adapter_role, Whole) else spec.role
     return Held(handle) if isinstance(role, Base | Whole) and role.held else handle
+
+
+def _kept_coding(frame: Frame, name: str, start: SavedStart) -> Coding | None:
+    """A weight that starts from codes stays in them. One that is given another value does not."""
+    if start.coding is None:
+        return None
+    if existing := frame.find(name):
+        return existing.coding
+    return start.coding if isinstance(frame.root.saved.get(name, start), SavedStart) else None
 
 
 def _was_trainable(role: Role | None) -> bool:
@@ -210,7 +221,12 @@ def _create(frame: Frame, request: Request, spec: Spec, initial_value: Any) -> N
         spec = dataclasses.replace(spec, start=request.find_start())
     elif may_follow(spec) and callable(initial_value):
         spec = dataclasses.replace(spec, start=traced_start(initial_value, name))
+    saved = frame.root.saved
+    if isinstance(saved.get(name), SavedStart):  # A call that failed has left it.
+        del saved[name]
     stack_saved_layers(frame, spec)
+    if isinstance(initial_value, SavedStart):
+        saved.setdefault(name, initial_value)
     for watcher in frame.root.watchers:
         watcher.before_creating(spec)
     value = frame.saved_initial(spec)

@@ -1,0 +1,114 @@
+"""Saved values as initial values, which is what a pretrained model's weights are."""
+
+import dataclasses
+import functools
+import weakref
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxvars._core.frames.context import Creator
+from jaxvars._core.frames.current import current_frame
+from jaxvars._core.frames.frame import Frame, SavedStart
+from jaxvars._core.frames.layer import own_layer, spec_in_root
+from jaxvars._core.specs.spec import Spec
+from jaxvars._rewrites.codes.coding import Coding
+from jaxvars._storage.files import PathLike
+from jaxvars._support.convert import canonical_dtype
+from jaxvars._support.spelling import did_you_mean
+from jaxvars._support.traces import outside_traces
+from jaxvars.checkpoint._opening import open_source
+from jaxvars.checkpoint._reading.source import Source
+from jaxvars.checkpoint._reading.stacks import layers_of, restacked
+from jaxvars.checkpoint._renaming import Rename, by_new_name
+
+
+class InitialValues:
+    """A creator that makes saved values the initial values of the variables in its scope.
+
+    It differs from `on_create` as an initializer does from a restore. A restore or `init_from`
+    overrides it, outer creators may change a value, and floats are cast to the declared dtype.
+    Weights that were saved quantised stay so. Each value is read only when its variable is created,
+    so the files must stay as they are.
+
+    Args:
+        path: Anything that `load` reads.
+        rename: As for `restore`.
+
+    >>> path = getfixture("tmp_path") / "model.safetensors"
+    >>> jv.checkpoint.save(path, {"w": np.array([1.5, 2.5], "float32")})
+    >>> with jv.variable_creator_scope(jv.checkpoint.InitialValues(path)):
+    ...     jv.get_variable("w", (2,), "bfloat16").tolist()
+    [1.5, 2.5]
+    """
+
+    def __init__(self, path: PathLike, *, rename: Rename = None) -> None:
+        self._source = open_source(path)
+        self._entries = by_new_name(self._source, rename)
+        self._used: set[str] = set()
+
+    @property
+    def dtypes(self) -> dict[str, Any]:
+        """The dtype of each saved value. That of a quantised one is what it expands to."""
+        return {name: entry.spec.plain.dtype for name, entry in self._entries.items()}
+
+    @property
+    def unused(self) -> list[str]:
+        """The saved values that no declaration has asked for yet."""
+        return [name for name in self._entries if name not in self._used]
+
+    def __call__(self, next_creator: Creator, **kwargs: Any) -> Any:
+        """As a creator, replace a declaration's initial value."""
+        frame, name = current_frame(), kwargs["name"]
+        spec = Spec(name, tuple(kwargs["shape"] or ()), canonical_dtype(kwargs["dtype"]))
+        source = self._source_of(spec_in_root(frame, spec))
+        return next_creator(**{**kwargs, "initial_value": _Start(source, frame, spec)})
+
+    def _source_of(self, spec: Spec) -> Source:
+        """A source that has the value for `spec`, though its layers were saved apart."""
+        source = restacked(self._source, self._entries, [spec])
+        apart = next(layers_of(spec.name, self._entries), [])
+        saved = source.entries.get(spec.name)
+        if saved and (saved.leading, saved.spec.plain.shape) == ((), spec.shape):
+            self._used.update([spec.name, *apart])
+            return source
+        if saved:
+            why = f"has the shape {(*saved.leading, *saved.spec.plain.shape)} there."
+        elif apart:
+            why = f"has {len(apart)} layers there, from {self._entries[apart[0]].spec.plain.shape}."
+        else:
+            why = f"is not there.{did_you_mean(spec.name, self.unused)}"
+        raise ValueError(
+            f"{spec.name!r} is declared with the shape {spec.shape}, and is to start from "
+            f"{self._source.path}. But it {why}"
+        )
+
+
+class _Start(SavedStart):
+    def __init__(self, source: Source, frame: Frame, spec: Spec) -> None:
+        self._source, self._entry = source, source.entries[spec.name]
+        self._frame, self._spec = frame, spec
+        # A declaration asks when it is traced, and again when it is stored. Both get one array.
+        self._given = weakref.WeakValueDictionary[Any, Any]()
+
+    @functools.cached_property
+    def coding(self) -> Coding | None:  # type: ignore[override]
+        saved = self._entry.spec.coding
+        return saved and dataclasses.replace(saved, dtype=self._spec.dtype)
+
+    def __call__(self, target: Spec | None = None) -> Any:
+        if target is None:
+            return own_layer(self._frame, self._spec, self(spec_in_root(self._frame, self._spec)))
+        if (value := self._given.get(form := (target.dtype, target.coding))) is None:
+            with outside_traces():
+                value = self._given[form] = self._read(target)
+        return value
+
+    def _read(self, target: Spec) -> Any:
+        saved = self._entry.spec.plain.dtype
+        casts = not target.coding and all(jnp.issubdtype(x, jnp.floating) for x in (saved, target))
+        uncast = dataclasses.replace(target, dtype=saved) if casts else target
+        value = np.asarray(self._source.read_for(self._entry, uncast), target.dtype)
+        return value if target.placement.in_parts else jax.device_put(value)
