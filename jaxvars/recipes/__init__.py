@@ -1,7 +1,8 @@
 """Whole algorithms, written on jaxvars' public API. Their steps are written for one replica."""
 
 from jaxvars.recipes._kmeans import KMeans
+from jaxvars.recipes._language.model import LanguageModel
 from jaxvars.recipes._mixture import GaussianMixture
 from jaxvars.recipes._wals import WALS
 
-__all__ = ["WALS", "GaussianMixture", "KMeans"]
+__all__ = ["WALS", "GaussianMixture", "KMeans", "LanguageModel"]

@@ -1,1 +1,1 @@
-"""A decoder for the Llama family, and its tokenizer."""
+"""`LanguageModel`: one decoder for the Llama family, from the files that Transformers saves."""

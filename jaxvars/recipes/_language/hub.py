@@ -1,0 +1,105 @@
+"""Finding a model's files, in a folder or on the Hugging Face Hub."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+CONFIG, GENERATION, WEIGHTS = "config.json", "generation_config.json", "model.safetensors"
+INDEX = f"{WEIGHTS}.index.json"
+WEIGHT_FILES = (WEIGHTS, INDEX, "model*-of-*.safetensors")
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "vocab.json", "merges.txt", "tokenizer.model"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Repository:
+    """A folder with a model. One that comes from the Hub has a `revision`."""
+
+    name: str
+    folder: Path
+    revision: str | None = None
+
+    @classmethod
+    def find(cls, name: str | os.PathLike[str], revision: str | None) -> "Repository":
+        """The folder of that name, or else the Hub's model, of which only the config is fetched."""
+        path = Path(name).expanduser()
+        is_path = not isinstance(name, str) or name.startswith((".", "/", "~")) or path.exists()
+        if not is_path:
+            folder = _download(str(name), revision, [CONFIG])
+            return cls(str(name), folder, folder.name)
+        if not path.is_dir():
+            raise FileNotFoundError(
+                f"There is no folder {path}. Pass the folder that has the model's {CONFIG}, or a "
+                "name on the Hub, such as 'HuggingFaceTB/SmolLM2-135M-Instruct'."
+            )
+        if revision is not None:
+            raise ValueError(f"{path} is a folder, so it has no revision {revision!r}.")
+        return cls(str(path.resolve()), path.resolve())
+
+    def fetch(self) -> None:
+        """Download the rest. Code and pickles are never among it."""
+        if self.revision:
+            _download(self.name, self.revision, [GENERATION, *WEIGHT_FILES, *TOKENIZER_FILES])
+
+    def files(self, *patterns: str) -> list[Path]:
+        return [file for pattern in patterns for file in sorted(self.folder.glob(pattern))]
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """The content of a JSON file."""
+        if not (file := self.folder / name).is_file():
+            is_adapter = self.files("adapter_config.json")
+            hint = " It is an adapter: load its base, and pass it to `LoRA.load`." * len(is_adapter)
+            raise FileNotFoundError(f"{self.name} has no {name}, so it is not a model.{hint}")
+        try:
+            content = json.loads(file.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{file} is not JSON: {error}. Copy or download it again.") from None
+        if not isinstance(content, dict):
+            raise ValueError(f"{file} must hold a JSON object. Copy or download it again.")
+        return content
+
+    def weights(self) -> Path:
+        """What to pass to a reader of checkpoints."""
+        if (self.folder / INDEX).exists():
+            return self.folder
+        if (self.folder / WEIGHTS).exists():
+            return self.folder / WEIGHTS
+        raise FileNotFoundError(
+            f"{self.name} has neither {WEIGHTS} nor {INDEX}. jaxvars reads no other weights, since "
+            "loading a pickle can run code. Convert them with Transformers' `save_pretrained`."
+        )
+
+    def identity(self) -> str:
+        """A phrase that differs whenever the model may."""
+        if self.revision:
+            return f"{self.name} at revision {self.revision}"
+        changed = max(file.stat().st_mtime_ns for file in self.files(CONFIG, *WEIGHT_FILES))
+        return f"{self.name} as saved at {changed / 1e9:.6f}"
+
+
+def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    try:
+        from huggingface_hub import errors, snapshot_download
+    except ImportError:
+        raise ImportError(
+            f"To download {name}, install the extra: pip install 'jaxvars[language]'"
+        ) from None
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+    except errors.GatedRepoError:
+        why = "It is gated. Accept its terms on the Hub, and log in with `hf auth login`."
+    except errors.RevisionNotFoundError:
+        why = f"It has no revision {revision!r}."
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        why = "No folder or public model has that name. Check it, or log in with `hf auth login`."
+    except errors.LocalEntryNotFoundError:
+        why = "It is not in the cache, and the Hub cannot be reached or has refused. Check the "
+        why += "name and the connection, or pass a folder."
+    except errors.HfHubHTTPError as error:
+        why = f"The Hub says: {str(error).strip().splitlines()[0]}"
+    raise OSError(f"Cannot get the model {name!r}. {why}")
