@@ -138,8 +138,13 @@ def test_the_hubs_errors_are_short(kind, says, monkeypatch):
 
 @pytest.mark.parametrize(
     ("tokens", "says"),
-    [([1, 2], "shape"), ("text", "encode"), ([[1.5]], "integer"), ([[1], []], "empty")]
-    + [([[64]], "no token 64")],
+    [
+        ([1, 2], "shape"),
+        ("text", "encode"),
+        ([[1.5]], "integer"),
+        ([[1], []], "empty"),
+        ([[64]], "no token 64"),
+    ],
 )
 def test_bad_tokens_are_refused(tokens, says):
     with pytest.raises(ValueError, match=says):

@@ -67,7 +67,9 @@ class LanguageModel:
             is_tied = not self._has_two(shape, start)
         self._decoder = Decoder(dataclasses.replace(shape, is_tied=is_tied), dtype)
         self._names = {name: name for name in saved if not name.endswith("rotary_emb.inv_freq")}
-        if is_tied and self._names.pop(HEAD, None) and EMBEDDING not in saved:
+        if is_tied and EMBEDDING in saved:
+            self._names.pop(HEAD, None)
+        elif is_tied and HEAD in saved:
             self._names[HEAD] = EMBEDDING
         self._saved_dtypes = {saved[name] for name in self._names}
         has_own = repository.files(hub.GENERATION)
