@@ -32,6 +32,7 @@ class ChatTemplate:
 
     def render(self, messages: Messages, *, prompts: bool = False) -> str:
         """The conversation's text. With `prompts`, it ends with the header of the next answer."""
+        messages = list(map(_with_reasoning, messages))
         try:
             return _compiled(self.source).render(
                 self.variables, messages=messages, add_generation_prompt=prompts
@@ -64,7 +65,9 @@ class ChatTemplate:
     def _answer(self, messages: Messages, number: int, text: str, end: re.Pattern[str]) -> range:
         before, *rest = self._marked(messages, number).split(_MARK)
         prompt = self.render(messages[:number], prompts=True) if number else before
-        # A template may write earlier turns otherwise once there are later ones.
+        # A template may write earlier turns otherwise once there are later ones. Then the answer
+        # begins with its content, or with a space before it that a prompt would not hold.
+        before = before if prompt.endswith(" ") else before.rstrip(" ")
         starts = [len(x) for x in (prompt, before) if text.startswith(x)]
         if not (starts and len(rest) == 1 and text.endswith(rest[0])):
             raise ValueError(
@@ -88,7 +91,18 @@ class ChatTemplate:
 
     def _marked(self, messages: Messages, number: int) -> str:
         mark = {"role": messages[number]["role"], "content": _MARK}
-        return self.render([*messages[:number], mark, *messages[number + 1 :]])
+        try:
+            return self.render([*messages[:number], mark, *messages[number + 1 :]])
+        except ValueError:  # As for a tool's result whose call was replaced. No mark is found then.
+            return ""
+
+
+def _with_reasoning(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Reasoning goes by several names, and templates read the first."""
+    for key in ("reasoning_content", "thinking", "reasoning"):
+        if message.get(key) is not None:
+            return {**message, "reasoning_content": message[key]}
+    return message
 
 
 def _lacks(text: str, message: Mapping[str, Any]) -> bool:

@@ -31,6 +31,9 @@ def load(folder: Path) -> tuple[Any, list[str], Json]:
             "tokenizer.json splits text rightly by itself, set tokenizer_class to "
             "PreTrainedTokenizerFast in tokenizer_config.json."
         )
+    for key in ("split_special_tokens", "fix_mistral_regex"):
+        if settings.get(key):
+            raise ValueError(f"The tokenizer in {folder} sets {key}, which is not implemented.")
     stages, defaults = _CLASSES[name]
     settings = defaults | settings
     spec |= stages(settings) | {"truncation": None, "padding": None}
