@@ -76,8 +76,6 @@ class Frame(abc.ABC):
     #: In replicated code: the mapped axis and, under `strategy.run`, the strategy's devices.
     axis: str | None = None
     mesh: Mesh | None = None
-    #: If writes are refused here: why, and what to do instead.
-    read_only: str | None = None
     #: Whether this trace serves one eager call, and the next call will be traced anew.
     single_use = False
     lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
@@ -139,6 +137,10 @@ class Frame(abc.ABC):
     @abc.abstractmethod
     def amend(self, name: str, **changes: Any) -> None:
         """Change fields of a variable's spec that have no bearing on how it is stored."""
+
+    def why_read_only(self, name: str) -> str | None:
+        """If a variable cannot be written here: why, and what to do instead."""
+        return None
 
     def floats(self, spec: Spec, stored: jax.Array) -> jax.Array:
         """What a stored value stands for, if it is in codes."""

@@ -50,7 +50,7 @@ class StagingFrame(Frame):
         self.parent, self.root = parent, parent.root
         self.axis = options.get("axis", parent.axis)
         self.mesh = options.get("mesh", parent.mesh)
-        self.read_only = options.get("read_only", parent.read_only)
+        self.read_only: str | None = options.get("read_only")
         self.single_use = options.get("single_use", parent.single_use)
         self.created: dict[str, Spec] = {}
         #: The initial values that were set here.
@@ -71,6 +71,9 @@ class StagingFrame(Frame):
 
     def is_current(self) -> bool:
         return self._reachable and super().is_current()
+
+    def why_read_only(self, name: str) -> str | None:
+        return self.read_only or self.parent.why_read_only(name)
 
     def known(self) -> Mapping[str, Spec]:
         return self._known
@@ -251,7 +254,8 @@ def stage(
         axis_env: The name and size of each mapped axis that `fn` will run under.
         reachable: `parent.is_current()`, for a caller that has entered a JAX trace since.
         kind: Makes the frame.
-        **options: `axis`, `mesh`, `read_only` and `single_use`, if not the parent's.
+        **options: `axis`, `mesh` and `single_use`, if not the parent's; and `read_only`, which is
+            as `why_read_only` gives it.
     """
     reachable = parent.is_current() if reachable is None else reachable
     if call := context.current().call_staged:

@@ -69,6 +69,9 @@ class _ScopedFrame(StagingFrame):
         else:
             super().put(name, value, line)
 
+    def why_read_only(self, name: str) -> str | None:
+        return None if name in self._values else super().why_read_only(name)
+
     def initial(self, name: str) -> jax.Array:
         return self._first[name] if name in self._first else super().initial(name)
 

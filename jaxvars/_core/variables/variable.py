@@ -297,8 +297,8 @@ def has_copies(spec: Spec, frame: Frame) -> bool:
 
 
 def check_writable(frame: Frame, spec: Spec) -> None:
-    if frame.read_only:
-        raise ValueError(f"Cannot write {spec.name!r} {frame.read_only}.")
+    if why := frame.why_read_only(spec.name):
+        raise ValueError(f"Cannot write {spec.name!r} {why}.")
     stand_in = context.current().stand_in
     if stand_in and (other := stand_in(latest_handle(frame, spec.name))) is not None:
         raise ValueError(
