@@ -29,7 +29,8 @@ SCRIPTS = [page for page in PAGES if examples(page) and page != CONFIG_PAGE]
 
 @pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.name)
 @pytest.mark.slow_after_first
-def test_examples_run_and_their_assertions_hold(path):
+def test_examples_run_and_their_assertions_hold(path, monkeypatch):
+    monkeypatch.chdir(ROOT)
     code = "\n".join(examples(path))
     assert "assert " in code
     exec(compile(code, str(path), "exec"), {"__name__": "example"})

@@ -1,4 +1,4 @@
-"""Whole algorithms, written on jaxvars' public API. Their steps are written for one replica."""
+"""Whole algorithms and models, written on jaxvars' public API, and for one replica."""
 
 from jaxvars.recipes._kmeans import KMeans
 from jaxvars.recipes._language.model import LanguageModel

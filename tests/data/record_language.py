@@ -75,6 +75,15 @@ def outputs(name, folder, tokens):
     return {name: model(tokens).logits[..., :16], f"{name}/greedy": torch.stack(greedy)}
 
 
+def record_smollm2(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokens = tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    logits = model(torch.tensor([tokens])).logits[0, :, ::100].numpy()
+    np.savez_compressed(FOLDER / "smollm2.npz", tokens=tokens, logits=logits)
+
+
 @torch.no_grad()
 def main():
     shutil.rmtree(FOLDER, ignore_errors=True)
@@ -84,6 +93,7 @@ def main():
         save_model(name, family, settings)
         recorded |= outputs(name, FOLDER / name, tokens)
     save_tokenizer(FOLDER / "llama")
+    record_smollm2()
     for name, (base, changes) in VARIANTS.items():
         with tempfile.TemporaryDirectory() as folder:
             shutil.copytree(FOLDER / base, folder, dirs_exist_ok=True)

@@ -23,6 +23,7 @@ PROMPTS = np.array([TOKENS[0, :9], [-1] * 6 + [*TOKENS[1, :3]]], np.int32)
 VARIANTS = {name: (name, {}) for name in ("qwen2", "llama", "biased", "mistral", "qwen3")}
 VARIANTS |= json.loads((MODELS / "variants.json").read_text())
 KEY = jax.random.key(0)
+SMOLLM2 = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 UP = "model.layers/mlp.up_proj.weight"
 
 
@@ -149,6 +150,21 @@ def test_the_hubs_errors_are_short(kind, says, monkeypatch):
 def test_bad_tokens_are_refused(tokens, says):
     with pytest.raises(ValueError, match=says):
         LanguageModel(MODELS / "qwen3")(tokens)
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
+def test_smollm2_has_the_logits_of_transformers():
+    try:
+        model = LanguageModel("HuggingFaceTB/SmolLM2-135M-Instruct", revision=SMOLLM2)
+    except OSError as error:
+        pytest.skip(str(error))
+    recorded = np.load(MODELS / "smollm2.npz")
+    prompt = model.tokenizer.chat([{"role": "user", "content": "What is the capital of France?"}])
+    assert prompt == recorded["tokens"].tolist()
+    logits, new = run(lambda x: (model(x), model.generate(x, 12)), np.array([prompt]))
+    np.testing.assert_allclose(logits[0, :, ::100], recorded["logits"], atol=1e-3, rtol=0)
+    assert model.tokenizer.decode(new[0]) == "The capital of France is Paris."
 
 
 @pytest.mark.slow
