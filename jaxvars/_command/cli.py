@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxvars._command.config import loading
-from jaxvars._command.config.schema import keys_of
+from jaxvars._command.config.schema import FORMATS, keys_of
 from jaxvars._command.runs.trust import config_to_train
 from jaxvars._support.reported import ConfigError, tell
 from jaxvars._version import __version__
@@ -80,7 +80,14 @@ def _parser() -> argparse.ArgumentParser:
     evaluate = commands.add_parser("evaluate", help="print the metrics of a run's model, as JSON")
     predict = commands.add_parser("predict", help="write a run's predictions for a file, as CSV")
     export = commands.add_parser("export", help="save a run's model to use without its code")
-    export.add_argument("--out", type=_folder, metavar="DIR", help="by default, RUN/export")
+    export.add_argument(
+        "--out", type=_folder, metavar="DIR", help="by default, RUN/export or RUN/FORMAT"
+    )
+    export.add_argument(
+        "--format",
+        choices=FORMATS,
+        help="for a language model: the merged model, which is the default, or the adapter alone",
+    )
     for command in (evaluate, predict, export):
         command.add_argument("run", type=_folder, metavar="RUN", help="a run's folder")
     evaluate.add_argument("file", nargs="?", metavar="FILE", help="by default, the held-out rows")
@@ -93,9 +100,14 @@ def _parser() -> argparse.ArgumentParser:
         metavar="COLUMN",
         help="a column of FILE to copy to the output, such as an ID; may be repeated",
     )
-    for command in (evaluate, predict):
+    examples = {
+        evaluate: "data.decimal=,",
+        predict: "data.decimal=, or generate.max_tokens=512",
+        export: "model.pretrained=FOLDER, if a language model's base has moved",
+    }
+    for command, example in examples.items():
         command.add_argument(
-            "overrides", nargs="*", default=[], metavar="key=value", help="such as data.decimal=,"
+            "overrides", nargs="*", default=[], metavar="key=value", help=f"such as {example}"
         )
     for command in (train, evaluate, predict, export):
         command.add_argument(

@@ -108,8 +108,9 @@ def _predict(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    out = arguments.out or arguments.run / "export"
-    trained.export(arguments.run, out, trust=arguments.trust)
+    out = trained.export(
+        arguments.run, arguments.out, arguments.format, arguments.overrides, trust=arguments.trust
+    )
     print(f"Wrote {out}")
 
 

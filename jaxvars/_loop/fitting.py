@@ -21,6 +21,7 @@ from jaxvars._loop.dataset import Dataset
 from jaxvars._loop.evaluation import Evaluation, check_positive
 from jaxvars._loop.fingerprint import KEY, AnotherRun, Fingerprint
 from jaxvars._loop.journal import Journal
+from jaxvars._loop.pretrained import Pretrained, donated, saved_part
 from jaxvars._loop.progress import Hook, Progress, Stamp
 from jaxvars._loop.stepper import Step, Stepper
 from jaxvars._storage.locks import holding_run
@@ -95,7 +96,9 @@ def fit(
         kind: Any = AsyncStepper if isinstance(strategy, Asynchronous) else Stepper
         stepper = kind(step, data, strategy or get_strategy())
         stack.callback(stepper.close)
-        loop = _Loop(stepper, evaluation, hooks, log_every, folder, checkpoint_every, max_to_keep)
+        origin = init.origin if isinstance(init, Pretrained) else None
+        manager = RunManager(folder, CHECKPOINTS, max_to_keep, origin) if folder else None
+        loop = _Loop(stepper, evaluation, hooks, log_every, folder, checkpoint_every, manager)
         stack.callback(loop.journal.close)
         loop.begin(init, seed, steps)
         return loop.run(steps)
@@ -109,12 +112,10 @@ class _Loop:
     log_every: int
     folder: Path | None
     checkpoint_every: int | None
-    max_to_keep: int | None
+    manager: RunManager | None
 
     def __post_init__(self) -> None:
         self.journal = Journal(self.folder)
-        folder = self.folder
-        self.manager = folder and RunManager(folder, CHECKPOINTS, self.max_to_keep)
         #: The sum and the number of the losses since the last record. It is saved as `window`.
         self.unlogged = (0.0, 0)
         #: The sums of the step's other values over the same steps.
@@ -125,7 +126,13 @@ class _Loop:
 
     def begin(self, init: Any, seed: int, steps: int) -> None:
         self.resumed = bool(self.manager and any(self.manager.directory.glob(f"*/{MANIFEST}")))
-        state, saved = self.restore() if self.resumed else (self.stepper.start(init, seed), {})
+        if not self.resumed:
+            state, saved = self.stepper.start(init, seed), dict[str, Any]()
+        elif isinstance(init, Pretrained):
+            state, saved = self.restore(saved_part(self.stepper.template()))
+            state = self.stepper.completed(donated(state), seed)
+        else:
+            state, saved = self.restore(self.stepper.template())
         fields = {field: saved[field] for field in _SAVED_FIELDS if field in saved}
         self.now = Progress(**{"step": 0, "state": state, "history": [], **fields})
         if self.folder:
@@ -138,10 +145,9 @@ class _Loop:
         if self.resumed and (best := self.stored_best()) and best["step"] <= self.now.step:
             self.now.best_step, self.now.best_metrics = best["step"], best["metrics"]
 
-    def restore(self) -> tuple[jv.State, dict[str, Any]]:
+    def restore(self, like: jv.State) -> tuple[jv.State, dict[str, Any]]:
         """The state and the metadata of the last checkpoint."""
         assert self.manager
-        like = self.stepper.template()
         try:
             state = self.manager.restore(like)
         except ValueError:

@@ -16,6 +16,7 @@ from jaxvars._ir.walk import all_equations
 from jaxvars._loop import room
 from jaxvars._loop.dataset import Dataset
 from jaxvars._loop.feeds import feed_for
+from jaxvars._loop.pretrained import Pretrained
 from jaxvars._support.convert import is_key
 from jaxvars._support.hosts import to_host
 
@@ -54,6 +55,9 @@ class Stepper:
     def start(self, init: Any, seed: int) -> jv.State:
         """The state before the first step, given the `init` of `fit`."""
         key = jax.random.key(seed)
+        if isinstance(init, Pretrained):
+            init.check(self.template())
+            return self.completed({}, seed)
         if isinstance(init, FromShapes):
             inputs = (key, self.feed.example(), 0, 0)
             init = init.values(lambda: jax.eval_shape(jv.transform(self._many_steps).init, *inputs))
@@ -86,6 +90,10 @@ class Stepper:
                 room.check_program(traced, self._own_devices, what, _MEMORY_ADVICE)
                 return jax.block_until_ready(traced.lower().compile()(*arguments))
         return self._transformed.init_from(values, *arguments)
+
+    def completed(self, values: Mapping[str, Any], seed: int) -> jv.State:
+        """`values`, with the variables that they lack. No program is compiled around those."""
+        return self._transformed.init_from(values, jax.random.key(seed), self.feed.example(), 0, 0)
 
     def template(self) -> jv.State:
         """The state's shapes and placements, without arrays."""

@@ -52,4 +52,5 @@ def progress(steps: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
 
 
 def _values(record: Mapping[str, Any]) -> str:
-    return "  ".join(f"{name} {float(x):.4f}" for name, x in record.items() if name != "step")
+    texts = {k: f"{x:,}" if isinstance(x, int) else f"{float(x):.4f}" for k, x in record.items()}
+    return "  ".join(f"{name} {text}" for name, text in texts.items() if name != "step")

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from jaxvars._tables.section import Fraction, Positive, Section, Text, Texts, one_of
+from jaxvars._tables.section import Fraction, Positive, Section, Size, Text, Texts, one_of
 
 #: The keys that only say how to read a table.
 FOR_TABLES = (
@@ -38,6 +38,8 @@ class DataConfig(Section):
     columns: Texts = []
     sheet: Text | None = None
     max_gb: Positive = 16.0
+    max_length: Size | None = None
+    too_long: Literal["refuse", "skip", "cut"] = "refuse"
     options: dict[str, Any] = {}
 
     @property

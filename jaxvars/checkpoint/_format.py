@@ -133,6 +133,8 @@ class Manifest:
     #: A manager's count of saves, which orders its checkpoints.
     counter: int | None
     bases: dict[str, BaseRecord]
+    #: For each variable that was not saved because it lies elsewhere: where.
+    left_out: dict[str, str]
     version: int = VERSION
 
     def commit(self) -> None:
@@ -145,6 +147,7 @@ class Manifest:
             "arrays": self.arrays,
             "files": self.files,
             "bases": self.bases,
+            **({"left_out": self.left_out} if self.left_out else {}),
             "variables": {name: entry.to_json() for name, entry in self.entries.items()},
         }
         # A draft among the arrays is cleared up with them if this process is killed.

@@ -19,4 +19,5 @@ from jaxvars.checkpoint._reading.source import Source
 from jaxvars.checkpoint._reading.stacks import restacked
 from jaxvars.checkpoint._renaming import Rename, by_new_name, new_names, renamer
 from jaxvars.checkpoint._safetensors import SUFFIX, SafetensorsSource, find_file
+from jaxvars.checkpoint._save import is_unchanging
 from jaxvars.checkpoint._tensorflow.locating import find_prefix

@@ -126,7 +126,7 @@ class Manager:
         if number is not None and (isinstance(number, bool) or operator.index(number) < 0):
             raise ValueError(f"A checkpoint's number must be 0 or more, not {number!r}.")
         self.wait()
-        snapshot = Snapshot.of(state, metadata)
+        snapshot = self._snapshot(state, metadata)
         digests, chosen = frozen_digests(snapshot), Future[Any]()
         if self._background:
             snapshot.copy_arrays(but=digests)
@@ -186,6 +186,9 @@ class Manager:
 
     def __exit__(self, *exception: object) -> None:
         self.wait()
+
+    def _snapshot(self, state: State | Store, metadata: Mapping[str, Any] | None) -> Snapshot:
+        return Snapshot.of(state, metadata)
 
     def _write(
         self,
@@ -273,19 +276,26 @@ class Manager:
 class RunManager(Manager):
     """The manager of the folder `name` in a run's folder, which is where it keeps its bases.
 
-    So they serve the run's other checkpoints too, and outlast the deletion of the series.
+    So they serve the run's other checkpoints too, and outlast the deletion of the series. If the
+    frozen weights have an `origin`, from which the run can take them again, they are not saved.
     """
 
-    def __init__(self, run: Path, name: str, max_to_keep: int | None) -> None:
+    def __init__(
+        self, run: Path, name: str, max_to_keep: int | None, origin: str | None = None
+    ) -> None:
         super().__init__(run / name, max_to_keep)
-        self._bases = Bases(self._directory.parent)
+        self._bases, self._origin = Bases(self._directory.parent), origin
 
     def save_beside(self, name: str, state: State, metadata: Mapping[str, Any]) -> None:
         """Save the checkpoint `name` in the run's folder. It is no part of the series."""
-        path, snapshot = self._directory.parent / name, Snapshot.of(state, metadata)
+        path, snapshot = self._directory.parent / name, self._snapshot(state, metadata)
         team = Team(f"save {path}", self._timeout)
         with self._bases.sharing(snapshot, frozen_digests(snapshot), team) as snapshot:
             snapshot.write(path, team)
+
+    def _snapshot(self, state: State | Store, metadata: Mapping[str, Any] | None) -> Snapshot:
+        whole = Snapshot.of(state, metadata)
+        return whole.without_frozen(self._origin) if self._origin else whole
 
 
 def _in_background(task: Callable[[], None]) -> Future[None]:

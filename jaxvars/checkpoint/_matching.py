@@ -192,7 +192,7 @@ def explained(skipped: Skipped, source: Source) -> str:
                 f"`rename={{{saved!r}: {scope!r}}}`."
             )
             break
-    return "\n".join([str(skipped), *hints])
+    return "\n".join([str(skipped), *dict.fromkeys(hints)])
 
 
 def misfit(entry: Entry, target: Spec, leading: tuple[int, ...] = ()) -> str | None:

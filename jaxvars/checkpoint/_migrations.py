@@ -27,7 +27,7 @@ IMPLIED = "foreign/implied"
 def upgraded_manifest(content: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a manifest of any version, with those that it lacks."""
     variables = {name: {"version": 1, **fields} for name, fields in content["variables"].items()}
-    return {"bases": {}, **content, "variables": variables}
+    return {"bases": {}, "left_out": {}, **content, "variables": variables}
 
 
 def dtype_for(entry: Entry, target: Spec) -> Any:

@@ -37,7 +37,7 @@ def metadata(path: PathLike) -> dict[str, Any]:
 def _read_manifest(path: PathLike) -> Manifest:
     content = upgraded_manifest(read_content(path))
     entries = {name: Entry.from_json(name, x) for name, x in content["variables"].items()}
-    keys = ("arrays", "files", "metadata", "counter", "bases", "version")
+    keys = ("arrays", "files", "metadata", "counter", "bases", "left_out", "version")
     return Manifest(Path(path).absolute(), entries, **{key: content[key] for key in keys})
 
 
@@ -50,6 +50,11 @@ class _Checkpoint(Source):
         self._is_verified = False
         self.description = f"format {manifest.version}{'' if step is None else f', step {step}'}"
         self.description += "".join(f", with {base}" for base in manifest.bases)
+        for name, origin in manifest.left_out.items():
+            self.hints[name] = (
+                f"This checkpoint holds only what differs from {origin}, and not its frozen "
+                "weights. For the whole model, use `jaxvars export RUN --format transformers`."
+            )
 
     def verify(self) -> None:
         self._manifest.verify()

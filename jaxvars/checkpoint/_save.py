@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxvars._core.frames.store import Store, frame_of
 from jaxvars._core.specs.adapters import role_of
-from jaxvars._core.specs.spec import Spec
+from jaxvars._core.specs.spec import Spec, is_bookkeeping
 from jaxvars._core.state.blocks import Block
 from jaxvars._core.state.moving import plain_value
 from jaxvars._core.state.state import State, arrays_of
@@ -134,6 +134,7 @@ class Snapshot:
     #: The stored bases that hold some of the variables, and the arrays of those to be written.
     bases: dict[str, BaseRecord] = dataclasses.field(default_factory=dict)
     new_bases: dict[Path, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    left_out: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, state: Any, metadata: Any) -> "Snapshot":
@@ -152,6 +153,13 @@ class Snapshot:
                 array = jax.random.key_data(array) if is_key(array.dtype) else array
                 arrays[key] = _native(array) if isinstance(array, np.ndarray) else array
         return cls(entries, arrays, _as_json(metadata))
+
+    def without_frozen(self, origin: str) -> "Snapshot":
+        """All but the model's frozen weights, which are still as `origin` has them."""
+        entries = {name: x for name, x in self.entries.items() if not is_unchanging(x.spec)}
+        arrays = {x.array: self.arrays[x.array] for x in entries.values() if x.array}
+        left_out = {name: origin for name in self.entries if name not in entries}
+        return Snapshot(entries, arrays, self.metadata, left_out=left_out)
 
     def array_of(self, name: str) -> Any:
         return self.arrays[self.entries[name].array or ""]
@@ -193,7 +201,7 @@ class Snapshot:
                         sizes = {key: array.nbytes for key, array in arrays.items()}
                         bases[new.name] = BaseRecord(arrays=sizes, files=_finish(new, arrays))
                     fields = (self.entries, folder.name, files, self.metadata, place, bases)
-                    Manifest(path, *fields).commit()
+                    Manifest(path, *fields, self.left_out).commit()
             except NotSynced:
                 clearing.pop_all()  # A power cut could bring back the old manifest.
                 raise
@@ -204,6 +212,11 @@ class Snapshot:
             folder = path / team.first(begin)
             team.each(write_share)
             team.first(commit)
+
+
+def is_unchanging(spec: Spec) -> bool:
+    """Whether a variable is a weight of the model that training leaves alone."""
+    return bool(spec.frozen or spec.coding) and not is_bookkeeping(spec)
 
 
 def _agreed(array: Any) -> Any:

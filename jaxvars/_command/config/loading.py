@@ -22,9 +22,15 @@ MAX_VALUES = 10_000
 
 Overrides = Mapping[str, Any] | Sequence[str]
 
-_PATHS = "data.path data.test_path init.checkpoint ps.tls_ca ps.tls_cert ps.tls_key".split()
+_PATHS = (
+    "data.path data.test_path init.checkpoint model.pretrained ps.tls_ca ps.tls_cert ps.tls_key"
+).split()
 #: On the command line these are plain text, so that a column may be named `yes` or `a: b`.
-_VERBATIM = (*_PATHS, *(f"data.{x}" for x in "label row column sheet delimiter decimal".split()))
+_VERBATIM = (
+    *_PATHS,
+    *(f"data.{x}" for x in "label row column sheet delimiter decimal".split()),
+    "model.revision",
+)
 #: The keys of these are variables' names, in which a dot is a character like any other.
 _BY_NAME = ("init.rename.", "lora.axes.", "partition.", "quantize.")
 _ABSENT = object()
@@ -191,8 +197,9 @@ def _resolve_paths(values: dict[Any, Any], home: Path | None) -> None:
         if isinstance(inside, dict) and isinstance(text := inside.get(key), str) and text:
             path = os.path.expanduser(text)
             beside = home is not None and os.path.exists(home / path)
-            is_function = key == "checkpoint" and is_reference(text)
-            if _copied_key(text) or (is_function and not (beside or os.path.exists(path))):
+            # A function, or a model on the Hub.
+            may_be_name = key == "pretrained" or (key == "checkpoint" and is_reference(text))
+            if _copied_key(text) or (may_be_name and not (beside or os.path.exists(path))):
                 continue
             inside[key] = os.path.abspath(home / path if home and beside else path)
 

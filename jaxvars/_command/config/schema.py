@@ -29,14 +29,36 @@ RECIPES = {
     "gmm": "k covariance regularization tolerance",
     "wals": "rank regularization unobserved_weight row_weights column_weights tolerance",
 }
+#: What the run of a language model can be exported as.
+FORMATS = ("transformers", "peft")
 _FOR_GRADIENTS = (
     "optimizer precision memory average shard tensor_parallel partition ps lora quantize".split()
 )
+#: The keys and sections that only a language model takes.
+_ONLY_LANGUAGE = "model.pretrained model.revision data.max_length data.too_long generate".split()
+#: Of the sections that a language model takes only in part: the other keys that it takes.
+_ALSO_LANGUAGE = {
+    "model": "name",
+    "data": "path test_path holdout",
+    "init": "freeze",
+    "lora": "rank alpha match train",
+    "ps": "",
+    "average": "",
+}
+#: What to do in place of setting a key that does nothing.
+_INSTEAD = {
+    "model.pretrained": "To fine-tune a language model, use the preset `chat`.",
+    "init.checkpoint": "To start from a run, export it, and set model.pretrained to that folder.",
+}
+#: A language model's default learning rates. The one that suits LoRA would ruin the whole model.
+_LORA_RATE, _FULL_RATE = 1e-3, 3e-5
 _FOR_REPLICAS = "replicas processes cluster shard shard_slots tensor_parallel partition".split()
 
 
 class ModelConfig(Section):
-    name: Annotated[str, one_of("mlp", "cnn", *RECIPES)] = "mlp"
+    name: Annotated[str, one_of("mlp", "cnn", "language", *RECIPES)] = "mlp"
+    pretrained: Text | None = None
+    revision: Text | None = None
     hidden: list[Size] = [128, 128]
     channels: list[Size] = [32, 64]
     # GELU is the default, as ReLU's kink magnifies rounding differences between replica counts.
@@ -55,6 +77,10 @@ class ModelConfig(Section):
     row_weights: Weight | list[Weight] | None = None
     column_weights: Weight | list[Weight] | None = None
     tolerance: Weight = 1e-4
+
+    @property
+    def is_language(self) -> bool:
+        return self.name == "language"
 
     @property
     def uses_activation(self) -> bool:
@@ -105,6 +131,13 @@ class EvalConfig(Section):
     batch_size: Size = 512
 
 
+class GenerateConfig(Section):
+    max_tokens: Size = 256
+    temperature: Weight = 0.0
+    top_k: Size | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+
+
 class CheckpointConfig(Section):
     every: PositiveInt | None = None
     keep: PositiveInt | None = 3
@@ -147,7 +180,7 @@ class Config(Section):
     processes: Annotated[int, Field(ge=1, le=1024)] = 1
     batch_size: Size | Literal["all"] = 64
     log_every: PositiveInt = 100
-    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    precision: Literal["float32", "bfloat16", "float16", "auto"] = "float32"
     memory: Annotated[int | str, pydantic.BeforeValidator(_budget)] = "auto"
     average: Fraction | None = None
     shard: bool | Texts = False
@@ -162,6 +195,7 @@ class Config(Section):
     init: InitConfig = InitConfig()
     lora: LoRAConfig = LoRAConfig()
     eval: EvalConfig = EvalConfig()
+    generate: GenerateConfig = GenerateConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     cluster: ClusterConfig = ClusterConfig()
     ps: ServersConfig = ServersConfig()
@@ -181,8 +215,16 @@ def validate(values: dict[Any, Any]) -> Config:
     if conflicts := list(_conflicts(config)):
         raise ConfigError("\n".join(conflicts))
     if config.data.path and config.data.name == "digits":  # A file replaces the default data set.
-        return config.model_copy(update={"data": config.data.model_copy(update={"name": "file"})})
+        config = changed(config, "data", name="file")
+    if config.model.is_language and "learning_rate" not in config.optimizer.model_fields_set:
+        rate = _LORA_RATE if config.lora.rank else _FULL_RATE
+        config = changed(config, "optimizer", learning_rate=rate)
     return config
+
+
+def changed(config: Config, section: str, **keys: Any) -> Config:
+    """`config`, with other values for some keys of a section."""
+    return config.model_copy(update={section: getattr(config, section).model_copy(update=keys)})
 
 
 def _conflicts(config: Config) -> Iterator[str]:
@@ -192,23 +234,22 @@ def _conflicts(config: Config) -> Iterator[str]:
             f"replicas={config.replicas} is the total over processes={config.processes}, so it "
             "must be a multiple of it."
         )
-    if config.tensor_parallel > 1 and not (config.partition or ":" in config.model.name):
+    has_own_rules = ":" in config.model.name or config.model.is_language
+    if config.tensor_parallel > 1 and not (config.partition or has_own_rules):
         yield "tensor_parallel needs `partition`, which says which variables to split."
     if config.eval.patience and not config.eval.every:
         yield "eval.patience counts periodic evaluations, so it needs eval.every."
     if config.model.name in ("gmm", "wals") and config.batch_size != "all":
         yield f"model.name={config.model.name} needs every row in each step. Set batch_size=all."
     own = RECIPES.get(config.model.name)
-    for key in differences(Config(), config):
-        section, _, field = key.partition(".")
-        if own is None:
-            unused = section == "model" and any(field in keys.split() for keys in RECIPES.values())
-        elif section == "model":
-            unused = field not in ("name", *own.split())
-        else:
-            unused = section in _FOR_GRADIENTS or field in ("freeze", "at_start")
-        if unused:
-            yield f"{key} does nothing for model.name={config.model.name}. Remove it."
+    unused = [key for key in differences(Config(), config) if _is_unused(key, config)]
+    for key in unused:
+        fix = _INSTEAD.get(key, "Remove it.")
+        yield f"{key} does nothing for model.name={config.model.name}. {fix}"
+    if config.model.is_language:
+        yield from _language_conflicts(config)
+        if unused:  # What follows would give advice on keys that must go.
+            return
     for name in ("data", "model", "optimizer"):
         section = getattr(config, name)
         if section.options and ":" not in section.name:
@@ -232,11 +273,40 @@ def _conflicts(config: Config) -> Iterator[str]:
     yield from _fine_tuning_conflicts(config)
 
 
+def _is_unused(key: str, config: Config) -> bool:
+    """Whether the config's kind of model takes no notice of a key."""
+    section, _, field = key.partition(".")
+    if key in _ONLY_LANGUAGE or section in _ONLY_LANGUAGE:
+        return not config.model.is_language
+    if config.model.is_language:
+        is_file = key == "data.name" and config.data.name == "file"
+        taken = _ALSO_LANGUAGE.get(section)
+        return not (taken is None or field in taken.split() or is_file)
+    if (own := RECIPES.get(config.model.name)) is None:
+        return section == "model" and any(field in keys.split() for keys in RECIPES.values())
+    if section == "model":
+        return field not in ("name", *own.split())
+    return section in _FOR_GRADIENTS or field in ("freeze", "at_start")
+
+
+def _language_conflicts(config: Config) -> Iterator[str]:
+    if config.batch_size == "all":
+        yield "A language model needs a number for batch_size. See also optimizer.accumulate."
+    if config.quantize and not config.lora.rank:
+        yield "quantize freezes the projections, so it needs lora.rank. Set that, or remove it."
+    if config.partition and config.tensor_parallel == 1:
+        yield "partition does nothing without tensor_parallel. Set that too."
+    sampling = config.generate
+    if (sampling.top_k or sampling.top_p) and not sampling.temperature:
+        yield "generate.top_k and top_p do nothing without generate.temperature. Set that too."
+
+
 def _fine_tuning_conflicts(config: Config) -> Iterator[str]:
     data = config.data
     if config.lora != LoRAConfig() and not config.lora.rank:
         yield "The lora keys do nothing without a rank. Set lora.rank too."
-    if config.quantize and not (config.init.checkpoint or config.model.name in RECIPES):
+    has_start = config.init.checkpoint or config.model.is_language
+    if config.quantize and not (has_start or config.model.name in RECIPES):
         yield "quantize would freeze random weights. Set init.checkpoint to trained ones."
     if config.init.freeze_statistics and not config.init.freeze:
         yield "init.freeze_statistics holds the statistics under init.freeze. Set that too."

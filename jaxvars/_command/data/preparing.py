@@ -1,5 +1,6 @@
 """Splitting a run's rows, and learning its preprocessing from the training ones."""
 
+import datetime
 import functools
 import zlib
 from collections.abc import Sequence
@@ -46,6 +47,21 @@ class Batch(NamedTuple):
     labels: np.ndarray | None
 
 
+class Base(pydantic.BaseModel):
+    """The pretrained language model that a run began with."""
+
+    name: str
+    #: The Hub's commit, or None for a folder.
+    revision: str | None
+    #: The SHA-256 of each file.
+    files: dict[str, str]
+    #: The day that the examples' chat template sees, as some write it into the prompt.
+    day: datetime.date = pydantic.Field(default_factory=datetime.date.today)
+
+    def __str__(self) -> str:
+        return f"{self.name} at revision {self.revision[:10]}" if self.revision else self.name
+
+
 class Preprocessing(pydantic.BaseModel):
     """The content of a run's `preprocessing.json`."""
 
@@ -58,6 +74,7 @@ class Preprocessing(pydantic.BaseModel):
     too_narrow: list[str] = []
     #: The CRC-32 of the encoded training rows, to notice when a run is resumed on other data.
     checksum: int = 0
+    base: Base | None = None
 
     @property
     def names(self) -> list[str]:

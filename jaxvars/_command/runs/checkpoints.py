@@ -39,4 +39,4 @@ def _describe(path: Path) -> str:
     rows = [(entry.spec, entry.leading) for entry in entries if not entry.spec.belongs_to(IMPLIED)]
     skipped = [f"Not an array, so skipped: {name}" for name in source.not_numbers]
     heading = f"{path}: {source.description}, intact"
-    return "\n".join([heading, text_table(rows), *skipped, *source.hints.values()])
+    return "\n".join([heading, text_table(rows), *skipped, *dict.fromkeys(source.hints.values())])

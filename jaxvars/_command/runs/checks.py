@@ -66,14 +66,18 @@ def rounds(features: np.ndarray, config: Config, learnt: Preprocessing) -> bool:
     return is_narrow and not learnt.rules.rounds_inputs and not narrowing.holds(dtype, features)
 
 
-def note_what_is_odd(config: Config, data: Prepared) -> None:
-    period, learnt = config.optimizer.accumulate, data.preprocessing
+def note_unapplied_steps(config: Config) -> None:
+    period = config.optimizer.accumulate
     if left := config.steps % period:
         note(
             f"With optimizer.accumulate={period}, the last update is at step "
             f"{config.steps - left}. The gradients of the {left} step(s) after it are saved, and "
             f"applied if you resume with steps={config.steps - left + period} or more."
         )
+
+
+def note_narrow_inputs(config: Config, data: Prepared) -> None:
+    learnt = data.preprocessing
     if config.precision in learnt.too_narrow:
         note(
             f"{config.precision} cannot hold the unscaled features, so they reach the model as "

@@ -74,6 +74,17 @@ def devices_for(config: Config) -> list[Any]:
     return [device for process in sorted(by_process) for device in by_process[process][:share]]
 
 
+def with_precision(config: Config, earlier: Config | None = None) -> Config:
+    """`config`, with `precision=auto` decided: as in the `earlier` run, or else by the device."""
+    if config.precision != "auto":
+        return config
+    device = jax.local_devices()[0]
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    is_fast = device.platform == "tpu" or (major.isdecimal() and int(major) >= 8)
+    chosen = earlier.precision if earlier else "bfloat16" if is_fast else "float32"
+    return config.model_copy(update={"precision": chosen})
+
+
 def check_host_has(count: int, config: Config) -> None:
     """Refuse processes that would take more of this host's GPUs than it has."""
     if (gpus := _gpus_on_host()) and gpus < count:

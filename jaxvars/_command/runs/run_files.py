@@ -19,6 +19,8 @@ from jaxvars._support.reported import ConfigError
 from jaxvars._tables.keys import DataConfig
 
 CONFIG, RESULT, PREPROCESSING = trust.CONFIG, "result.json", "preprocessing.json"
+#: The list of files in the export of a language model.
+EXPORTED = "jaxvars_export.json"
 
 _RESTORE = "Restore it from a copy, or train again in another folder."
 

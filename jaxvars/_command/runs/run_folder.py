@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxvars import _export, checkpoint
-from jaxvars._command.config.schema import Config, differences
+from jaxvars._command.config.schema import FORMATS, Config, differences
 from jaxvars._command.data.preparing import Preprocessing
 from jaxvars._command.runs import run_files
 from jaxvars._command.runs.run_files import CONFIG, PREPROCESSING, RESULT
@@ -26,6 +26,7 @@ _FOLDERS = {
     CHECKPOINTS: f"ckpt-*/{MANIFEST}",
     BEST: MANIFEST,
     "export": _export.MANIFEST,
+    **dict.fromkeys(FORMATS, run_files.EXPORTED),
     EVENTS: f"../{PREPROCESSING}",
 }
 
@@ -34,11 +35,24 @@ _MAY_CHANGE = frozenset(
     "steps replicas processes cluster ps log_every checkpoint shard hooks python_path data.path "
     "data.test_path data.max_gb eval.batch_size eval.patience eval.at_start "
     "memory tensor_parallel partition optimizer.shard_slots optimizer.slot_bits "
-    "data.encoding data.sheet".split()
+    "data.encoding data.sheet model.pretrained generate".split()
 )
 _MAY_DIFFER_BY_HOST = tuple(
-    "cluster. python_path data.path data.test_path data.max_gb init.checkpoint".split()
+    "cluster. python_path data.path data.test_path data.max_gb init.checkpoint "
+    "model.pretrained".split()
 )
+
+
+def config_to_resume(path: Path | None, config: Config) -> Config | None:
+    """The config of the run in `path`, unless `config` would start anew there."""
+    with contextlib.suppress(ValueError, OSError):  # `opened` reports them.
+        if path is not None and _has_checkpoints(path):
+            earlier = run_files.read_config(path)
+            # Neither is decided yet in `config`.
+            changes = incompatible_changes(earlier, config).keys() - {"precision", "data.features"}
+            periodic = config.checkpoint.every or earlier.checkpoint.every
+            return earlier if periodic or not changes else None
+    return None
 
 
 def resumable_preprocessing(path: Path | None, config: Config) -> Preprocessing | None:
@@ -84,7 +98,7 @@ def opened(
                 if _saved_step(folder) < config.steps:  # More steps outdate the result.
                     (folder / RESULT).unlink(missing_ok=True)
             else:
-                notice = _move_earlier_run(folder, config.init.checkpoint)
+                notice = _move_earlier_run(folder, config)
                 run_files.write_preprocessing(folder, preprocessing)
             run_files.write_config(folder, config)
         except DamagedFile:
@@ -106,10 +120,11 @@ def opened(
         try:
             yield folder, outcome["notice"]
         except AnotherRun as error:  # `fit` names the fix in its own arguments.
+            how = "export it as the model.pretrained" if preprocessing.base else None
             raise ConfigError(
                 f"{folder} holds a run that this one cannot continue: {error.why}. Undo the "
                 "change, or choose another folder with --out. To start there from this run's "
-                f"weights, set init.checkpoint={folder}.{error.details}"
+                f"weights, {how or f'set init.checkpoint={folder}'}.{error.details}"
             ) from None
 
 
@@ -159,7 +174,7 @@ def _saved_step(folder: Path) -> int:
     return checkpoint.metadata(latest or folder).get("step", 0)
 
 
-def _move_earlier_run(folder: Path, start: str | None) -> str:
+def _move_earlier_run(folder: Path, config: Config) -> str:
     """Move an earlier run to `previous/`.
 
     The config moves first, so that after a crash the files left here are not taken for a run. Its
@@ -169,8 +184,10 @@ def _move_earlier_run(folder: Path, start: str | None) -> str:
     earlier += [name for name, pattern in _FOLDERS.items() if any((folder / name).glob(pattern))]
     if not earlier:
         return ""
-    if start is not None and _has_checkpoints(folder):
-        _check_start_stays(Path(start).resolve(), folder.resolve(), earlier)
+    if config.init.checkpoint and _has_checkpoints(folder):
+        _check_stays("init.checkpoint", Path(config.init.checkpoint), folder, earlier)
+    if config.model.pretrained:
+        _check_stays("model.pretrained", Path(config.model.pretrained), folder, earlier)
     previous = _new_folder(folder / "previous")
     for file in earlier:
         (folder / file).rename(previous / file)
@@ -178,11 +195,12 @@ def _move_earlier_run(folder: Path, start: str | None) -> str:
     return f"Moved the earlier run's files to {previous}"
 
 
-def _check_start_stays(start: Path, folder: Path, moving: list[str]) -> None:
+def _check_stays(key: str, start: Path, folder: Path, moving: list[str]) -> None:
+    start, folder = start.resolve(), folder.resolve()
     if start == folder or any(start.is_relative_to(folder / name) for name in moving):
         raise ConfigError(
-            f"init.checkpoint is in the run that this one would replace, in {folder}. Choose "
-            "another folder with --out."
+            f"{key} is in the run that this one would replace, in {folder}. Choose another folder "
+            "with --out."
         )
 
 

@@ -11,8 +11,12 @@ import numpy as np
 import jaxvars._api as jv
 from jaxvars import export as exports
 from jaxvars._command.config.loading import Overrides
+from jaxvars._command.config.schema import FORMATS
 from jaxvars._command.data.preparing import Batch
-from jaxvars._command.runs import checks, run_files, training
+from jaxvars._command.runs import checks, run_files
+from jaxvars._command.runs.jobs.rows import evaluator, example_row
+from jaxvars._command.runs.language import exporting
+from jaxvars._command.runs.language.using import FineTuned
 from jaxvars._command.runs.run_files import PREPROCESSING
 from jaxvars._command.runs.saved_run import SavedInputs, SavedRun
 from jaxvars._export import ASSETS
@@ -38,10 +42,12 @@ def evaluate(
         trust: Whether to import the code that the run names, even if you did not train it.
     """
     saved = SavedRun(Path(run), overrides, trusted=trust)
+    if saved.preprocessing.base:
+        return FineTuned(saved).evaluate(data)
     with saved.importing(*["data.name"] * (data is None)):
         rows = saved.held_out() if data is None else saved.labelled(data)
         with saved.model(rows.features if isinstance(rows, Batch) else None) as (task, state):
-            return training.evaluator(saved.config, task, rows, jv.get_strategy())(state)
+            return evaluator(saved.config, task, rows, jv.get_strategy())(state)
 
 
 def predict(
@@ -56,7 +62,8 @@ def predict(
 
     Args:
         run: The run's folder, or a folder that `jaxvars export` wrote.
-        data: A file, a data frame, a dict of arrays or one array. It needs no labels.
+        data: A file, a data frame, a dict of arrays or one array. It needs no labels. A language
+            model takes a file of questions, and gives its answers and `cut_off`.
         overrides: Config keys to change, such as `data.decimal`, in a dict or as `key=value`.
         keep: Columns of `data` to return too, as text and before the others, such as an ID. One
             whose name the result has already is returned as `input_<name>`.
@@ -70,8 +77,11 @@ def predict(
         saved = SavedInputs(*run_files.read_assets(folder / ASSETS, overrides))
     if locate(Path(run)) != (folder, stamp):  # It was replaced between the two reads.
         return predict(run, data, overrides, keep=keep, trust=trust)
+    keep = [keep] if isinstance(keep, str) else keep
+    if isinstance(saved, SavedRun) and saved.preprocessing.base:
+        return _joined(*FineTuned(saved).predict(data, keep))
     rows = saved.read(data)
-    kept = _kept(rows, [keep] if isinstance(keep, str) else keep)
+    kept = _kept(rows, keep)
     features = saved.preprocessing.features.encode(rows, saved.config.data)
     batches = Dataset(features, min(len(features), saved.config.eval.batch_size)).once()
     # Wait before copying to the host: if an allocation failed, waiting raises but copying hangs.
@@ -89,6 +99,10 @@ def predict(
     elif isinstance(saved.preprocessing.target, Quantity) and STANDARDISED in columns:
         # Without that column, an export has only the float32 prediction.
         columns["prediction"] = saved.preprocessing.target.in_units(columns.pop(STANDARDISED))
+    return _joined(kept, columns)
+
+
+def _joined(kept: dict[str, np.ndarray], columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     taken = {"row", *columns}
     return {f"input_{name}" if name in taken else name: x for name, x in kept.items()} | columns
 
@@ -117,12 +131,29 @@ def _kept(rows: files.Rows, names: Sequence[str]) -> dict[str, np.ndarray]:
     return {column.name: np.array(column.texts(), object)[column.codes] for column in columns}
 
 
-def export(run: Path, out: Path, *, trust: bool = False) -> None:
-    """Export a run's model as the function `predict`, with what it takes to read rows for it."""
-    saved = SavedRun(run, trusted=trust)
+def export(
+    run: Path, out: Path | None, format: str | None, overrides: Overrides, *, trust: bool
+) -> Path:
+    """Export a run's model, and return the folder."""
+    saved = SavedRun(run, overrides, trusted=trust)
+    if saved.preprocessing.base:
+        format = format or FORMATS[0]
+        exporting.export(FineTuned(saved), format, out := out or run / format)
+    elif format or overrides:
+        raise ConfigError(
+            f"--format and keys are for the run of a language model, and {run} trained model.name="
+            f"{saved.config.model.name}. Leave them out."
+        )
+    else:
+        _export_function(saved, out := out or run / "export")
+    return out
+
+
+def _export_function(saved: SavedRun, out: Path) -> None:
+    """Export the function `predict`, with what it takes to read rows for it."""
     with saved.model() as (task, state), tempfile.TemporaryDirectory() as folder:
         assets = run_files.write_assets(Path(folder), saved.config, saved.preprocessing)
-        functions = {"predict": (task.predict, training.example_row(saved.preprocessing))}
+        functions = {"predict": (task.predict, example_row(saved.preprocessing))}
         exports.save(out, state, functions, assets=assets)
     if getattr(saved.preprocessing.features, "on_host", False):
         note(

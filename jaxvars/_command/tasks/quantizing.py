@@ -17,6 +17,11 @@ def kinds_by_scope(config: Config) -> dict[str, Any]:
     return {"*": config.quantize} if isinstance(config.quantize, str) else config.quantize or {}
 
 
+def kind_for(config: Config, name: str) -> Any:
+    """The kind of the first scope that selects a variable, or None."""
+    return next((x for scope, x in kinds_by_scope(config).items() if selects(scope, name)), None)
+
+
 class Quantizer:
     """A creator that quantises the weights which a run takes from its start, and no new ones.
 
@@ -71,8 +76,7 @@ class Quantizer:
 
     def _note(self, kwargs: dict[str, Any]) -> None:
         name, config = kwargs["name"], self._config
-        kinds = (kind for scope, kind in kinds_by_scope(config).items() if selects(scope, name))
-        if not (kind := next(kinds, None)) or "coding" in kwargs or not is_base_matrix(kwargs):
+        if not (kind := kind_for(config, name)) or "coding" in kwargs or not is_base_matrix(kwargs):
             return
         if coding := with_coding(kwargs, kind, Axes(config.lora.axes, "LoRA")).get("coding"):
             self.offered[name] = coding

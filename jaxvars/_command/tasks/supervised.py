@@ -21,18 +21,16 @@ from jaxvars._command.data.raw import Numbered
 from jaxvars._command.tasks import tracing
 from jaxvars._command.tasks.adapting import Adapter
 from jaxvars._command.tasks.class_metrics import BalancedAccuracy, ExactAUC
+from jaxvars._command.tasks.creating import inside, placing_and_freezing
 from jaxvars._command.tasks.models import make_model
 from jaxvars._command.tasks.optimizers import make_optimizer
 from jaxvars._command.tasks.quantizing import Quantizer
-from jaxvars._command.tasks.task import MeanInUnits, Task
+from jaxvars._command.tasks.task import MeanInUnits, Perplexity, Task
 from jaxvars._core.variables.lookup import exists
 from jaxvars._loop.probe import Probe, made_up
 from jaxvars._support.reported import ConfigError
 from jaxvars._tables.encoding.labels import Classes
 from jaxvars._tables.encoding.rich import RichFeatures
-
-#: How the errors begin that say that `partition` or `lora.axes` does not fit a variable.
-_ABOUT_KEYS = ("Cannot partition", "The partition", "LoRA's axes")
 
 
 class _RSquared(metrics.Metric):
@@ -48,13 +46,6 @@ class _RSquared(metrics.Metric):
     def compute(self, count: Any, total: Any, squares: Any, errors: Any) -> Any:
         variation = squares - total**2 / count
         return 1 - errors / variation if variation > 1e-6 * squares else 0.0
-
-
-class _Perplexity(metrics.Mean):
-    """The exponential of the mean loss."""
-
-    def compute(self, total: Any, count: Any) -> Any:
-        return np.exp(super().compute(total, count))
 
 
 class Supervised(Task):
@@ -76,7 +67,7 @@ class Supervised(Task):
         self.adapter = Adapter(config.lora, self._rules) if config.lora.rank else None
         self.quantizer = Quantizer(config) if config.quantize else None
         if isinstance(target, Classes | Numbered):
-            perplexity = [_Perplexity(name="perplexity")] if self._is_sequence else []
+            perplexity = [Perplexity(name="perplexity")] if self._is_sequence else []
             self.metrics = [metrics.Accuracy(), *perplexity, loss]
         else:
             errors = [MeanInUnits("rmse", target.scale, power=2), MeanInUnits("mae", target.scale)]
@@ -248,25 +239,17 @@ class Supervised(Task):
             declared[keywords["name"]] = None
             return next_creator(**keywords)
 
-        outermost_first = [
+        with inside(
             self.quantizer,
-            config.shard and creators.shard(None if config.shard is True else config.shard),
-            config.partition and creators.partition(config.partition),
-            config.init.freeze
-            and creators.freeze(config.init.freeze, statistics=config.init.freeze_statistics),
+            *placing_and_freezing(config, config.partition),
             self._average,
             config.precision != "float32" and creators.cast(config.precision),
             *(self.adapter.creators if self.adapter else ()),
             (self.adapter or config.init.freeze) and noting,
-        ]
-        with contextlib.ExitStack() as scopes:
-            for creator in filter(callable, outermost_first):
-                scopes.enter_context(jv.variable_creator_scope(creator))
+        ):
             try:
                 yield
             except ValueError as error:
-                if str(error).startswith(_ABOUT_KEYS):
-                    raise ConfigError(str(error)) from None
                 if "has a constraint, which LoRA" in str(error) and self.adapter:
                     message = re.sub(r"`(train|match)`", r"lora.\1", str(error))
                     raise ConfigError(message) from None

@@ -34,6 +34,13 @@ class MeanInUnits(Mean):
         return super().compute(total, count) ** (1 / self._power) * self._unit
 
 
+class Perplexity(Mean):
+    """The exponential of the mean loss."""
+
+    def compute(self, total: Any, count: Any) -> Any:
+        return np.exp(super().compute(total, count))
+
+
 class Task(abc.ABC):
     """One model's steps. `step`, `measure` and `predict` are written for one replica."""
 

@@ -137,4 +137,5 @@ def _divided(
         entries[name] = dataclasses.replace(entries[name], array=key)
         if key not in known:
             frozen[key] = array
-    return Snapshot(entries, arrays, snapshot.metadata, stored, {new: frozen} if frozen else {})
+    bases: Any = {"bases": stored, "new_bases": {new: frozen} if frozen else {}}
+    return dataclasses.replace(snapshot, entries=entries, arrays=arrays, **bases)

@@ -89,7 +89,13 @@ class Start:
     def preprocessing(self) -> Preprocessing | None:
         """The preprocessing that the weights were trained with, if it is known."""
         folder = self._run_files() if self._config.init.checkpoint else None
-        return None if folder is None else run_files.read_preprocessing(folder)
+        learnt = None if folder is None else run_files.read_preprocessing(folder)
+        if learnt and learnt.base:
+            raise ConfigError(
+                f"init.checkpoint is a language model's run, which need not hold its whole model. "
+                f"Start from what `jaxvars export {folder} --format transformers` writes."
+            )
+        return learnt
 
     def values(self, task: Task, shapes: Callable[[], jv.State]) -> Mapping[str, Any]:
         """The saved values of the model's variables. Slots and counters start anew.
