@@ -116,5 +116,8 @@ class NextToken(Task):
                 yield
         except ValueError as error:
             if str(error).startswith("There is nothing to differentiate"):
-                raise ConfigError("lora.match and init.freeze leave nothing to train.") from None
+                raise ConfigError(
+                    "lora.match and init.freeze leave nothing to train. LoRA adapts matrices, and "
+                    "a pattern must fit a whole name, as '*q_proj*' does."
+                ) from None
             raise

@@ -107,6 +107,9 @@ def test_an_export_replaces_only_an_export(trained, tmp_path, capsys):
         return main(["export", str(trained[0]), "--format", "peft", "--out", str(out)])
 
     assert export(tmp_path / "a") == export(tmp_path / "a") == 0
+    (tmp_path / "a" / "adapter_config.json").write_text("{}")
+    assert export(tmp_path / "a") == 2
+    assert "was changed" in capsys.readouterr().err
     (tmp_path / "a" / "notes.txt").write_text("mine")
     for out, message in [
         (tmp_path / "a", "holds notes.txt"),

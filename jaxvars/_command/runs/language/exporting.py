@@ -3,14 +3,16 @@
 import contextlib
 import json
 from pathlib import Path
+from typing import Any
 
 import jaxvars._api as jv
 from jaxvars._command.runs.language.using import FineTuned
 from jaxvars._command.runs.run_files import EXPORTED
 from jaxvars._core.specs.adapters import Factor
 from jaxvars._core.state.state import layout_of
+from jaxvars._storage.errors import CorruptCheckpoint
 from jaxvars._storage.folders import replacing_folder
-from jaxvars._storage.integrity import record_files
+from jaxvars._storage.integrity import record_files, verify_files
 from jaxvars._support.console import note
 from jaxvars._support.reported import ConfigError
 
@@ -26,9 +28,11 @@ def export(tuned: FineTuned, format: str, out: Path) -> None:
             f"The run in {tuned.run.folder} trained the whole model, so it has no adapter. Use "
             "--format transformers."
         )
-    _check_replaceable(out, tuned.model.folder)
-    state = tuned.state()
+    if (base := tuned.model.folder.resolve()).is_relative_to(out) or out.is_relative_to(base):
+        raise ConfigError(f"{out} would change the run's base, {base}. Choose another --out.")
     with replacing_folder(out) as draft:
+        _check_replaceable(out)
+        state = tuned.state()
         draft.mkdir()
         if format == "peft":
             _write_adapter(tuned, state, draft, out)
@@ -36,7 +40,6 @@ def export(tuned: FineTuned, format: str, out: Path) -> None:
             tuned.model.save(draft, lora.merge(state) if lora else state)
         listing = {"files": record_files(draft, _files_in(draft))}
         (draft / EXPORTED).write_text(json.dumps(listing, indent=1) + "\n", "utf-8")
-        _check_replaceable(out, tuned.model.folder)  # Again, now that it is locked.
 
 
 def _write_adapter(tuned: FineTuned, state: jv.State, draft: Path, out: Path) -> None:
@@ -59,19 +62,20 @@ def _write_adapter(tuned: FineTuned, state: jv.State, draft: Path, out: Path) ->
     file.write_text(json.dumps(json.loads(file.read_bytes()) | named, indent=2) + "\n", "utf-8")
 
 
-def _check_replaceable(out: Path, base: Path) -> None:
-    if base.resolve().is_relative_to(out) or out.is_relative_to(base.resolve()):
-        raise ConfigError(f"{out} would change the run's base, {base}. Choose another --out.")
+def _check_replaceable(out: Path) -> None:
+    fix = "Choose a new folder with --out."
     if out.is_file():
-        raise ConfigError(f"{out} is a file, and an export is a folder. Choose another --out.")
-    listed = set[str]()
+        raise ConfigError(f"{out} is a file, and an export is a folder. {fix}")
+    found, listed = _files_in(out), dict[str, Any]()
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        listed = {EXPORTED, *json.loads((out / EXPORTED).read_bytes())["files"]}
-    if others := [name for name in _files_in(out) if name not in listed]:
-        raise ConfigError(
-            f"{out} holds {others[0]}, which is no part of an export, and would be lost. Choose a "
-            "new folder with --out."
-        )
+        listed = dict(json.loads((out / EXPORTED).read_bytes())["files"])
+        found.remove(EXPORTED)
+    if others := [name for name in found if name not in listed]:
+        raise ConfigError(f"{out} holds {others[0]}, which is no part of an export. {fix}")
+    try:
+        verify_files(out, {name: listed[name] for name in found})
+    except CorruptCheckpoint:
+        raise ConfigError(f"The export in {out} was changed, which would be lost. {fix}") from None
 
 
 def _files_in(folder: Path) -> list[str]:
