@@ -19,8 +19,8 @@ def exported(run, kind):
 
 
 def logits_of(model):
-    with torch.no_grad():
-        return model(torch.tensor(TOKENS).long()).logits.numpy()
+    with torch.no_grad():  # Unless it trains, bitsandbytes computes in bfloat16 on some CPUs.
+        return model.train()(torch.tensor(TOKENS).long()).logits.numpy()
 
 
 def quantised_by_bitsandbytes(folder):
