@@ -53,9 +53,8 @@ def steps(job: Job, batches: np.ndarray) -> dict[str, dict[str, str]]:
     peaks = {x: method.in_new_process(peak_mebibytes, x, job, batches[:2]) for x in CONTENDERS}
     made = {x: functools.partial(make(job).step, batches[0]) for x, make in CONTENDERS.items()}
     tolerance = 1e-3 if job.precision == "float32" else 1e-2
-    method.check_losses(
-        {k.replace("By hand", "baseline"): x for k, x in made.items()}, 2, tolerance
-    )
+    named = {name.replace("By hand", "baseline"): step for name, step in made.items()}
+    method.check_losses(named, 2, tolerance)
     times = method.take_turns(made, dict.fromkeys(made, 1), rounds=5)
     return {
         "Step": {x: f"{statistics.median(own):.1f} s" for x, own in times.items()},
@@ -105,6 +104,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         base, rows = prepare(adapter := pathlib.Path(folder))
         for precision in arguments.precision:
-            method.print_table(
-                precision, parts[arguments.part](Job(base, adapter, precision), rows)
-            )
+            job = Job(base, adapter, precision)
+            method.print_table(precision, parts[arguments.part](job, rows))
