@@ -13,12 +13,14 @@ from jaxvars._core.frames.context import Creator
 from jaxvars._core.frames.current import current_frame
 from jaxvars._core.frames.frame import Frame, SavedStart
 from jaxvars._core.frames.layer import own_layer, spec_in_root
-from jaxvars._core.specs.spec import Spec
+from jaxvars._core.specs.spec import Spec, is_bookkeeping
 from jaxvars._rewrites.codes.coding import Coding
 from jaxvars._storage.files import PathLike
+from jaxvars._storage.rereading import Replaced
 from jaxvars._support.convert import canonical_dtype
 from jaxvars._support.spelling import did_you_mean
 from jaxvars._support.traces import outside_traces
+from jaxvars.checkpoint._matching import misfit
 from jaxvars.checkpoint._opening import open_source
 from jaxvars.checkpoint._reading.source import Source
 from jaxvars.checkpoint._reading.stacks import layers_of, restacked
@@ -31,7 +33,7 @@ class InitialValues:
     It differs from `on_create` as an initializer does from a restore. A restore or `init_from`
     overrides it, outer creators may change a value, and floats are cast to the declared dtype.
     Weights that were saved quantised stay so. Each value is read only when its variable is created,
-    so the files must stay as they are.
+    so the files must stay as they are. Slots, averages and metrics start as usual.
 
     Args:
         path: Anything that `load` reads.
@@ -50,9 +52,10 @@ class InitialValues:
         self._used: set[str] = set()
 
     @property
-    def dtypes(self) -> dict[str, Any]:
-        """The dtype of each saved value. That of a quantised one is what it expands to."""
-        return {name: entry.spec.plain.dtype for name, entry in self._entries.items()}
+    def saved(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shape and the dtype of each saved value. For codes, those of their floats."""
+        specs = {name: entry.spec.plain for name, entry in self._entries.items()}
+        return {name: jax.ShapeDtypeStruct(spec.shape, spec.dtype) for name, spec in specs.items()}
 
     @property
     def unused(self) -> list[str]:
@@ -61,8 +64,11 @@ class InitialValues:
 
     def __call__(self, next_creator: Creator, **kwargs: Any) -> Any:
         """As a creator, replace a declaration's initial value."""
-        frame, name = current_frame(), kwargs["name"]
-        spec = Spec(name, tuple(kwargs["shape"] or ()), canonical_dtype(kwargs["dtype"]))
+        frame, name, kinds = current_frame(), kwargs["name"], kwargs["collections"] or ()
+        form = tuple(kwargs["shape"] or ()), canonical_dtype(kwargs["dtype"])
+        spec = Spec(name, *form, collections=(kinds,) if isinstance(kinds, str) else tuple(kinds))
+        if is_bookkeeping(spec):
+            return next_creator(**kwargs)
         source = self._source_of(spec_in_root(frame, spec))
         return next_creator(**{**kwargs, "initial_value": _Start(source, frame, spec)})
 
@@ -77,7 +83,8 @@ class InitialValues:
         if saved:
             why = f"has the shape {(*saved.leading, *saved.spec.plain.shape)} there."
         elif apart:
-            why = f"has {len(apart)} layers there, from {self._entries[apart[0]].spec.plain.shape}."
+            forms = {f"{x.dtype}{list(x.shape)}" for x in map(self.saved.__getitem__, apart)}
+            why = f"has {len(apart)} layers there, of {' and '.join(sorted(forms))}."
         else:
             why = f"is not there.{did_you_mean(spec.name, self.unused)}"
         raise ValueError(
@@ -110,5 +117,19 @@ class _Start(SavedStart):
         saved = self._entry.spec.plain.dtype
         casts = not target.coding and all(jnp.issubdtype(x, jnp.floating) for x in (saved, target))
         uncast = dataclasses.replace(target, dtype=saved) if casts else target
-        value = np.asarray(self._source.read_for(self._entry, uncast), target.dtype)
+        if why := misfit(self._entry, uncast):
+            raise ValueError(f"{target.name!r} cannot start from {self._source.path}: it {why}.")
+        try:
+            with np.errstate(over="raise"):
+                value = np.asarray(self._source.read_for(self._entry, uncast), target.dtype)
+        except FloatingPointError:
+            raise ValueError(
+                f"{target.name!r} has saved values beyond the range of {target.dtype}. Declare it "
+                f"as {saved}."
+            ) from None
+        except Replaced:
+            raise OSError(
+                f"{self._source.path} has changed since it was opened, so {target.name!r} cannot "
+                "start from it. Make the model again."
+            ) from None
         return value if target.placement.in_parts else jax.device_put(value)

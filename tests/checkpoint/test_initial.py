@@ -62,3 +62,14 @@ def test_what_does_not_fit_is_refused(saved):
             jv.get_variable("b", (3,))
         with pytest.raises(ValueError, match="is not there"):
             jv.get_variable("c", (2,))
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype", "says"),
+    [(np.int32(300), "int8", "saved as int32"), (np.float32(7e4), "float16", "beyond the range")],
+)
+def test_a_cast_that_would_change_a_value_is_refused(value, dtype, says, tmp_path):
+    jv.checkpoint.save(path := tmp_path / "w.safetensors", {"w": np.asarray(value)})
+    declare = jv.with_creator(jv.get_variable, jv.checkpoint.InitialValues(path))
+    with pytest.raises(ValueError, match=says):
+        declare("w", (), dtype)

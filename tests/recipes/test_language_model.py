@@ -109,7 +109,7 @@ def test_weights_that_the_config_does_not_describe_are_refused(changes, named, t
 def test_a_folder_without_a_model_says_what_it_lacks(tmp_path):
     with pytest.raises(FileNotFoundError, match="There is no folder"):
         LanguageModel(tmp_path / "mistyped")
-    with pytest.raises(FileNotFoundError, match="It is an adapter"):
+    with pytest.raises(ValueError, match="has an adapter"):
         LanguageModel(DATA / "peft" / "plain")
     (copy_of("qwen3", tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(FileNotFoundError, match="pickle"):
@@ -229,14 +229,51 @@ class TestWeights:
         state = state.replace({name: x + 0.01 for name, x in state.trainable().items()})
         with pytest.raises(ValueError, match=r"lora\.merge"):
             model.save(tmp_path, state)
-        for _ in range(2):
-            model.save(tmp_path, lora.merge(state))
+        model.save(tmp_path, lora.merge(state))
         merged, expected = LanguageModel(tmp_path), jv.transform(adapted).apply(state, TOKENS)[0]
         np.testing.assert_allclose(run(merged, TOKENS), expected, atol=1e-4)
         assert merged.tokenizer.encode("the river") == model.tokenizer.encode("the river")
-        for saver, folder in [(merged, tmp_path), (model, copy_of("qwen3", tmp_path / "other"))]:
-            with pytest.raises(FileExistsError):
-                saver.save(folder, lora.merge(state))
+        with pytest.raises(FileExistsError):
+            model.save(tmp_path, lora.merge(state))
+
+    def test_of_two_models_each_saves_its_own(self, tmp_path):
+        teacher, student = LanguageModel(MODELS / "mistral"), LanguageModel(MODELS / "qwen2")
+        with jv.Store() as store:
+            teacher(TOKENS)
+            with pytest.raises(ValueError, match="not this model's"):
+                student.save(tmp_path, store)
+            with jv.variable_scope("student"):
+                student(TOKENS)
+        student.save(tmp_path / "student", store)
+        assert_logits(run(LanguageModel(tmp_path / "student"), TOKENS), "qwen2")
+        with pytest.raises(ValueError, match="a model under each"):
+            LanguageModel(MODELS / "qwen2").save(tmp_path / "either", store)
+
+    def test_a_folder_that_has_changed_is_refused(self, tmp_path):
+        unused, used = (LanguageModel(copy_of("qwen3", tmp_path)) for _ in range(2))
+        jv.transform(used).init(KEY, TOKENS)
+        with_tensors(tmp_path, lambda tensors: {name: -x for name, x in tensors.items()})
+        for model in (unused, used):
+            with pytest.raises(OSError, match="changed"):
+                jv.transform(model).init(KEY, TOKENS)
+
+    def test_a_refused_model_leaves_a_store_to_the_next(self, tmp_path):
+        with jv.Store() as store:
+            with pytest.raises(ValueError, match="does not describe"):
+                LanguageModel(copy_of("biased", tmp_path, mlp_bias=False))(TOKENS)
+            assert not store.state
+            assert_logits(LanguageModel(MODELS / "biased")(TOKENS), "biased")
+
+    def test_named_templates_are_used_and_saved(self, tmp_path):
+        (named := copy_of("llama", tmp_path / "base") / "additional_chat_templates").mkdir()
+        (named / "tool_use.jinja").write_text("the river")
+        (named.parent / "chat_template.jinja").write_text("the text")
+        model = LanguageModel(named.parent)
+        model.save(tmp_path / "saved", jv.transform(model).init(KEY, TOKENS))
+        tokenizer = LanguageModel(tmp_path / "saved").tokenizer
+        assert tokenizer.chat([{"role": "user", "content": "?"}], []) == tokenizer.encode(
+            "the river"
+        )
 
 
 @pytest.mark.slow

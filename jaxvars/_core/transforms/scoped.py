@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -17,6 +18,8 @@ from jaxvars._support.collectives import varying
 from jaxvars._support.convert import as_array
 
 T = TypeVar("T")
+#: So that a handle which outlives its call is never taken for a later one's.
+_numbers = itertools.count()
 
 
 def run_scoped(fn: Callable[..., T], /, **initial_values: Any) -> T:
@@ -24,6 +27,7 @@ def run_scoped(fn: Callable[..., T], /, **initial_values: Any) -> T:
 
     No state holds them, so their shapes may differ from call to call, as those of a decoder's cache
     do. Each replica and each lane has its own. They do not train, and creators do not see them.
+    As in any transformation, `fn` is traced, and a failure leaves a store as it was.
 
     >>> def squares(found):
     ...     jv.scan(lambda _, i: (None, found.scatter_update(i, i * i).sum()), None, jnp.arange(3))
@@ -34,8 +38,7 @@ def run_scoped(fn: Callable[..., T], /, **initial_values: Any) -> T:
 
     def run() -> T:
         parent = current_frame()
-        depth = sum(isinstance(frame, _ScopedFrame) for frame in parent.lineage())
-        names = {key: f"_scoped{depth}/{key}" for key in initial_values}
+        names = {key: f"_scoped_{next(_numbers)}/{key}" for key in initial_values}
         values = {names[key]: jnp.asarray(as_array(x, key)) for key, x in initial_values.items()}
         specs = {k: Spec(k, x.shape, x.dtype, collections=("local",)) for k, x in values.items()}
         handles = {key: Variable(specs[name], parent.root.store_ref) for key, name in names.items()}

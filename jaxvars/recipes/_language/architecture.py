@@ -148,6 +148,8 @@ def _windows(config: Mapping[str, Any], family: str) -> tuple[int, ...]:
     window = _count(config, "sliding_window") if is_on else 0
     if (kinds := config.get("layer_types")) is None:
         first = config.get("max_window_layers", 28) if is_qwen and is_on else 0
+        if not isinstance(first, int):
+            raise _not_implemented("max_window_layers", first)
         return tuple(window * (layer >= first) for layer in range(layers))
     known = ["full_attention", "sliding_attention"][: 1 + is_on]
     if not isinstance(kinds, list) or len(kinds) != layers or any(x not in known for x in kinds):
@@ -160,7 +162,7 @@ def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     if not isinstance(given := config.get(key) or {}, dict):
         raise _not_implemented(key, given)
-    rope = {name: value for name, value in given.items() if value is not None}
+    rope = {name: value for name, value in given.items() if value is not None or name == "truncate"}
     if rope.get("partial_rotary_factor") == 1:
         del rope["partial_rotary_factor"]
     kind = rope.setdefault("rope_type", rope.get("type", "default"))

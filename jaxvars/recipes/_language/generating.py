@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxvars._api as jv
 from jaxvars.recipes._base import check_counts
@@ -32,7 +33,7 @@ class Sampler:
     def __call__(self, logits: jax.Array, key: Any, step: Any) -> jax.Array:
         if not self.temperature:
             return logits.argmax(-1).astype(jnp.int32)
-        logits /= self.temperature
+        logits /= max(self.temperature, 1e-20)  # A lower one would overflow.
         if self.top_k or self.top_p:
             best = jax.lax.top_k(logits, min(self.top_k or logits.shape[-1], logits.shape[-1]))[0]
             if self.top_p:
@@ -49,7 +50,7 @@ def generate(
     steps: int,
     sampler: Sampler,
     key: Any,
-    ends: tuple[int, ...],
+    ends: np.ndarray,
     pad: int,
 ) -> jax.Array:
     """The tokens that follow `prompts`, which are padded on the right."""
@@ -61,7 +62,7 @@ def generate(
             logits = decoder.logits(hidden)
             token = jnp.where(done, pad, sampler(logits, key, step))
             failed = ~done & jnp.isnan(logits).any(-1)
-            done |= failed | jnp.isin(token, jnp.array(ends, jnp.int32))
+            done |= failed | jnp.isin(token, ends.astype(np.int32))
             return step + 1, new.at[:, step].set(jnp.where(failed, -1, token)), done
 
         def advance(carry: Any) -> Any:

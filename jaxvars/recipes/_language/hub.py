@@ -3,16 +3,18 @@
 import dataclasses
 import json
 import os
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 CONFIG, GENERATION, WEIGHTS = "config.json", "generation_config.json", "model.safetensors"
-INDEX = f"{WEIGHTS}.index.json"
-WEIGHT_FILES = (WEIGHTS, INDEX, "model*-of-*.safetensors")
+INDEX, SHARDS = f"{WEIGHTS}.index.json", "model*-of-*.safetensors"
+ADAPTER, WEIGHT_FILES = "adapter_config.json", (WEIGHTS, INDEX, SHARDS)
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "vocab.json", "merges.txt", "tokenizer.model"),
+    "additional_chat_templates/*.jinja",
 )
 
 
@@ -30,7 +32,7 @@ class Repository:
         path = Path(name).expanduser()
         is_path = not isinstance(name, str) or name.startswith((".", "/", "~")) or path.exists()
         if not is_path:
-            folder = _download(str(name), revision, [CONFIG])
+            folder = _download(str(name), revision, [CONFIG, ADAPTER])
             return cls(str(name), folder, folder.name)
         if not path.is_dir():
             raise FileNotFoundError(
@@ -49,12 +51,20 @@ class Repository:
     def files(self, *patterns: str) -> list[Path]:
         return [file for pattern in patterns for file in sorted(self.folder.glob(pattern))]
 
+    def config(self) -> dict[str, Any]:
+        if self.files(ADAPTER):  # Beside a model too, since Transformers would apply it.
+            raise ValueError(
+                f"{self.name} has an adapter. Pass its base, from a folder without {ADAPTER}, and "
+                "give the adapter to `jv.creators.LoRA.load`."
+            )
+        if not self.files(CONFIG):
+            raise FileNotFoundError(f"{self.name} has no {CONFIG}, so it is not a model.")
+        return self.settings(CONFIG)
+
     def settings(self, name: str) -> dict[str, Any]:
-        """The content of a JSON file."""
+        """The content of a JSON file, if there is one."""
         if not (file := self.folder / name).is_file():
-            is_adapter = self.files("adapter_config.json")
-            hint = " It is an adapter: load its base, and pass it to `LoRA.load`." * len(is_adapter)
-            raise FileNotFoundError(f"{self.name} has no {name}, so it is not a model.{hint}")
+            return {}
         try:
             content = json.loads(file.read_bytes())
         except (ValueError, RecursionError) as error:
@@ -69,6 +79,8 @@ class Repository:
             return self.folder
         if (self.folder / WEIGHTS).exists():
             return self.folder / WEIGHTS
+        if self.files(SHARDS):
+            raise FileNotFoundError(f"{self.name} has shards, but not their {INDEX}. Copy it too.")
         raise FileNotFoundError(
             f"{self.name} has neither {WEIGHTS} nor {INDEX}. jaxvars reads no other weights, since "
             "loading a pickle can run code. Convert them with Transformers' `save_pretrained`."
@@ -78,8 +90,10 @@ class Repository:
         """A phrase that differs whenever the model may."""
         if self.revision:
             return f"{self.name} at revision {self.revision}"
-        changed = max(file.stat().st_mtime_ns for file in self.files(CONFIG, *WEIGHT_FILES))
-        return f"{self.name} as saved at {changed / 1e9:.6f}"
+        stamps = [
+            (x.st_size, x.st_mtime_ns) for x in map(os.stat, self.files(CONFIG, *WEIGHT_FILES))
+        ]
+        return f"{self.name} in the version {zlib.crc32(repr(stamps).encode()):08x}"
 
 
 def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:

@@ -1,10 +1,9 @@
 """`LanguageModel`, as users see it."""
 
-import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,27 +52,30 @@ class LanguageModel:
                 "`jv.creators.quantize`."
             )
         self._repository = repository = hub.Repository.find(name_or_folder, revision)
-        self._config = repository.settings(hub.CONFIG)
+        self._config = repository.config()
         try:
             shape = Architecture.of(self._config)
         except ValueError as error:
             raise ValueError(f"Cannot run {repository.name}: in its config, {error}.") from None
         repository.fetch()
-        self._identity, self._scopes = repository.identity(), dict[str, Any]()
+        self._identity, self._generation = (
+            repository.identity(),
+            repository.settings(hub.GENERATION),
+        )
         start = checkpoint.InitialValues(repository.weights())
-        saved, is_tied = start.dtypes, shape.is_tied
+        self._saved, is_tied = start.saved, shape.is_tied
         # As Transformers does, keep a head that was trained apart although the config ties it.
-        if is_tied and HEAD in saved and EMBEDDING in saved:
+        if is_tied and HEAD in self._saved and EMBEDDING in self._saved:
             is_tied = not self._has_two(shape, start)
         self._decoder = Decoder(dataclasses.replace(shape, is_tied=is_tied), dtype)
-        self._names = {name: name for name in saved if not name.endswith("rotary_emb.inv_freq")}
-        if is_tied and EMBEDDING in saved:
+        #: For each saved tensor that is used, the name that it has here.
+        self._names = {x: x for x in self._saved if not x.endswith("rotary_emb.inv_freq")}
+        if is_tied and EMBEDDING in self._saved:
             self._names.pop(HEAD, None)
-        elif is_tied and HEAD in saved:
+        elif is_tied and HEAD in self._saved:
             self._names[HEAD] = EMBEDDING
-        self._saved_dtypes = {saved[name] for name in self._names}
-        has_own = repository.files(hub.GENERATION)
-        self._generation = repository.settings(hub.GENERATION) if has_own else {}
+        #: For each prefix that it has been called under: who owns the variables, and their values.
+        self._scopes: dict[str, tuple[jv.Owner, checkpoint.InitialValues]] = {}
 
     def __call__(self, tokens: Any) -> jax.Array:
         """The logits of the token after each, in float32, with the shape (batch, length, words).
@@ -82,9 +84,12 @@ class LanguageModel:
         numbers are padding, wherever they are, and no token sees them.
         """
         tokens, _, places = packed(tokens, self.words)
-        with self._weights(tokens.shape[1]):
+
+        def logits() -> jax.Array:
             hidden = self._decoder(tokens, jnp.arange(tokens.shape[1])[None])
             return self._decoder.logits(jnp.take_along_axis(hidden, places[..., None], axis=1))
+
+        return self._with_weights(logits, tokens.shape[1])
 
     def generate(
         self,
@@ -107,32 +112,35 @@ class LanguageModel:
             temperature: With 0, it takes the likeliest token. Otherwise it draws one.
             top_k: Draw only among so many of the likeliest.
             top_p: Draw only among the fewest whose probabilities add up to this.
-            key: The PRNG key for the draws, by default `jv.next_key()`.
+            key: The PRNG key for the draws, by default `jv.next_key()`, which differs by replica.
             stop: The tokens that end a row, by default `end_ids`.
         """
         check_counts(steps=steps)
         sampler = generating.Sampler(temperature, top_k, top_p)
         prompts, lengths, _ = packed(tokens, self.words)
         key = jv.next_key() if temperature and key is None else key
-        ends = self.end_ids if stop is None else tuple(stop)
-        with self._weights(prompts.shape[1] + steps - 1):
-            return generating.generate(
-                self._decoder, prompts, lengths, steps, sampler, key, ends, self.pad_id
-            )
+        ends = np.asarray(self.end_ids if stop is None else stop)
+        if ends.ndim != 1 or (ends.size and ends.dtype.kind not in "iu"):
+            raise ValueError(f"stop is a list of token ids, such as `model.end_ids`, not {stop!r}.")
+        given = self._decoder, prompts, lengths, steps, sampler, key, ends, self.pad_id
+        return self._with_weights(lambda: generating.generate(*given), prompts.shape[1] + steps - 1)
 
-    def save(self, folder: str | os.PathLike[str], weights: Mapping[str, Any]) -> None:
+    def save(self, folder: str | os.PathLike[str], weights: Mapping[str, Any] | jv.Store) -> None:
         """Write a folder that Transformers and this class load, with the tokenizer.
 
         Args:
-            folder: A new or an empty one, or one that this method has written.
-            weights: A state of the model, or what `lora.merge` gives. Each keeps its dtype.
+            folder: A new or an empty one.
+            weights: A state or a store of the model, or what `lora.merge` gives. Each keeps its dtype.
         """
-        changes = {"tie_word_embeddings": self._decoder.shape.is_tied}
-        saving.save(Path(folder), weights, self._repository, self._names.values(), changes)
+        weights = weights.state if isinstance(weights, jv.Store) else weights
+        shapes = {name: self._saved[saved].shape for saved, name in self._names.items()}
+        tensors = saving.tensors_of(weights, saving.prefix_in(weights, self._scopes), shapes)
+        config = self._config | {"tie_word_embeddings": self._decoder.shape.is_tied}
+        saving.save(Path(folder), tensors, config, self._unchanged())
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.folder)
+        return Tokenizer(self._unchanged().folder)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -178,7 +186,7 @@ class LanguageModel:
     @property
     def saved_dtype(self) -> Any:
         """The narrowest dtype that holds the saved weights exactly. It suits a frozen model."""
-        dtype = jnp.result_type(*self._saved_dtypes)
+        dtype = jnp.result_type(*{self._saved[name].dtype for name in self._names})
         return dtype if dtype.itemsize == 2 else jnp.dtype(jnp.float32)
 
     @property
@@ -192,27 +200,41 @@ class LanguageModel:
         by_outputs = {f"*.{name}_proj.weight": ("model", None) for name in "q k v gate up".split()}
         return by_outputs | {f"*.{name}_proj.weight": (None, "model") for name in ("o", "down")}
 
-    @contextlib.contextmanager
-    def _weights(self, length: Any) -> Iterator[None]:
-        """The scope in which the decoder's declarations find or create this model's variables."""
-        if self._decoder.shape.is_bounded and length > self.max_length:
+    def _with_weights(self, compute: Callable[[], jax.Array], length: Any) -> jax.Array:
+        """Call `compute`, in which the decoder finds or creates this model's variables."""
+        if self._decoder.shape.is_bounded and not (
+            isinstance(length, int) and length <= self.max_length
+        ):
             raise ValueError(
                 f"rope_type='dynamic' is implemented up to {self.max_length} tokens, not {length}."
             )
         prefix = f"{scope}/" if (scope := jv.get_variable_scope()) else ""
         if prefix not in self._scopes:
             names = {saved: prefix + name for saved, name in self._names.items()}
-            start = checkpoint.InitialValues(self._repository.weights(), rename=names.get)
+            start = checkpoint.InitialValues(self._unchanged().weights(), rename=names.get)
             self._scopes[prefix] = jv.Owner(None, f"{prefix}model", source=self._identity), start
         owner, start = self._scopes[prefix]
-        owner.claim()
-        with jv.variable_scope("", reuse="auto"), jv.variable_creator_scope(start):
-            yield
-        if start.unused:
-            raise ValueError(
-                f"Cannot run {self._repository.name}: it has the weight {start.unused[0]!r}, which "
-                "its config does not describe. Use the config that was saved with the weights."
+
+        def run() -> jax.Array:
+            owner.claim()
+            with jv.variable_scope("", reuse="auto"), jv.variable_creator_scope(start):
+                result = compute()
+            if start.unused:
+                raise ValueError(
+                    f"Cannot run {self._repository.name}: it has the weight {start.unused[0]!r}, "
+                    "which its config does not describe. Use the config that was saved with it."
+                )
+            return result
+
+        return jv.run_scoped(run)  # As one transformation, so a failure leaves a store as it was.
+
+    def _unchanged(self) -> hub.Repository:
+        if self._repository.identity() != self._identity:
+            raise OSError(
+                f"{self.folder} has been changed or removed since this model was made from it. "
+                "Make a new `LanguageModel`."
             )
+        return self._repository
 
     @staticmethod
     def _has_two(shape: Architecture, start: checkpoint.InitialValues) -> bool:

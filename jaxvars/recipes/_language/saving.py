@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tempfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,67 +11,74 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvars import checkpoint
-from jaxvars.recipes._language.decoder import LAYERS
-from jaxvars.recipes._language.hub import CONFIG, GENERATION, TOKENIZER_FILES, WEIGHTS, Repository
-
-#: The key of `config.json` which shows that a folder may be saved to again.
-_MARK = "saved_by_jaxvars"
+from jaxvars.recipes._language import hub
+from jaxvars.recipes._language.decoder import EMBEDDING, LAYERS
 
 
 def save(
-    folder: Path,
-    weights: Mapping[str, Any],
-    base: Repository,
-    names: Collection[str],
-    changes: Mapping[str, Any],
+    folder: Path, tensors: Mapping[str, np.ndarray], config: Mapping[str, Any], base: hub.Repository
 ) -> None:
-    """Write the tensors of these `names`, and the other files of `base` with `changes`."""
-    _check_free(folder, base)
-    tensors = _tensors(weights, names)
-    config = base.settings(CONFIG) | {**changes, _MARK: True}
-    config.pop("quantization_config", None)
+    """Write these tensors and this config, with the other files of `base`."""
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise FileExistsError(
+            f"{folder} has files that saving could overwrite. Choose a new or an empty folder."
+        )
+    config = {key: value for key, value in config.items() if key != "quantization_config"}
     # Transformers rounds all weights to this dtype.
     widest = jnp.result_type(*{tensor.dtype for tensor in tensors.values()}).name
     config |= dict.fromkeys(config.keys() & {"torch_dtype"} | {"dtype"}, widest)
-    checkpoint.save(folder / WEIGHTS, tensors)
-    for name in (GENERATION, *TOKENIZER_FILES):
-        (folder / name).unlink(missing_ok=True)
-    for file in base.files(GENERATION, *TOKENIZER_FILES):
-        shutil.copyfile(file, folder / file.name)
-    (folder / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as draft:  # So a failure leaves it empty.
+        checkpoint.save(Path(draft, hub.WEIGHTS), tensors)
+        Path(draft, hub.CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+        for file in base.files(hub.GENERATION, *hub.TOKENIZER_FILES):
+            copy = draft / file.relative_to(base.folder)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
+        for part in list(Path(draft).iterdir()):
+            part.rename(folder / part.name)
 
 
-def _check_free(folder: Path, base: Repository) -> None:
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        return
-    is_own = (folder / CONFIG).is_file() and Repository(str(folder), folder).settings(CONFIG)
-    if not (is_own and is_own.get(_MARK)) or folder.samefile(base.folder):
-        raise FileExistsError(
-            f"{folder} has files that saving would overwrite. Choose a new or an empty folder."
-        )
-
-
-def _tensors(weights: Mapping[str, Any], names: Collection[str]) -> dict[str, np.ndarray]:
-    """The weights by the Hub's names, with each stack taken apart into its layers."""
-    places = {name: _place(name) for name in names}
-    variables = {variable for variable, _ in places.values()}
-    if missing := sorted(variables.difference(weights)):
+def prefix_in(weights: Mapping[str, Any], used: Collection[str]) -> str:
+    """Where among `weights` a model is, that has been called with the prefixes in `used`."""
+    found = {name.removesuffix(EMBEDDING) for name in weights if name.endswith(EMBEDDING)}
+    if len(own := found.intersection(used) or found) > 1:
         raise ValueError(
-            f"The weights lack {missing[0]!r}. Pass the whole state of the model, with its names "
-            "outside any scope."
+            f"The weights have a model under each of {sorted(own)}. Pass those of one, as in "
+            f"`state.select({max(own).removesuffix('/')!r})`, or a dict of them."
         )
-    if factor := next((x for x in weights if x.rpartition("/")[0] in variables), None):
+    return min(own, default="")
+
+
+def tensors_of(
+    weights: Mapping[str, Any], prefix: str, shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, np.ndarray]:
+    """The tensors that have these `shapes`, with each stack taken apart into its layers."""
+    places = {name: _place(name) for name in shapes}
+    wanted = {prefix + variable for variable, _ in places.values()}
+    others = [name for name in weights if name not in wanted]
+    if factor := next((name for name in others if name.rpartition("/")[0] in wanted), None):
         raise ValueError(
             f"The weights have {factor!r}, which Transformers would leave out. Pass "
             "`lora.merge(state)`, or save the adapter alone with `lora.save`."
         )
-    values = {name: np.asarray(weights[name]) for name in variables}
-    return {name: values[variable][layer] for name, (variable, layer) in places.items()}
+    values = {name: np.asarray(weights[name]) for name in wanted if name in weights}
+    layers = len({layer for _, layer in places.values()} - {()})
+    strays = [name for name in others if name.startswith((prefix + LAYERS, f"{prefix}lm_head."))]
+    for name, (variable, layer) in places.items():
+        if np.shape(values.get(prefix + variable)) != (*[layers] * len(layer), *shapes[name]):
+            strays.append(prefix + variable)
+    if strays:
+        raise ValueError(
+            f"The weights are not this model's: {strays[0]!r} is missing, has another shape, or is "
+            "none of its variables. Pass the whole state of this model."
+        )
+    return {name: values[prefix + variable][layer] for name, (variable, layer) in places.items()}
 
 
-def _place(name: str) -> tuple[str, Any]:
+def _place(name: str) -> tuple[str, tuple[int, ...]]:
     """The variable that holds a tensor, and the index of the tensor in it."""
     if not name.startswith(f"{LAYERS}."):
-        return name, ...
+        return name, ()
     layer, _, rest = name.removeprefix(f"{LAYERS}.").partition(".")
-    return f"{LAYERS}/{rest}", int(layer)
+    return f"{LAYERS}/{rest}", (int(layer),)

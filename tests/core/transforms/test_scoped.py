@@ -52,4 +52,4 @@ def test_a_handle_that_escapes_is_refused():
     kept = []
     jv.run_scoped(lambda total: kept.append(total), total=0.0)
     with pytest.raises(ValueError, match="There is no variable"):
-        kept[0].read_value()
+        jv.run_scoped(lambda total: kept[0].read_value(), total=1.0)
