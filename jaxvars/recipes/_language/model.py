@@ -130,7 +130,7 @@ class LanguageModel:
 
         Args:
             folder: A new or an empty one.
-            weights: A state or a store of the model, or what `lora.merge` gives. Each keeps its dtype.
+            weights: A state, a store, or what `lora.merge` gives. Each weight keeps its dtype.
         """
         weights = weights.state if isinstance(weights, jv.Store) else weights
         shapes = {name: self._saved[saved].shape for saved, name in self._names.items()}

@@ -66,7 +66,7 @@ def tensors_of(
     layers = len({layer for _, layer in places.values()} - {()})
     strays = [name for name in others if name.startswith((prefix + LAYERS, f"{prefix}lm_head."))]
     for name, (variable, layer) in places.items():
-        if np.shape(values.get(prefix + variable)) != (*[layers] * len(layer), *shapes[name]):
+        if np.shape(values.get(prefix + variable, ())) != (*[layers] * len(layer), *shapes[name]):
             strays.append(prefix + variable)
     if strays:
         raise ValueError(

@@ -168,7 +168,8 @@ class Tokenizer:
 def _templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
     """The sources of the chat templates, by name."""
     files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
-    files |= {"default": file for file in folder.glob("chat_template.jinja")}
+    if (default := folder / "chat_template.jinja").is_file():
+        files["default"] = default
     if files:
         return {name: file.read_text("utf-8") for name, file in files.items()}
     given = settings.get("chat_template") or {}
