@@ -93,11 +93,14 @@ def by_hand(job: Job) -> Contender:
         return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], -1)
 
     def attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        k, v = (jnp.repeat(x.swapaxes(1, 2), q.shape[2] // x.shape[2], 1) for x in (k, v))
+
         @jax.checkpoint
         def block(rows: jax.Array) -> jax.Array:
-            own = jax.lax.dynamic_slice_in_dim(q, rows[0], len(rows), axis=1)
-            mask = rows[:, None] >= jnp.arange(k.shape[1])
-            return jax.nn.dot_product_attention(own, k, v, mask=mask[None, None])
+            own = jax.lax.dynamic_slice_in_dim(q, rows[0], len(rows), 1).swapaxes(1, 2) / size**0.5
+            scores = jnp.einsum("bhqf,bhkf->bhqk", own, k, preferred_element_type=jnp.float32)
+            scores += jnp.where(rows[:, None] >= jnp.arange(k.shape[2]), 0, -jnp.inf)
+            return (jax.nn.softmax(scores).astype(v.dtype) @ v).swapaxes(1, 2)
 
         return jax.lax.map(block, jnp.arange(q.shape[1]).reshape(-1, 128)).swapaxes(0, 1)
 

@@ -23,11 +23,15 @@ class Cache(NamedTuple):
 def attend(query: jax.Array, key: jax.Array, value: jax.Array, sees: jax.Array) -> jax.Array:
     """Attention in which a group of query heads shares each head of keys and values."""
     batch, length, heads, size = query.shape
-    query = query.reshape(batch, length, key.shape[2], heads // key.shape[2], size)
-    scores = jnp.einsum("bqhgf,bkhf->bhgqk", query, key, preferred_element_type=jnp.float32)
-    shares = jax.nn.softmax(jnp.where(sees[:, None, None], scores / size**0.5, -jnp.inf))
-    mixed = jnp.einsum("bhgqk,bkhf->bqhgf", shares.astype(value.dtype), value)
-    return mixed.reshape(batch, length, heads * size)
+    query, key, value = (x.swapaxes(1, 2) for x in (query / size**0.5, key, value))
+    if length == 1:  # A group's heads take the place of positions, so the cache is not repeated.
+        query = query.reshape(batch, key.shape[1], -1, size)
+    else:  # On a CPU, this form and its gradient are several times faster than one with groups.
+        key, value = (jnp.repeat(x, heads // x.shape[1], axis=1) for x in (key, value))
+    scores = jnp.einsum("bhqf,bhkf->bhqk", query, key, preferred_element_type=jnp.float32)
+    shares = jax.nn.softmax(scores + jnp.where(sees[:, None], 0, -jnp.inf))
+    mixed = (shares.astype(value.dtype) @ value).reshape(batch, heads, length, size)
+    return mixed.swapaxes(1, 2).reshape(batch, length, heads * size)
 
 
 @dataclasses.dataclass(frozen=True)
