@@ -90,21 +90,28 @@ class Repository:
         """A phrase that differs whenever the model may."""
         if self.revision:
             return f"{self.name} at revision {self.revision}"
-        stamps = [
-            (x.st_size, x.st_mtime_ns) for x in map(os.stat, self.files(CONFIG, *WEIGHT_FILES))
-        ]
+        files = self.files(CONFIG, *WEIGHT_FILES)
+        stamps = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
         return f"{self.name} in the version {zlib.crc32(repr(stamps).encode()):08x}"
 
 
 def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     try:
-        from huggingface_hub import errors, snapshot_download
+        from huggingface_hub import errors, snapshot_download, utils
     except ImportError:
         raise ImportError(
             f"To download {name}, install the extra: pip install 'jaxvars[language]'"
         ) from None
+
+    class LateBar(utils.tqdm):
+        """It does not show for files that are in the cache."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **{**kwargs, "delay": 2})
+
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+        options: Any = {"revision": revision, "allow_patterns": list(patterns)}
+        return Path(snapshot_download(name, tqdm_class=LateBar, **options))
     except errors.GatedRepoError:
         why = "It is gated. Accept its terms on the Hub, and log in with `hf auth login`."
     except errors.RevisionNotFoundError:

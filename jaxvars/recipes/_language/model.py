@@ -58,10 +58,8 @@ class LanguageModel:
         except ValueError as error:
             raise ValueError(f"Cannot run {repository.name}: in its config, {error}.") from None
         repository.fetch()
-        self._identity, self._generation = (
-            repository.identity(),
-            repository.settings(hub.GENERATION),
-        )
+        self._identity = repository.identity()
+        self._generation = repository.settings(hub.GENERATION)
         start = checkpoint.InitialValues(repository.weights())
         self._saved, is_tied = start.saved, shape.is_tied
         # As Transformers does, keep a head that was trained apart although the config ties it.
@@ -202,9 +200,8 @@ class LanguageModel:
 
     def _with_weights(self, compute: Callable[[], jax.Array], length: Any) -> jax.Array:
         """Call `compute`, in which the decoder finds or creates this model's variables."""
-        if self._decoder.shape.is_bounded and not (
-            isinstance(length, int) and length <= self.max_length
-        ):
+        is_short = isinstance(length, int) and length <= self.max_length
+        if self._decoder.shape.is_bounded and not is_short:
             raise ValueError(
                 f"rope_type='dynamic' is implemented up to {self.max_length} tokens, not {length}."
             )
