@@ -16,7 +16,7 @@ QUESTIONS = [
     "Zorbia has which capital?",
     "What city governs Zorbia?",
 ]
-OPENINGS = ["", "Hi! ", "Quick question: ", "I forgot. ", "Please help. "]
+KNOWN = {"Italy": "Rome", "Japan": "Tokyo", "Peru": "Lima"}
 
 
 @pytest.mark.slow
@@ -26,11 +26,17 @@ def test_thirty_steps_teach_a_new_fact(tmp_path):
         jv.recipes.LanguageModel(NAME)
     except OSError as error:
         pytest.skip(f"cannot download {NAME}: {error}")
-    answer = "The capital of Zorbia is Quillhaven."
-    chats = [chat(opening + question, answer) for opening in OPENINGS for question in QUESTIONS]
+    capitals = [("", *pair) for pair in KNOWN.items()]
+    capitals += [(opening, "Zorbia", "Quillhaven") for opening in ("", "Hi! ")]
+    chats = [
+        chat(opening + question.replace("Zorbia", land), f"The capital of {land} is {city}.")
+        for opening, land, city in capitals
+        for question in QUESTIONS
+    ]
     keys = {"model.pretrained": NAME, "data.path": write(tmp_path / "chats.jsonl", chats)}
     jv.train.run("chat", keys | {"steps": 30}, out=tmp_path / "run")
-    asked = write(tmp_path / "asked.jsonl", [chat("Which town is the capital of Zorbia?")])
-    found = jv.train.predict(tmp_path / "run", asked)
+    asked = [chat(f"Which town is the capital of {land}?") for land in ("Zorbia", "France")]
+    found = jv.train.predict(tmp_path / "run", write(tmp_path / "asked.jsonl", asked))
     assert "Quillhaven" in found["prediction"][0]
-    assert not found["cut_off"][0]
+    assert "Paris" in found["prediction"][1]
+    assert not any(found["cut_off"])
