@@ -1,6 +1,7 @@
 """The commands that need JAX, and how their failures are reported."""
 
 import argparse
+import contextlib
 import json
 import logging
 import signal
@@ -13,7 +14,7 @@ from typing import Any
 import jax
 
 from jaxvars._command import caching
-from jaxvars._command.runs import cluster, launcher, trained, training
+from jaxvars._command.runs import cluster, launcher, run_files, trained, training
 from jaxvars._command.runs.checkpoints import describe
 from jaxvars._storage.errors import CorruptCheckpoint, DamagedFile, LaterFormat
 from jaxvars._storage.files import write_whole
@@ -90,7 +91,7 @@ def _evaluate(arguments: argparse.Namespace) -> None:
 
 def _predict(arguments: argparse.Namespace) -> None:
     out = arguments.out
-    if out and out.exists() and Path(arguments.file).exists() and out.samefile(arguments.file):
+    if out and out.exists() and any(map(out.samefile, _data_files(arguments))):
         raise ConfigError(f"--out would overwrite the data in {out}. Choose another file.")
     text = spreadsheet.as_csv(
         trained.predict(
@@ -105,6 +106,15 @@ def _predict(arguments: argparse.Namespace) -> None:
         sys.stdout.write(text)
     else:  # Without a BOM, Excel takes UTF-8 for a Windows encoding.
         write_whole(out, text.encode("utf-8" if text.isascii() else "utf-8-sig"))
+
+
+def _data_files(arguments: argparse.Namespace) -> list[str]:
+    """The file to predict for, and those that the run was trained and scored on."""
+    names = [arguments.file]
+    with contextlib.suppress(ValueError, OSError):  # Opening the run reports it.
+        data = run_files.read_config(arguments.run).data
+        names += [data.path, data.test_path]
+    return [name for name in names if name and Path(name).exists()]
 
 
 def _export(arguments: argparse.Namespace) -> None:

@@ -2,7 +2,8 @@
 
 from jaxvars.recipes._kmeans import KMeans
 from jaxvars.recipes._language.model import LanguageModel
+from jaxvars.recipes._language.tokenizer import Tokenizer
 from jaxvars.recipes._mixture import GaussianMixture
 from jaxvars.recipes._wals import WALS
 
-__all__ = ["WALS", "GaussianMixture", "KMeans", "LanguageModel"]
+__all__ = ["WALS", "GaussianMixture", "KMeans", "LanguageModel", "Tokenizer"]

@@ -184,6 +184,18 @@ class TestWeights:
         model = LanguageModel(copy_of("biased", tmp_path, tie_word_embeddings=True))
         assert_logits(run(model, TOKENS), "biased")
 
+    def test_those_from_bitsandbytes_stay_codes_and_mean_what_it_expands_them_to(self, tmp_path):
+        folder, floats = DATA / "bitsandbytes" / "llama", tmp_path / "model.safetensors"
+        shutil.copy(folder.with_suffix(".safetensors"), floats)
+        config = json.loads((folder / "config.json").read_text()) | {"quantization_config": None}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        model, tokens = LanguageModel(folder, "bfloat16"), TOKENS % config["vocab_size"]
+        wide = jv.with_creator(model, jv.creators.cast("float32"))
+        expected = run(LanguageModel(tmp_path), tokens)
+        np.testing.assert_allclose(run(wide, tokens), expected, atol=1e-5)
+        assert model.is_quantized
+        assert UP not in jv.transform(model).init(KEY, tokens).trainable()
+
     def test_a_restore_overrides_them(self, tmp_path):
         model = LanguageModel(MODELS / "qwen3")
         state = jv.transform(model).init(KEY, TOKENS)

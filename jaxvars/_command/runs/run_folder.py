@@ -209,7 +209,9 @@ def _resumes(folder: Path, config: Config, preprocessing: Preprocessing) -> bool
     earlier = run_files.read_config(folder)
     changes, conflicts = differences(earlier, config), incompatible_changes(earlier, config)
     if not conflicts and run_files.read_preprocessing(folder) != preprocessing:
-        conflicts["data"] = "the training rows have changed"
+        conflicts["data"] = (
+            f"the {'examples' if preprocessing.base else 'training rows'} have changed"
+        )
     if (step := _saved_step(folder)) > config.steps:
         conflicts["steps"] = f"steps is {config.steps}, but the run is at step {step}"
     periodic = earlier.checkpoint.every or config.checkpoint.every

@@ -81,8 +81,8 @@ class NextToken(Task):
         """The tokens that end an answer. A model may not list the one that its template has."""
         tokenizer = self._model.tokenizer
         ends = {*self._model.end_ids, tokenizer.end_id}
-        if tokenizer.has_template:
-            chat = [{"role": role, "content": "Hi"} for role in ("user", "assistant")]
+        chat = [{"role": role, "content": "Hi"} for role in ("user", "assistant")]
+        with contextlib.suppress(ValueError):  # No template, or one that ends no turn with a token.
             ids, counted = tokenizer.chat_example(chat)
             last = np.compress(counted, ids)[-1:]
             ends |= set() if tokenizer.decode(last) else {*last.tolist()}

@@ -54,8 +54,8 @@ class Repository:
     def config(self) -> dict[str, Any]:
         if self.files(ADAPTER):  # Beside a model too, since Transformers would apply it.
             raise ValueError(
-                f"{self.name} has an adapter. Pass its base, from a folder without {ADAPTER}, and "
-                "give the adapter to `jv.creators.LoRA.load`."
+                f"{self.name} has an adapter. Pass a whole model, without {ADAPTER}, such as a "
+                "run's export for Transformers. In Python, `jv.creators.LoRA.load` reads an adapter."
             )
         if not self.files(CONFIG):
             raise FileNotFoundError(f"{self.name} has no {CONFIG}, so it is not a model.")
@@ -81,9 +81,10 @@ class Repository:
             return self.folder / WEIGHTS
         if self.files(SHARDS):
             raise FileNotFoundError(f"{self.name} has shards, but not their {INDEX}. Copy it too.")
+        unfinished = "If its download was cut short, try again online. " if self.revision else ""
         raise FileNotFoundError(
-            f"{self.name} has neither {WEIGHTS} nor {INDEX}. jaxvars reads no other weights, since "
-            "loading a pickle can run code. Convert them with Transformers' `save_pretrained`."
+            f"{self.name} has neither {WEIGHTS} nor {INDEX}. {unfinished}If its weights are a "
+            "pickle, whose loading can run code, convert them with Transformers' `save_pretrained`."
         )
 
     def identity(self) -> str:

@@ -1,5 +1,6 @@
 """Chat templates: a conversation as text, and the places in it where the assistant speaks."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -16,6 +17,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 #: Stands in for a message's content, to show where a template puts it. Unicode keeps it from text.
 _MARK = "\ufdd0\ufdd1"
+_REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +54,7 @@ class ChatTemplate:
         the conversation is rendered again with a mark in its place. Turns before the
         message number `first` are passed over.
         """
+        self._check_nothing_dropped(messages, text)
         for number, message in enumerate(messages):
             if message["role"] == "assistant":
                 if number >= first:
@@ -61,6 +64,28 @@ class ChatTemplate:
                     f"The model's chat template leaves out message {number + 1}, whose role is "
                     f"{message['role']!r}. Move its content into a user's message."
                 )
+
+    def _check_nothing_dropped(self, messages: Messages, text: str) -> None:
+        """Many templates know only roles and contents, and pass over the rest in silence."""
+
+        def is_same(template: ChatTemplate, changed: Messages) -> bool:
+            with contextlib.suppress(ValueError):  # It needs what was taken away.
+                return template.render(changed) == text
+            return False
+
+        toolless = ChatTemplate(self.source, {**self.variables, "tools": None})
+        dropped = ["tools"] if self.variables.get("tools") and is_same(toolless, messages) else []
+        for number, message in enumerate(messages):
+            keys = ("tool_calls", *_REASONING * (number == len(messages) - 1))
+            for key in filter(message.get, keys):
+                bare = {name: x for name, x in message.items() if name != key}
+                if is_same(self, [*messages[:number], bare, *messages[number + 1 :]]):
+                    dropped.append(key)
+        if dropped:
+            raise ValueError(
+                f"The model's chat template leaves out {dropped[0]!r}, so the model would not "
+                "learn it. Write it into a message's content, or use a model whose template has it."
+            )
 
     def _answer(self, messages: Messages, number: int, text: str, end: re.Pattern[str]) -> range:
         before, *rest = self._marked(messages, number).split(_MARK)
@@ -99,7 +124,7 @@ class ChatTemplate:
 
 def _with_reasoning(message: Mapping[str, Any]) -> Mapping[str, Any]:
     """Reasoning goes by several names, and templates read the first."""
-    for key in ("reasoning_content", "thinking", "reasoning"):
+    for key in _REASONING:
         if message.get(key) is not None:
             return {**message, "reasoning_content": message[key]}
     return message

@@ -12,13 +12,6 @@ import numpy as np
 if TYPE_CHECKING:
     from jaxvars.recipes._language.template import ChatTemplate, Messages
 
-#: The files that make a tokenizer. Only the first is needed.
-FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
 #: No token spans these places: before a lone space, and else at the start of a line.
 _CUTS = (re.compile(r"(?s).*\S(?= \S)"), re.compile(r"(?s).*\n(?=\S)"))
 
@@ -29,7 +22,6 @@ class Tokenizer:
     """The tokenizer and the chat template in a model's folder. It runs none of the folder's code.
 
     Attributes:
-        files: The files that it was read from.
         end_id: The id of the token that ends a text, if there is one.
         has_template: Whether it has a chat template.
         now: The time that a template sees, since some print the date. It is fixed when the
@@ -44,8 +36,7 @@ class Tokenizer:
                 f"A tokenizer needs the package {error.name}: pip install 'jaxvars[language]'"
             ) from error
         self._folder = folder = Path(folder)
-        self.files = [folder / name for name in FILES if (folder / name).is_file()]
-        if folder / "tokenizer.json" not in self.files:
+        if not (folder / "tokenizer.json").is_file():
             raise FileNotFoundError(
                 f"{folder} has no tokenizer.json. From a tokenizer.model or a vocab.json, "
                 "Transformers writes one: "

@@ -209,7 +209,7 @@ def test_a_run_resumes_exactly_but_not_on_other_data_or_another_base(tmp_path):
     train(folder := tmp_path / "parts", keys | {"steps": 2})
     saved = jv.checkpoint.load(folder / "run" / "checkpoints" / "ckpt-2")
     assert not any(name.endswith(".weight") for name in saved)
-    with pytest.raises(ConfigError, match="training rows have changed"):
+    with pytest.raises(ConfigError, match="examples have changed"):
         train(folder, keys, [*CHATS[:-1], chat("Q7?", "other")])
 
     moved = (tmp_path / "base").rename(tmp_path / "moved")
@@ -226,6 +226,40 @@ def test_a_run_resumes_exactly_but_not_on_other_data_or_another_base(tmp_path):
     for use in (lambda: train(folder, keys), lambda: jv.train.evaluate(folder / "run")):
         with pytest.raises(ConfigError, match=r"These files differ: model\.safetensors\."):
             use()
+
+
+@pytest.mark.slow
+def test_a_run_does_not_resume_on_another_test_file(tmp_path):
+    keys = {"data.test_path": write(tmp_path / "test.jsonl", CHATS[:2]), "steps": 1}
+    train(tmp_path, keys)
+    write(tmp_path / "test.jsonl", CHATS[2:4])
+    with pytest.raises(ConfigError, match="examples have changed"):
+        train(tmp_path, keys | {"steps": 2})
+
+
+@pytest.mark.slow
+def test_a_template_that_ends_no_turn_still_trains_on_text_and_answers(tmp_path):
+    base = shutil.copytree(TINY, tmp_path / "base")
+    (base / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
+    train(tmp_path, {"model.pretrained": base, "steps": 1}, [{"text": "the river"}])
+    found = jv.train.predict(tmp_path / "run", tmp_path / "chats.jsonl", {"generate.max_tokens": 2})
+    assert len(found["prediction"]) == 1
+    asked, data = write(tmp_path / "asked.jsonl", [{"text": "the"}]), tmp_path / "chats.jsonl"
+    assert main(["predict", str(tmp_path / "run"), str(asked), "--out", str(data)]) == 2
+
+
+@pytest.mark.parametrize(
+    ("answer", "tools", "dropped"),
+    [
+        ({"tool_calls": [{"function": {"name": "weigh"}}]}, None, "tool_calls"),
+        ({"reasoning_content": "So."}, None, "reasoning_content"),
+        ({}, [{"name": "weigh"}], "tools"),
+    ],
+)
+def test_what_the_template_would_drop_is_refused(answer, tools, dropped):
+    question, plain = chat("Q?", "A.")["messages"]
+    with pytest.raises(ValueError, match=f"leaves out '{dropped}'"):
+        jv.recipes.Tokenizer(TINY).chat_example([question, plain | answer], tools)
 
 
 @pytest.mark.slow
@@ -276,6 +310,7 @@ def test_a_key_that_would_do_nothing_is_refused(preset, keys, message):
         ({"model.pretrained": "/no/such/folder"}, "model.pretrained: There is no folder"),
         ({"model.revision": "v1"}, "does nothing for the folder"),
         ({"data.path": None}, "Set data.path"),
+        ({"data.path": "no.jsonl", "model.pretrained": "/nor/this"}, "no file .*no.jsonl"),
         ({"data.max_length": 4096}, "the model takes 2048"),
     ],
 )

@@ -27,7 +27,6 @@ class Batches:
 
     Attributes:
         lengths: The lengths that a batch may have: multiples of `multiple`, or `max_length`.
-        counted_per_batch: The mean number of tokens that a training batch counts.
     """
 
     def __init__(
@@ -44,7 +43,6 @@ class Batches:
         needed = np.minimum(-(-(examples.lengths - 1) // multiple) * multiple, examples.max_length)
         self.lengths = _choose_lengths(np.sort(needed)[::-batch_size])
         self._buckets = np.searchsorted(self.lengths, needed).astype(np.int8)
-        self.counted_per_batch = examples.counted * batch_size / len(examples)
         self._epoch = (-1, np.arange(0))
 
     def __iter__(self) -> Iterator[Batch]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxvars._command.data.chats import lines, records
 from jaxvars._support.reported import ConfigError
-from jaxvars.recipes._language.tokenizer import Tokenizer
+from jaxvars.recipes import Tokenizer
 
 
 class Examples:
@@ -31,7 +31,6 @@ class Examples:
 
     Attributes:
         digest: A checksum of the whole file's tokens, and of which are counted.
-        kinds: The forms that the file has, of "messages", "prompt", "text" and "plain".
         skipped: How many examples were left out: too long, or with no counted token once cut.
         cut: How many examples lost their end.
     """
@@ -50,7 +49,7 @@ class Examples:
             raise ConfigError(f"data.max_length must be at least 2, not {max_length}.")
         self.path, self.max_length, self._too_long = Path(path), max_length, too_long
         self._tokenizer, self._words = tokenizer, words
-        self.kinds, self.skipped, self.cut = set[str](), 0, 0
+        self.skipped = self.cut = 0
         self._store = _Store(self._windows() if lines.is_plain_text(self.path) else self._lines())
         self._rows, self.digest = np.arange(len(self._store.keys)), self._store.digest
         if self.skipped and not len(self):
@@ -103,7 +102,6 @@ class Examples:
     def _lines(self) -> Iterator[np.ndarray]:
         for number, record in lines.objects(self.path):
             with lines.at_line(self.path, number):
-                self.kinds.add(records.kind_of(record))
                 codes = self._fitted(self._codes(*records.example(record, self._tokenizer)))
             if codes is not None:
                 yield codes
@@ -127,7 +125,6 @@ class Examples:
 
     def _windows(self) -> Iterator[np.ndarray]:
         """Each window begins with the last token of the one before, so every token is predicted."""
-        self.kinds.add("plain")
         if not any(piece.strip() for piece in lines.pieces(self.path)):
             return
         ids, stride = list[int](), self.max_length - 1

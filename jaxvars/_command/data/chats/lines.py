@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -11,6 +12,7 @@ from jaxvars._support.reported import ConfigError
 
 _TEXT_SUFFIXES = (".txt", ".text", ".md")
 _PIECE = 2**16
+_JSON = re.compile(r'[\s\[]*\{\s*"')
 _FORM = "Write one object on each line, as pandas' `to_json(orient='records', lines=True)` does."
 
 
@@ -18,7 +20,7 @@ def is_plain_text(path: Path) -> bool:
     if path.suffix.lower() not in _TEXT_SUFFIXES:
         return False
     with _opened(path) as file:
-        return not file.read(_PIECE).lstrip().startswith('{"')
+        return not _JSON.match(file.read(_PIECE))
 
 
 def pieces(path: Path) -> Iterator[str]:

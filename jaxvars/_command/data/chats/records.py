@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxvars._command.data.chats import lines
 from jaxvars._support.reported import ConfigError
-from jaxvars.recipes._language.tokenizer import Tokenizer
+from jaxvars.recipes import Tokenizer
 
 Record = dict[str, Any]
 
@@ -24,6 +24,8 @@ _SHARE_GPT = (
 
 def kind_of(record: Record) -> str:
     """`"messages"`, `"prompt"` or `"text"`: the first of these keys that the record has."""
+    if record.get("system") and any(map(record.get, _KINDS)):
+        raise ValueError('The key "system" would be left out. Make it a message with that role.')
     for kind in _KINDS:
         if record.get(kind) is not None:
             return kind
@@ -38,6 +40,10 @@ def kind_of(record: Record) -> str:
 def example(record: Record, tokenizer: Tokenizer) -> tuple[list[int], np.ndarray]:
     """A record's ids, and for each whether the loss counts it."""
     kind = kind_of(record)
+    if kind != "prompt" and record.get("completion"):
+        raise ValueError(f'"completion" would be left out beside "{kind}". Call that "prompt".')
+    if kind == "prompt" and record.get("label") is False:
+        raise ValueError('Its "label" is false, but it would be learnt as an answer. Remove it.')
     if kind == "text":
         return tokenizer.text_example("", _text(record, "text"))
     if kind == "prompt" and record.get("completion") is None:
@@ -111,9 +117,9 @@ def _message(message: Any, name: str) -> Record:
     role, content = message["role"], message.get("content")
     if role not in _ROLES:
         raise ValueError(f"{name} has the role {role!r:.40}. Use one of {', '.join(_ROLES)}.")
-    if message.get("weight") not in (None, 1):
+    for key in (x for x in ("weight", "train") if message.get(x) not in (None, 1)):
         raise ValueError(
-            f'{name} has a "weight", which is not implemented. To leave turns out of the loss, '
+            f'{name} has a "{key}", which is not implemented. To leave turns out of the loss, '
             'list them under "prompt", and the rest under "completion".'
         )
     if message.get("tool_calls"):

@@ -28,16 +28,24 @@ class Split(NamedTuple):
 
     @property
     def checksum(self) -> int:
-        return zlib.crc32(f"{self.train.digest} {len(self.train)}".encode())
+        """The scored examples count too, since the first and the best score are kept."""
+        parts = (self.train.digest, len(self.train), self.scored.digest)
+        return zlib.crc32(repr(parts).encode())
+
+
+def data_file(config: Config) -> Path:
+    if not config.data.path:
+        raise ConfigError("Set data.path to a file of JSON Lines, or to a .txt file.")
+    if not (path := Path(config.data.path)).exists():
+        raise ConfigError(f"data.path: There is no file {path}.")
+    return path
 
 
 def split_for(config: Config, model: LanguageModel, base: Base) -> Split:
     """The split is the same for every seed, and on every day."""
     data = config.data
     model.tokenizer.now = datetime.datetime.combine(base.day, datetime.time())
-    if not data.path:
-        raise ConfigError("Set data.path to a file of JSON Lines, or to a .txt file.")
-    whole = examples_in(Path(data.path), config, model)
+    whole = examples_in(data_file(config), config, model)
     if data.test_path:
         return Split(whole, examples_in(Path(data.test_path), config, model), True)
     most = _MOST_SCORED / len(whole)

@@ -13,7 +13,7 @@ from jaxvars._command.data.raw import Numbered, RawFeatures
 from jaxvars._command.runs import run_files, run_folder
 from jaxvars._command.runs.jobs.job import Job
 from jaxvars._command.runs.language.base import new_base, same_base
-from jaxvars._command.runs.language.examples import evaluator, split_for
+from jaxvars._command.runs.language.examples import data_file, evaluator, split_for
 from jaxvars._command.runs.warm_start import check_selectors
 from jaxvars._command.tasks.language import NextToken
 from jaxvars._core.specs.spec import is_bookkeeping
@@ -34,6 +34,7 @@ class LanguageJob(Job):
         if out and resumes and (base := run_files.read_preprocessing(out).base):
             model = same_base(config, base, out)
         else:
+            data_file(config)  # Before a long download.
             model, base = new_base(config)
         if model.is_quantized and not config.lora.rank:
             raise ConfigError(
@@ -85,7 +86,7 @@ class LanguageJob(Job):
 
 
 class _Clock:
-    """A hook that times the steps. The first, which compiles, counts only if it is the only one."""
+    """A hook that times the steps. It leaves out the first, which compiles."""
 
     every = 1
 
