@@ -209,9 +209,8 @@ def _resumes(folder: Path, config: Config, preprocessing: Preprocessing) -> bool
     earlier = run_files.read_config(folder)
     changes, conflicts = differences(earlier, config), incompatible_changes(earlier, config)
     if not conflicts and run_files.read_preprocessing(folder) != preprocessing:
-        conflicts["data"] = (
-            f"the {'examples' if preprocessing.base else 'training rows'} have changed"
-        )
+        rows = "examples" if preprocessing.base else "training rows"
+        conflicts["data"] = f"the {rows} have changed"
     if (step := _saved_step(folder)) > config.steps:
         conflicts["steps"] = f"steps is {config.steps}, but the run is at step {step}"
     periodic = earlier.checkpoint.every or config.checkpoint.every

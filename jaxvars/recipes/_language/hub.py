@@ -55,7 +55,7 @@ class Repository:
         if self.files(ADAPTER):  # Beside a model too, since Transformers would apply it.
             raise ValueError(
                 f"{self.name} has an adapter. Pass a whole model, without {ADAPTER}, such as a "
-                "run's export for Transformers. In Python, `jv.creators.LoRA.load` reads an adapter."
+                "run's export for Transformers. In Python, `LoRA.load` reads an adapter."
             )
         if not self.files(CONFIG):
             raise FileNotFoundError(f"{self.name} has no {CONFIG}, so it is not a model.")

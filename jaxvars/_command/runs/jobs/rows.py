@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxvars._command.config.schema import Config, changed
@@ -27,13 +29,17 @@ from jaxvars._command.tasks.task import OUTPUTS, Task
 from jaxvars._distribute.strategy import Strategy
 from jaxvars._loop.dataset import Dataset
 from jaxvars._loop.evaluation import Evaluator
+from jaxvars._loop.fingerprint import AnotherRun
 from jaxvars._loop.fitting import CHECKPOINTS
 from jaxvars._loop.progress import Stamp
 from jaxvars._loop.stepper import FromShapes
 from jaxvars._support.reported import ConfigError
 from jaxvars._tables.encoding.labels import Quantity
-from jaxvars.checkpoint import Manager
+from jaxvars.checkpoint import Manager, metadata
 from jaxvars.checkpoint._inner import open_source
+
+#: The key of a checkpoint's metadata that has checksums of the held-out rows.
+_HELD_OUT = "held_out"
 
 
 class RowsJob(Job):
@@ -44,6 +50,12 @@ class RowsJob(Job):
         self.task = make_task(self.config, data.preprocessing)
         if probe := self.task.probe(example_row(data.preprocessing)):
             self.hooks = [Stamp(OUTPUTS, probe)]
+        #: The first and the best score are kept, and mean nothing beside those of other rows.
+        self._held_out = None
+        if data.holdout and (config.eval.every or config.eval.at_start):
+            arrays = map(np.ascontiguousarray, jax.tree.leaves(data.holdout))
+            self._held_out = [zlib.crc32(array.data) for array in arrays]
+            self.hooks = [*self.hooks, Stamp(_HELD_OUT, lambda _: self._held_out)]
         self.description = _describe(config, data)
         kind = "held-out" if data.holdout else "training"
         rows = f"{len((data.holdout or data.train).features)} {kind} rows"
@@ -60,6 +72,8 @@ class RowsJob(Job):
         """A run that resumes has none, and goes on as its checkpoint says."""
         start, task = self._start, self.task
         if latest := Manager(folder / CHECKPOINTS).latest:
+            if self._held_out and metadata(latest).get(_HELD_OUT, self._held_out) != self._held_out:
+                raise AnotherRun(folder, "the held-out rows have changed")
             task.resume(lambda: [entry.spec for entry in open_source(latest).entries.values()])
         return FromShapes(functools.partial(start.values, task)) if start.is_needed else None
 
