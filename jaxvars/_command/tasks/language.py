@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -44,7 +44,7 @@ class NextToken(Task):
             return jv.global_mean(*self._losses(batch, mask))
 
         with self.creators():
-            value = self._optimizer.minimize(jv.limit_memory(loss, self._config.memory))
+            value = self._optimizer.minimize(self._limited(loss))
         # Only padding follows a row's last label. The loop takes the mean over replicas.
         is_read = jax.lax.cummax((batch.labels >= 0) * mask[:, None].astype(int), 1, reverse=True)
         return {"loss": value, "tokens": is_read.sum() * jv.get_strategy().num_replicas_in_sync}
@@ -56,7 +56,13 @@ class NextToken(Task):
                 metric.update(losses, counted)
 
         with self.creators():
-            jv.limit_memory(update, self._config.memory)()
+            self._limited(update)()
+
+    def _limited(self, fn: Callable[[], Any]) -> Callable[[], Any]:
+        budget = self._config.memory
+        # A CPU computes a decoder's values again in less time than it takes to keep them.
+        takes_least = budget == "auto" and jax.default_backend() == "cpu"
+        return jv.limit_memory(fn, 0 if takes_least else budget)
 
     def logits(self, tokens: jax.Array) -> jax.Array:
         with self.creators():
