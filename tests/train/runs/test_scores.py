@@ -111,7 +111,8 @@ def test_predict_carries_columns_as_they_are(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_a_best_score_is_not_carried_over_to_other_held_out_rows(tmp_path):
+@pytest.mark.parametrize("scored", ["test.csv", None])
+def test_a_best_score_is_not_carried_over_to_other_held_out_rows(tmp_path, scored):
     def write(name, sign):
         rows = "".join(
             f"{x},{'up' if sign * x > 0 else 'down'}\n" for x in np.sin(np.arange(1, 41))
@@ -120,13 +121,13 @@ def test_a_best_score_is_not_carried_over_to_other_held_out_rows(tmp_path):
         return str(tmp_path / name)
 
     def train(steps, test):
-        data = {"path": write("rows.csv", 1), "test_path": test, "label": "way"}
+        data = {"path": write("rows.csv", 1), "test_path": test, "label": "way", "holdout": 0}
         config = {"data": data, "steps": steps, "eval": {"every": 2}, "checkpoint": {"every": 2}}
         return jv.train.run(config, out=tmp_path / "run")
 
-    train(2, write("test.csv", 1))
+    train(2, scored and write(scored, 1))
     config = (tmp_path / "run" / "config.resolved.yaml").read_text()
     with pytest.raises(jv.train.ConfigError, match="held-out rows have changed"):
         train(4, write("other.csv", -1))
     assert (tmp_path / "run" / "config.resolved.yaml").read_text() == config
-    assert train(4, write("copy.csv", 1)).step == 4
+    assert train(4, scored and write("copy.csv", 1)).step == 4

@@ -50,12 +50,12 @@ class RowsJob(Job):
         self.task = make_task(self.config, data.preprocessing)
         if probe := self.task.probe(example_row(data.preprocessing)):
             self.hooks = [Stamp(OUTPUTS, probe)]
-        #: The first and the best score are kept, and mean nothing beside those of other rows.
-        self._held_out = None
-        if data.holdout and (config.eval.every or config.eval.at_start):
-            arrays = map(np.ascontiguousarray, jax.tree.leaves(data.holdout))
-            self._held_out = [zlib.crc32(array.data) for array in arrays]
-            self.hooks = [*self.hooks, Stamp(_HELD_OUT, lambda _: self._held_out)]
+        arrays = () if config.data.stream else jax.tree.leaves(data.holdout)
+        self._held_out = [zlib.crc32(np.ascontiguousarray(array).data) for array in arrays]
+        #: Whether a first or a best score is kept, which means nothing beside those of other rows.
+        self._keeps_score = bool(config.eval.every or config.eval.at_start)
+        stamp = Stamp(_HELD_OUT, lambda _: self._held_out if self._keeps_score else None)
+        self.hooks = [*self.hooks, stamp]
         self.description = _describe(config, data)
         kind = "held-out" if data.holdout else "training"
         rows = f"{len((data.holdout or data.train).features)} {kind} rows"
@@ -72,8 +72,9 @@ class RowsJob(Job):
         """A run that resumes has none, and goes on as its checkpoint says."""
         start, task = self._start, self.task
         if latest := Manager(folder / CHECKPOINTS).latest:
-            if self._held_out and metadata(latest).get(_HELD_OUT, self._held_out) != self._held_out:
+            if (scored := metadata(latest).get(_HELD_OUT)) not in (None, self._held_out):
                 raise AnotherRun(folder, "the held-out rows have changed")
+            self._keeps_score |= scored is not None
             task.resume(lambda: [entry.spec for entry in open_source(latest).entries.values()])
         return FromShapes(functools.partial(start.values, task)) if start.is_needed else None
 
