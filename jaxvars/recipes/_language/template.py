@@ -75,16 +75,21 @@ class ChatTemplate:
 
         toolless = ChatTemplate(self.source, {**self.variables, "tools": None})
         dropped = ["tools"] if self.variables.get("tools") and is_same(toolless, messages) else []
-        for number, message in enumerate(messages):
-            keys = ("tool_calls", *_REASONING * (number == len(messages) - 1))
-            for key in filter(message.get, keys):
-                bare = {name: x for name, x in message.items() if name != key}
-                if is_same(self, [*messages[:number], bare, *messages[number + 1 :]]):
-                    dropped.append(key)
+        # Reasoning is dropped from earlier turns by design. The last answer has to be whole.
+        is_last = True
+        for number, message in reversed(list(enumerate(messages))):
+            bare = {key: x for key, x in message.items() if key != "tool_calls"}
+            others = [*messages[:number], bare, *messages[number + 1 :]]
+            if message.get("tool_calls") and is_same(self, others):
+                dropped.append("tool_calls")
+            is_last &= message["role"] != "user"
+            if is_last and message["role"] == "assistant":
+                dropped += [key for key in ("content", *_REASONING) if _lacks(text, message, key)]
         if dropped:
+            what = "a part of an answer, such as its reasoning" if dropped[0] == "content" else None
             raise ValueError(
-                f"The model's chat template leaves out {dropped[0]!r}, so the model would not "
-                "learn it. Write it into a message's content, or use a model whose template has it."
+                f"The model's chat template leaves out {what or repr(dropped[0])}. Remove that, or "
+                "format the example yourself and give it as `text`."
             )
 
     def _answer(self, messages: Messages, number: int, text: str, end: re.Pattern[str]) -> range:
@@ -106,12 +111,6 @@ class ChatTemplate:
                 "the model could not learn to stop. Format the example yourself, and give it as "
                 "`text`."
             )
-        # Reasoning is dropped from earlier turns by design. The last one has to be whole.
-        if number == len(messages) - 1 and _lacks(text, messages[number]):
-            raise ValueError(
-                "The model's chat template leaves out a part of the last message, such as its "
-                "reasoning. Remove that part, or format the example yourself and give it as `text`."
-            )
         return range(starts[0], len(text) - len(rest[0]) + ending.end())
 
     def _marked(self, messages: Messages, number: int) -> str:
@@ -130,9 +129,9 @@ def _with_reasoning(message: Mapping[str, Any]) -> Mapping[str, Any]:
     return message
 
 
-def _lacks(text: str, message: Mapping[str, Any]) -> bool:
-    """Whether `text` does not hold the message's content, white space aside."""
-    content = message.get("content") or ""
+def _lacks(text: str, message: Mapping[str, Any], key: str = "content") -> bool:
+    """Whether `text` does not hold a part of the message, white space aside."""
+    content = str(message.get(key) or "")
     return content not in text and "".join(content.split()) not in "".join(text.split())
 
 

@@ -57,7 +57,8 @@ def ids_of(examples):
 @pytest.mark.parametrize(
     ("record", "learnt"),
     [
-        ({"messages": said("a", "b", "c", "d"), "prompt": "unused"}, "bd"),
+        ({"messages": said("a", "b", "c", "d"), "prompt": "unused", "completion": "d"}, "bd"),
+        ({"messages": said("a", "b", system="c"), "system": "c"}, "b"),
         ({"prompt": "a", "completion": "b", "messages": None}, "b"),
         ({"prompt": said("a", "b", "c"), "completion": said("", "d")[1:]}, "d"),
         ({"prompt": said("a", system="c"), "completion": "b"}, "b"),
@@ -123,7 +124,7 @@ def test_a_text_file_of_questions_has_one_on_each_line(write, tokenizer):
         ({"messages": [{"role": "assistant", "content": "a", "weight": 0}]}, '"weight"'),
         ({"messages": said("a", "b"), "tools": "[]"}, '"tools" must be a list'),
         ({"text": "a", "completion": "b"}, '"completion" would be left out'),
-        ({"messages": said("a", "b"), "system": "c"}, '"system" would be left out'),
+        ({"messages": said("a", "b"), "system": "other"}, '"system" would be left out'),
         ({"prompt": "a", "completion": "b", "label": False}, '"label" is false'),
         ({"messages": [{"role": "assistant", "content": "a", "train": False}]}, '"train"'),
         ({"text": " the" * 99}, r"101 tokens, more than data\.max_length=64.*too_long=skip"),

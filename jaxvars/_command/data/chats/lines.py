@@ -12,7 +12,7 @@ from jaxvars._support.reported import ConfigError
 
 _TEXT_SUFFIXES = (".txt", ".text", ".md")
 _PIECE = 2**16
-_JSON = re.compile(r'[\s\[]*\{\s*"')
+_JSON = re.compile(r'[\s\[]*\{ ?"')
 _FORM = "Write one object on each line, as pandas' `to_json(orient='records', lines=True)` does."
 
 

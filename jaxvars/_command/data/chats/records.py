@@ -1,5 +1,6 @@
 """The forms that a line may have, and its tokens."""
 
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,10 +25,10 @@ _SHARE_GPT = (
 
 def kind_of(record: Record) -> str:
     """`"messages"`, `"prompt"` or `"text"`: the first of these keys that the record has."""
-    if record.get("system") and any(map(record.get, _KINDS)):
-        raise ValueError('The key "system" would be left out. Make it a message with that role.')
     for kind in _KINDS:
         if record.get(kind) is not None:
+            for key in (x for x in ("system", "system_prompt") if _is_left_out(record, x, kind)):
+                raise ValueError(f'"{key}" would be left out. Make it a message of the system.')
             return kind
     if "conversations" in record:
         raise ValueError(_SHARE_GPT)
@@ -40,8 +41,8 @@ def kind_of(record: Record) -> str:
 def example(record: Record, tokenizer: Tokenizer) -> tuple[list[int], np.ndarray]:
     """A record's ids, and for each whether the loss counts it."""
     kind = kind_of(record)
-    if kind != "prompt" and record.get("completion"):
-        raise ValueError(f'"completion" would be left out beside "{kind}". Call that "prompt".')
+    if kind != "prompt" and _is_left_out(record, "completion", kind):
+        raise ValueError(f'"completion" would be left out beside "{kind}". Use "prompt" instead.')
     if kind == "prompt" and record.get("label") is False:
         raise ValueError('Its "label" is false, but it would be learnt as an answer. Remove it.')
     if kind == "text":
@@ -88,6 +89,11 @@ def _question(record: Record, tokenizer: Tokenizer) -> list[int]:
     return tokenizer.chat(messages, _tools(record))
 
 
+def _is_left_out(record: Record, key: str, kind: str) -> bool:
+    """Whether `key` has more than a copy of what is under `kind`."""
+    return json.dumps(record.get(key) or "").strip('"[]') not in json.dumps(record[kind])
+
+
 def _is_plain(record: Record, tokenizer: Tokenizer) -> bool:
     return isinstance(record["prompt"], str) and not tokenizer.has_template
 
@@ -129,7 +135,7 @@ def _message(message: Any, name: str) -> Record:
     elif role == "assistant" and not content.strip():
         raise ValueError(f"{name} is an empty answer. Fill it in, or remove the line.")
     # Tables give every message every key, and templates ask whether a key is there.
-    return {key: x for key, x in message.items() if x is not None} | {"content": content}
+    return {key: x for key, x in message.items() if x not in (None, [])} | {"content": content}
 
 
 def _tools(record: Record) -> list[Record] | None:
