@@ -47,30 +47,27 @@ class ChatTemplate:
     def answers(
         self, messages: Messages, text: str, end: re.Pattern[str], first: int
     ) -> Iterator[range]:
-        """The characters of each assistant's turn in `text`, which `render` gave for `messages`.
+        """The characters of each assistant's turn in `text`, which `whole` gave for `messages`.
 
         A turn begins where the prompt for it ends, and includes the token that `end` matches after
         it. Its content is never searched for, since templates edit it and prompts may repeat it:
         the conversation is rendered again with a mark in its place. Turns before the
         message number `first` are passed over.
         """
-        self._check_nothing_dropped(messages, text)
-        for number, message in enumerate(messages):
+        for number, message in enumerate(messages[first:], first):
             if message["role"] == "assistant":
-                if number >= first:
-                    yield self._answer(messages, number, text, end)
-            elif _lacks(text, message) and _MARK not in self._marked(messages, number):
-                raise ValueError(
-                    f"The model's chat template leaves out message {number + 1}, whose role is "
-                    f"{message['role']!r}. Move its content into a user's message."
-                )
+                yield self._answer(messages, number, text, end)
 
-    def _check_nothing_dropped(self, messages: Messages, text: str) -> None:
-        """Many templates know only roles and contents, and pass over the rest in silence."""
+    def whole(self, messages: Messages, *, prompts: bool = False) -> str:
+        """As `render`, but it refuses a conversation of which the text would lack a part.
+
+        Many templates know only a few roles and their contents, and pass over the rest in silence.
+        """
+        text = self.render(messages, prompts=prompts)
 
         def is_same(template: ChatTemplate, changed: Messages) -> bool:
             with contextlib.suppress(ValueError):  # It needs what was taken away.
-                return template.render(changed) == text
+                return template.render(changed, prompts=prompts) == text
             return False
 
         toolless = ChatTemplate(self.source, {**self.variables, "tools": None})
@@ -91,6 +88,14 @@ class ChatTemplate:
                 f"The model's chat template leaves out {what or repr(dropped[0])}. Remove that, or "
                 "format the example yourself and give it as `text`."
             )
+        for number, message in enumerate(messages):
+            is_missing = message["role"] != "assistant" and _lacks(text, message)
+            if is_missing and _MARK not in self._marked(messages, number):
+                raise ValueError(
+                    f"The model's chat template leaves out message {number + 1}, whose role is "
+                    f"{message['role']!r}. Move its content into a user's message."
+                )
+        return text
 
     def _answer(self, messages: Messages, number: int, text: str, end: re.Pattern[str]) -> range:
         before, *rest = self._marked(messages, number).split(_MARK)

@@ -66,12 +66,14 @@ class Tokenizer:
     def chat(self, messages: "Messages", tools: Tools = None) -> list[int]:
         """The ids of a conversation. They prompt for an answer, unless it ends with one.
 
+        It refuses a message, tools or a call that the model's template would leave out.
+
         Args:
             messages: Dicts with a `role` and a `content`.
             tools: JSON schemas of the functions that the assistant may call.
         """
         template = self._template(messages, tools)
-        text = template.render(messages, prompts=messages[-1]["role"] != "assistant")
+        text = template.whole(messages, prompts=messages[-1]["role"] != "assistant")
         return self.encode(text, special=False)
 
     def prompt(self, text: str) -> list[int]:
@@ -88,7 +90,7 @@ class Tokenizer:
         assistant's is flagged too. The messages before number `first` are only a prompt.
         """
         template = self._template(messages, tools)
-        text = template.render(messages)
+        text = template.whole(messages)
         ids = self.encode(text, special=False)
         flags = np.zeros(len(ids), bool)
         for answer in template.answers(messages, text, self._turn_end, first):
