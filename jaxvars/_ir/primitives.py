@@ -33,7 +33,7 @@ WINDOWS = frozenset(
     "conv_general_dilated reduce_window_max reduce_window_min reduce_window_sum".split()
 )
 
-#: The primitives that JAX publishes, and those that its functions produce beside them.
+#: The primitives that JAX publishes, those that its functions produce beside them, and one of ours.
 _NAMES = frozenset(
     [p.name for p in vars(core.primitives).values() if isinstance(p, core.Primitive)]
     + [*UNIFYING, *SILENT, *UNPREDICTABLE, *CALLS, *ELEMENTWISE, *SCATTERS]
@@ -43,7 +43,7 @@ _NAMES = frozenset(
     "mulhi new_ref optimization_barrier ormqr pbroadcast platform_index ragged_dot_general "
     "random_clone random_gamma_grad random_poisson random_unwrap random_wrap raw_bits "
     "reduce_scatter reshard scaled_dot split stack stage symmetric_product tile to_edtype "
-    "unstack zeros_like".split()
+    "unstack zeros_like jaxvars_postponed".split()
 )
 
 # fmt: off

@@ -22,6 +22,7 @@ from jaxvars._support.spelling import did_you_mean
 from jaxvars._support.traces import outside_traces
 from jaxvars.checkpoint._matching import misfit
 from jaxvars.checkpoint._opening import open_source
+from jaxvars.checkpoint._reading.postponed import postponed
 from jaxvars.checkpoint._reading.source import Source
 from jaxvars.checkpoint._reading.stacks import layers_of, restacked
 from jaxvars.checkpoint._renaming import Rename, by_new_name
@@ -33,7 +34,8 @@ class InitialValues:
     It differs from `on_create` as an initializer does from a restore. A restore or `init_from`
     overrides it, outer creators may change a value, and floats are cast to the declared dtype.
     Weights that were saved quantised stay so. Each value is read only when its variable is created,
-    so the files must stay as they are. Slots, averages and metrics start as usual.
+    so the files must stay as they are, and `jax.eval_shape` of `init` reads none. Slots, averages
+    and metrics start as usual.
 
     Args:
         path: Anything that `load` reads.
@@ -108,24 +110,27 @@ class _Start(SavedStart):
     def __call__(self, target: Spec | None = None) -> Any:
         if target is None:
             return own_layer(self._frame, self._spec, self(spec_in_root(self._frame, self._spec)))
-        if (value := self._given.get(form := (target.dtype, target.coding))) is None:
-            with outside_traces():
-                value = self._given[form] = self._read(target)
-        return value
-
-    def _read(self, target: Spec) -> Any:
         saved = self._entry.spec.plain.dtype
         casts = not target.coding and all(jnp.issubdtype(x, jnp.floating) for x in (saved, target))
         uncast = dataclasses.replace(target, dtype=saved) if casts else target
         if why := misfit(self._entry, uncast):
             raise ValueError(f"{target.name!r} cannot start from {self._source.path}: it {why}.")
+        read = functools.partial(self._read, uncast, target)
+        if self._frame.root.is_traced:
+            return postponed(read, target.stored_shape, target.dtype)
+        if (value := self._given.get(form := (target.dtype, target.coding))) is None:
+            value = self._given[form] = read()
+        return value
+
+    @outside_traces()
+    def _read(self, uncast: Spec, target: Spec) -> Any:
         try:
             with np.errstate(over="raise"):
                 value = np.asarray(self._source.read_for(self._entry, uncast), target.dtype)
         except FloatingPointError:
             raise ValueError(
                 f"{target.name!r} has saved values beyond the range of {target.dtype}. Declare it "
-                f"as {saved}."
+                f"as {uncast.dtype}."
             ) from None
         except Replaced:
             raise OSError(

@@ -229,6 +229,8 @@ class RootFrame(Frame):
 
     #: What ties handles to the store behind this frame. None under `init` and `apply`.
     store_ref: Any = None
+    #: Whether it is an `init` under a JAX transformation, which may want nothing but the shapes.
+    is_traced = False
 
     def __init__(self) -> None:
         super().__init__(Record())
@@ -282,10 +284,12 @@ class RootFrame(Frame):
         self.add([spec], {spec.name: stored})
 
     def saved_initial(self, spec: Spec) -> jax.Array | None:
-        if spec.name not in self.saved:
+        if (load := self.saved.get(spec.name)) is None:
             return None
+        if self.is_traced and isinstance(load, SavedStart):
+            return spec.placement.first_copy(load(spec))
         with jax.ensure_compile_time_eval():
-            if (stored := self.saved[spec.name](spec)) is not None:
+            if (stored := load(spec)) is not None:
                 return spec.placement.first_copy(stored)
         del self.saved[spec.name]
         return None

@@ -105,7 +105,7 @@ class InitFrame(RootFrame):
 
     def __init__(self, values: Mapping[str, Any], key: jax.Array) -> None:
         super().__init__()
-        self._key = key
+        self._key, self.is_traced = key, not is_untraced()
         self._loaders: dict[str, Loader] = {}
         #: The store of each variable that the function has used through a store's handle.
         self._stores: dict[str, StoreRef] = {}

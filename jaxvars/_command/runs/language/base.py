@@ -1,13 +1,10 @@
 """Opening the pretrained model of a run, and telling that it is still the same."""
 
-import functools
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jaxvars._api as jv
@@ -54,16 +51,9 @@ def same_base(config: Config, base: Base, run: Path) -> LanguageModel:
 def _as_saved(found: LanguageModel) -> LanguageModel:
     """The model with its weights in their saved dtype. Whatever is wrong with it shows here."""
     model = LanguageModel(found.folder, found.saved_dtype)
-    shapes = jv.transform(jv.with_creator(model, _unread))
-    jax.eval_shape(shapes.init, jax.random.key(0), np.zeros((1, 1), np.int32))
+    jax.eval_shape(jv.transform(model).init, jax.random.key(0), np.zeros((1, 1), np.int32))
     model.tokenizer.encode("")
     return model
-
-
-def _unread(next_creator: Any, **kwargs: Any) -> Any:
-    """A model that is to be quantised may not fit the device as it was saved."""
-    zeros = functools.partial(jnp.zeros, kwargs["shape"], kwargs["dtype"])
-    return next_creator(**{**kwargs, "initial_value": zeros})
 
 
 def _checksums(model: LanguageModel) -> dict[str, str]:
