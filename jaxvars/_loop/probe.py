@@ -19,7 +19,7 @@ import numpy as np
 import jaxvars._api as jv
 from jaxvars._core.frames import context
 from jaxvars._core.frames.context import Context
-from jaxvars._core.frames.pure import InitFrame
+from jaxvars._core.frames.pure import ProbeFrame
 from jaxvars._core.frames.staging import stage
 from jaxvars._core.specs.spec import Aggregation, is_bookkeeping
 from jaxvars._core.state.coded import recoded
@@ -159,7 +159,7 @@ def _from_weights(fn: Callable[..., Any], state: jv.State, arguments: Any) -> li
         else:
             is_apart = spec.placement.per_replica and spec.aggregation is Aggregation.NONE
             values[name] = state.components(name)[0] if is_apart else state[name]
-    frame = InitFrame(values, jax.random.key(0))
+    frame = ProbeFrame(values, jax.random.key(0))
     for spec in coded:  # Codes are handed on as they are, or the whole model would be expanded.
         words = stored_in(state, spec.name)
         frame.start_again(spec.name, functools.partial(recoded, words, spec))

@@ -212,6 +212,10 @@ class InitFrame(RootFrame):
         self._loaders[spec.name] = load
 
 
+class ProbeFrame(InitFrame):
+    """For a function whose results are computed too, as if they were initial values."""
+
+
 def _given(values: Mapping[str, Any], name: str, adapters: set[Any], target: Spec) -> Any:
     check_same_meaning(name, role_of(name), target.role)
     return None if keeps_loaded_value(target.role, adapters) else stored_value(target, values[name])

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxvars._core.frames.current import atomic, current_frame, recording_means
-from jaxvars._core.frames.pure import ApplyFrame, InitFrame
+from jaxvars._core.frames.pure import ApplyFrame, InitFrame, ProbeFrame
 from jaxvars._core.frames.staging import Staged, stage
 from jaxvars._core.specs.placement import model_size
 from jaxvars._core.specs.spec import Spec
@@ -73,7 +73,9 @@ def _limited(fn: Callable[[], T], budget: int | None) -> T:
     staged = stage(frame, with_means)
     staged.create()
     program, values = staged.main, staged.inputs()
-    if not isinstance(frame.root, InitFrame):  # There, it is only traced.
+    if isinstance(frame.root, ProbeFrame):  # No reading may depend on how much memory is free.
+        program = _fitted(staged, values, 0)
+    elif not isinstance(frame.root, InitFrame):  # There, it is only traced.
         program = _fitted(staged, values, budget)
     (out, means), writes = staged.unflatten(program(values))
     staged.commit(writes)

@@ -79,13 +79,16 @@ def create(staged: Staged, start: Any, rows: Any, axis_name: str | None = None) 
     if not (names := list(frame.initials)):
         return
     carried = jax.tree.leaves(start)
+    # A saved stack is taken as it is. Put together from its layers, it would be a copy.
+    saved = {x: frame.parent.saved_initial(frame.outside(y)) for x, y in frame.created.items()}
+    values = {name: value for name, value in saved.items() if value is not None}
     # A value that depends on the layer's input needs the layers before it.
     in_turn = [
         name
         for name, program in zip(names, one_by_one(staged.initializer(names)), strict=True)
         if any(position < len(carried) for position in program.positions)
     ]
-    values = _initial_values(staged, in_turn, carried, rows, _in_turn)
+    values |= _initial_values(staged, in_turn, carried, rows, _in_turn)
     # So that the floats of a stack of codes are never whole. A loop has no axis for a collective.
     coded = [x for x in names if x not in values and _is_coded_whole(frame.known()[x])]
     with outside_replicas(frame):

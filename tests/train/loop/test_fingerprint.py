@@ -11,6 +11,7 @@ import optax
 import pytest
 
 import jaxvars as jv
+from jaxvars._loop import room
 from jaxvars._loop.probe import Probe, differ, made_up
 from jaxvars._loop.progress import Stamp
 from jaxvars._loop.sketches import alike, sketch
@@ -225,3 +226,43 @@ def test_a_sketch_sees_a_change_beside_a_column_of_large_numbers():
     corrected = x.copy()
     corrected[7, 1] = 0
     assert not alike(sketch(x), sketch(corrected))
+
+
+def reading_and_its_bytes(fn, arguments, monkeypatch):
+    state, needed = jv.transform(fn).init(KEY, *arguments), []
+    monkeypatch.setattr(room, "require", lambda size, *_: needed.append(size))
+    return Probe(fn, arguments)(state)["values"][0], needed[0], state
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
+def test_a_reading_copies_no_stack_of_layers(monkeypatch):
+    def layers(x):
+        layer = lambda x, _: (jnp.tanh(x @ jv.get_variable("w", (256, 256))), None)  # noqa: E731
+        return jv.scan_layers("layers", layer, x, length=32)[0]
+
+    x = np.ones((1, 256), "f")
+    reading, needed, state = reading_and_its_bytes(layers, (x,), monkeypatch)
+    for weight in np.asarray(state["layers/w"]):
+        x = np.tanh(x @ weight)
+    np.testing.assert_allclose(reading, x[0, ::4], atol=1e-5)
+    assert needed < state["layers/w"].nbytes / 4
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
+@pytest.mark.parametrize("budget", [0, "auto"])
+def test_a_reading_of_a_limited_loss_never_holds_all_logits(monkeypatch, budget):
+    def loss(x, labels):
+        logits = x @ jv.get_variable("w", (8, 8192))
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    batch = made_up((4096, 8), np.float32), np.arange(4096)
+    reading, needed, state = reading_and_its_bytes(
+        jv.limit_memory(loss, budget), batch, monkeypatch
+    )
+    logits = batch[0] @ np.asarray(state["w"], float)
+    np.testing.assert_allclose(
+        reading, np.mean(np.log(np.exp(logits).sum(1)) - logits.diagonal()), 1e-5
+    )
+    assert needed < 4096 * 8192 * 4 / 4
