@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jax
@@ -17,6 +18,7 @@ from jaxvars._support.reported import ConfigError
 
 #: The launcher sets this for each process it starts, to the coordinator's address and its rank.
 ROLE = "JAXVARS_LOCAL_PROCESS"
+_CPU_INFO = Path("/proc/cpuinfo")
 _LOOPBACK = ("127.", "localhost:", "[::1]:")
 #: Where Open MPI and Slurm give a process its number on its host. `mpirun` may run under Slurm.
 _LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
@@ -78,11 +80,17 @@ def with_precision(config: Config, earlier: Config | None = None) -> Config:
     """`config`, with `precision=auto` decided: as in the `earlier` run, or else by the device."""
     if config.precision != "auto":
         return config
-    device = jax.local_devices()[0]
-    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    is_fast = device.platform == "tpu" or (major.isdecimal() and int(major) >= 8)
+    is_fast = _is_fast_at_bfloat16(jax.local_devices()[0])
     chosen = earlier.precision if earlier else "bfloat16" if is_fast else "float32"
     return config.model_copy(update={"precision": chosen})
+
+
+def _is_fast_at_bfloat16(device: Any) -> bool:
+    if device.platform == "cpu":  # An older XLA gains little from these instructions.
+        has_them = _CPU_INFO.exists() and "avx512_bf16" in _CPU_INFO.read_text().split()
+        return has_them and jax.__version_info__ >= (0, 12)
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return device.platform == "tpu" or (major.isdecimal() and int(major) >= 8)
 
 
 def check_host_has(count: int, config: Config) -> None:

@@ -334,7 +334,6 @@ def test_the_whole_model_trains_at_a_lower_rate_unless_one_is_given():
 @pytest.mark.parametrize(
     ("device", "wanted"),
     [
-        ({"platform": "cpu"}, "float32"),
         ({"platform": "gpu", "compute_capability": "7.5"}, "float32"),
         ({"platform": "gpu", "compute_capability": "10.0"}, "bfloat16"),
         ({"platform": "tpu"}, "bfloat16"),
@@ -345,3 +344,21 @@ def test_precision_follows_the_device_unless_the_run_has_begun(monkeypatch, devi
     assert cluster.with_precision(load("chat")).precision == wanted
     earlier = load("chat", ["precision=float16"])
     assert cluster.with_precision(load("chat"), earlier).precision == "float16"
+
+
+@pytest.mark.parametrize(
+    ("flags", "version", "wanted"),
+    [
+        ("avx2 avx512_bf16", (0, 12, 1), "bfloat16"),
+        ("avx2 avx512_bf16", (0, 10, 2), "float32"),
+        ("avx2 avx512f", (0, 12, 1), "float32"),
+        (None, (0, 12, 1), "float32"),
+    ],
+)
+def test_precision_on_a_cpu_follows_its_instructions(monkeypatch, tmp_path, flags, version, wanted):
+    if flags:
+        (tmp_path / "cpuinfo").write_text(f"processor\t: 0\nflags\t\t: {flags}\n")
+    monkeypatch.setattr(cluster, "_CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(jax, "__version_info__", version)
+    monkeypatch.setattr(jax, "local_devices", lambda: [types.SimpleNamespace(platform="cpu")])
+    assert cluster.with_precision(load("chat")).precision == wanted
