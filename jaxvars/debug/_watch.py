@@ -42,6 +42,11 @@ def watch(
             _write(target / f"replica-{int(first) + i}.npz", own)
 
     def around(frame: Frame, call: Callable[[], T]) -> T:
+        if any(outer.is_lane for outer in frame.lineage()):
+            raise ValueError(
+                "`watch` cannot tell the lanes of a named `vmap` apart. Wrap the function that "
+                "calls `vmap`, where each variable has a row for each lane."
+            )
         out = call()
         specs = selected(frame, match)
         replicas = 1 if frame.axis else max(spec.placement.replicas for spec in specs)

@@ -50,6 +50,16 @@ def test_watch_dumps_each_replicas_copy_at_each_step(wrapped, tmp_path):
     }
 
 
+def test_watch_goes_around_lanes_and_not_inside(tmp_path):
+    def add(x):
+        jv.get_variable("sum", (), initializer=0.0, trainable=False).assign_add(x)
+
+    with pytest.raises(ValueError, match="cannot tell the lanes"):
+        jv.vmap(jv.debug.watch(add, tmp_path), name="lanes")(jnp.arange(3.0))
+    jv.debug.watch(jv.vmap(add, name="lanes"), tmp_path)(jnp.arange(3.0))
+    assert np.load(tmp_path / "step-000001/replica-0.npz")["lanes/sum"].tolist() == [0, 1, 2]
+
+
 @pytest.mark.parametrize("inside", [True, False])
 def test_the_first_variable_to_become_nan_is_named_and_the_store_is_kept(strategy, store, inside):
     each = jv.debug.check_finite(step) if inside else step

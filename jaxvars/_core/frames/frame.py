@@ -78,6 +78,8 @@ class Frame(abc.ABC):
     mesh: Mesh | None = None
     #: Whether this trace serves one eager call, and the next call will be traced anew.
     single_use = False
+    #: Whether this is the body of a named `vmap`.
+    is_lane = False
     lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
 
     def __init__(self, record: Record) -> None:

@@ -70,6 +70,8 @@ class LayerFrame(StagingFrame):
 class LaneFrame(LayerFrame):
     """Its layers are lanes, which run at once. So none can write what they all share."""
 
+    is_lane = True
+
     def create(self, spec: Spec, value: jax.Array) -> None:
         if (spec.trainable or spec.frozen) and not self._would_stack(spec):
             raise ValueError(
