@@ -278,14 +278,13 @@ class TestWeights:
 
     def test_named_templates_are_used_and_saved(self, tmp_path):
         (named := copy_of("llama", tmp_path / "base") / "additional_chat_templates").mkdir()
-        (named / "tool_use.jinja").write_text("the river")
+        (named / "tool_use.jinja").write_text("the {{ messages[0].content }}")
         (named.parent / "chat_template.jinja").write_text("the text")
         model = LanguageModel(named.parent)
         model.save(tmp_path / "saved", jv.transform(model).init(KEY, TOKENS))
         tokenizer = LanguageModel(tmp_path / "saved").tokenizer
-        assert tokenizer.chat([{"role": "user", "content": "?"}], []) == tokenizer.encode(
-            "the river"
-        )
+        found = tokenizer.chat([{"role": "user", "content": "river"}], [])
+        assert found == tokenizer.encode("the river")
 
 
 @pytest.mark.slow
