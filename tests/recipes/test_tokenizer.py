@@ -163,3 +163,35 @@ def test_a_missing_package_names_the_extra(monkeypatch, tmp_path):
     monkeypatch.delattr(_language, "vocabulary", raising=False)
     with pytest.raises(ImportError, match=re.escape("tokenizers: pip install 'jaxvars[language]'")):
         Tokenizer(tmp_path)
+
+
+CALLS = [{"function": {"name": name}} for name in ("weigh", "count")]
+
+
+def asked_after_calling(**answer):
+    question, call, result, _ = folders.CALL
+    return [question, call | answer, result]
+
+
+@pytest.mark.parametrize(
+    ("name", "messages", "tools", "dropped"),
+    [
+        ("llama2", said("a?"), folders.TOOLS, "'tools'"),
+        ("llama3", asked_after_calling(tool_calls=CALLS), folders.TOOLS, "'tool_calls'"),
+        ("llama3", asked_after_calling(content="I see."), folders.TOOLS, "a part of an answer"),
+    ],
+)
+def test_a_question_that_would_lose_a_part_is_refused(load, name, messages, tools, dropped):
+    with pytest.raises(ValueError, match=f"leaves out {dropped}"):
+        load(name).chat(messages, tools)
+
+
+def test_a_question_may_lose_the_reasoning_in_its_history(load):
+    tokenizer, thought = load("llama3"), asked_after_calling(reasoning_content="So.")
+    assert tokenizer.chat(thought, folders.TOOLS) == tokenizer.chat(folders.CALL[:3], folders.TOOLS)
+
+
+def test_a_dropped_system_message_is_noticed_though_its_text_occurs_elsewhere(load):
+    source = "{% for m in messages if m.role != 'system' %}{{ m.content }}</s>{% endfor %}"
+    with pytest.raises(ValueError, match="leaves out message 1"):
+        load("llama2", chat_template=source).chat(said("In French?", system="French"))

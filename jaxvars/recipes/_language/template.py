@@ -73,24 +73,26 @@ class ChatTemplate:
         toolless = ChatTemplate(self.source, {**self.variables, "tools": None})
         dropped = ["tools"] if self.variables.get("tools") and is_same(toolless, messages) else []
         # Reasoning is dropped from earlier turns by design. The last answer has to be whole.
-        is_last = True
+        is_last = not prompts
         for number, message in reversed(list(enumerate(messages))):
-            bare = {key: x for key, x in message.items() if key != "tool_calls"}
-            others = [*messages[:number], bare, *messages[number + 1 :]]
-            if message.get("tool_calls") and is_same(self, others):
-                dropped.append("tool_calls")
+            for key, less in _without_each_part(message):
+                if is_same(self, [*messages[:number], less, *messages[number + 1 :]]):
+                    dropped.append(key)
             is_last &= message["role"] != "user"
             if is_last and message["role"] == "assistant":
                 dropped += [key for key in ("content", *_REASONING) if _lacks(text, message, key)]
         if dropped:
-            what = "a part of an answer, such as its reasoning" if dropped[0] == "content" else None
+            part = "a part of an answer, such as its reasoning or its text beside a call"
+            what = part if dropped[0] == "content" else repr(dropped[0])
             raise ValueError(
-                f"The model's chat template leaves out {what or repr(dropped[0])}. Remove that, or "
-                "format the example yourself and give it as `text`."
+                f"The model's chat template leaves out {what}. Remove that, or format the "
+                "example yourself and give it as `text`."
             )
         for number, message in enumerate(messages):
-            is_missing = message["role"] != "assistant" and _lacks(text, message)
-            if is_missing and _MARK not in self._marked(messages, number):
+            # A system's text may be short enough to occur elsewhere by chance.
+            is_system = message["role"] == "system" and message.get("content")
+            is_in_doubt = is_system or (message["role"] != "assistant" and _lacks(text, message))
+            if is_in_doubt and _MARK not in self._marked(messages, number):
                 raise ValueError(
                     f"The model's chat template leaves out message {number + 1}, whose role is "
                     f"{message['role']!r}. Move its content into a user's message."
@@ -132,6 +134,17 @@ def _with_reasoning(message: Mapping[str, Any]) -> Mapping[str, Any]:
         if message.get(key) is not None:
             return {**message, "reasoning_content": message[key]}
     return message
+
+
+def _without_each_part(message: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """A message that calls tools, without its last call and then without its text."""
+    if not (calls := message.get("tool_calls")):
+        return
+    bare = {key: x for key, x in message.items() if key != "tool_calls"}
+    earlier = calls[:-1] if isinstance(calls, list) else None
+    yield "tool_calls", bare | ({"tool_calls": earlier} if earlier else {})
+    if str(message.get("content") or "").rpartition("</think>")[2].strip():
+        yield "content", {**message, "content": ""}
 
 
 def _lacks(text: str, message: Mapping[str, Any], key: str = "content") -> bool:

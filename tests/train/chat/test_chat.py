@@ -258,11 +258,8 @@ def test_a_template_that_ends_no_turn_still_trains_on_text_and_answers(tmp_path)
 )
 def test_what_the_template_would_drop_is_refused(answer, tools, dropped):
     question, plain = chat("Q?", "A.")["messages"]
-    result = {"role": "tool", "content": "12"}
     with pytest.raises(ValueError, match=f"leaves out '{dropped}'"):
         jv.recipes.Tokenizer(TINY).chat_example([question, plain | answer], tools)
-    with pytest.raises(ValueError, match=f"leaves out '{dropped}'"):
-        jv.recipes.Tokenizer(TINY).chat([question, plain | answer, result], tools)
 
 
 @pytest.mark.slow
