@@ -26,6 +26,7 @@ from jaxvars._core.state.coded import recoded
 from jaxvars._core.state.state import layout_of, stored_in
 from jaxvars._distribute.strategy import Strategy
 from jaxvars._ir.program import Program, cut
+from jaxvars._ir.reasons import Saving, listening
 from jaxvars._ir.walk import all_equations, aval
 from jaxvars._loop import room
 from jaxvars._loop.sketches import noise
@@ -36,7 +37,7 @@ from jaxvars._version import __version__
 #: A reading keeps at most this many numbers of each output.
 _MOST = 64
 #: How far rounding may move a reading, as a share of its size. The second holds for half precision
-#: or an accelerator, once the libraries, the hardware or the sharding have changed.
+#: or an accelerator, once the libraries, the hardware, the sharding or `limit_memory` have changed.
 _CLOSE, _ROUGH = 1e-3, 2e-2
 #: Readings that differ by less than this are equal, however small they are.
 _FLOOR = 1e-5
@@ -80,13 +81,16 @@ class Probe:
             return [strategy.reduce("mean", x) for x in outputs]
 
         trace = jax.make_jaxpr(functools.partial(_from_weights, on_replicas))
-        closed = trace(state, self._arguments)
+        with listening() as heard:
+            closed = trace(state, self._arguments)
         program = cut(closed, range(len(closed.out_avals)), initial=True)
         run = jax.jit(lambda consts, leaves: program.with_consts(consts)({}, leaves))
         mesh = layout_of(state).mesh
         traced = run.trace(program.consts, jax.tree.leaves((state, self._arguments)))
         room.check_program(traced, len(mesh.local_devices) if mesh else 1, "A reading", "")
         facts = _facts(program, state, strategy)
+        if any(isinstance(news, Saving) for news in heard):
+            facts["is_limited"] = True
 
         def read(state: jv.State) -> dict[str, Any]:
             outputs = run(program.consts, jax.tree.leaves((state, self._arguments)))
@@ -110,7 +114,7 @@ def differ(
         return False  # Their random numbers may differ.
     if list(map(len, saved["values"])) != list(map(len, now["values"])):
         return True
-    rounds_alike = all(saved[key] == now[key] for key in ("setting", "parts"))
+    rounds_alike = all(saved.get(key) == now.get(key) for key in ("setting", "parts", "is_limited"))
     tolerance = _CLOSE if rounds_alike or (saved["is_exact"] and now["is_exact"]) else _ROUGH
 
     def agree(old: Any, new: Any, factor: float) -> bool:

@@ -266,3 +266,17 @@ def test_a_reading_of_a_limited_loss_never_holds_all_logits(monkeypatch, budget)
         reading, np.mean(np.log(np.exp(logits).sum(1)) - logits.diagonal()), 1e-5
     )
     assert needed < 4096 * 8192 * 4 / 4
+
+
+@pytest.mark.slow
+def test_a_limit_on_memory_may_round_a_reading_in_half_precision_otherwise():
+    def loss(x):
+        z = x.astype(jnp.bfloat16) @ jv.get_variable("o", (16, 16)).astype(jnp.bfloat16)
+        return -jnp.diagonal(jax.nn.log_softmax(z @ z.T / 4, 0)).mean()
+
+    x = np.random.default_rng(0).normal(size=(4096, 16)).astype(np.float32)
+    state = jv.transform(loss).init(KEY, x)
+    plain, limited = (Probe(fn, (x,))(state) for fn in (loss, jv.limit_memory(loss)))
+    next_up = {"values": [[plain["values"][0][0] * (1 + 2**-7)]]}
+    assert not differ(plain, limited | next_up)
+    assert differ(plain, plain | next_up)
