@@ -83,9 +83,10 @@ class Stepper:
         if not values:
             traced = jax.jit(self._transformed.init).trace(*arguments)
             room.check_variables(layout_of(traced.out_info).specs.values())
-            equations = all_equations(traced.jaxpr.jaxpr)
-            draws = sum(eqn.primitive.name == "random_bits" for eqn in equations)
-            if draws <= _FEW_DRAWS and jax.process_count() == 1:
+            names = [eqn.primitive.name for eqn in all_equations(traced.jaxpr.jaxpr)]
+            # A program would hold a second copy of each value that it takes from a file.
+            is_small = names.count("random_bits") <= _FEW_DRAWS and "jaxvars_postponed" not in names
+            if is_small and jax.process_count() == 1:
                 what = "Making the variables"
                 room.check_program(traced, self._own_devices, what, _MEMORY_ADVICE)
                 return jax.block_until_ready(traced.lower().compile()(*arguments))

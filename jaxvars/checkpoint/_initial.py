@@ -115,26 +115,29 @@ class _Start(SavedStart):
         uncast = dataclasses.replace(target, dtype=saved) if casts else target
         if why := misfit(self._entry, uncast):
             raise ValueError(f"{target.name!r} cannot start from {self._source.path}: it {why}.")
-        read = functools.partial(self._read, uncast, target)
-        if self._frame.root.is_traced:
+        read = functools.partial(_read, self._source, uncast, target)
+        if self._frame.root.postpones_reads:
             return postponed(read, target.stored_shape, target.dtype)
         if (value := self._given.get(form := (target.dtype, target.coding))) is None:
-            value = self._given[form] = read()
+            with outside_traces():
+                value = read() if target.placement.in_parts else jax.device_put(read())
+            self._given[form] = value
         return value
 
-    @outside_traces()
-    def _read(self, uncast: Spec, target: Spec) -> Any:
-        try:
-            with np.errstate(over="raise"):
-                value = np.asarray(self._source.read_for(self._entry, uncast), target.dtype)
-        except FloatingPointError:
-            raise ValueError(
-                f"{target.name!r} has saved values beyond the range of {target.dtype}. Declare it "
-                f"as {uncast.dtype}."
-            ) from None
-        except Replaced:
-            raise OSError(
-                f"{self._source.path} has changed since it was opened, so {target.name!r} cannot "
-                "start from it. Make the model again."
-            ) from None
-        return value if target.placement.in_parts else jax.device_put(value)
+
+@outside_traces()
+def _read(source: Source, uncast: Spec, target: Spec) -> np.ndarray:
+    """Not a method: JAX's caches keep a postponed read, and must not keep a frame with it."""
+    try:
+        with np.errstate(over="raise"):
+            return np.asarray(source.read_for(source.entries[target.name], uncast), target.dtype)
+    except FloatingPointError:
+        raise ValueError(
+            f"{target.name!r} has saved values beyond the range of {target.dtype}. Declare it as "
+            f"{uncast.dtype}."
+        ) from None
+    except Replaced:
+        raise OSError(
+            f"{source.path} has changed since it was opened, so {target.name!r} cannot start from "
+            "it. Make the model again."
+        ) from None

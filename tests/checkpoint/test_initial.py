@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxvars as jv
+from jaxvars._loop import room
 from jaxvars.checkpoint._reading.source import Source
 
 KEY, LAYERS = jax.random.key(0), np.arange(6, dtype=np.float32).reshape(3, 2) / 7
@@ -109,7 +110,8 @@ def test_the_shapes_alone_read_no_value(matrices, replicas, monkeypatch):
 
     monkeypatch.setattr(Source, "read_for", counted)
     model = model_from(matrices[1], replicas=replicas)
-    assert jax.eval_shape(model.init, KEY)["layers/w"].shape == (2, 64, 128)
+    with jax.checking_leaks():
+        assert jax.eval_shape(model.init, KEY)["layers/w"].shape == (2, 64, 128)
     assert reads == []
     model.init(KEY)
     assert reads.count("b") == 1
@@ -131,6 +133,19 @@ def test_a_jitted_init_has_the_saved_values(matrices, kind, replicas):
     np.testing.assert_allclose(state["layers/w"], factor * layers, rtol=0, atol=half_a_code)
     np.testing.assert_array_equal(state["b"], factor * values["b"])
     assert jax.tree.structure(state) == jax.tree.structure(model.init(KEY))
+
+
+@pytest.mark.slow
+def test_fit_compiles_no_program_around_saved_values(matrices, monkeypatch):
+    values, path = matrices
+    monkeypatch.setattr(room, "check_program", lambda _, __, what, ___: compiled.append(what))
+    compiled, optimizer = [], jv.optim.SGD(0.5)
+    loss = jv.with_creator(
+        lambda: jv.get_variable("b", (4099,)).sum(), jv.checkpoint.InitialValues(path)
+    )
+    done = jv.train.fit(lambda x, mask: optimizer.minimize(loss), jv.train.Dataset(LAYERS, 3), 1)
+    np.testing.assert_array_equal(done.state["b"], values["b"] - 0.5)
+    assert len(compiled) == 1  # The step.
 
 
 @pytest.mark.slow

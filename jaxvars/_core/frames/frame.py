@@ -231,8 +231,8 @@ class RootFrame(Frame):
 
     #: What ties handles to the store behind this frame. None under `init` and `apply`.
     store_ref: Any = None
-    #: Whether it is an `init` under a JAX transformation, which may want nothing but the shapes.
-    is_traced = False
+    #: Whether a `SavedStart` leaves its file unread, as a traced `init` may want no values.
+    postpones_reads = False
 
     def __init__(self) -> None:
         super().__init__(Record())
@@ -288,7 +288,7 @@ class RootFrame(Frame):
     def saved_initial(self, spec: Spec) -> jax.Array | None:
         if (load := self.saved.get(spec.name)) is None:
             return None
-        if self.is_traced and isinstance(load, SavedStart):
+        if self.postpones_reads and isinstance(load, SavedStart):  # It must not be evaluated now.
             return spec.placement.first_copy(load(spec))
         with jax.ensure_compile_time_eval():
             if (stored := load(spec)) is not None:

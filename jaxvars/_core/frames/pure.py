@@ -105,7 +105,7 @@ class InitFrame(RootFrame):
 
     def __init__(self, values: Mapping[str, Any], key: jax.Array) -> None:
         super().__init__()
-        self._key, self.is_traced = key, not is_untraced()
+        self._key, self.postpones_reads = key, not is_untraced()
         self._loaders: dict[str, Loader] = {}
         #: The store of each variable that the function has used through a store's handle.
         self._stores: dict[str, StoreRef] = {}
@@ -213,7 +213,7 @@ class InitFrame(RootFrame):
 
 
 class ProbeFrame(InitFrame):
-    """For a function whose results are computed too, as if they were initial values."""
+    """For a function whose results are computed too, so that `limit_memory` must act on it."""
 
 
 def _given(values: Mapping[str, Any], name: str, adapters: set[Any], target: Spec) -> Any:

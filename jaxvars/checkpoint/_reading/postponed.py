@@ -9,22 +9,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 from jax.interpreters import mlir
 
 _postponed_p = core.Primitive("jaxvars_postponed")
 
 
-def postponed(make: Callable[[], Any], shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    """What `make` returns, which is a concrete array of this shape and dtype."""
+def postponed(make: Callable[[], np.ndarray], shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """What `make` returns, which is an array of this shape and dtype."""
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         return _postponed_p.bind(make=make, aval=jax.core.ShapedArray(shape, dtype))
 
 
-def _made(*, make: Callable[[], Any], aval: Any) -> jax.Array:
-    return jnp.asarray(make())
+def _literal(*, make: Callable[[], np.ndarray], aval: Any) -> jax.Array:
+    """A callback would keep it out of the program, but cannot be partitioned or exported."""
+    return jax.lax.optimization_barrier(make())  # Or XLA computes with it, slowly, as it compiles.
 
 
-_postponed_p.def_impl(_made)
+_postponed_p.def_impl(lambda *, make, aval: jnp.asarray(make()))
 _postponed_p.def_abstract_eval(lambda *, make, aval: aval)
-mlir.register_lowering(_postponed_p, mlir.lower_fun(_made, multiple_results=False))
+mlir.register_lowering(_postponed_p, mlir.lower_fun(_literal, multiple_results=False))

@@ -49,7 +49,7 @@ def same_base(config: Config, base: Base, run: Path) -> LanguageModel:
 
 
 def _as_saved(found: LanguageModel) -> LanguageModel:
-    """The model with its weights in their saved dtype. Whatever is wrong with it shows here."""
+    """The model with its weights in their saved dtype. A missing weight is refused here."""
     model = LanguageModel(found.folder, found.saved_dtype)
     jax.eval_shape(jv.transform(model).init, jax.random.key(0), np.zeros((1, 1), np.int32))
     model.tokenizer.encode("")
