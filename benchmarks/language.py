@@ -1,12 +1,16 @@
-"""Measures `LanguageModel` on SmolLM2-135M: `python benchmarks/language.py steps|tokens|losses`.
+"""Measures `LanguageModel` on SmolLM2-135M: `python benchmarks/language.py PART`.
 
-It needs the extra `reference`, a download of 270 MB and, for the peaks, Linux.
+The parts are `steps`, `command`, `tokens` and `losses`. It needs the extra `reference`, a download
+of 270 MB and, for the peaks, Linux.
 """
 
 import argparse
+import contextlib
 import functools
+import io
 import pathlib
 import statistics
+import sys
 import tempfile
 from collections.abc import Callable
 
@@ -24,6 +28,11 @@ CONTENDERS: dict[str, Callable[[Job], Contender]] = {
 }
 
 
+def manual() -> str:
+    pages = sorted(pathlib.Path(__file__).parents[1].glob("docs/*.md"))
+    return "".join(page.read_text("utf-8") for page in pages)
+
+
 def prepare(adapter: pathlib.Path) -> tuple[pathlib.Path, np.ndarray]:
     """Write a new adapter. Returns the model's folder, and this project's manual as batches."""
     import jax
@@ -34,8 +43,7 @@ def prepare(adapter: pathlib.Path) -> tuple[pathlib.Path, np.ndarray]:
     lora = jv.creators.LoRA(contenders.RANK, match=model.PROJECTIONS, axes="oi")
     state = jv.transform(jv.with_creator(model, lora)).init(jax.random.key(0), [[0]])
     lora.save(adapter, state, format="peft")
-    pages = sorted(pathlib.Path(__file__).parents[1].glob("docs/*.md"))
-    tokens = model.tokenizer.encode("".join(page.read_text("utf-8") for page in pages))
+    tokens = model.tokenizer.encode(manual())
     rows = np.array(tokens[: len(tokens) // (LENGTH + 1) * (LENGTH + 1)], np.int32)
     return model.folder, np.random.default_rng(0).permutation(rows.reshape(-1, 1, LENGTH + 1))
 
@@ -45,6 +53,23 @@ def peak_mebibytes(name: str, job: Job, batches: np.ndarray) -> float:
     contender = CONTENDERS[name](job)
     for batch in batches:
         contender.step(batch)
+    return own_peak()
+
+
+def preset_mebibytes(job: Job) -> float:
+    """The same for a whole run of the `chat` preset, which also scores and saves."""
+    sys.modules["torch"] = None  # As if it were not installed. Otherwise tensorboardX imports it.
+    import jaxvars as jv
+
+    keys = {"model.pretrained": job.base, "precision": job.precision, "steps": 2}
+    keys |= {"batch_size": 1, "eval.batch_size": 1, "data.holdout": 0.03}
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        (text := pathlib.Path(folder, "manual.txt")).write_text(manual(), "utf-8")
+        jv.train.run("chat", keys | {"data.path": text}, out=text.with_name("run"))
+    return own_peak()
+
+
+def own_peak() -> float:
     status = pathlib.Path("/proc/self/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) / 2**10
 
@@ -62,6 +87,12 @@ def steps(job: Job, batches: np.ndarray) -> dict[str, dict[str, str]]:
         "Over PyTorch": {x: method.ratios(own, times["PyTorch"]) for x, own in times.items()},
         "Peak": {x: f"{own:,.0f} MiB ({own / peaks['PyTorch']:.2f})" for x, own in peaks.items()},
     }
+
+
+def command(job: Job, batches: np.ndarray) -> dict[str, dict[str, str]]:
+    peer = method.in_new_process(peak_mebibytes, "PyTorch", job, batches[:2])
+    own = method.in_new_process(preset_mebibytes, job)
+    return {"Peak": {"PyTorch": f"{peer:,.0f} MiB", "chat": f"{own:,.0f} MiB ({own / peer:.2f})"}}
 
 
 def tokens(job: Job, batches: np.ndarray) -> dict[str, dict[str, str]]:
@@ -95,7 +126,7 @@ def losses(job: Job, batches: np.ndarray) -> dict[str, dict[str, str]]:
 if __name__ == "__main__":
     import method  # Here, or PyTorch's peak would include JAX.
 
-    parts = {part.__name__: part for part in (steps, tokens, losses)}
+    parts = {part.__name__: part for part in (steps, command, tokens, losses)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--precision", choices=PRECISIONS, nargs="+", default=PRECISIONS)
