@@ -59,19 +59,7 @@ class Repository:
             )
         if not self.files(CONFIG):
             raise FileNotFoundError(f"{self.name} has no {CONFIG}, so it is not a model.")
-        return self.settings(CONFIG)
-
-    def settings(self, name: str) -> dict[str, Any]:
-        """The content of a JSON file, if there is one."""
-        if not (file := self.folder / name).is_file():
-            return {}
-        try:
-            content = json.loads(file.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{file} is not JSON: {error}. Copy or download it again.") from None
-        if not isinstance(content, dict):
-            raise ValueError(f"{file} must hold a JSON object. Copy or download it again.")
-        return content
+        return settings_in(self.folder / CONFIG)
 
     def weights(self) -> Path:
         """What to pass to a reader of checkpoints."""
@@ -94,6 +82,19 @@ class Repository:
         files = self.files(CONFIG, *WEIGHT_FILES)
         stamps = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
         return f"{self.name} in the version {zlib.crc32(repr(stamps).encode()):08x}"
+
+
+def settings_in(file: Path) -> dict[str, Any]:
+    """The content of a JSON file, if there is one."""
+    if not file.is_file():
+        return {}
+    try:
+        content = json.loads(file.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{file} is not valid JSON: {error}. Copy or download it again.") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{file} must hold a JSON object. Copy or download it again.")
+    return content
 
 
 def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:

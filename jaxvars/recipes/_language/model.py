@@ -59,7 +59,7 @@ class LanguageModel:
             raise ValueError(f"Cannot run {repository.name}: in its config, {error}.") from None
         repository.fetch()
         self._identity = repository.identity()
-        self._generation = repository.settings(hub.GENERATION)
+        self._generation = hub.settings_in(repository.folder / hub.GENERATION)
         start = checkpoint.InitialValues(repository.weights())
         self._saved, is_tied = start.saved, shape.is_tied
         # As Transformers does, keep a head that was trained apart although the config ties it.

@@ -10,6 +10,8 @@ from typing import Any
 
 import tokenizers
 
+from jaxvars.recipes._language.hub import settings_in
+
 Json = dict[str, Any]
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -21,10 +23,11 @@ _QWEN_WORDS = (
 
 def load(folder: Path) -> tuple[Any, list[str], Json]:
     """The folder's tokenizer as an object of `tokenizers`, its added tokens, and its settings."""
-    spec, settings = _read(folder / "tokenizer.json"), _read(folder / "tokenizer_config.json")
+    spec = settings_in(folder / "tokenizer.json")
+    settings = settings_in(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in settings:
-        settings |= _read(folder / "special_tokens_map.json")
-    name = _class_name(spec, settings, _read(folder / "config.json"))
+        settings |= settings_in(folder / "special_tokens_map.json")
+    name = _class_name(spec, settings, settings_in(folder / "config.json"))
     if name not in _CLASSES:
         raise ValueError(
             f"The tokenizer in {folder} is a {name}, which is not implemented. If its "
@@ -76,16 +79,6 @@ def _added(token: Json) -> tokenizers.AddedToken:
 
 def _text(token: str | Json) -> str:
     return token if isinstance(token, str) else token["content"]
-
-
-def _read(path: Path) -> Json:
-    try:
-        value = json.loads(path.read_bytes()) if path.exists() else {}
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}. Download it again.") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{path} does not hold a JSON object. Download it again.")
-    return value
 
 
 def _class_name(spec: Json, settings: Json, model: Json) -> str:
