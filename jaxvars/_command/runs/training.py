@@ -122,8 +122,8 @@ def _report(job: Job, result: Mapping[str, Any], seconds: float) -> None:
     best = f", at the best step, {result['best_step']}" if "best_step" in result else ""
     found = f" On {rows}{best}: {_format_metrics(result['metrics'])}" if result["metrics"] else ""
     say(f"{verb} {result['step']} steps in {seconds:.1f} s.{found}")
-    if (trivial := result.get("baseline")) and (baseline := job.baseline()):
-        say(f"Baseline, {baseline[0]}: {_format_metrics(trivial)}")
+    if (trivial := result.get("baseline")) and job.baseline:
+        say(f"Baseline, {job.baseline[0]}: {_format_metrics(trivial)}")
         note(scores.warning(result["metrics"], trivial))
 
 
@@ -191,6 +191,6 @@ def _result(job: Job, done: Progress) -> dict[str, Any]:
         }
     if config.eval.keep_best and done.best_step is not None:
         result.update(metrics=done.best_metrics, best_step=done.best_step)
-    if result["metrics"] and (baseline := job.baseline()):
+    if result["metrics"] and (baseline := job.baseline):
         result["baseline"] = {k: x for k, x in baseline[1].items() if k in result["metrics"]}
     return result

@@ -45,6 +45,7 @@ class Job(abc.ABC):
         """What to print for a record of the curve. Unlike that, it may differ from run to run."""
         return record
 
+    @property
     def baseline(self) -> tuple[str, dict[str, float]] | None:
         """What a model that ignores its inputs predicts, in words, and its metrics."""
         return None

@@ -81,6 +81,7 @@ class RowsJob(Job):
     def note_what_is_odd(self) -> None:
         checks.note_narrow_inputs(self.config, self._data)
 
+    @functools.cached_property
     def baseline(self) -> tuple[str, dict[str, float]] | None:
         trivial = scores.baseline(self._data)
         return (scores.describe_baseline(self._data), trivial) if trivial else None
