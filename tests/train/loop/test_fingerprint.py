@@ -236,13 +236,15 @@ def reading_and_its_bytes(fn, arguments, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.optimized
-def test_a_reading_copies_no_stack_of_layers(monkeypatch):
+@pytest.mark.parametrize("kind", [None, "nf4"])
+def test_a_reading_neither_copies_nor_expands_a_stack_of_layers(monkeypatch, kind):
     def layers(x):
         layer = lambda x, _: (jnp.tanh(x @ jv.get_variable("w", (256, 256))), None)  # noqa: E731
         return jv.scan_layers("layers", layer, x, length=32)[0]
 
     x = np.ones((1, 256), "f")
-    reading, needed, state = reading_and_its_bytes(layers, (x,), monkeypatch)
+    model = jv.with_creator(layers, jv.creators.quantize(kind)) if kind else layers
+    reading, needed, state = reading_and_its_bytes(model, (x,), monkeypatch)
     for weight in np.asarray(state["layers/w"]):
         x = np.tanh(x @ weight)
     np.testing.assert_allclose(reading, x[0, ::4], atol=1e-5)

@@ -8,10 +8,8 @@ import pytest
 import jaxvars as jv
 from jaxvars._command.cli import main
 from jaxvars._core.state.state import layout_of
-from jaxvars._loop import room
-from jaxvars._loop.probe import Probe
 from tests.checkpoint.coded import rounded
-from tests.helpers import KEY, devices
+from tests.helpers import devices
 
 RANDOM, RATE = np.random.default_rng(0), 0.1
 X = RANDOM.normal(size=(20, 6)).astype(np.float32)
@@ -336,20 +334,3 @@ def test_a_start_that_cannot_be_quantised_as_asked_is_refused(start, keys, messa
 def test_a_config_that_cannot_be_quantised_is_refused(keys, message, tmp_path):
     with pytest.raises(jv.train.ConfigError, match=message):
         jv.train.run("digits", keys, out=tmp_path)
-
-
-@pytest.mark.slow
-@pytest.mark.optimized
-def test_a_reading_never_expands_a_whole_stack(monkeypatch):
-    def layers(x):
-        layer = lambda x, _: (jnp.tanh(x @ jv.get_variable("w", (256, 256))), None)  # noqa: E731
-        return jv.scan_layers("layers", layer, x, length=32)[0]
-
-    model, x = jv.with_creator(layers, jv.creators.quantize("nf4")), np.ones((1, 256), "f")
-    state, needed = jv.transform(model).init(KEY, x), []
-    monkeypatch.setattr(room, "require", lambda size, *_: needed.append(size))
-    reading = Probe(model, (x,))(state)
-    for weight in np.asarray(state["layers/w"]):
-        x = np.tanh(x @ weight)
-    np.testing.assert_allclose(reading["values"][0], x[0, ::4], atol=1e-5)
-    assert needed[0] < state["layers/w"].nbytes / 4
